@@ -1,0 +1,1 @@
+"""Chooses a replica for each request. Internal to kvgrid."""
