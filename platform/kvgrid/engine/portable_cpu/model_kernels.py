@@ -1,0 +1,91 @@
+"""The kernels that MLA and Mamba-2 layers need. A, B, C, D and dt are named as in the Mamba papers."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu, softplus
+
+
+def mla_decode(out: Tensor, query: Tensor, cache: Tensor, scale: float, block_tables: Tensor, seq_lens: Tensor) -> None:
+    """A cached latent is the key of every head, and its front is their value."""
+    for row, length in enumerate(seq_lens.tolist()):
+        blocks = block_tables[row, : (length - 1) // cache.shape[1] + 1]
+        latents = cache[blocks].flatten(0, 1)[:length]
+        out[row] = (query[row] @ latents.T * scale).softmax(-1) @ latents[:, : out.shape[-1]]
+
+
+def convolve_one_token(
+    x: Tensor,
+    states: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    activation: str | None,
+    slots: Tensor,
+    *unused: object,
+) -> Tensor:
+    slots = slots.flatten()
+    window = torch.cat([states[slots], x[..., None]], -1)
+    states[slots] = window[..., 1:]
+    out = (window * weight).sum(-1) + (0 if bias is None else bias)
+    return silu(out) if activation else out
+
+
+def scan_prompt(
+    out: Tensor,
+    states: Tensor,
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor,
+    gate: Tensor | None,
+    starts: Tensor,
+) -> None:
+    if gate is not None:
+        raise NotImplementedError("The portable CPU platform has no gated state-space scan")
+    for row, state in enumerate(states):
+        for t in range(starts[row], starts[row + 1]):
+            out[t] = _advance(state, x[t], dt[t, :, None], A[:, None, None], B[t], C[t], D.view(len(A), -1))
+
+
+def scan_one_token(
+    states: Tensor,
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor,
+    gate: Tensor | None,
+    dt_bias: Tensor,
+    dt_softplus: bool,
+    sources: Tensor,
+    targets: Tensor | None,
+    null_slot: int,
+    out: Tensor,
+    *unused: object,
+) -> None:
+    if gate is not None:
+        raise NotImplementedError("The portable CPU platform has no gated state-space scan")
+    dt = softplus(dt + dt_bias) if dt_softplus else dt + dt_bias
+    targets = sources if targets is None else targets
+    for row, (source, target) in enumerate(zip(sources.flatten().tolist(), targets.flatten().tolist(), strict=True)):
+        states[target] = states[source]
+        out[row] = _advance(states[target], x[row], dt[row], A, B[row], C[row], D)
+
+
+def _advance(state: Tensor, x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor) -> Tensor:
+    """Moves a [head, channel, state] tensor on by one token, in place, and returns the output."""
+    B, C = (grouped.repeat_interleave(len(state) // len(grouped), 0)[:, None] for grouped in (B, C))
+    state.mul_((dt[..., None] * A).exp()).add_((dt * x)[..., None] * B)
+    return (state * C).sum(-1) + D * x
+
+
+KERNELS: dict[str, Callable[..., object]] = {
+    "mla_decode_kvcache": mla_decode,
+    "causal_conv1d_update_cpu_vec": convolve_one_token,
+    "mamba_chunk_scan_fwd_cpu": scan_prompt,
+    "selective_state_update_cpu": scan_one_token,
+}

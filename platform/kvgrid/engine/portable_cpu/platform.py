@@ -1,0 +1,74 @@
+"""The platform: eager float32 execution, with no Triton and no compiled extension."""
+
+import os
+from typing import TYPE_CHECKING
+
+import torch
+from vllm.platforms.cpu import CpuPlatform
+
+# Resolving vllm.config needs the platform, so this module cannot import it while it loads.
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum
+    from vllm.v1.attention.selector import AttentionSelectorConfig
+
+
+class PortablePlatform(CpuPlatform):
+    def __init__(self) -> None:
+        super().__init__()
+        # vLLM turns its Triton kernels on if it sees a GPU, and also if this variable is empty, as Ray can leave it.
+        os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
+
+    @property
+    def supported_dtypes(self) -> list[torch.dtype]:
+        """What `--dtype auto` may pick. Many CPUs only emulate the 16-bit types, slowly."""
+        return [torch.float32]
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        """The CUDA wheel has no CPU extension to import; the worker installs stand-ins."""
+
+    @classmethod
+    def uses_standalone_cpu_model_runner(cls) -> bool:
+        return True
+
+    @classmethod
+    def get_attn_backend_cls(
+        cls,
+        selected_backend: "AttentionBackendEnum | None",
+        attn_selector_config: "AttentionSelectorConfig",
+        num_heads: int | None = None,
+    ) -> str:
+        if attn_selector_config.use_sparse:
+            raise NotImplementedError("The portable CPU platform has no sparse attention")
+        if attn_selector_config.use_mm_prefix:
+            raise NotImplementedError(
+                "The portable CPU platform has no bidirectional attention over images: pass --language-model-only"
+            )
+        if attn_selector_config.kv_cache_dtype not in (None, "auto", "bfloat16", "float16"):
+            raise NotImplementedError("The portable CPU platform has no quantized KV cache: pass --kv-cache-dtype auto")
+        if attn_selector_config.use_mla:
+            return "vllm.v1.attention.backends.mla.cpu_mla.CPUMLABackend"
+        return f"{__package__}.attention.PagedBackend"
+
+    @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        # The base class goes through Gloo, where the CPU one needs compiled shared-memory collectives.
+        return "vllm.distributed.device_communicators.base_device_communicator.DeviceCommunicatorBase"
+
+    @classmethod
+    def check_and_update_config(cls, config: "VllmConfig") -> None:
+        """Replaces the parent's checks, which demand Triton on x86 and add a worker process to every engine."""
+        from vllm.config import CompilationMode
+
+        if config.parallel_config.worker_cls == "auto":
+            config.parallel_config.worker_cls = f"{__package__}.worker.PortableWorker"
+        config.scheduler_config.async_scheduling = False
+        config.compilation_config.mode = CompilationMode.NONE
+        config.compilation_config.cudagraph_capture_sizes = []
+        config.compilation_config.custom_ops = ["none"]
+        config.kernel_config.enable_jit_warmup = False
+        if gibibytes := os.environ.get("VLLM_CPU_KVCACHE_SPACE"):
+            config.cache_config.kv_cache_memory_bytes = int(gibibytes) << 30
+        # Engines that share a machine would all bind to the same cores.
+        os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")

@@ -1,0 +1,108 @@
+"""Tiny random-weight models, written without importing PyTorch or Transformers."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import LocalEntryNotFoundError
+from safetensors.numpy import save_file
+
+TOKENIZER_REPO = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+LLAMA_CONFIG: dict[str, Any] = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "dtype": "float32",
+    "num_hidden_layers": 2,
+    "hidden_size": 128,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "intermediate_size": 256,
+    "hidden_act": "silu",
+    "rms_norm_eps": 1e-5,
+    # Large enough that wrong KV moves the logprobs; the usual 0.02 hides it.
+    "initializer_range": 0.1,
+    "max_position_embeddings": 16384,
+    "tie_word_embeddings": True,
+    "vocab_size": 49152,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": 2,
+}
+
+# Tool calls use the tags that vLLM's `hermes` parser reads.
+CHAT_TEMPLATE = r"""
+{%- if persona -%}
+    {{ "<|im_start|>system\nAnswer as " ~ persona ~ ".<|im_end|>\n" }}
+{%- endif -%}
+{%- if tools -%}
+    {{ "<|im_start|>system\nTools on offer:" }}
+    {%- for tool in tools -%}
+        {{ "\n" ~ (tool | tojson) }}
+    {%- endfor -%}
+    {{ "<|im_end|>\n" }}
+{%- endif -%}
+{%- for message in messages -%}
+    {{ "<|im_start|>" ~ message.role ~ "\n" ~ (message.content or "") }}
+    {%- for call in message.tool_calls or [] -%}
+        {{ "<tool_call>" ~ ({"name": call.function.name, "arguments": call.function.arguments} | tojson) }}
+        {{- "</tool_call>" }}
+    {%- endfor -%}
+    {{ "<|im_end|>\n" }}
+{%- endfor -%}
+{%- if add_generation_prompt -%}
+    {{ "<|im_start|>assistant\n" }}
+{%- endif -%}
+""".strip()
+
+
+def make_tiny_llama(directory: Path, *, seed: int = 0, **config_overrides: Any) -> Path:
+    """Writes a two-layer Llama with SmolLM2's tokenizer into `directory`, and returns that directory."""
+    directory = Path(directory)
+    directory.mkdir(parents=True, exist_ok=True)
+    config = LLAMA_CONFIG | config_overrides
+    (directory / "config.json").write_text(json.dumps(config, indent=2))
+    save_file(_llama_weights(config, seed), directory / "model.safetensors", metadata={"format": "pt"})
+
+    shutil.copyfile(_tokenizer_file("tokenizer.json"), directory / "tokenizer.json")
+    tokenizer_config = json.loads(_tokenizer_file("tokenizer_config.json").read_text())
+    tokenizer_config |= {"chat_template": CHAT_TEMPLATE, "model_max_length": config["max_position_embeddings"]}
+    (directory / "tokenizer_config.json").write_text(json.dumps(tokenizer_config, indent=2))
+    return directory
+
+
+def _tokenizer_file(name: str) -> Path:
+    """Prefers the local copy, so that tests use the network once at most."""
+    try:
+        return Path(hf_hub_download(TOKENIZER_REPO, name, local_files_only=True))
+    except LocalEntryNotFoundError:
+        return Path(hf_hub_download(TOKENIZER_REPO, name))
+
+
+def _llama_weights(config: dict[str, Any], seed: int) -> dict[str, np.ndarray]:
+    hidden, inner, heads = config["hidden_size"], config["intermediate_size"], config["num_attention_heads"]
+    head_size = config.get("head_dim", hidden // heads)
+    query_width, key_width = heads * head_size, config["num_key_value_heads"] * head_size
+    projections = {
+        "self_attn.q_proj": (query_width, hidden),
+        "self_attn.k_proj": (key_width, hidden),
+        "self_attn.v_proj": (key_width, hidden),
+        "self_attn.o_proj": (hidden, query_width),
+        "mlp.gate_proj": (inner, hidden),
+        "mlp.up_proj": (inner, hidden),
+        "mlp.down_proj": (hidden, inner),
+    }
+    matrices, norms = {"model.embed_tokens": (config["vocab_size"], hidden)}, ["model.norm"]
+    for layer in range(config["num_hidden_layers"]):
+        matrices |= {f"model.layers.{layer}.{name}": shape for name, shape in projections.items()}
+        norms += [f"model.layers.{layer}.input_layernorm", f"model.layers.{layer}.post_attention_layernorm"]
+    if not config["tie_word_embeddings"]:
+        matrices["lm_head"] = (config["vocab_size"], hidden)
+
+    random, deviation = np.random.default_rng(seed), np.float32(config["initializer_range"])
+    weights = {name: random.standard_normal(shape, np.float32) * deviation for name, shape in matrices.items()}
+    weights |= {name: np.ones(hidden, np.float32) for name in norms}
+    return {f"{name}.weight": weight for name, weight in weights.items()}
