@@ -1,0 +1,64 @@
+"""The shard as a Ray actor. Engines reach it over their socket; everyone else calls these methods."""
+
+import asyncio
+import os
+from contextlib import suppress
+from typing import Any
+
+from kvgrid_cache.index.address import IndexAddress
+from kvgrid_cache.index.publisher import Position
+from kvgrid_cache.shard import Shard, ShardConfig
+
+_LAST_WRITES_S = 10.0
+
+
+class CacheShard:
+    def __init__(self) -> None:
+        self._running: Shard | None = None
+        self._started_as: object = None
+        self._starting = asyncio.Lock()
+
+    def __repr__(self) -> str:
+        return f"CacheShard({self._running.id})" if self._running else "CacheShard"
+
+    @property
+    def _shard(self) -> Shard:
+        if self._running is None:
+            raise ConnectionError("the shard has not started")
+        return self._running
+
+    async def ensure(
+        self, config: ShardConfig, index: IndexAddress, code_version: str, epochs: dict[str, int]
+    ) -> dict[str, int] | None:
+        """Starts the shard if need be, and exchanges clear epochs. None if it runs as something else and must go."""
+        async with self._starting:
+            if self._running is None:
+                shard = await asyncio.to_thread(Shard, config, index.open())
+                try:
+                    await shard.serve(epochs)
+                except BaseException:
+                    await shard.close()
+                    raise
+                self._running, self._started_as = shard, (config, index, code_version)
+        if self._started_as != (config, index, code_version):
+            return None
+        with suppress(OSError):
+            await self._shard.catch_up(epochs)
+        return self._shard.store.epochs
+
+    async def catch_up(self, epochs: dict[str, int]) -> Position | None:
+        return await self._shard.catch_up(epochs)
+
+    async def flush(self) -> tuple[int, Position | None]:
+        return await self._shard.flush()
+
+    async def status(self) -> dict[str, Any]:
+        return self._shard.status() | {"pid": os.getpid()}
+
+    async def stop(self) -> None:
+        """Saves what it can and frees the directories. The caller then kills the actor."""
+        if self._running is not None:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._running.store.flush(), _LAST_WRITES_S)
+            shard, self._running = self._running, None
+            await shard.close()

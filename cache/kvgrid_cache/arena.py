@@ -1,0 +1,88 @@
+"""The node's shared memory: made by the shard, mapped by every engine worker."""
+
+import ctypes
+import errno
+import fcntl
+import mmap
+import os
+import secrets
+import shutil
+import struct
+
+import msgspec
+
+from kvgrid_cache.chunk import PAGE_BYTES
+from kvgrid_cache.errors import SetupError
+
+SHARED_MEMORY_DIR = "/dev/shm"
+
+
+class ArenaRef(msgspec.Struct, frozen=True):
+    epoch: int
+    """New with every shard boot. An offset means nothing without it."""
+    path: str
+    inode: int
+    size: int
+
+
+def require_shared_memory(size: int) -> None:
+    if size > (free := shutil.disk_usage(SHARED_MEMORY_DIR).free):
+        raise SetupError(
+            f"{SHARED_MEMORY_DIR} has {free / 2**30:.2f} GiB free, but the DRAM cache needs {size / 2**30:.2f} GiB. "
+            f"Lower cache.dram (--dram), or enlarge {SHARED_MEMORY_DIR} (--shm-size in Docker)."
+        )
+
+
+def _try_lock(fd: int, kind: int, engine: int) -> bool:
+    """Locks the byte at offset `engine`. Such a lock lasts until its open file is both closed and unmapped."""
+    try:
+        fcntl.fcntl(fd, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", kind, os.SEEK_SET, engine, 1, 0))
+    except OSError as error:
+        if error.errno not in (errno.EAGAIN, errno.EACCES):
+            raise
+        return False
+    return True
+
+
+class Arena:
+    """The file has no name, so the memory goes when its last user does, even after SIGKILL."""
+
+    def __init__(self, fd: int, ref: ArenaRef, flags: int = 0) -> None:
+        self.ref = ref
+        self._fd = fd
+        self._memory = mmap.mmap(fd, ref.size, flags=mmap.MAP_SHARED | flags)
+        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
+
+    @classmethod
+    def create(cls, budget: int) -> "Arena":
+        size = max(PAGE_BYTES, budget - budget % PAGE_BYTES)
+        require_shared_memory(size)
+        fd = os.open(SHARED_MEMORY_DIR, os.O_TMPFILE | os.O_RDWR, 0o600)
+        try:
+            # Reserved now, because touching a page that tmpfs cannot supply would kill an engine with SIGBUS.
+            os.posix_fallocate(fd, 0, size)
+        except OSError as error:
+            os.close(fd)
+            raise SetupError(f"Cannot reserve {size} bytes in {SHARED_MEMORY_DIR}: {error.strerror}.") from error
+        ref = ArenaRef(secrets.randbits(62), f"/proc/{os.getpid()}/fd/{fd}", os.fstat(fd).st_ino, size)
+        return cls(fd, ref, mmap.MAP_POPULATE)
+
+    @classmethod
+    def attach(cls, ref: ArenaRef, engine: int) -> "Arena":
+        """Maps the shard's arena for `engine`, whose slots cannot be taken back until this mapping is gone."""
+        fd = os.open(ref.path, os.O_RDWR)
+        if os.fstat(fd).st_ino != ref.inode or not _try_lock(fd, fcntl.F_RDLCK, engine):
+            os.close(fd)
+            raise OSError(errno.ESTALE, "the arena is gone, or has fenced this engine off")
+        return cls(fd, ref)
+
+    def fence(self, engine: int) -> bool:
+        """True if no process maps the arena for `engine`. From then on none can."""
+        return _try_lock(self._fd, fcntl.F_WRLCK, engine)
+
+    def view(self, offset: int, size: int) -> memoryview:
+        return memoryview(self._memory)[offset : offset + size]
+
+    def close(self) -> None:
+        os.close(self._fd)
+        del self._memory  # unmapped when the last view goes

@@ -1,0 +1,1 @@
+"""The NVMe tier: one slot file and one manifest per directory."""

@@ -1,0 +1,139 @@
+"""One cache directory. Opened on any thread; after that only the shard's event loop may call it."""
+
+import asyncio
+import logging
+import os
+from contextlib import ExitStack
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from kvgrid_cache.chunk import PAGE_BYTES, Chunk, Tier
+from kvgrid_cache.disk import format as disk_format
+from kvgrid_cache.disk.format import Manifest, Record, pack_record, payload_checksum
+from kvgrid_cache.disk.io_queue import IoQueue
+from kvgrid_cache.disk.recovery import recover
+from kvgrid_cache.disk.slot_file import SlotFile, claim_directory
+from kvgrid_cache.errors import SetupError
+from kvgrid_cache.eviction import Rank
+from kvgrid_cache.extents import Extent
+from kvgrid_cache.slots import OnChange, SlotTable
+
+logger = logging.getLogger(__name__)
+
+
+def _slot_file_limit(budget: int) -> int:
+    """Leaves room for two manifests and the file system's own blocks, so that `du` stays within the budget."""
+    limit = budget - 8 * PAGE_BYTES - budget // 4096
+    return max(PAGE_BYTES, limit - limit % PAGE_BYTES)
+
+
+class Drive:
+    def __init__(self, directory: Path, budget: int, threads: int, on_change: OnChange) -> None:
+        self.directory = directory
+        self.table = SlotTable(PAGE_BYTES, _slot_file_limit(budget), on_change)
+        self.corrupt = 0
+        self.error: str | None = None
+        """Why the last write failed, until one succeeds."""
+        with ExitStack() as resources:
+            resources.callback(os.close, claim_directory(directory))
+            try:
+                saved = disk_format.load_manifest(directory)
+                self.file = SlotFile(directory, _slot_file_limit(budget))
+                resources.callback(self.file.close)
+                self.manifest = saved or Manifest.fresh()
+                if saved is None:
+                    disk_format.save_manifest(directory, self.manifest)
+            except OSError as error:
+                raise SetupError(f"Cannot use {directory} as a cache directory: {error.strerror}.") from error
+            self._sequence = recover(self.file, self.manifest, self.table, threads)
+            self._io = IoQueue(threads)
+            resources.callback(self._io.close)
+            self._resources = resources.pop_all()
+        self._saved = self.manifest
+        self._saved_changes = -1
+        self._saving = asyncio.Lock()
+
+    async def read(self, key: bytes, buffer: memoryview) -> tuple[Chunk, int] | None:
+        """Fills `buffer` and returns the chunk with its checksum. A chunk that fails to verify is forgotten."""
+        slot = self.table.published.get(key)
+        if slot is None or slot.chunk is None or slot.extent.slot_bytes != PAGE_BYTES + len(buffer):
+            return None
+        chunk = slot.chunk
+
+        def read_and_sum() -> int | None:
+            try:
+                self.file.read_payload(slot.offset, buffer)
+            except OSError:
+                return None
+            return payload_checksum(buffer[: chunk.size])
+
+        self.table.pin(slot)
+        try:
+            checksum = await self._io.read(read_and_sum)
+            if checksum is not None and checksum == slot.checksum:
+                return chunk, checksum
+            self.corrupt += 1
+            self.table.discard(slot)
+            return None
+        finally:
+            self.table.unpin(slot)
+
+    async def write(self, chunk: Chunk, used_at: int, buffer: memoryview) -> bool:
+        """False if the drive failed, or holds only chunks that are worth more."""
+        slot = self.table.allocate(PAGE_BYTES + len(buffer), Rank.of(used_at, chunk.depth))
+        if slot is None:
+            return False
+        self._sequence += 1
+        sequence, salt = self._sequence, self.manifest.salt
+
+        def sum_and_write() -> int:
+            record = Record(chunk, sequence, used_at, payload_checksum(buffer[: chunk.size]))
+            self.file.write(slot.offset, pack_record(record, salt, slot.offset), buffer)
+            return record.checksum
+
+        try:
+            if self._saved_changes != self.table.extents.changes:
+                await self._save_manifest()
+            slot.checksum = await self._io.write(sum_and_write)
+            self.error = None
+            if chunk.epoch >= self.manifest.epochs.get(Tier.DISK, 0):
+                self.table.publish(slot, chunk, used_at)
+            return True
+        except OSError as error:
+            if self.error is None:
+                logger.warning("Dropping writes to %s: %s", self.directory, error)
+            self.error = error.strerror
+            return False
+        finally:
+            self.table.unpin(slot)
+
+    def set_epochs(self, epochs: dict[str, int]) -> None:
+        """Forgets what the epochs clear. `sync` makes that last."""
+        self.manifest = replace(self.manifest, epochs=dict(epochs))
+        for slot in list(self.table.published.values()):
+            if slot.chunk is not None and slot.chunk.epoch < epochs.get(Tier.DISK, 0):
+                self.table.discard(slot)
+
+    async def sync(self) -> None:
+        await self._save_manifest()
+        await self._io.write(self.file.sync)
+
+    def close(self) -> None:
+        self._resources.close()
+
+    async def _save_manifest(self) -> None:
+        async with self._saving:
+            changes = self.table.extents.changes
+            if changes == self._saved_changes and self.manifest.epochs == self._saved.epochs:
+                return
+            rows = {(extent.start, extent.slot_bytes, extent.count): extent for extent in self.table.extents}
+            added = [rows[row] for row in rows.keys() - set(self._saved.extents)]
+            manifest = replace(self.manifest, extents=list(rows))
+            await self._io.write(lambda: self._commit(manifest, added))
+            self._saved, self._saved_changes = manifest, changes
+
+    def _commit(self, manifest: Manifest, added: list[Extent]) -> None:
+        disk_format.save_manifest(self.directory, manifest)
+        for extent in added:
+            self.file.reserve(extent.start, extent.end)

@@ -1,0 +1,109 @@
+"""The bytes on disk, as docs/architecture.md describes them. Released formats must stay readable."""
+
+import os
+import secrets
+import struct
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+import xxhash
+
+from kvgrid_cache.chunk import Chunk
+from kvgrid_cache.errors import SetupError
+
+FORMAT = 1
+SLOT_FILE = "chunks.kvg"
+MANIFEST_FILE = "manifest.kvg"
+
+_FILE_MAGIC = b"KVGRID\r\n"
+_FILE_HEADER = struct.Struct("<8sI")
+_RECORD = struct.Struct("<32s32sIQ16sQQQQ")
+_SEAL_BYTES = 8
+
+
+class Record(NamedTuple):
+    chunk: Chunk
+    sequence: int
+    used_at: int
+    checksum: int
+
+
+class Manifest(msgspec.Struct, frozen=True):
+    shard: str
+    salt: int
+    """Seeds the seal of every record header, so records that outlive their manifest are never believed."""
+    epochs: dict[str, int] = {}
+    extents: list[tuple[int, int, int]] = []
+    """Start, slot size and slot count."""
+
+    @classmethod
+    def fresh(cls) -> "Manifest":
+        return cls(shard=secrets.token_hex(6), salt=secrets.randbits(63))
+
+
+def payload_checksum(payload: memoryview) -> int:
+    return xxhash.xxh3_64_intdigest(payload)
+
+
+def _seal(body: bytes, seed: int = 0) -> bytes:
+    return body + xxhash.xxh3_64_digest(body, seed)
+
+
+def _unseal(sealed: bytes, seed: int = 0) -> bytes | None:
+    body = sealed[:-_SEAL_BYTES]
+    return body if _seal(body, seed) == sealed else None
+
+
+def file_header() -> bytes:
+    return _seal(_FILE_HEADER.pack(_FILE_MAGIC, FORMAT))
+
+
+def check_file_header(head: bytes, path: Path) -> None:
+    """Refuses a file of another format. A damaged header passes, because everything behind it is sealed too."""
+    if body := _unseal(head[: _FILE_HEADER.size + _SEAL_BYTES].ljust(_FILE_HEADER.size + _SEAL_BYTES)):
+        version = _FILE_HEADER.unpack(body)[1]
+        if version != FORMAT:
+            raise SetupError(
+                f"{path} has format {version}, and this kvgrid reads format {FORMAT}. "
+                "Upgrade kvgrid or choose another cache directory. The file was not changed."
+            )
+
+
+def pack_record(record: Record, salt: int, offset: int) -> bytes:
+    return _seal(_RECORD.pack(*msgspec.structs.astuple(record.chunk), *record[1:]), salt ^ offset)
+
+
+def unpack_record(header: memoryview, salt: int, offset: int) -> Record | None:
+    body = _unseal(bytes(header[: _RECORD.size + _SEAL_BYTES]), salt ^ offset)
+    if body is None:
+        return None
+    *chunk, sequence, used_at, checksum = _RECORD.unpack(body)
+    return Record(Chunk(*chunk), sequence, used_at, checksum)
+
+
+def load_manifest(directory: Path) -> Manifest | None:
+    """None if it is missing or damaged, which makes the drive an empty one."""
+    path = directory / MANIFEST_FILE
+    try:
+        content = path.read_bytes()
+    except FileNotFoundError:
+        return None
+    check_file_header(content, path)
+    body = _unseal(content[len(file_header()) :])
+    return msgspec.json.decode(body, type=Manifest) if body else None
+
+
+def save_manifest(directory: Path, manifest: Manifest) -> None:
+    """Replaces the manifest atomically and durably."""
+    draft = directory / f"{MANIFEST_FILE}.new"
+    with open(draft, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+        file.write(file_header() + _seal(msgspec.json.encode(manifest)))
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(directory / MANIFEST_FILE)
+    fd = os.open(directory, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)

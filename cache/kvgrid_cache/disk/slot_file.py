@@ -1,0 +1,100 @@
+"""Blocking I/O on one slot file. Any thread may call it."""
+
+import errno
+import fcntl
+import mmap
+import os
+import threading
+from pathlib import Path
+
+from kvgrid_cache.chunk import PAGE_BYTES
+from kvgrid_cache.disk.format import SLOT_FILE, check_file_header, file_header
+from kvgrid_cache.errors import SetupError
+
+_local = threading.local()
+
+
+def claim_directory(directory: Path) -> int:
+    """Locks `directory` for one shard, until the returned descriptor is closed."""
+    try:
+        directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+        fd = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
+    except OSError as error:
+        raise SetupError(f"Cannot use {directory} as a cache directory: {error.strerror}.") from error
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(fd)
+        raise SetupError(
+            f"The cache directory {directory} is in use by another kvgrid shard. "
+            "Stop that one, or choose another directory with cache.dirs (--cache-dir)."
+        ) from None
+    return fd
+
+
+def _page(content: bytes = b"") -> memoryview:
+    """This thread's aligned page, holding `content` and then zeros."""
+    if not hasattr(_local, "page"):
+        _local.page = memoryview(mmap.mmap(-1, PAGE_BYTES))
+    page: memoryview = _local.page
+    page[:] = content.ljust(PAGE_BYTES, b"\0")
+    return page
+
+
+class SlotFile:
+    """A slot is one page of header and then the payload. Payload buffers must be whole, aligned pages."""
+
+    def __init__(self, directory: Path, limit: int) -> None:
+        self.path = directory / SLOT_FILE
+        self._fd = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            head = os.pread(self._fd, PAGE_BYTES, 0)
+            check_file_header(head, self.path)
+            if not head.startswith(file_header()):
+                os.pwrite(self._fd, _page(file_header()), 0)
+            if os.fstat(self._fd).st_size > limit:
+                os.ftruncate(self._fd, limit)
+        except BaseException:
+            os.close(self._fd)
+            raise
+        self.direct = self._try_direct()
+
+    def _try_direct(self) -> bool:
+        flags = fcntl.fcntl(self._fd, fcntl.F_GETFL)
+        try:
+            fcntl.fcntl(self._fd, fcntl.F_SETFL, flags | os.O_DIRECT)
+            os.preadv(self._fd, [_page()], 0)  # some file systems accept the flag and refuse the I/O
+        except OSError:
+            fcntl.fcntl(self._fd, fcntl.F_SETFL, flags)
+            return False
+        return True
+
+    def read_header(self, offset: int) -> memoryview:
+        """Valid until this thread's next call. Past the end of the file it reads as zeros."""
+        page = _page()
+        os.preadv(self._fd, [page], offset)
+        return page
+
+    def read_payload(self, offset: int, buffer: memoryview) -> None:
+        if os.preadv(self._fd, [buffer], offset + PAGE_BYTES) != len(buffer):
+            raise OSError(errno.EIO, "the slot file ends early")
+        self._uncache(offset, len(buffer))
+
+    def write(self, offset: int, header: bytes, buffer: memoryview) -> None:
+        if os.pwritev(self._fd, [_page(header), buffer], offset) != PAGE_BYTES + len(buffer):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        self._uncache(offset, len(buffer))
+
+    def reserve(self, start: int, end: int) -> None:
+        """Allocates ahead, since a write that extends the file locks readers out."""
+        os.posix_fallocate(self._fd, start, end - start)
+
+    def sync(self) -> None:
+        os.fdatasync(self._fd)
+
+    def close(self) -> None:
+        os.close(self._fd)
+
+    def _uncache(self, offset: int, size: int) -> None:
+        if not self.direct:
+            os.posix_fadvise(self._fd, offset, PAGE_BYTES + size, os.POSIX_FADV_DONTNEED)

@@ -1,0 +1,65 @@
+"""A node's drives as one tier, striped by key."""
+
+import asyncio
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from kvgrid_cache.chunk import Chunk, Tier
+from kvgrid_cache.disk.drive import Drive
+from kvgrid_cache.disk.recovery import promote_ancestors
+from kvgrid_cache.rates import Meter
+from kvgrid_cache.slots import OnChange, Slot
+
+
+class DiskTier:
+    name = "disk"
+    tier = Tier.DISK
+
+    def __init__(self, directories: Sequence[Path], budget: int, threads: int, on_change: OnChange) -> None:
+        """Blocks while it reads every record header."""
+        self.meter = Meter()
+        self.drives: list[Drive] = []
+        with ExitStack() as opened:
+            for directory in directories if budget else ():
+                self.drives.append(Drive(directory, budget // len(directories), threads, on_change))
+                opened.callback(self.drives[-1].close)
+            self._opened = opened.pop_all()
+        promote_ancestors([drive.table for drive in self.drives])
+
+    def __iter__(self) -> Iterator[bytes]:
+        return (key for drive in self.drives for key in drive.table.published)
+
+    def __contains__(self, key: bytes) -> bool:
+        return self.find(key) is not None
+
+    @property
+    def capacity(self) -> int:
+        return sum(drive.table.capacity for drive in self.drives)
+
+    def find(self, key: bytes) -> tuple[Drive, Slot] | None:
+        # Every drive is asked, so chunks survive a change to the list of directories.
+        for drive in self.drives:
+            if slot := drive.table.published.get(key):
+                return drive, slot
+        return None
+
+    def touch(self, key: bytes, used_at: int) -> bool:
+        return any(drive.table.touch(key, used_at) for drive in self.drives)
+
+    async def read(self, key: bytes, size: int, buffer: memoryview) -> tuple[Chunk, int] | None:
+        found = self.find(key)
+        return await found[0].read(key, buffer) if found else None
+
+    async def write(self, chunk: Chunk, used_at: int, buffer: memoryview) -> bool:
+        if self.touch(chunk.key, used_at):
+            return True
+        if not self.drives:
+            return False
+        return await self.drives[int.from_bytes(chunk.key[:4]) % len(self.drives)].write(chunk, used_at, buffer)
+
+    async def sync(self) -> None:
+        await asyncio.gather(*(drive.sync() for drive in self.drives))
+
+    def close(self) -> None:
+        self._opened.close()

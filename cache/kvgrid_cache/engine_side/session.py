@@ -1,0 +1,50 @@
+"""The scheduler's line to the shard. It runs on its own thread, so the scheduler never waits for the shard."""
+
+import asyncio
+import threading
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from kvgrid_cache.arena import ArenaRef
+from kvgrid_cache.link import ShardLink, start_loop_thread
+from kvgrid_cache.protocol import Message
+
+T = TypeVar("T")
+
+
+class Session:
+    """`lock` guards all scheduler-side cache state. The link's thread takes it before it touches any."""
+
+    def __init__(self, address: str, engine: int) -> None:
+        self.lock = threading.RLock()
+        self.link = ShardLink(address, engine, self._set_arena)
+        self.arena: ArenaRef | None = None
+        self._listeners: list[Callable[[], None]] = []
+        self._loop = start_loop_thread("kvgrid-shard-link")
+        self._running = self.run(self.link.run())
+
+    def on_new_arena(self, listener: Callable[[], None]) -> None:
+        """Calls `listener`, with the lock held, now and whenever all offsets become void."""
+        with self.lock:
+            self._listeners.append(listener)
+            listener()
+
+    def is_current(self, arena: int) -> bool:
+        return self.arena is not None and self.arena.epoch == arena
+
+    def send(self, arena: int, message: Message) -> None:
+        self._loop.call_soon_threadsafe(self.link.send, arena, message)
+
+    def run(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
+
+    def close(self) -> None:
+        self._running.cancel()
+
+    def _set_arena(self, arena: ArenaRef | None) -> None:
+        with self.lock:
+            if arena != self.arena:
+                self.arena = arena
+                for listener in self._listeners:
+                    listener()

@@ -1,0 +1,23 @@
+"""What travels with a request into the engine, and with a transfer from scheduler to workers."""
+
+from typing import NamedTuple
+
+import msgspec
+
+from kvgrid_cache.protocol import Staged
+
+
+class Ticket(msgspec.Struct, frozen=True):
+    """A request's admission to the cache. One without a ticket neither loads nor stores."""
+
+    namespace: bytes
+    tenant: bytes
+    keys: list[bytes]
+    """The prompt's keys as the frontend derived them. The engine trusts a slot only under a key equal to its own."""
+    staged: Staged | None
+    """None if the shard could not be asked."""
+
+
+class Places(NamedTuple):
+    arena: int
+    offsets: list[int]

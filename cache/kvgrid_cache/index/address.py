@@ -1,0 +1,20 @@
+"""Which feed an application uses."""
+
+import msgspec
+
+from kvgrid_cache.index.embedded_feed import ActorFeed
+from kvgrid_cache.index.feed import Feed
+from kvgrid_cache.index.redis_feed import RedisFeed
+from kvgrid_cache.named_actor import NamedActor, supervisor_name
+
+
+class IndexAddress(msgspec.Struct, frozen=True):
+    app: str
+    cluster: str
+    """Keeps Ray clusters that share a Redis apart."""
+    redis_url: str | None
+
+    def open(self) -> Feed:
+        if self.redis_url is None:
+            return ActorFeed(NamedActor(supervisor_name(self.app)))
+        return RedisFeed(self.redis_url, self.app, self.cluster)

@@ -1,0 +1,83 @@
+"""What the index carries, and the interface of its two carriers."""
+
+from typing import NamedTuple, Protocol
+
+import msgspec
+
+from kvgrid_cache.chunk import Tier
+from kvgrid_cache.keys import KEY_BYTES
+from kvgrid_cache.rates import PrefillCost
+
+INDEX_FORMAT = 1
+HEARTBEAT_S = 1.0
+OWNER_LIFETIME_S = 15
+"""How long a feed keeps changes, and the entries of an owner that has fallen silent."""
+READ_WAIT_S = 0.5
+
+
+class ShardInfo(msgspec.Struct, frozen=True, tag="shard"):
+    node: str
+    disk_bytes: int
+    """The shard's weight when chunks are placed: zero while it drains."""
+    rates: dict[str, float] = {}
+    """Bytes per second into its arena, from `disk` and from `remote` shards."""
+
+
+class ReplicaInfo(msgspec.Struct, frozen=True, tag="replica"):
+    prefill: PrefillCost | None = None
+    load_rate: float | None = None
+    """Bytes per second from the arena into the engine."""
+
+
+class Load(msgspec.Struct, array_like=True):
+    queued_s: float = 0.0
+    """Predicted work before the first tokens of the requests sent there."""
+    active: int = 0
+    recent: float = 0.0
+    """Requests sent lately, with older ones fading."""
+
+
+class GatewayInfo(msgspec.Struct, frozen=True, tag="gateway"):
+    loads: dict[str, Load] = {}
+
+
+Info = ShardInfo | ReplicaInfo | GatewayInfo
+
+
+class Update(msgspec.Struct, frozen=True):
+    """One batch of an owner's changes. With no keys it is a heartbeat."""
+
+    owner: str
+    boot: int
+    """A new boot voids everything that the owner published before."""
+    version: int
+    """Counts from 1 within a boot, so that readers notice a gap."""
+    info: Info | None
+    """None when the owner leaves."""
+    added: dict[Tier, bytes] = {}
+    removed: dict[Tier, bytes] = {}
+
+
+class Snapshot(NamedTuple):
+    version: int
+    """The keys include all changes up to this version, and maybe parts of later ones."""
+    keys: dict[Tier, list[bytes]]
+
+
+def split_keys(joined: bytes) -> list[bytes]:
+    return [joined[start : start + KEY_BYTES] for start in range(0, len(joined) - KEY_BYTES + 1, KEY_BYTES)]
+
+
+class Feed(Protocol):
+    """Every method raises ConnectionError when the carrier cannot be reached in time."""
+
+    async def append(self, update: Update) -> bool:
+        """False if the feed has lost this boot's earlier updates. The owner then starts a new boot."""
+
+    async def read(self, cursor: str | None) -> tuple[str | None, list[Update]]:
+        """The updates after `cursor`, and the next cursor. Waits up to READ_WAIT_S for the first."""
+
+    async def snapshot(self, owner: str, boot: int) -> Snapshot | None: ...
+
+    async def merge_epochs(self, epochs: dict[str, int]) -> dict[str, int]:
+        """Records clear epochs, and returns the newest of each scope."""

@@ -1,0 +1,33 @@
+"""How chunks are named. Stored chunks are found by these digests, so changing one needs a new KEY_FORMAT."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+
+KEY_FORMAT = 1
+KEY_BYTES = 32
+NO_PARENT = bytes(KEY_BYTES)
+DEFAULT_TENANT = "default"
+
+
+def _digest(value: object) -> bytes:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, separators=(",", ":")).encode()).digest()
+
+
+def namespace_digest(identity: Mapping[str, object]) -> bytes:
+    """Names everything, tokens aside, that decides a chunk's bytes."""
+    return _digest([KEY_FORMAT, identity])
+
+
+def chunk_key(namespace: bytes, block_hash: bytes, group: int = 0) -> bytes:
+    """`block_hash` is the engine's chained hash of the chunk's last block, so it covers the whole prefix."""
+    return hashlib.sha256(namespace + block_hash + group.to_bytes(4, "big")).digest()
+
+
+def engine_salt(tenant: str, client_salt: str | None) -> str:
+    """The salt that starts the engine's hash chain. No choice of `client_salt` reaches another tenant's chain."""
+    return _digest([tenant, client_salt]).hex()
+
+
+def tenant_tag(tenant: str) -> bytes:
+    return _digest(tenant)[:16]

@@ -1,0 +1,123 @@
+"""An engine process's connection to its node's shard. It reconnects by itself when the shard restarts."""
+
+import asyncio
+import itertools
+import socket
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from kvgrid_cache import protocol
+from kvgrid_cache.arena import ArenaRef
+from kvgrid_cache.protocol import Hello, Message, Ping, Release, Stage, Staged, Welcome
+
+_RECONNECT_S = 0.25
+_PING_AFTER_S = 0.25
+_STALLED_AFTER_S = 1.5
+
+
+def start_loop_thread(name: str) -> asyncio.AbstractEventLoop:
+    """An event loop for a process whose own thread must never wait for the shard."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name=name, daemon=True).start()
+    return loop
+
+
+class ShardLink:
+    def __init__(self, address: str, engine: int, on_arena: Callable[[ArenaRef | None], None] | None = None) -> None:
+        """`on_arena` is told each arena, and None when its shard has gone or cannot be reached."""
+        self._address, self._engine, self._on_arena = address, engine, on_arena
+        self._writer: asyncio.StreamWriter | None = None
+        self._calls: dict[int, asyncio.Future[Message | None]] = {}
+        self._numbers = itertools.count(1)
+        self._stalled = False
+        self._heard_at = 0.0
+        self.arena: ArenaRef | None = None
+
+    @property
+    def usable(self) -> bool:
+        return self.arena is not None and not self._stalled
+
+    async def run(self) -> None:
+        while True:
+            try:
+                with suppress(OSError):
+                    await self._converse()
+            finally:
+                if self._writer is not None:
+                    self._writer.close()
+                self._writer, self._stalled = None, False
+                for reply in self._calls.values():
+                    if not reply.done():
+                        reply.set_result(None)
+                self._set_arena(None)
+            await asyncio.sleep(_RECONNECT_S)
+
+    def send(self, arena: int, message: Message) -> None:
+        """Sends to the shard that owns `arena`. If that one has gone, so has everything the message is about."""
+        if self._writer is not None and self.arena is not None and self.arena.epoch == arena:
+            protocol.send(self._writer, 0, message)
+
+    async def call(self, message: Message) -> Message | None:
+        """Waits as long as it takes; None if the shard is gone."""
+        if self._writer is None or self.arena is None:
+            return None
+        number = next(self._numbers)
+        reply: asyncio.Future[Message | None] = asyncio.get_running_loop().create_future()
+        self._calls[number] = reply
+        try:
+            protocol.send(self._writer, number, message)
+            return await reply
+        finally:
+            del self._calls[number]
+
+    async def stage(self, request: Stage) -> Staged | None:
+        """None, and no lease, if the shard is gone or stalled."""
+        if self.arena is None or self._stalled:
+            return None
+        arena, reply = self.arena.epoch, None
+        try:
+            reply = await self.call_while_alive(request, 2 * request.deadline_s + _STALLED_AFTER_S)
+        finally:
+            if reply is None:
+                self.send(arena, Release(request.lease))
+        return reply if isinstance(reply, Staged) else None
+
+    async def call_while_alive(self, message: Message, timeout_s: float) -> Message | None:
+        """Gives up early on a shard that answers no pings. Later calls then fail at once, until it speaks again."""
+        arena, started = self.arena, time.monotonic()
+        call = asyncio.ensure_future(self.call(message))
+        pinged_at, unanswered = 0.0, 0
+        try:
+            while not (await asyncio.wait([call], timeout=_PING_AFTER_S))[0]:
+                # Counting pings, not seconds, keeps a pause of this process from being blamed on the shard.
+                unanswered = 0 if self._heard_at > pinged_at else unanswered + 1
+                self._stalled |= unanswered * _PING_AFTER_S >= _STALLED_AFTER_S
+                if arena is None or self._stalled or time.monotonic() - started > timeout_s:
+                    return None
+                pinged_at = time.monotonic()
+                self.send(arena.epoch, Ping())
+            return call.result()
+        finally:
+            call.cancel()
+
+    async def _converse(self) -> None:
+        with socket.socket(socket.AF_UNIX) as connection:  # by hand, because uvloop cannot dial an abstract address
+            connection.setblocking(False)
+            connection.connect(self._address)
+            reader, self._writer = await asyncio.open_unix_connection(sock=connection.dup())
+        protocol.require_same_user(self._writer)
+        protocol.send(self._writer, 0, Hello(self._engine))
+        while True:
+            number, message = await protocol.receive(reader)
+            self._stalled, self._heard_at = False, time.monotonic()
+            if isinstance(message, Welcome):
+                self._set_arena(message.arena)
+            elif (reply := self._calls.get(number)) and not reply.done():
+                reply.set_result(message)
+
+    def _set_arena(self, arena: ArenaRef | None) -> None:
+        self.arena = arena
+        if self._on_arena is not None:
+            self._on_arena(arena)

@@ -1,0 +1,79 @@
+"""Measured speeds, and the choice between restoring and recomputing that rests on them."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import msgspec
+
+_HALF_LIFE_S = 2.0
+
+
+class Meter:
+    """The recent throughput of something that serves transfers in parallel: bytes done per second spent busy."""
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._bytes = self._busy_s = 0.0
+        self.updated_at = clock()
+        self.backlog_bytes = 0
+        self.total_bytes = 0
+
+    @contextmanager
+    def transfer(self, size: int) -> Iterator[None]:
+        """Times one transfer. One that raises adds its time and no bytes, so a stalled source looks slow."""
+        self._advance()
+        self.backlog_bytes += size
+        try:
+            yield
+            self._advance()
+            self._bytes += size
+            self.total_bytes += size
+        finally:
+            self._advance()
+            self.backlog_bytes -= size
+
+    @property
+    def rate(self) -> float | None:
+        """Bytes per second; None before anything was measured."""
+        if not self._busy_s:
+            return None
+        stalled_s = self._clock() - self.updated_at if self.backlog_bytes else 0.0
+        return max(1.0, self._bytes / (self._busy_s + stalled_s))
+
+    def _advance(self) -> None:
+        now = self._clock()
+        elapsed, self.updated_at = now - self.updated_at, now
+        kept = max(0.5 ** (elapsed / _HALF_LIFE_S), 0.01)
+        self._bytes *= kept
+        self._busy_s = self._busy_s * kept + (elapsed if self.backlog_bytes else 0.0)
+
+
+class PrefillCost(msgspec.Struct, frozen=True):
+    """Prefill time: a cost per token, which doubles at the context length where attention equals the rest."""
+
+    seconds_per_token: float
+    doubling_tokens: int
+
+    def seconds(self, start: int, end: int) -> float:
+        return self.seconds_per_token * (end - start) * (1 + (start + end) / (2 * self.doubling_tokens))
+
+
+def worth_restoring(
+    fetches: Sequence[tuple[str, int] | None], meters: Mapping[str, Meter], saved_s: Callable[[int], float]
+) -> int:
+    """How many leading chunks to restore for the earliest first token.
+
+    `fetches` gives each chunk's source and bytes, or None for one that is at hand. Sources work in parallel, and an
+    unmeasured one counts as instant, so that it gets tried. `saved_s(n)` is the time to recompute the first n.
+    """
+    rates = {name: meter.rate for name, meter in meters.items()}
+    queued = {name: meter.backlog_bytes for name, meter in meters.items()}
+    best, best_gain, wait_s = 0, 0.0, 0.0
+    for count, fetch in enumerate(fetches, 1):
+        if fetch is not None and (rate := rates[fetch[0]]):
+            queued[fetch[0]] += fetch[1]
+            wait_s = max(wait_s, queued[fetch[0]] / rate)
+        if (gain := saved_s(count) - wait_s) >= best_gain:
+            best, best_gain = count, gain
+    return best

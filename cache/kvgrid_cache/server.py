@@ -1,0 +1,127 @@
+"""The shard's side of the engine socket: who holds which slots, and when they come back."""
+
+import asyncio
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from kvgrid_cache import protocol
+from kvgrid_cache.protocol import Commit, Grant, Granted, Hello, Message, Ping, Release, Stage, Welcome
+from kvgrid_cache.slots import Slot
+from kvgrid_cache.store import Store
+from kvgrid_cache.tasks import Background
+
+_QUARANTINE_AFTER_S = 300.0
+
+
+@dataclass(slots=True)
+class _Lease:
+    staging: asyncio.Task[None]
+    since: float
+    slots: list[Slot] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class _Engine:
+    connections: int = 0
+    leases: dict[int, _Lease] = field(default_factory=dict)
+    grants: dict[int, Slot] = field(default_factory=dict)
+
+
+class EngineServer:
+    """A slot comes back by release or by its engine's proven death, never by timeout: a paused engine may wake."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._engines: dict[int, _Engine] = {}
+        self._background = Background()
+        self._server: asyncio.Server | None = None
+
+    async def listen(self, address: str) -> None:
+        def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            self._background.spawn(self._serve(reader, writer))
+
+        self._server = await asyncio.start_unix_server(accept, address)
+
+    def reap(self) -> None:
+        """Takes back the slots of engines that have no connection and no mapping left."""
+        for number, engine in list(self._engines.items()):
+            if not engine.connections and self._store.dram.arena.fence(number):
+                del self._engines[number]
+                for lease in list(engine.leases):
+                    self._release(engine, lease)
+                for slot in engine.grants.values():
+                    self._store.dram.unpin(slot)
+
+    def status(self) -> dict[str, int]:
+        leases = [lease for engine in self._engines.values() for lease in engine.leases.values()]
+        overdue = time.monotonic() - _QUARANTINE_AFTER_S
+        return {
+            "engines": len(self._engines),
+            "leases": len(leases),
+            "write_slots": sum(len(engine.grants) for engine in self._engines.values()),
+            "quarantined_slots": sum(len(lease.slots) for lease in leases if lease.since < overdue),
+        }
+
+    async def close(self) -> None:
+        if self._server is not None:
+            self._server.close()
+        await self._background.close()
+
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        try:
+            with suppress(OSError):
+                protocol.require_same_user(writer)
+                call, hello = await protocol.receive(reader)
+                if not isinstance(hello, Hello):
+                    return
+                engine = self._engines.setdefault(hello.engine, _Engine())
+                engine.connections += 1
+                try:
+                    protocol.send(writer, call, Welcome(self._store.dram.arena.ref))
+                    while True:
+                        call, message = await protocol.receive(reader)
+                        self._handle(engine, writer, call, message)
+                finally:
+                    engine.connections -= 1
+        finally:
+            writer.close()
+
+    def _handle(self, engine: _Engine, writer: asyncio.StreamWriter, call: int, message: Message) -> None:
+        match message:
+            case Stage():
+                staging = self._background.spawn(self._stage(engine, writer, call, message))
+                engine.leases[message.lease] = _Lease(staging, time.monotonic())
+            case Release():
+                self._release(engine, message.lease)
+            case Grant():
+                engine.connections += 1  # the engine must not be reaped while it is being given slots
+                self._background.spawn(self._grant(engine, writer, call, message))
+            case Commit():
+                for stored in message.stored:
+                    self._store.commit(engine.grants.pop(stored.offset), stored.chunk, stored.used_at)
+                for offset in message.unused:
+                    self._store.dram.unpin(engine.grants.pop(offset))
+            case Ping():
+                protocol.send(writer, call, message)
+
+    async def _stage(self, engine: _Engine, writer: asyncio.StreamWriter, call: int, request: Stage) -> None:
+        staged, slots = await self._store.stage(request)
+        if slots:
+            engine.leases[request.lease].slots = slots
+        else:
+            del engine.leases[request.lease]
+        protocol.send(writer, call, staged)
+
+    async def _grant(self, engine: _Engine, writer: asyncio.StreamWriter, call: int, request: Grant) -> None:
+        try:
+            slots = await self._store.grant(request)
+            engine.grants.update((slot.offset, slot) for slot in slots)
+            protocol.send(writer, call, Granted([slot.offset for slot in slots]))
+        finally:
+            engine.connections -= 1
+
+    def _release(self, engine: _Engine, number: int) -> None:
+        if lease := engine.leases.pop(number, None):
+            lease.staging.cancel()
+            self._store.stager.release(lease.slots)

@@ -1,0 +1,127 @@
+"""A node's shard: its store, the socket for its engines, and its entries in the index."""
+
+import asyncio
+import secrets
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from kvgrid_cache.arena import Arena
+from kvgrid_cache.chunk import Tier
+from kvgrid_cache.disk.tier import DiskTier
+from kvgrid_cache.dram import DramTier
+from kvgrid_cache.index.feed import Feed, ShardInfo
+from kvgrid_cache.index.publisher import Position, Publisher
+from kvgrid_cache.protocol import socket_address
+from kvgrid_cache.server import EngineServer
+from kvgrid_cache.slots import SlotTable
+from kvgrid_cache.store import LocalPlacement, Store
+from kvgrid_cache.tasks import Background
+
+_HOUSEKEEPING_S = 0.5
+
+
+class ShardConfig(msgspec.Struct, frozen=True):
+    app: str
+    node: str
+    directories: tuple[str, ...]
+    dram_bytes: int
+    disk_bytes: int
+    io_threads: int
+
+
+def _fill(tables: list[SlotTable]) -> dict[str, int]:
+    return {
+        "capacity_bytes": sum(table.capacity for table in tables),
+        "used_bytes": sum(table.used_bytes for table in tables),
+        "chunks": sum(len(table.published) for table in tables),
+        "evictions": sum(table.evictions for table in tables),
+    }
+
+
+class Shard:
+    def __init__(self, config: ShardConfig, feed: Feed) -> None:
+        """Blocks while it reserves the arena and reads the drives' headers."""
+        self.config = config
+        self._publisher = Publisher(feed, f"shard:{config.node}", self._info, self._holdings)
+        disk = DiskTier(
+            [Path(directory).expanduser() for directory in config.directories],
+            config.disk_bytes,
+            config.io_threads,
+            lambda key, held: self._publisher.note(Tier.DISK, key, held),
+        )
+        try:
+            arena = Arena.create(config.dram_bytes)
+        except BaseException:
+            disk.close()
+            raise
+        dram = DramTier(arena, lambda key, held: self._publisher.note(Tier.DRAM, key, held))
+        self.id = disk.drives[0].manifest.shard if disk.drives else secrets.token_hex(6)
+        self.store = Store(dram, disk, LocalPlacement(dram, disk))
+        self._server = EngineServer(self.store)
+        self._background = Background()
+        self._epochs_saved = True
+
+    async def serve(self, epochs: dict[str, int]) -> None:
+        """Catches up on the clears it missed, and only then lets anyone in."""
+        self._epochs_saved = not self.store.advance_epochs(epochs)
+        await self._server.listen(socket_address(self.config.app, self.config.node))
+        self._background.spawn(self._publisher.run())
+        self._background.spawn(self._keep_house())
+
+    async def catch_up(self, epochs: dict[str, int]) -> Position | None:
+        """Applies and saves clears. Raises OSError, and tries again next time, if a drive cannot record them."""
+        if self.store.advance_epochs(epochs) or not self._epochs_saved:
+            self._epochs_saved = False
+            await self.store.disk.sync()
+            self._epochs_saved = True
+        return await self._publisher.sync()
+
+    async def flush(self) -> tuple[int, Position | None]:
+        """Returns the writes dropped since this shard started, and how far the index must get to show the rest."""
+        await self.store.flush()
+        return self.store.writes.dropped, await self._publisher.sync()
+
+    def status(self) -> dict[str, Any]:
+        store, drives = self.store, self.store.disk.drives
+        engines = self._server.status()
+        problems = [f"{drive.directory}: {drive.error}" for drive in drives if drive.error]
+        if self._publisher.error:
+            problems.append(f"index: {self._publisher.error}")
+        return {
+            "id": self.id,
+            "node": self.config.node,
+            "problems": problems,
+            "dram": _fill([store.dram]),
+            "disk": _fill([drive.table for drive in drives])
+            | {
+                "direct_io": all(drive.file.direct for drive in drives),
+                "corrupt_chunks": sum(drive.corrupt for drive in drives),
+                "read_bytes_per_s": store.disk.meter.rate,
+            },
+            "writes": {"done": store.writes.written, "pending": store.dram.unwritten, "dropped": store.writes.dropped},
+            "reads_in_flight": len(store.stager),
+            "pinned_slots": store.dram.pinned - engines["write_slots"],
+            **engines,
+        }
+
+    async def close(self) -> None:
+        await self._server.close()
+        await self._background.close()
+        await self._publisher.leave()
+        await self.store.close()
+
+    def _info(self) -> ShardInfo:
+        rate = self.store.disk.meter.rate
+        return ShardInfo(self.config.node, self.store.disk.capacity, {Tier.DISK.value: rate} if rate else {})
+
+    def _holdings(self) -> dict[Tier, Iterable[bytes]]:
+        return {Tier.DRAM: self.store.dram.published, Tier.DISK: self.store.disk}
+
+    async def _keep_house(self) -> None:
+        while True:
+            await asyncio.sleep(_HOUSEKEEPING_S)
+            self._server.reap()
+            self.store.writes.shed()

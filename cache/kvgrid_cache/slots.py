@@ -1,0 +1,170 @@
+"""Allocation, pinning and eviction within one byte budget. The arena and every drive each have one table."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from statistics import median_low
+
+from kvgrid_cache.chunk import Chunk
+from kvgrid_cache.eviction import EvictionQueue, Rank
+from kvgrid_cache.extents import Extent, ExtentMap
+
+OnChange = Callable[[bytes, bool], None]
+"""Told a key, and whether it is now held."""
+
+
+@dataclass(slots=True, eq=False)
+class Slot:
+    """One use of a place. The place is free again once the slot is neither pinned nor published."""
+
+    extent: Extent
+    offset: int
+    pins: int = 1
+    chunk: Chunk | None = None
+    used_at: int = 0
+    checksum: int | None = None
+
+    @property
+    def rank(self) -> Rank:
+        assert self.chunk is not None
+        return Rank.of(self.used_at, self.chunk.depth)
+
+
+class SlotTable:
+    def __init__(self, start: int, end: int, on_change: OnChange) -> None:
+        self.extents = ExtentMap(start, end)
+        self.capacity = max(0, end - start)
+        self.published: dict[bytes, Slot] = {}
+        self.used_bytes = self.pinned = self.evictions = 0
+        self._on_change = on_change
+        self._occupants: dict[int, Slot] = {}
+        self._with_room: defaultdict[int, dict[Extent, None]] = defaultdict(dict)
+        self._evictable: defaultdict[int, EvictionQueue] = defaultdict(EvictionQueue)
+
+    def allocate(self, slot_bytes: int, worth: Rank | None = None) -> Slot | None:
+        """Returns a pinned slot, or None. With `worth`, only chunks that rank lower are evicted for it."""
+        with_room = self._with_room[slot_bytes]
+        if not (with_room or self._carve(slot_bytes) or self._make_room(slot_bytes, worth)):
+            return None
+        extent = next(iter(with_room))
+        return self._occupy(extent, extent.free.pop())
+
+    def restore(self, extent: Extent, offsets: set[int]) -> dict[int, Slot]:
+        """Pins the given places of a restored extent, and offers the others for allocation."""
+        extent.free = [offset for offset in extent.free if offset not in offsets]
+        self._with_room[extent.slot_bytes][extent] = None
+        return {offset: self._occupy(extent, offset) for offset in offsets}
+
+    def publish(self, slot: Slot, chunk: Chunk, used_at: int) -> bool:
+        """Makes a pinned slot findable by key, unless another already holds that key."""
+        slot.chunk, slot.used_at = chunk, used_at
+        if self.published.setdefault(chunk.key, slot) is not slot:
+            self.touch(chunk.key, used_at)
+            return False
+        self.used_bytes += slot.extent.slot_bytes
+        self._on_change(chunk.key, True)
+        return True
+
+    def is_published(self, slot: Slot) -> bool:
+        return slot.chunk is not None and self.published.get(slot.chunk.key) is slot
+
+    def touch(self, key: bytes, used_at: int) -> Slot | None:
+        slot = self.published.get(key)
+        if slot is not None and used_at > slot.used_at:
+            slot.used_at = used_at
+            if not slot.pins:
+                self._evictable[slot.extent.slot_bytes].put(key, slot.rank)
+        return slot
+
+    def pin(self, slot: Slot) -> None:
+        if not slot.pins:
+            assert slot.chunk is not None and self.is_published(slot), "the slot's place may have been reused"
+            self._evictable[slot.extent.slot_bytes].remove(slot.chunk.key)
+            self.pinned += 1
+        slot.pins += 1
+
+    def unpin(self, slot: Slot) -> None:
+        assert slot.pins > 0
+        slot.pins -= 1
+        if slot.pins:
+            return
+        self.pinned -= 1
+        if slot.chunk is not None and self.is_published(slot):
+            self._evictable[slot.extent.slot_bytes].put(slot.chunk.key, slot.rank)
+        else:
+            self._vacate(slot)
+
+    def discard(self, slot: Slot) -> None:
+        """Hides the chunk at once. Whoever has the slot pinned may go on reading it."""
+        if slot.chunk is None or not self.is_published(slot):
+            return
+        del self.published[slot.chunk.key]
+        self.used_bytes -= slot.extent.slot_bytes
+        self._evictable[slot.extent.slot_bytes].remove(slot.chunk.key)
+        self._on_change(slot.chunk.key, False)
+        if not slot.pins:
+            self._vacate(slot)
+
+    def discard_all(self) -> None:
+        for slot in list(self.published.values()):
+            self.discard(slot)
+
+    def _occupy(self, extent: Extent, offset: int) -> Slot:
+        if not extent.free:
+            self._with_room[extent.slot_bytes].pop(extent, None)
+        self.pinned += 1
+        slot = self._occupants[offset] = Slot(extent, offset)
+        return slot
+
+    def _vacate(self, slot: Slot) -> None:
+        del self._occupants[slot.offset]
+        slot.extent.free.append(slot.offset)
+        self._with_room[slot.extent.slot_bytes][slot.extent] = None
+
+    def _carve(self, slot_bytes: int) -> bool:
+        extent = self.extents.carve(slot_bytes)
+        if extent is not None:
+            self._with_room[slot_bytes][extent] = None
+        return extent is not None
+
+    def _release(self, extent: Extent) -> None:
+        del self._with_room[extent.slot_bytes][extent]
+        self.extents.release(extent)
+
+    def _evict(self, slot: Slot) -> None:
+        self.evictions += 1
+        self.discard(slot)
+
+    def _make_room(self, slot_bytes: int, worth: Rank | None) -> bool:
+        for extent in [e for extents in self._with_room.values() for e in extents if len(e.free) == e.count]:
+            self._release(extent)
+        if self._carve(slot_bytes):
+            return True
+        lowest = {size: self.published[key] for size, queue in self._evictable.items() if (key := queue.lowest())}
+        victim = lowest.pop(slot_bytes, None)
+        if victim is not None and worth is not None and victim.rank >= worth:
+            victim = None
+        bar = worth if victim is None else victim.rank
+        candidates = [slot.extent for slot in lowest.values() if bar is None or slot.rank < bar]
+        if candidates and victim is None:
+            # A pin in the coldest extent must not lock this slot size out of the whole budget.
+            candidates += [extent for extent in self.extents if extent.slot_bytes != slot_bytes]
+        if any(self._hand_over(extent, slot_bytes, bar) for extent in candidates):
+            return True
+        if victim is not None:
+            self._evict(victim)
+        return victim is not None
+
+    def _hand_over(self, extent: Extent, slot_bytes: int, bar: Rank | None) -> bool:
+        """Gives `extent` to another slot size if most of it ranks below `bar`, so two busy models don't trade it."""
+        extents = self.extents.neighbourhood(extent, slot_bytes)
+        slots = [self._occupants[offset] for e in extents for offset in e.offsets if offset in self._occupants]
+        if not slots or any(slot.pins for slot in slots):
+            return False
+        if bar is not None and median_low(slot.rank for slot in slots) >= bar:
+            return False
+        for slot in slots:
+            self._evict(slot)
+        for emptied in extents:
+            self._release(emptied)
+        return self._carve(slot_bytes)

@@ -1,0 +1,184 @@
+"""One node's cache: the arena above the drives. Only the shard's event loop may call it."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Protocol
+
+from msgspec.structs import replace
+
+from kvgrid_cache.chunk import Chunk, Tier, page_aligned
+from kvgrid_cache.disk.tier import DiskTier
+from kvgrid_cache.dram import DramTier
+from kvgrid_cache.eviction import Rank
+from kvgrid_cache.protocol import Grant, Shortfall, Stage, Staged
+from kvgrid_cache.rates import worth_restoring
+from kvgrid_cache.slots import Slot
+from kvgrid_cache.staging import Source, Stager
+from kvgrid_cache.tasks import Background
+from kvgrid_cache.write_behind import WriteBehind
+
+_GRANT_WAIT_S = 0.25
+_SHORTEST_READ_WAIT_S = 0.5
+_PROBE_INTERVAL_S = 2.0
+
+
+class Placement(Protocol):
+    """Where chunks lie below the arena: on this node's disk alone, or in the cluster's pool."""
+
+    def locate(self, key: bytes) -> Source | None: ...
+
+    def touch(self, key: bytes, used_at: int) -> None: ...
+
+    def needs_write(self, key: bytes) -> bool: ...
+
+    async def persist(self, slot: Slot) -> bool:
+        """Writes a pinned arena slot to wherever it belongs."""
+
+
+class LocalPlacement:
+    def __init__(self, dram: DramTier, disk: DiskTier) -> None:
+        self.dram, self.disk = dram, disk
+
+    def locate(self, key: bytes) -> Source | None:
+        return self.disk if key in self.disk else None
+
+    def touch(self, key: bytes, used_at: int) -> None:
+        self.disk.touch(key, used_at)
+
+    def needs_write(self, key: bytes) -> bool:
+        return bool(self.disk.drives) and key not in self.disk
+
+    async def persist(self, slot: Slot) -> bool:
+        assert slot.chunk is not None
+        return await self.disk.write(slot.chunk, slot.used_at, self.dram.buffer(slot))
+
+
+class Store:
+    def __init__(
+        self, dram: DramTier, disk: DiskTier, placement: Placement, clock: Callable[[], int] = time.time_ns
+    ) -> None:
+        self.dram, self.disk, self._placement, self._clock = dram, disk, placement, clock
+        self._background = Background()
+        self.stager = Stager(dram, placement.locate, self._background)
+        self.writes = WriteBehind(dram, placement.persist, self._background)
+        self.epochs: dict[str, int] = {}
+        """When each tier was last cleared."""
+        self._last_use = 0
+        for drive in disk.drives:
+            self.advance_epochs(drive.manifest.epochs)
+        for drive in disk.drives:
+            drive.set_epochs(self.epochs)
+
+    @property
+    def epoch(self) -> int:
+        return max(self.epochs.values(), default=0)
+
+    async def stage(self, request: Stage) -> tuple[Staged, list[Slot]]:
+        """The slots stay pinned until `stager.release`."""
+        epoch = self.epoch
+        used_at = self._last_use = max(self._clock(), self._last_use + 1)
+        tiers = [self._use(key, used_at) for key in request.keys]
+        held = [*tiers, None].index(None, min(request.first, len(tiers)))
+        wanted = request.keys[request.first : held]
+        count, read_timeout_s = self._plan(request, wanted, used_at)
+        slots, shortfall = await self.stager.stage(
+            wanted[:count], request.chunk_bytes, used_at, request.deadline_s, read_timeout_s
+        )
+        if shortfall is None and count < len(wanted):
+            shortfall = Shortfall.CHEAPER_TO_RECOMPUTE
+        # The engine skips storing what it believes is held, so it must hear of chunks that proved bad.
+        if shortfall is Shortfall.LOST:
+            for index in range(request.first + len(slots), held):
+                if request.keys[index] not in self.dram.published and not self._placement.locate(request.keys[index]):
+                    tiers[index] = None
+        offsets = [slot.offset for slot in slots]
+        arena = self.dram.arena.ref.epoch
+        return Staged(request.lease, arena, epoch, used_at, tiers, request.first, offsets, shortfall), slots
+
+    async def grant(self, request: Grant) -> list[Slot]:
+        """Pinned slots for an engine to fill. Waits briefly if there are none, so the engine need not poll."""
+        if not (slots := self._allocate(request)):
+            await self.dram.room.wait(_GRANT_WAIT_S)
+            slots = self._allocate(request)
+        return slots
+
+    def commit(self, slot: Slot, chunk: Chunk, used_at: int) -> None:
+        """Takes back a granted slot that now holds `chunk`."""
+        # A request that arrived before a clear must not put back what the clear removed.
+        current = chunk.epoch >= self.epochs.get(Tier.DRAM, 0)
+        if current and self.dram.publish(slot, chunk, used_at) and self._placement.needs_write(chunk.key):
+            self.writes.add(slot)
+        self.dram.unpin(slot)
+
+    async def flush(self) -> None:
+        await self.writes.drain()
+        with suppress(OSError):  # a failing drive has already counted its writes as dropped
+            await self.disk.sync()
+
+    def advance_epochs(self, epochs: dict[str, int]) -> bool:
+        """Applies the clears that are news here, and says if there were any. `disk.sync` makes them last."""
+        newer = {scope: epoch for scope, epoch in epochs.items() if epoch > self.epochs.get(scope, 0)}
+        if not newer:
+            return False
+        self.epochs = self.epochs | newer
+        self.stager.disown_loads()
+        if Tier.DRAM in newer:
+            self.dram.discard_all()
+        for drive in self.disk.drives:
+            drive.set_epochs(self.epochs)
+        return True
+
+    async def close(self) -> None:
+        await self._background.close()
+        await asyncio.to_thread(self.disk.close)
+        self.dram.arena.close()
+
+    def _use(self, key: bytes, used_at: int) -> Tier | None:
+        self._placement.touch(key, used_at)
+        slot = self.dram.touch(key, used_at)
+        if slot is None or slot.chunk is None:
+            source = self._placement.locate(key)
+            return source.tier if source else None
+        if self._placement.needs_write(key):  # its write was dropped, or the disk has lost it since
+            slot.chunk = replace(slot.chunk, epoch=self.epoch)
+            self.writes.add(slot)
+        return Tier.DRAM
+
+    def _plan(self, request: Stage, keys: list[bytes], used_at: int) -> tuple[int, float]:
+        """How many of `keys` to restore, and how long to wait for them."""
+        prefill = request.prefill
+        if prefill is None:
+            return len(keys), request.deadline_s
+
+        def saved_s(count: int) -> float:
+            return prefill.seconds(request.first * request.chunk_tokens, (request.first + count) * request.chunk_tokens)
+
+        sources = [None if key in self.dram.published else self._placement.locate(key) for key in keys]
+        meters = {source.name: source.meter for source in sources if source}
+        # A chunk that is already on its way is part of its source's backlog, and must not be counted twice.
+        sizes = [0 if self.stager.is_loading(key) else request.chunk_bytes for key in keys]
+        fetches = [(source.name, size) if source else None for source, size in zip(sources, sizes, strict=True)]
+        count = worth_restoring(fetches, meters, saved_s)
+        passed_over = {source.name: key for key, source in zip(keys[count:], sources[count:], strict=True) if source}
+        for name, key in passed_over.items():
+            meter = meters[name]
+            if not meter.backlog_bytes and time.monotonic() - meter.updated_at > _PROBE_INTERVAL_S:
+                self._background.spawn(self._probe(key, request, used_at))
+        return count, min(request.deadline_s, max(_SHORTEST_READ_WAIT_S, saved_s(count)))
+
+    async def _probe(self, key: bytes, request: Stage, used_at: int) -> None:
+        """Reads one chunk that nobody waits for, or a source that was once slow would never be measured again."""
+        slots, _ = await self.stager.stage([key], request.chunk_bytes, used_at, 0, request.deadline_s)
+        self.stager.release(slots)
+
+    def _allocate(self, request: Grant) -> list[Slot]:
+        slots: list[Slot] = []
+        size, older = page_aligned(request.chunk_bytes), Rank.of(request.used_at, 1 << 32)
+        while len(slots) < request.count:
+            slot = self.dram.allocate(size, None if len(slots) < request.needed else older)
+            if slot is None:
+                break
+            slots.append(slot)
+        return slots

@@ -1,0 +1,176 @@
+"""A scheduler's cache state against a real shard, over the real socket."""
+
+import asyncio
+import secrets
+from concurrent.futures import Future
+
+import pytest
+
+from kvgrid_cache import link as link_module
+from kvgrid_cache.arena import Arena
+from kvgrid_cache.engine_side.reads import Reads
+from kvgrid_cache.engine_side.session import Session
+from kvgrid_cache.engine_side.ticket import Ticket
+from kvgrid_cache.engine_side.visit import Answer, Visit
+from kvgrid_cache.engine_side.writes import Writes
+from kvgrid_cache.index.embedded_feed import EmbeddedFeed
+from kvgrid_cache.link import ShardLink
+from kvgrid_cache.protocol import socket_address
+from kvgrid_cache.server import EngineServer
+from kvgrid_cache.shard import Shard, ShardConfig
+from tests.support import SIZE, eventually, get, keys_of, payload, put, stage_request
+
+KEYS = keys_of("prompt", 4)
+
+
+class Node:
+    """A shard, and the frontend and scheduler of one engine."""
+
+    async def start(self, directory):
+        self.config = ShardConfig(secrets.token_hex(), "node", (str(directory),), 64 * SIZE, 256 * SIZE, 4)
+        await self.start_shard()
+        address, self.number = socket_address(self.config.app, "node"), secrets.randbits(62)
+        self.frontend = ShardLink(address, self.number)
+        self.running = asyncio.create_task(self.frontend.run())
+        self.session = Session(address, self.number)
+        self.reads, self.writes = Reads(self.session, SIZE, 256, 5), Writes(self.session, SIZE, 8)
+        await eventually(lambda: self.frontend.usable and self.status("write_slots") == 2)
+
+    async def start_shard(self):
+        self.shard = Shard(self.config, EmbeddedFeed())
+        await self.shard.serve({})
+
+    def status(self, name):
+        return self.shard.status()[name]
+
+    async def ticket(self, keys, first=0):
+        return Ticket(b"", bytes(16), keys, await self.frontend.stage(stage_request(keys, first=first)))
+
+    def visit(self, ticket, keys=None):
+        with self.session.lock:
+            return Visit(ticket, lambda: keys or ticket.keys, SIZE, self.reads, self.writes)
+
+    async def store(self, visit):
+        depths, stored = list(range(len(visit.keys()))), []
+        while depths:
+            with self.session.lock:
+                plan = visit.begin_store(depths)
+                keys = [visit.keys()[depth] for depth in plan.depths]
+                for key, offset in zip(keys, plan.offsets, strict=True):
+                    self.shard.store.dram.arena.view(offset, SIZE)[:] = payload(key)
+                if keys:
+                    self.writes.end(keys, success=True)
+            depths, stored = plan.deferred, stored + plan.depths
+            await asyncio.sleep(0.005)
+        with self.session.lock:
+            visit.close()
+            self.writes.flush(done := Future())
+        assert await asyncio.wrap_future(done)
+        return stored
+
+    def disconnect(self):
+        self.running.cancel()
+        self.session.close()
+
+
+@pytest.fixture
+async def node(tmp_path):
+    node = Node()
+    await node.start(tmp_path)
+    yield node
+    node.disconnect()
+    await node.shard.close()
+
+
+async def test_an_engine_stores_only_what_the_shard_lacks(node):
+    await put(node.shard.store, KEYS[:2])
+    assert await node.store(node.visit(await node.ticket(KEYS))) == [2, 3]
+    assert len((await get(node.shard.store, KEYS)).offsets) == 4
+
+
+async def test_two_requests_that_arrived_together_store_their_prefix_once(node):
+    first, second = node.visit(await node.ticket(KEYS)), node.visit(await node.ticket(KEYS))
+    assert (await node.store(first), await node.store(second)) == ([0, 1, 2, 3], [])
+
+
+async def test_slots_asked_for_a_long_prompt_go_back_when_it_is_abandoned(node):
+    visit = node.visit(await node.ticket(keys_of("long", 20)))
+    await eventually(lambda: node.status("write_slots") == 22)
+    with node.session.lock:
+        visit.close()
+        node.writes.rebalance()
+    await eventually(lambda: node.status("write_slots") == 2)
+
+
+async def test_a_lease_outlasts_its_request_until_the_copy_from_it_is_done(node):
+    await put(node.shard.store, KEYS)
+    ticket = await node.ticket(KEYS)
+    visit = node.visit(ticket)
+    assert [visit.lookup(depth) for depth in range(4)] == [Answer.HIT] * 4
+    assert visit.begin_load(range(4)).offsets == ticket.staged.offsets
+    node.reads.end(ticket.staged.lease, ticket.staged.arena)
+    await asyncio.sleep(0.1)
+    assert node.status("leases") == 1
+    visit.end_load()
+    await eventually(lambda: node.status("leases") == 0)
+    assert node.visit(ticket).lookup(0) is Answer.MISS
+
+
+async def test_a_slot_is_no_hit_under_a_key_that_is_not_the_engines_own(node):
+    await put(node.shard.store, KEYS)
+    assert node.visit(await node.ticket(KEYS), keys_of("something else", 4)).lookup(0) is Answer.MISS
+
+
+@pytest.mark.parametrize("cause", ["preempted", "evicted from HBM"])
+async def test_a_prefix_that_was_not_leased_is_staged_while_the_scheduler_goes_on(node, cause):
+    ticket = await node.ticket(KEYS) if cause == "preempted" else None
+    await put(node.shard.store, KEYS)
+    visit = node.visit(ticket or await node.ticket(KEYS, first=4))
+    if cause == "preempted":
+        assert visit.lookup(0) is Answer.MISS
+        visit.preempted()
+    assert visit.lookup(0) is Answer.WAIT
+    await eventually(lambda: visit.lookup(3) is Answer.HIT)
+    visit.running()
+    await eventually(lambda: node.status("leases") == 0)
+
+
+async def test_a_restarted_shard_voids_old_offsets_and_is_used_again(node):
+    await put(node.shard.store, KEYS)
+    visit = node.visit(await node.ticket(KEYS))
+    await node.shard.flush()
+    await node.shard.close()
+    await node.start_shard()
+    await eventually(lambda: node.frontend.usable and node.status("write_slots") == 2)
+    assert visit.lookup(0) is Answer.MISS
+    assert visit.begin_load([0]).arena != node.shard.store.dram.arena.ref.epoch
+    assert node.visit(await node.ticket(KEYS)).lookup(0) is Answer.HIT
+
+
+async def test_slots_come_back_only_when_no_process_maps_the_arena_for_their_engine(node):
+    ref = node.shard.store.dram.arena.ref
+    worker = Arena.attach(ref, node.number)
+    still_mapped = worker.view(0, 1)
+    worker.close()
+    node.disconnect()
+    await asyncio.sleep(1.2)
+    assert node.status("write_slots") == 2
+    del still_mapped
+    await eventually(lambda: node.status("engines") == node.shard.store.dram.pinned == 0)
+    with pytest.raises(OSError, match="fenced"):
+        Arena.attach(ref, node.number)
+
+
+async def test_a_silent_shard_costs_one_bounded_wait_and_is_used_again_when_it_speaks(node, monkeypatch):
+    monkeypatch.setattr(link_module, "_STALLED_AFTER_S", 0.5)
+    await put(node.shard.store, KEYS)
+    held_back, handle = [], EngineServer._handle
+    with monkeypatch.context() as patch:
+        patch.setattr(EngineServer, "_handle", lambda *arguments: held_back.append(arguments))
+        assert (await node.ticket(KEYS)).staged is None
+        assert not node.frontend.usable
+        await asyncio.sleep(0.05)
+    for arguments in held_back:
+        handle(*arguments)
+    await eventually(lambda: node.frontend.usable and node.status("leases") == 0)
+    assert len((await node.ticket(KEYS)).staged.offsets) == 4

@@ -1,0 +1,25 @@
+import asyncio
+import threading
+
+from kvgrid_cache.disk.io_queue import IoQueue
+
+
+async def test_a_read_overtakes_the_writes_queued_before_it():
+    queue, order, gate = IoQueue(threads=1), [], threading.Event()
+    jobs = [queue.read(gate.wait), queue.write(lambda: order.append("write")), queue.read(lambda: order.append("read"))]
+    running = asyncio.gather(*jobs)
+    await asyncio.sleep(0)
+    gate.set()
+    await running
+    queue.close()
+    assert order == ["read", "write"]
+
+
+async def test_stalled_writes_leave_threads_for_reads():
+    queue, gate = IoQueue(threads=4), threading.Event()
+    writes = asyncio.gather(*(queue.write(gate.wait) for _ in range(8)))
+    await asyncio.sleep(0.05)
+    assert await queue.read(lambda: "read") == "read"
+    gate.set()
+    await writes
+    queue.close()

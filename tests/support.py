@@ -1,0 +1,106 @@
+"""Helpers for tests of the cache that need no Ray and no vLLM."""
+
+import asyncio
+import hashlib
+import random
+import secrets
+import shutil
+import subprocess
+import time
+
+from kvgrid_cache.arena import Arena
+from kvgrid_cache.chunk import Chunk, page_aligned
+from kvgrid_cache.disk.tier import DiskTier
+from kvgrid_cache.dram import DramTier
+from kvgrid_cache.keys import NO_PARENT, tenant_tag
+from kvgrid_cache.protocol import Grant, Stage
+from kvgrid_cache.store import LocalPlacement, Store
+
+SIZE = 16384
+MIB = 1 << 20
+
+
+def keys_of(name, count):
+    return [hashlib.sha256(f"{name}/{depth}".encode()).digest() for depth in range(count)]
+
+
+def payload(key, size=SIZE):
+    return random.Random(key).randbytes(size)
+
+
+def chunk_of(keys, depth, size=SIZE, epoch=0):
+    return Chunk(keys[depth], keys[depth - 1] if depth else NO_PARENT, depth, size, tenant_tag("default"), epoch)
+
+
+def stage_request(keys, size=SIZE, first=0, deadline_s=5.0, prefill=None):
+    return Stage(secrets.randbits(62), list(keys), first, size, 256, deadline_s, prefill)
+
+
+def open_store(directories, dram=MIB, disk=4 * MIB):
+    dram_tier = DramTier(Arena.create(dram), lambda *_: None)
+    try:
+        disk_tier = DiskTier(directories, disk, 4, lambda *_: None)
+    except BaseException:
+        dram_tier.arena.close()
+        raise
+    return Store(dram_tier, disk_tier, LocalPlacement(dram_tier, disk_tier))
+
+
+async def put(store, keys, size=SIZE):
+    """Stores a prefix as an engine would: asks what is held, then fills and commits one slot at a time."""
+    staged, _ = await store.stage(stage_request(keys, size, first=len(keys)))
+    for depth, tier in enumerate(staged.tiers):
+        if tier is None:
+            for slot in await store.grant(Grant(1, size, 1, staged.used_at)):
+                store.dram.buffer(slot)[:size] = payload(keys[depth], size)
+                store.commit(slot, chunk_of(keys, depth, size, staged.epoch), staged.used_at)
+
+
+async def get(store, keys, size=SIZE, **options):
+    """Restores a prefix, checks every byte that was called a hit, and returns the shard's answer."""
+    staged, slots = await store.stage(stage_request(keys, size, **options))
+    try:
+        for key, offset in zip(keys[staged.first :], staged.offsets, strict=False):
+            assert bytes(store.dram.arena.view(offset, page_aligned(size))[:size]) == payload(key, size)
+    finally:
+        store.stager.release(slots)
+    return staged
+
+
+async def eventually(condition, timeout_s=20):
+    deadline = time.monotonic() + timeout_s
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        await asyncio.sleep(0.005)
+
+
+def wait_for(condition, timeout_s=60):
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.1)
+    return result
+
+
+def disk_usage(directory):
+    return int(subprocess.check_output(["du", "-sB1", directory]).split()[0])
+
+
+class RedisServer:
+    """A redis-server on a Unix socket, which a test may stop and start again."""
+
+    def __init__(self, directory, *options):
+        assert shutil.which("redis-server"), "redis-server is not on PATH; `make test` installs it"
+        self.socket = directory / "r.sock"
+        self.url = f"unix://{self.socket}"
+        self._command = ["redis-server", "--port", "0", "--unixsocket", self.socket, "--save", "", *options]
+        self.start()
+
+    def start(self):
+        self.socket.unlink(missing_ok=True)
+        self.process = subprocess.Popen(self._command, stdout=subprocess.DEVNULL, cwd=self.socket.parent)
+        wait_for(self.socket.exists)
+
+    def stop(self):
+        self.process.kill()
+        self.process.wait()
