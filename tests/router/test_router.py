@@ -1,0 +1,139 @@
+from collections import Counter
+
+import pytest
+
+from kvgrid_cache.chunk import Tier
+from kvgrid_cache.index.embedded_feed import EmbeddedFeed
+from kvgrid_cache.index.feed import GatewayInfo, Load, ReplicaInfo, ShardInfo, Update
+from kvgrid_cache.index.mirror import Mirror
+from kvgrid_cache.rates import PrefillCost
+from kvgrid_router.cost import Candidate, Prompt
+from kvgrid_router.loads import LoadBook
+from kvgrid_router.router import Router
+from tests.support import keys_of
+
+CHUNK_BYTES = 32 << 20
+REPLICA = ReplicaInfo(PrefillCost(4e-5, 30000), load_rate=50e9)
+PREAMBLE, DOCUMENT = keys_of("preamble", 8), keys_of("document", 100)
+
+
+class Cluster:
+    """Replica `a` on node `A`, and so on, with an index that the test fills."""
+
+    def __init__(self, replicas="ab", policy="cache_aware"):
+        self.feed, self.versions, self.infos = EmbeddedFeed(), Counter(), {}
+        self.mirror = Mirror(self.feed)
+        self.router = Router("self", policy, self.mirror, LoadBook(), always_restore=False)
+        self.candidates = [Candidate(name, name.upper()) for name in replicas]
+
+    async def start(self, disk_rate=3e9, remote_rate=1e9):
+        for replica, node in self.candidates:
+            await self.publish(replica, REPLICA)
+            await self.publish(node, ShardInfo(node, 1, {"disk": disk_rate, "remote": remote_rate}))
+        return self
+
+    async def publish(self, owner, info=None, **tiers):
+        self.versions[owner] += 1
+        self.infos[owner] = info or self.infos[owner]
+        added = {Tier(tier): b"".join(keys) for tier, keys in tiers.items()}
+        await self.feed.append(Update(owner, 1, self.versions[owner], self.infos[owner], added))
+        await self.mirror.step()
+
+    def send(self, prompt):
+        decision = self.router.decide(prompt, self.candidates)
+        return self.router.book(prompt, decision, decision.ranking[0])
+
+    async def serve(self, prompt, booking=None):
+        booking = booking or self.send(prompt)
+        if prompt.keys:
+            await self.publish(booking.replica, hbm=prompt.keys)
+            await self.publish(booking.replica.upper(), dram=prompt.keys)
+        self.router.loads.finished(booking)
+        return booking.replica
+
+
+def prompt_of(keys, tail=(), session=None):
+    """Each key doubles as its chunk's last block hash, and `tail` is the blocks after the last chunk."""
+    return Prompt(256 * len(keys) + 16 * len(tail) + 5, keys, 256, CHUNK_BYTES, [*keys, *tail], session)
+
+
+@pytest.mark.parametrize(
+    ("on_a", "on_b"), [("hbm", "dram"), ("dram", "disk"), ("disk", None)], ids=["hbm", "dram", "local disk"]
+)
+@pytest.mark.parametrize("order", ["ab", "ba"])
+async def test_the_nearer_tier_wins(on_a, on_b, order):
+    cluster = await Cluster(order).start(disk_rate=10e9)
+    await cluster.publish("a" if on_a == "hbm" else "A", **{on_a: DOCUMENT})
+    await cluster.publish("B", **({on_b: DOCUMENT} if on_b else {}))
+    assert cluster.send(prompt_of(DOCUMENT)).replica == "a"
+
+
+@pytest.mark.parametrize(("disk_rate", "winner"), [(20e9, "a"), (0.1e9, "b")])
+async def test_measured_rates_decide_between_a_disk_and_a_short_hbm_hit(disk_rate, winner):
+    cluster = await Cluster().start(disk_rate=disk_rate, remote_rate=0.1e9)
+    await cluster.publish("A", disk=DOCUMENT)
+    await cluster.publish("b", hbm=DOCUMENT[:30])
+    assert cluster.send(prompt_of(DOCUMENT)).replica == winner
+
+
+async def test_a_queue_at_another_gateway_outweighs_a_hit():
+    cluster = await Cluster().start()
+    await cluster.publish("a", hbm=DOCUMENT)
+    await cluster.publish("other", GatewayInfo({"a": Load(queued_s=30, active=5)}))
+    assert cluster.send(prompt_of(DOCUMENT)).replica == "b"
+
+
+async def test_a_burst_of_cold_prompts_is_spread_before_any_replica_reports():
+    cluster = await Cluster("abcd").start()
+    assert Counter(cluster.send(prompt_of(keys_of(n, 10))).replica for n in range(8)) == dict.fromkeys("abcd", 2)
+
+
+async def test_requests_for_one_cold_prefix_wait_for_the_replica_that_computes_it():
+    cluster = await Cluster().start()
+    assert len({cluster.send(prompt_of(DOCUMENT, keys_of(n, 2))).replica for n in range(8)}) == 1
+
+
+@pytest.mark.parametrize("own_chunks", [0, 2])
+@pytest.mark.parametrize("sessions", [False, True])
+@pytest.mark.parametrize("at_once", [1, 8])
+async def test_a_shared_preamble_is_spread_and_second_turns_stay_warm(own_chunks, sessions, at_once):
+    cluster, homes = await Cluster("abcd").start(), []
+    turns = [
+        prompt_of([*PREAMBLE, *keys_of(n, own_chunks)], keys_of(f"tail {n}", 2), str(n) if sessions else None)
+        for n in range(48)
+    ]
+    for start in range(0, 48, at_once):
+        bookings = [(turn, cluster.send(turn)) for turn in turns[start : start + at_once]]
+        homes += [await cluster.serve(turn, booking) for turn, booking in bookings]
+    assert max(Counter(homes).values()) <= 1.5 * 48 / 4
+    for n, turn in enumerate(turns):
+        second = prompt_of(turn.keys, keys_of(f"tail {n}", 5), turn.session)
+        assert await cluster.serve(second) == homes[n]
+
+
+async def test_a_chat_shorter_than_a_chunk_stays_on_its_replica():
+    cluster = await Cluster().start()
+    assert len({await cluster.serve(prompt_of([], keys_of("chat", blocks))) for blocks in range(1, 12)}) == 1
+
+
+async def test_a_new_replica_gets_work():
+    cluster = await Cluster("a").start()
+    for n in range(10):
+        await cluster.serve(prompt_of(PREAMBLE, keys_of(n, 2)))
+    cluster.candidates.append(Candidate("new", "A"))
+    assert cluster.send(prompt_of(PREAMBLE, keys_of("next", 2))).replica == "new"
+
+
+@pytest.mark.parametrize("policy", ["round_robin", "least_loaded"])
+async def test_the_baselines_ignore_the_cache(policy):
+    cluster = await Cluster(policy=policy).start()
+    await cluster.publish("a", hbm=DOCUMENT)
+    assert Counter(cluster.send(prompt_of(DOCUMENT)).replica for _ in range(6)) == {"a": 3, "b": 3}
+
+
+def test_finished_work_leaves_no_trace():
+    now = [0.0]
+    loads = LoadBook(clock=lambda: now[0])
+    loads.finished(loads.book("a", 1.5, DOCUMENT))
+    now[0] += 3600
+    assert (loads.own(), loads.computing) == ({}, {})
