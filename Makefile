@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+export PATH := $(BIN):$(PATH)
+
+.PHONY: setup run test check lint
+
+setup: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "kvgrid needs Python 3.11 or later: name one with make PYTHON=python3.12" >&2; exit 1; }
+	@echo "Installing vLLM, Ray and kvgrid into .venv (about 9 GB)"
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet "$$(grep '^uv==' constraints.txt)"
+	$(BIN)/uv pip install --python $(BIN)/python --compile-bytecode --constraints constraints.txt --editable '.[dev,rdma]'
+	touch $@
+
+run: setup
+	@exec $(BIN)/kvgrid up $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+	@test ! -e platform/__init__.py || { echo "platform/__init__.py would shadow the standard library" >&2; exit 1; }
+
+check: lint
+	@scripts/install-test-tools
+	$(BIN)/pytest -m 'not e2e'
+
+test: lint
+	@scripts/install-test-tools
+	$(BIN)/pytest

@@ -1,0 +1,86 @@
+"""The Ray Serve application: `import_path: kvgrid.app:build`."""
+
+import re
+import time
+from typing import Any
+
+import ray
+from pydantic import ValidationError
+from ray import serve
+from ray.serve.config import AutoscalingConfig, RequestRouterConfig
+
+from kvgrid.config import ModelSettings, Settings
+from kvgrid.gateway.deployment import Gateway
+from kvgrid.replica.deployment import Replica
+from kvgrid_cache.errors import SetupError
+
+__all__ = ["build"]
+
+_MAX_REQUESTS_PER_REPLICA = 1024
+_MAX_REQUESTS_PER_GATEWAY = 4096
+# One event loop per process spares every token two thread hops, and makes routing and counting load one step.
+_ENVIRONMENT = {"RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0", "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0"}
+
+
+def build(args: dict[str, Any]) -> Any:
+    """Builds the application from the arguments that docs/configuration.md lists."""
+    settings, generation = Settings.parse(args), time.time_ns()
+    replicas = {}
+    for position, model in enumerate(settings.models):
+        name = f"Replica-{re.sub(r'[^A-Za-z0-9_.]+', '-', model.names[0].rstrip('/').rpartition('/')[2])}"
+        name += f"-{position}" if name in replicas else ""
+        on_gpu = _wants_gpu(model)
+        replicas[name] = _replica_deployment(name, model, on_gpu).bind(settings, generation, position, on_gpu)
+    gateway = serve.deployment(
+        serve.ingress()(Gateway),
+        name="Gateway",
+        num_replicas=settings.gateways,
+        max_ongoing_requests=_MAX_REQUESTS_PER_GATEWAY,
+        max_constructor_retry_count=1,
+        ray_actor_options=_actor_options(),
+        logging_config={"enable_access_log": False},
+    )
+    return gateway.bind(settings, generation, replicas)
+
+
+def _actor_options(**options: Any) -> dict[str, Any]:
+    return {"num_cpus": 0, "runtime_env": {"env_vars": dict(_ENVIRONMENT)}, **options}
+
+
+def _wants_gpu(model: ModelSettings) -> bool:
+    if model.device != "auto":
+        return model.device == "cuda"
+    return bool(ray.is_initialized() and ray.cluster_resources().get("GPU"))
+
+
+def _replica_deployment(name: str, model: ModelSettings, on_gpu: bool) -> Any:
+    options = _actor_options(num_gpus=model.flags.gpus if on_gpu else 0)
+    if model.node_selector:
+        options["label_selector"] = model.node_selector
+    router = RequestRouterConfig(
+        request_router_class="kvgrid_router.serve_adapter:RankedRouter", request_router_kwargs={"deployment": name}
+    )
+    return serve.deployment(
+        Replica,
+        name=name,
+        max_ongoing_requests=_MAX_REQUESTS_PER_REPLICA,
+        max_constructor_retry_count=1,
+        health_check_period_s=2,
+        ray_actor_options=options,
+        request_router_config=router,
+        logging_config={"enable_access_log": False},
+        **_scale(model),
+    )
+
+
+def _scale(model: ModelSettings) -> dict[str, Any]:
+    if model.autoscaling is None:
+        return {"num_replicas": model.replicas}
+    if unknown := model.autoscaling.keys() - AutoscalingConfig.model_fields.keys():
+        raise SetupError(f"Invalid configuration: autoscaling: unknown key {min(unknown)!r}")
+    try:
+        return {"autoscaling_config": AutoscalingConfig(**{"target_ongoing_requests": 16, **model.autoscaling})}
+    except ValidationError as error:
+        problem = error.errors()[0]
+        where = ".".join(map(str, ("autoscaling", *problem["loc"])))
+        raise SetupError(f"Invalid configuration: {where}: {problem['msg']}") from None

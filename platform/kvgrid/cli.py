@@ -1,0 +1,74 @@
+"""The `kvgrid` command. Imports wait until a command needs them, so that --help is quick."""
+
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from kvgrid_cache.errors import SetupError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+class Restore(StrEnum):
+    AUTO = "auto"
+    ALWAYS = "always"
+
+
+@app.callback()
+def _commands() -> None:
+    """LLM serving on Ray Serve and vLLM, with DRAM and NVMe pooled into one KV cache."""
+
+
+@app.command(options_metavar="[OPTIONS]", epilog="Flags after -- go to vLLM, as in: kvgrid up -- --max-model-len 4096")
+def up(
+    context: typer.Context,
+    config: Annotated[Path | None, typer.Argument(help="A Serve config, or the application's arguments.")] = None,
+    model: Annotated[str | None, typer.Option(help="A Hugging Face name or a folder. [default: SmolLM2-135M]")] = None,
+    replicas: Annotated[int | None, typer.Option(min=1, help="Engines per model. [default: 1]")] = None,
+    nodes: Annotated[int, typer.Option(min=1, help="Ray nodes on this machine, each with its own shard.")] = 1,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int | None, typer.Option(min=1, max=65535, help="[default: 8000]")] = None,
+    cache_dir: Annotated[list[str] | None, typer.Option(help="Repeat it per drive. [default: ~/.cache/kvgrid]")] = None,
+    dram: Annotated[str | None, typer.Option(help="DRAM budget per node. [default: 2GiB]")] = None,
+    disk: Annotated[str | None, typer.Option(help="Disk budget per node; 0 for none. [default: 20GiB]")] = None,
+    restore: Annotated[Restore | None, typer.Option(help="always takes a hit even if recomputing is faster.")] = None,
+    redis_url: Annotated[str | None, typer.Option(help="[default: a private redis-server, if installed]")] = None,
+    api_key: Annotated[str | None, typer.Option(envvar="KVGRID_API_KEY", help="Required of clients.")] = None,
+    admin_key: Annotated[str | None, typer.Option(envvar="KVGRID_ADMIN_KEY", help="Required for /cache/*.")] = None,
+    dashboard: Annotated[bool, typer.Option(help="Start Ray's dashboard.")] = True,
+) -> None:
+    """Serve on this machine until Ctrl-C. Options override the config file."""
+    from kvgrid.local.config_file import ConfigFile, read_config
+    from kvgrid.local.overrides import override
+    from kvgrid.local.processes import free_port
+    from kvgrid.local.up import Listen, LocalCluster
+
+    file = read_config(config) if config else ConfigFile({})
+    settings = override(
+        file.arguments,
+        top=_given(redis_url=redis_url, api_key=api_key, admin_key=admin_key),
+        cache=_given(dirs=cache_dir, dram=dram, disk=disk, restore=restore and restore.value),
+        model=_given(model=model, replicas=replicas),
+        engine_flags=context.obj or [],
+    )
+    listen = Listen(host, port or file.port or 8000, free_port(preferred=8265) if dashboard else None)
+    try:
+        LocalCluster(settings, listen, nodes).run()
+    except KeyboardInterrupt:
+        return
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def main() -> None:
+    arguments = [*sys.argv[1:], "--"]
+    split = arguments.index("--")
+    try:
+        app(arguments[:split], prog_name="kvgrid", obj=arguments[split + 1 : -1])
+    except SetupError as error:
+        sys.exit(f"kvgrid: {error}")

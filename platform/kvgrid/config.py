@@ -1,0 +1,139 @@
+"""The application's arguments, as docs/configuration.md describes them. Released keys must keep working."""
+
+import difflib
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from kvgrid.engine_flags import EngineFlags, check_flags, to_flags
+from kvgrid_cache.errors import SetupError
+from kvgrid_router.router import Policy
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DRAM_LABEL, DISK_LABEL, SUBDIR_LABEL = "kvgrid/dram", "kvgrid/disk", "kvgrid/subdir"
+_SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:([kmgtp])(i?))?b?", re.IGNORECASE)
+_MIB = 1 << 20
+
+
+def parse_size(value: object) -> int:
+    """Bytes from `4096`, `20GB` (powers of 1000) or `1.5 GiB` (powers of 1024)."""
+    match = _SIZE.fullmatch(str(value).strip())
+    if match is None:
+        raise ValueError(f"{value!r} is not a size; write it like 512MiB, 20GiB or 2TB")
+    number, unit, binary = match.groups()
+    return int(float(number) * (1024 if binary else 1000) ** (" kmgtp".index(unit.lower()) if unit else 0))
+
+
+def _as_list(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+Size = Annotated[int, BeforeValidator(parse_size)]
+Key = Annotated[str | None, Field(min_length=1, repr=False)]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_unknown_keys(cls, data: Any) -> Any:
+        for key in data if isinstance(data, Mapping) else ():
+            if key not in cls.model_fields:
+                near = difflib.get_close_matches(str(key).lower(), cls.model_fields, n=1)
+                hint = f"did you mean {near[0]!r}?" if near else f"the keys here are {', '.join(cls.model_fields)}"
+                raise ValueError(f"unknown key {key!r}; {hint}")
+        return data
+
+
+class ModelSettings(_Section):
+    model: str = Field(min_length=1)
+    replicas: int = Field(1, ge=1)
+    autoscaling: dict[str, Any] | None = None
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    threads: int | None = Field(None, ge=1)
+    node_selector: dict[str, str] = {}
+    engine_args: Annotated[list[str], BeforeValidator(to_flags)] = []
+
+    @field_validator("engine_args")
+    @classmethod
+    def _check_flags(cls, flags: list[str]) -> list[str]:
+        return check_flags(flags)
+
+    @property
+    def flags(self) -> EngineFlags:
+        return EngineFlags.read(self.engine_args)
+
+    @property
+    def names(self) -> list[str]:
+        return self.flags.served_model_name or [self.model]
+
+
+class CacheSettings(_Section):
+    dirs: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_as_list)] = Field(
+        ["~/.cache/kvgrid"], min_length=1
+    )
+    dram: Size = 2 << 30
+    disk: Size = 20 << 30
+    chunk_tokens: int = Field(256, ge=16, multiple_of=16)
+    restore: Literal["auto", "always"] = "auto"
+    restore_deadline_s: float = Field(10.0, gt=0)
+    io_threads: int = Field(8, ge=1, le=256)
+    node_selector: dict[str, str] = {}
+
+    @model_validator(mode="after")
+    def _check_budgets(self) -> Self:
+        if self.dram < _MIB:
+            raise ValueError(f"dram is {self.dram} bytes, and must be at least 1MiB; is its unit missing?")
+        if 0 < self.disk < _MIB * len(self.dirs):
+            raise ValueError(f"disk is {self.disk} bytes, and must be 0 or 1MiB per directory; is its unit missing?")
+        if len(set(self.dirs)) < len(self.dirs):
+            raise ValueError("dirs names a directory twice")
+        return self
+
+
+class Settings(_Section):
+    models: list[ModelSettings] = Field(min_length=1)
+    cache: CacheSettings = CacheSettings()
+    routing: Policy = "cache_aware"
+    gateways: int = Field(1, ge=1)
+    redis_url: str | None = Field(None, repr=False)
+    api_key: Key = None
+    admin_key: Key = None
+
+    @field_validator("redis_url")
+    @classmethod
+    def _check_redis_url(cls, url: str | None) -> str | None:
+        if url is not None:
+            parts = urlsplit(url)
+            if parts.scheme not in ("redis", "rediss", "unix"):
+                raise ValueError("must start with redis://, rediss:// or unix://")
+            try:
+                _ = parts.port
+            except ValueError:
+                raise ValueError("has a port that is not a number from 0 to 65535") from None
+        return url
+
+    @model_validator(mode="after")
+    def _check_names(self) -> Self:
+        names = [name for model in self.models for name in model.names]
+        if twice := {name for name in names if names.count(name) > 1}:
+            raise ValueError(f"two models are served as {twice.pop()!r}; set engine_args.served_model_name on one")
+        return self
+
+    @classmethod
+    def parse(cls, arguments: object) -> "Settings":
+        """Like `model_validate`, with a short message that never repeats a value, which might be a secret."""
+        try:
+            return cls.model_validate(arguments)
+        except ValidationError as error:
+            problems = [
+                ": ".join(
+                    filter(None, (".".join(map(str, problem["loc"])), problem["msg"].removeprefix("Value error, ")))
+                )
+                for problem in error.errors()
+            ]
+            raise SetupError(f"Invalid configuration: {'; '.join(problems)}") from None

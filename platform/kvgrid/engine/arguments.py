@@ -1,0 +1,34 @@
+"""Parses a model's flags with vLLM's own parser, the same way for gateway and replica."""
+
+from argparse import Namespace
+from typing import NoReturn
+
+from vllm.entrypoints.common.cli_args import init_parser_plugin, make_arg_parser, validate_parsed_serve_args
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+from kvgrid.config import ModelSettings
+from kvgrid_cache.errors import SetupError
+
+
+class _Parser(FlexibleArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise SetupError(f"vLLM rejects the engine arguments: {message}")
+
+
+def parse_arguments(settings: ModelSettings) -> Namespace:
+    parser = make_arg_parser(_Parser())
+    switches = {name for action in parser._actions if action.nargs == 0 for name in action.option_strings}
+    # `key: false` becomes --no-key, which a switch that is off by default may not have.
+    flags = [
+        flag
+        for flag in settings.engine_args
+        if flag in switches or not (flag.startswith("--no-") and flag.replace("--no-", "--", 1) in switches)
+    ]
+    fixed = ["--prefix-caching-hash-algo=sha256_cbor", "--enable-prompt-tokens-details"]
+    arguments: Namespace = parser.parse_args([*flags, f"--model={settings.model}", *fixed])
+    try:
+        validate_parsed_serve_args(arguments)
+    except (TypeError, ValueError) as error:
+        parser.error(str(error))
+    init_parser_plugin(arguments)
+    return arguments

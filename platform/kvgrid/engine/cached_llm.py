@@ -1,0 +1,86 @@
+"""vLLM's engine client, with every prompt passing through the cache on its way in."""
+
+import copy
+from contextvars import ContextVar
+from typing import Any
+
+import msgspec
+from vllm import SamplingParams
+from vllm.v1.engine.async_llm import AsyncLLM
+
+from kvgrid.engine.connector.options import CONTROL_METHOD, TICKET_FIELD
+from kvgrid.engine.eligibility import prompt_bypass
+from kvgrid.engine.hashing import block_hashes, chunk_keys
+from kvgrid.replica.admission import Admission, PromptRecord, current_admission
+from kvgrid.replica.prefill_meter import PrefillMeter
+from kvgrid_cache.keys import engine_salt
+
+_current_prompt: ContextVar[PromptRecord | None] = ContextVar("kvgrid_prompt", default=None)
+
+
+class CachedLLM(AsyncLLM):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.prefill_meter = PrefillMeter(self.model_config.get_hidden_size())
+        self._awaiting_prefill: dict[str, PromptRecord] = {}
+        self._observe(self.output_processor)
+
+    async def control(self, method: str, *arguments: object) -> Any:
+        """Calls a method of the connector's Control."""
+        return await self.engine_core.call_utility_async(CONTROL_METHOD, method, list(arguments))
+
+    async def add_request(self, request_id: str, prompt: Any, params: Any, *args: Any, **kwargs: Any) -> Any:
+        admission = current_admission.get()
+        if admission is None or not isinstance(prompt, dict) or not isinstance(params, SamplingParams):
+            return await super().add_request(request_id, prompt, params, *args, **kwargs)
+        salt = engine_salt(admission.tenant, prompt.get("cache_salt"))
+        token_ids = prompt.get("prompt_token_ids") or []
+        record = await admission.admit(
+            len(token_ids),
+            lambda geometry: chunk_keys(block_hashes(token_ids, geometry.block_tokens, salt), geometry),
+            samples=params.n,
+            bypass=prompt_bypass(prompt, kwargs.get("lora_request")),
+            reads=not params.skip_reading_prefix_cache,
+        )
+        extra = {name: value for name, value in (params.extra_args or {}).items() if name != "kv_transfer_params"}
+        if record.ticket is not None:
+            extra["kv_transfer_params"] = {TICKET_FIELD: msgspec.msgpack.encode(record.ticket)}
+        params = copy.copy(params)
+        params.extra_args = extra or None
+        scope = _current_prompt.set(record)
+        try:
+            return await super().add_request(request_id, {**prompt, "cache_salt": salt}, params, *args, **kwargs)
+        finally:
+            _current_prompt.reset(scope)
+
+    async def dismiss(self, admission: Admission) -> None:
+        """Stops whatever a finished or abandoned call still has in the engine."""
+        request_ids = [request_id for record in admission.prompts for request_id in record.request_ids]
+        for request_id in request_ids:
+            self._awaiting_prefill.pop(request_id, None)
+        running = [request_id for request_id in request_ids if self.output_processor.has_request(request_id)]
+        if running and not self.errored:
+            await self.abort(running, internal=True)
+
+    def _observe(self, processor: Any) -> None:
+        """Reads the scheduler's own hit counts, which say more than a RequestOutput does."""
+        add_request, process_outputs = processor.add_request, processor.process_outputs
+        awaiting, meter = self._awaiting_prefill, self.prefill_meter
+
+        def on_request(request: Any, *args: Any, **kwargs: Any) -> Any:
+            if record := _current_prompt.get():
+                record.request_ids.append(request.request_id)
+                awaiting[request.request_id] = record
+            return add_request(request, *args, **kwargs)
+
+        def on_outputs(outputs: list[Any], *args: Any, **kwargs: Any) -> Any:
+            prefills = []
+            for output in outputs if awaiting else ():
+                if (stats := output.prefill_stats) and (record := awaiting.pop(output.request_id, None)):
+                    record.prefilled(stats.num_local_cached_tokens, stats.num_external_cached_tokens)
+                    prefills.append((record.submitted_at, stats.num_cached_tokens, stats.num_prompt_tokens))
+            if prefills:
+                meter.observe(prefills)
+            return process_outputs(outputs, *args, **kwargs)
+
+        processor.add_request, processor.process_outputs = on_request, on_outputs

@@ -1,0 +1,1 @@
+"""The out-of-tree KV connector, which runs inside vLLM's scheduler and worker processes."""

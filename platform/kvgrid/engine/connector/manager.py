@@ -1,0 +1,134 @@
+"""The scheduler's half of the connector. Every call is a memory operation; the shard is reached in the background."""
+
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+from vllm.v1.kv_offload import base
+
+from kvgrid.engine.connector.hbm import HbmTracker
+from kvgrid.engine.connector.options import TICKET_FIELD, ConnectorOptions, SlotLayout
+from kvgrid_cache.engine_side.reads import Reads
+from kvgrid_cache.engine_side.session import Session
+from kvgrid_cache.engine_side.ticket import Places, Ticket
+from kvgrid_cache.engine_side.visit import Answer, Visit
+from kvgrid_cache.engine_side.writes import Writes
+from kvgrid_cache.keys import chunk_key
+from kvgrid_cache.rates import Meter
+
+_RESULTS = {
+    Answer.HIT: base.LookupResult.HIT,
+    Answer.MISS: base.LookupResult.MISS,
+    Answer.WAIT: base.LookupResult.RETRY,
+}
+_tickets = msgspec.msgpack.Decoder(Ticket)
+
+
+@dataclass
+class ArenaPlaces(base.LoadStoreSpec):
+    places: Places
+
+
+@dataclass(slots=True)
+class _Request:
+    visit: Visit
+    load_timer: ExitStack = field(default_factory=ExitStack)
+
+
+class ArenaManager(base.OffloadingManager):
+    def __init__(self, options: ConnectorOptions, layout: SlotLayout) -> None:
+        self.layout = layout
+        self.session = Session(options.address, options.engine)
+        self.reads = Reads(self.session, layout.chunk_bytes, layout.chunk_tokens, options.deadline_s)
+        self.writes = Writes(self.session, layout.chunk_bytes, options.chunks_per_step)
+        self.hbm = HbmTracker()
+        self.load_meter = Meter()
+        self.after_next_step: list[Callable[[], None]] = []
+        self.after_every_step: Callable[[], None] = lambda: None
+        self.open_requests: dict[str, _Request] = {}
+
+    @property
+    def lock(self) -> AbstractContextManager[Any]:
+        return self.session.lock
+
+    def admit(self, request: Any) -> None:
+        """Called ahead of `on_new_request`, which is not shown the request's hashes."""
+        encoded = (request.kv_transfer_params or {}).get(TICKET_FIELD)
+        if not isinstance(encoded, bytes):
+            return
+        ticket, stride = _tickets.decode(encoded), self.layout.blocks_per_chunk
+        keys: list[bytes] = []
+
+        def engine_keys() -> list[bytes]:
+            new = request.block_hashes[(len(keys) + 1) * stride - 1 :: stride]
+            keys.extend(chunk_key(ticket.namespace, last) for last in new)
+            return keys
+
+        with self.lock:
+            visit = Visit(ticket, engine_keys, self.layout.chunk_bytes, self.reads, self.writes)
+            self.open_requests[request.request_id] = _Request(visit)
+
+    def on_new_request(self, req_context: Any) -> Any:
+        if request := self.open_requests.get(req_context.req_id):
+            req_context.set_state(request)  # completions can arrive after the request has finished
+        # Hits are offered for storing too, which shows what the engine holds and mends holes in the cache.
+        return base.RequestOffloadingContext(base.OffloadPolicy.REQUEST_LEVEL)
+
+    def lookup(self, key: bytes, req_context: Any) -> Any:
+        request = req_context.get_state(_Request)
+        return _RESULTS[request.visit.lookup(self._depth(key, req_context)) if request else Answer.MISS]
+
+    def prepare_load(self, keys: Collection[bytes], req_context: Any) -> ArenaPlaces:
+        request: _Request = req_context.get_state(_Request)
+        request.load_timer.enter_context(self.load_meter.transfer(len(keys) * self.layout.chunk_bytes))
+        return ArenaPlaces(request.visit.begin_load([self._depth(key, req_context) for key in keys]))
+
+    def complete_load(self, keys: Collection[bytes], req_context: Any) -> None:
+        request: _Request = req_context.get_state(_Request)
+        request.load_timer.close()
+        request.visit.end_load()
+
+    def prepare_store(self, keys: Collection[bytes], req_context: Any, *, trigger: Any) -> Any:
+        request: _Request | None = req_context.get_state(_Request)
+        if request is None:
+            return base.PrepareStoreOutput([], base.LoadStoreSpec(), [])
+        offered, own_keys = {self._depth(key, req_context): key for key in keys}, request.visit.keys()
+        for depth, key in offered.items():
+            self.hbm.computed(key, own_keys[depth])
+        plan = request.visit.begin_store(list(offered))
+        places = Places(self.session.arena.epoch if self.session.arena else 0, plan.offsets)
+        deferred = [offered[depth] for depth in plan.deferred]
+        return base.PrepareStoreOutput([offered[depth] for depth in plan.depths], ArenaPlaces(places), [], deferred)
+
+    def complete_store(self, keys: Collection[bytes], req_context: Any, *, trigger: Any, success: bool = True) -> None:
+        own_keys = req_context.get_state(_Request).visit.keys()
+        self.writes.end([own_keys[self._depth(key, req_context)] for key in keys], success)
+
+    def on_running(self, request_id: str) -> None:
+        with self.lock:
+            if request := self.open_requests.get(request_id):
+                request.visit.running()
+
+    def on_request_finished(self, req_context: Any) -> None:
+        if request := self.open_requests.pop(req_context.req_id, None):
+            request.visit.close()
+
+    def on_schedule_end(self, context: Any) -> None:
+        for request_id in context.preempted_req_ids:
+            if request := self.open_requests.get(request_id):
+                request.visit.preempted()
+        self.writes.rebalance()
+        while self.after_next_step:
+            self.after_next_step.pop()()
+        self.after_every_step()
+
+    def has_pending_work(self) -> bool:
+        return bool(self.after_next_step)
+
+    def shutdown(self) -> None:
+        self.session.close()
+
+    def _depth(self, key: bytes, req_context: Any) -> int:
+        return int(req_context.get_offload_key_position(key)) // self.layout.chunk_tokens - 1

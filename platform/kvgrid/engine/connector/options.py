@@ -1,0 +1,35 @@
+"""What the replica tells the connector at start-up, and how a chunk lies in its slot."""
+
+from typing import NamedTuple
+
+TICKET_FIELD = "kvgrid"
+CONTROL_METHOD = "kvgrid_control"
+
+
+class ConnectorOptions(NamedTuple):
+    address: str
+    engine: int
+    deadline_s: float
+    chunks_per_step: int
+
+
+class SlotLayout(NamedTuple):
+    """A slot is ordered by rank, then layer, then block, so that neighbouring blocks move in one copy."""
+
+    block_tokens: int
+    blocks_per_chunk: int
+    block_bytes: int
+    """One block of all layers, on one rank."""
+    ranks: int
+
+    @property
+    def chunk_tokens(self) -> int:
+        return self.block_tokens * self.blocks_per_chunk
+
+    @property
+    def rank_bytes(self) -> int:
+        return self.block_bytes * self.blocks_per_chunk
+
+    @property
+    def chunk_bytes(self) -> int:
+        return self.rank_bytes * self.ranks

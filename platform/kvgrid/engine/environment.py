@@ -1,0 +1,30 @@
+"""What must be settled before vLLM is imported. This module does not import it."""
+
+import os
+from importlib.metadata import version
+
+from kvgrid_cache.errors import SetupError
+
+SUPPORTED_VLLM = "0.35"
+
+
+def check_vllm_version() -> None:
+    if not (found := version("vllm")).startswith(f"{SUPPORTED_VLLM}."):
+        raise SetupError(
+            f"kvgrid supports vLLM {SUPPORTED_VLLM}.x, and vLLM {found} is installed. "
+            f"Run: pip install 'vllm=={SUPPORTED_VLLM}.*'"
+        )
+
+
+def prepare_process(on_gpu: bool, threads: int | None = None) -> None:
+    """Sets this process's environment, which the engine's processes inherit."""
+    check_vllm_version()
+    os.environ.pop("PYTHONHASHSEED", None)  # vLLM would seed its block hashes with it
+    os.environ.pop("VLLM_API_KEY", None)  # the gateway checks keys, and passes none on
+    os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    # An engine's processes share a node, so they need no other interface.
+    os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    os.environ["KVGRID_PORTABLE_CPU"] = "0" if on_gpu else "1"
+    if threads is not None:
+        os.environ["OMP_NUM_THREADS"] = str(threads)

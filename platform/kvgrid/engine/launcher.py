@@ -1,0 +1,104 @@
+"""Starts one replica's engine and vLLM's own HTTP application in front of it."""
+
+import asyncio
+import math
+from contextlib import AsyncExitStack
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from vllm import AsyncEngineArgs
+from vllm.config import KVTransferConfig
+from vllm.entrypoints.launchers.api_server.app_state import init_app_state
+from vllm.entrypoints.launchers.app import build_app
+from vllm.usage.usage_lib import UsageContext
+
+from kvgrid.config import CacheSettings, ModelSettings
+from kvgrid.engine.arguments import parse_arguments
+from kvgrid.engine.cached_llm import CachedLLM
+from kvgrid.engine.connector.options import ConnectorOptions, SlotLayout
+from kvgrid.engine.eligibility import cache_identity, engine_bypass, layout_bypass
+from kvgrid.messages import Geometry
+from kvgrid.weights import digest_files, file_stamp, model_files
+from kvgrid_cache.keys import namespace_digest
+
+_CONNECTOR_MODULE = "kvgrid.engine.connector.spec"
+
+
+class RunningEngine(NamedTuple):
+    llm: CachedLLM
+    app: Any
+    geometry: Geometry | None
+    bypass: str | None
+    """Why there is no geometry."""
+    resources: AsyncExitStack
+
+
+async def launch(model: ModelSettings, cache: CacheSettings, address: str, engine: int) -> RunningEngine:
+    arguments = parse_arguments(model)
+    engine_arguments = AsyncEngineArgs.from_cli_args(arguments)
+    if engine_arguments.distributed_executor_backend is None and model.flags.gpus > 1:
+        engine_arguments.distributed_executor_backend = "mp"  # Serve has given this replica all its GPUs
+    bypass = engine_bypass(engine_arguments, engine_arguments.create_model_config())
+    if bypass is None:
+        engine_arguments.kv_transfer_config = _connector_config(engine_arguments, cache, address, engine)
+    config = engine_arguments.create_engine_config(usage_context=UsageContext.OPENAI_API_SERVER)
+    stamps = {path: file_stamp(path) for path in model_files(model)}
+
+    async with AsyncExitStack() as resources:
+        llm = CachedLLM.from_vllm_config(
+            config,
+            usage_context=UsageContext.OPENAI_API_SERVER,
+            enable_log_requests=engine_arguments.enable_log_requests,
+            disable_log_stats=engine_arguments.disable_log_stats,
+        )
+        resources.callback(llm.shutdown)
+        tasks = await llm.get_supported_tasks()
+        app = build_app(arguments, tasks, llm.model_config)
+        await init_app_state(llm, app.state, arguments, tasks)
+        app.state.server = SimpleNamespace()  # vLLM tells uvicorn to exit when the engine dies; here Serve sees to it
+        await resources.enter_async_context(app.router.lifespan_context(app))
+        described = bypass or await _geometry(llm, model, cache, stamps)
+        geometry, bypass = (None, described) if isinstance(described, str) else (described, None)
+        return RunningEngine(llm, app, geometry, bypass, resources.pop_all())
+
+
+def _connector_config(arguments: Any, cache: CacheSettings, address: str, engine: int) -> Any:
+    chunk_tokens = math.lcm(cache.chunk_tokens, arguments.block_size or 1)
+    chunks_per_step = -(-(arguments.max_num_batched_tokens or 8192) // chunk_tokens)
+    return KVTransferConfig(
+        kv_connector="ArenaConnector",
+        kv_connector_module_path=_CONNECTOR_MODULE,
+        kv_role="kv_both",
+        kv_load_failure_policy="recompute",
+        kv_connector_extra_config={
+            "spec_name": "ArenaSpec",
+            "spec_module_path": _CONNECTOR_MODULE,
+            "block_size": chunk_tokens,
+            "offload_prompt_only": False,
+            "kvgrid": list(ConnectorOptions(address, engine, cache.restore_deadline_s, chunks_per_step)),
+        },
+    )
+
+
+async def _geometry(
+    llm: CachedLLM, model: ModelSettings, cache: CacheSettings, stamps: dict[Path, str]
+) -> Geometry | str:
+    """The engine's geometry, or why it must bypass the cache after all."""
+    layout = await llm.control("layout")
+    if reason := layout_bypass(layout):
+        return reason
+    slot = SlotLayout(*layout["slot"])
+    if slot.chunk_bytes * 2 > cache.dram:
+        return f"cache.dram must hold at least two chunks, and one takes {slot.chunk_bytes / 2**20:.1f} MiB"
+    weights: dict[str, str] = {}
+    if model.flags.load_format != "dummy":
+        files = model_files(model)
+        if not files:
+            return "the model's weight files cannot be found, so their content cannot be part of the key"
+        memo_directory = Path(cache.dirs[0]).expanduser() if cache.disk else None
+        weights = await asyncio.to_thread(digest_files, files, memo_directory)
+        if stamps and stamps != {path: file_stamp(path) for path in files}:
+            return "the weight files changed while the engine was loading them"
+    namespace = namespace_digest(cache_identity(llm.vllm_config, layout, weights))
+    return Geometry(namespace, slot.block_tokens, slot.chunk_tokens, slot.chunk_bytes)

@@ -1,0 +1,75 @@
+"""Renders and tokenises a request in the gateway, with the code that the replica's vLLM would use."""
+
+import json
+import logging
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import msgspec
+from vllm import AsyncEngineArgs
+from vllm.config import VllmConfig
+from vllm.entrypoints.anthropic.protocol import AnthropicMessagesRequest
+from vllm.entrypoints.launchers.render.app_state import init_render_app_state
+from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+from vllm.entrypoints.openai.completion.protocol import CompletionRequest
+from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
+
+from kvgrid.config import ModelSettings
+from kvgrid.engine.arguments import parse_arguments
+from kvgrid.engine.hashing import block_hashes, chunk_keys
+from kvgrid.messages import Geometry
+from kvgrid_cache.keys import engine_salt
+
+_NEEDS_PROMPT_TEXT = ("echo", "suffix", "prompt_embeds", "return_token_offsets", "return_prompt_text")
+logger = logging.getLogger(__name__)
+
+
+class Tokenised(NamedTuple):
+    """`patch` covers all of a request's prompts, and the rest its first."""
+
+    patch: bytes
+    tokens: int
+    block_hashes: list[bytes]
+    keys: list[bytes]
+
+
+class Renderer:
+    def __init__(self, render: Any) -> None:
+        self._routes = {
+            "/v1/chat/completions": (ChatCompletionRequest, render.render_chat_request),
+            "/v1/completions": (CompletionRequest, render.render_completion_request),
+            "/v1/responses": (ResponsesRequest, render.render_responses_request),
+            "/v1/messages": (AnthropicMessagesRequest, render.render_messages_request),
+        }
+
+    @classmethod
+    async def start(cls, settings: ModelSettings) -> "Renderer":
+        arguments, state = parse_arguments(settings), SimpleNamespace()
+        engine_arguments = AsyncEngineArgs.from_cli_args(arguments)
+        model = engine_arguments.create_model_config()
+        model.quantization = None  # this process runs no kernels, and may have no GPU to check them against
+        outputs = engine_arguments.create_structured_outputs_config()
+        await init_render_app_state(VllmConfig(model_config=model, structured_outputs_config=outputs), state, arguments)
+        return cls(state.serving_render)
+
+    async def tokenise(self, path: str, body: bytes, tenant: str, geometry: Geometry) -> Tokenised | None:
+        """None if the request has no prompt or vLLM objects to it. The replica then answers as plain vLLM would."""
+        if path not in self._routes:
+            return None
+        schema, render = self._routes[path]
+        try:
+            request = schema.model_validate(json.loads(body))
+            result = await render(request)
+            prompts = [prompt.token_ids for prompt in (result if isinstance(result, list) else [result])]
+            first = prompts[0]
+        except Exception as error:
+            logger.debug("Leaving a request to the replica: %s", type(error).__name__)
+            return None
+        if any(getattr(request, field, None) for field in _NEEDS_PROMPT_TEXT):
+            patch = b""
+        elif schema is CompletionRequest:
+            patch = b'"prompt":' + msgspec.json.encode(first if len(prompts) == 1 else prompts)
+        else:
+            patch = b'"kv_transfer_params":' + msgspec.json.encode({"prompt_token_ids": first})
+        hashes = block_hashes(first, geometry.block_tokens, engine_salt(tenant, request.cache_salt))
+        return Tokenised(patch, len(first), hashes, chunk_keys(hashes, geometry))

@@ -1,0 +1,104 @@
+"""Status, flush and clear across all replicas and shards. One that does not answer is named, and stops nothing."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from kvgrid.gateway.backend import Backend
+from kvgrid_cache.chunk import Tier
+from kvgrid_cache.index.address import IndexAddress
+from kvgrid_cache.index.mirror import Mirror
+from kvgrid_cache.index.publisher import Position
+from kvgrid_cache.named_actor import NamedActor, shard_name
+
+_STATUS_TIMEOUT_S = 5.0
+_WORK_TIMEOUT_S = 120.0
+_MIRROR_TIMEOUT_S = 5.0
+
+
+class _Replies(NamedTuple):
+    answers: list[Any]
+    failures: list[dict[str, Any]]
+
+
+async def _collect(calls: list[tuple[dict[str, Any], Any]]) -> _Replies:
+    results = await asyncio.gather(*(call for _, call in calls), return_exceptions=True)
+    replies = _Replies([], [])
+    for (who, _), result in zip(calls, results, strict=True):
+        if isinstance(result, BaseException):
+            lines = str(result).strip().splitlines()
+            replies.failures.append(who | {"problems": [lines[-1] if lines else "it did not answer in time"]})
+        else:
+            replies.answers.append(result)
+    return replies
+
+
+class CacheControl:
+    def __init__(self, index: IndexAddress, backends: Sequence[Backend], supervisor: NamedActor, mirror: Mirror):
+        self._index, self._backends, self._supervisor, self._mirror = index, backends, supervisor, mirror
+
+    async def status(self) -> dict[str, Any]:
+        replicas, shards = await asyncio.gather(
+            self._ask_replicas("status", _STATUS_TIMEOUT_S), self._ask_shards("status", _STATUS_TIMEOUT_S)
+        )
+        index = {
+            "kind": "redis" if self._index.redis_url else "embedded",
+            "chunks": len(self._mirror),
+            "problems": [self._mirror.error] if self._mirror.error else [],
+        }
+        return {
+            "replicas": sorted(replicas.answers + replicas.failures, key=lambda replica: replica["id"]),
+            "shards": sorted(shards.answers + shards.failures, key=lambda shard: shard["node"]),
+            "index": index,
+        }
+
+    async def flush(self) -> dict[str, Any]:
+        replicas = await self._ask_replicas("flush", _WORK_TIMEOUT_S)
+        shards = await self._ask_shards("flush", _WORK_TIMEOUT_S)
+        answers = replicas.answers + shards.answers
+        return {
+            "dropped": sum(dropped for dropped, _ in answers),
+            "indexed": await self._reach([position for _, position in answers]),
+            "unreachable": replicas.failures + shards.failures,
+        }
+
+    async def clear(self, tiers: Sequence[Tier]) -> dict[str, Any]:
+        replies = []
+        if Tier.DRAM in tiers and Tier.DISK not in tiers:
+            await self.flush()  # what is on its way to disk is not being cleared
+        if stored := [tier for tier in tiers if tier is not Tier.HBM]:
+            epochs = await self._supervisor.call("begin_clear", stored, timeout_s=_WORK_TIMEOUT_S)
+            replies.append(await self._ask_shards("catch_up", _STATUS_TIMEOUT_S * 3, epochs))
+        # Last, or a request in between could load what is being cleared back into HBM.
+        if Tier.HBM in tiers:
+            replies.append(await self._ask_replicas("clear_hbm", _WORK_TIMEOUT_S))
+        await self._reach([position for reply in replies for position in reply.answers])
+        return {"cleared": list(tiers), "unreachable": [failure for reply in replies for failure in reply.failures]}
+
+    async def _ask_replicas(self, method: str, timeout_s: float) -> _Replies:
+        return await _collect(
+            [
+                ({"id": replica, "node": node}, backend.call(replica, method, timeout_s=timeout_s))
+                for backend in self._backends
+                for replica, node in backend.roster.candidates
+            ]
+        )
+
+    async def _ask_shards(self, method: str, timeout_s: float, *arguments: object) -> _Replies:
+        async def ask(node: str, problem: str | None) -> Any:
+            try:
+                return await NamedActor(shard_name(self._index.app, node)).call(method, *arguments, timeout_s=timeout_s)
+            except ConnectionError as error:
+                raise ConnectionError(problem or str(error)) from None
+
+        states = await self._supervisor.call("shards", timeout_s=_STATUS_TIMEOUT_S * 3)
+        return await _collect([({"id": None, "node": node}, ask(node, problem)) for node, problem in states.items()])
+
+    async def _reach(self, positions: list[Position | None]) -> bool:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_MIRROR_TIMEOUT_S):
+                for position in filter(None, positions):
+                    await self._mirror.reach(position)
+                return None not in positions
+        return False

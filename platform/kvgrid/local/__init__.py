@@ -1,0 +1,1 @@
+"""`kvgrid up`: a whole cluster on this machine, in the foreground."""

@@ -1,0 +1,44 @@
+"""Deploys the application on a local cluster. Run as a process of its own, which keeps Ray out of `kvgrid up`."""
+
+import json
+import sys
+import threading
+import time
+from pathlib import Path
+
+import ray
+from ray import serve
+
+from kvgrid.app import build
+from kvgrid.local.up import APP_NAME, PROGRESS_MARK
+
+
+def _report_progress() -> None:
+    while True:
+        time.sleep(1)
+        if application := serve.status().applications.get(APP_NAME):
+            states = [
+                f"{name} {status.replica_states.get('RUNNING', 0)}/{sum(status.replica_states.values())}"
+                for name, status in application.deployments.items()
+            ]
+            print(f"{PROGRESS_MARK}{', '.join(states)}", flush=True)
+
+
+def main(order_file: str) -> None:
+    order = json.loads(Path(order_file).read_text())
+    ray.init(order["address"], log_to_driver=False, runtime_env={"env_vars": {"HOME": order["home"]}})
+    application = build(order["arguments"])
+    serve.start(proxy_location="HeadOnly", http_options={"host": order["host"], "port": order["port"]})
+    threading.Thread(target=_report_progress, daemon=True).start()
+    try:
+        serve.run(application, name=APP_NAME)
+    except RuntimeError as error:
+        failed = serve.status().applications.get(APP_NAME)
+        deployments = failed.deployments.values() if failed else ()
+        reasons = [status.message for status in deployments if status.status == "DEPLOY_FAILED"]
+        Path(order["failure_file"]).write_text(reasons[0] if reasons else str(error))
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

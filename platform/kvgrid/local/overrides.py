@@ -1,0 +1,30 @@
+"""Lays the options of `kvgrid up` over its config file."""
+
+from pathlib import Path
+from typing import Any
+
+from kvgrid.config import DEFAULT_MODEL, Settings
+from kvgrid_cache.errors import SetupError
+
+
+def override(
+    arguments: dict[str, Any],
+    top: dict[str, Any],
+    cache: dict[str, Any],
+    model: dict[str, Any],
+    engine_flags: list[str],
+) -> Settings:
+    """Paths come out absolute, because Ray's workers have their own idea of the current and home directories."""
+    merged = Settings.parse({"models": [{"model": DEFAULT_MODEL}], **arguments}).model_dump() | top
+    if "model" in model and len(merged["models"]) > 1:
+        raise SetupError("--model cannot choose among the config's several models.")
+    merged["cache"] |= cache
+    merged["cache"]["dirs"] = [str(Path(name).expanduser().resolve()) for name in merged["cache"]["dirs"]]
+    for entry in merged["models"]:
+        entry |= model | ({"autoscaling": None} if "replicas" in model else {})
+        entry["engine_args"] += engine_flags
+        given, path = entry["model"], Path(entry["model"]).expanduser()
+        if given and path.exists() and not Path(given).is_absolute():
+            entry["model"] = str(path.absolute())
+            entry["engine_args"] = [f"--served-model-name={given}", *entry["engine_args"]]
+    return Settings.parse(merged)

@@ -1,0 +1,60 @@
+"""What gateway and replica send each other. Nothing here imports vLLM."""
+
+import hashlib
+from typing import NamedTuple
+
+from kvgrid.config import ModelSettings
+
+
+class Geometry(NamedTuple):
+    """What a running engine's chunks look like. Replicas publish it, since vLLM settles it only at start-up."""
+
+    namespace: bytes
+    block_tokens: int
+    chunk_tokens: int
+    chunk_bytes: int
+
+
+class Rendered(NamedTuple):
+    """The gateway's work on a request, which the replica need not repeat."""
+
+    settings_digest: str
+    """During a rolling update the replica may run another tokenizer, and must then ignore all this."""
+    patch: bytes
+    """JSON members that make vLLM take the token ids in place of the text."""
+    namespace: bytes
+    keys: list[bytes]
+    """Of the first prompt."""
+
+
+class Call(NamedTuple):
+    id: str
+    method: str
+    path: str
+    headers: list[tuple[bytes, bytes]]
+    body: bytes
+    tenant: str
+    rendered: Rendered | None = None
+    bypass: str | None = None
+
+
+class Accepted(NamedTuple):
+    """A reply's first part. Then come Prefilled (at most once), Head, and the body's bytes."""
+
+    replica: str
+
+
+class Prefilled(NamedTuple):
+    """An answer that is not streamed has its first token."""
+
+
+class Head(NamedTuple):
+    status: int
+    headers: list[tuple[bytes, bytes]]
+
+
+Part = Accepted | Prefilled | Head | bytes
+
+
+def settings_digest(settings: ModelSettings) -> str:
+    return hashlib.sha256(repr((settings.model, settings.engine_args)).encode()).hexdigest()

@@ -1,0 +1,1 @@
+"""The Serve deployment that runs one vLLM engine."""

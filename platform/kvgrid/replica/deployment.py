@@ -1,0 +1,160 @@
+"""The replica as Serve sees it. vLLM is imported when one starts, so that building the application stays light."""
+
+import asyncio
+import logging
+import os
+import secrets
+from collections import OrderedDict
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from typing import Any
+
+import ray
+from ray import serve
+
+from kvgrid.cluster import Deployed
+from kvgrid.config import ModelSettings, Settings
+from kvgrid.engine.environment import prepare_process
+from kvgrid.messages import Accepted, Call, Part, settings_digest
+from kvgrid.replica.admission import Admission, current_admission
+from kvgrid.replica.cache_client import CacheClient
+from kvgrid.replica.exchange import Exchange
+from kvgrid.supervisor import ensure_supervisor
+from kvgrid.weights import fetch_model
+from kvgrid_cache.errors import SetupError
+from kvgrid_cache.index.publisher import Position
+from kvgrid_cache.link import ShardLink
+from kvgrid_cache.protocol import socket_address
+
+_REMEMBERED_ABORTS = 4096
+_RESET_TRIES = 50
+logger = logging.getLogger("ray.serve")
+
+
+def _cpu_threads(model: ModelSettings) -> int:
+    return max(1, len(os.sched_getaffinity(0)) // (model.replicas * model.flags.gpus))
+
+
+class Replica:
+    async def __init__(self, settings: Settings, generation: int, position: int, on_gpu: bool) -> None:  # type: ignore[misc]
+        model, deployed = settings.models[position], Deployed.here(settings, generation)
+        self._id = serve.get_replica_context().replica_id.unique_id
+        self._node = ray.get_runtime_context().get_node_id()
+        self._model, self._settings_digest = model.names[0], settings_digest(model)
+        self._exchanges: dict[str, Exchange] = {}
+        self._aborted: OrderedDict[str, None] = OrderedDict()
+        self._served = 0
+        prepare_process(on_gpu, model.threads or (None if on_gpu else _cpu_threads(model)))
+        await asyncio.to_thread(fetch_model, model, weights=False)
+        supervisor = await ensure_supervisor(deployed)
+        await supervisor.call("wait_for_shards", self._node, timeout_s=None)  # with no shard it serves, and misses
+
+        from kvgrid.engine.launcher import launch
+
+        address, engine = socket_address(deployed.index.app, self._node), secrets.randbits(62)
+        try:
+            self._engine = await launch(model, settings.cache, address, engine)
+        except (ValueError, OSError, RuntimeError) as error:
+            raise SetupError(f"vLLM cannot start {model.model}: {error}") from error
+        if self._engine.bypass:
+            logger.warning("%s bypasses the cache: %s", self._model, self._engine.bypass)
+        link, feed = ShardLink(address, engine), deployed.index.open()
+        self._cache = CacheClient(self._id, self._engine.llm, self._engine.geometry, settings.cache, link, feed)
+        self._cache.background.spawn(link.run())
+
+    def record_replica_metadata(self) -> dict[str, Any]:
+        models = self._engine.app.state.openai_serving_models
+        return {"geometry": self._engine.geometry, "adapters": list(models.lora_requests)}
+
+    async def check_health(self) -> None:
+        await self._engine.llm.check_health()
+
+    async def ping(self, prefer: object = None) -> None:
+        await self.check_health()
+
+    async def http(self, call: Call, prefer: object = None) -> AsyncIterator[Part]:
+        """Answers one call as vLLM would. `prefer` is for the request router."""
+        if call.id in self._aborted:
+            return
+        rendered = call.rendered if call.rendered and call.rendered.settings_digest == self._settings_digest else None
+        body = b"%s,%s}" % (call.body.rstrip()[:-1], rendered.patch) if rendered and rendered.patch else call.body
+        exchange = self._exchanges[call.id] = Exchange(call, body)
+        admission = Admission(self._cache, call.tenant, self._engine.bypass or call.bypass, exchange.first_token)
+        if rendered and self._engine.geometry and rendered.namespace == self._engine.geometry.namespace:
+            admission.prefetch(rendered.keys)
+        self._cache.background.spawn(self._play(call, exchange, admission))
+        try:
+            yield Accepted(self._id)
+            async for part in exchange.parts(lambda: {"replica": self._id, "node": self._node, **admission.report()}):
+                yield part
+        finally:
+            exchange.hang_up()
+
+    async def abort(self, call_id: str, prefer: object = None) -> None:
+        """Ends a call whose client has gone, even one that has not arrived yet. Serve's own cancel can miss."""
+        if exchange := self._exchanges.get(call_id):
+            exchange.hang_up()
+        else:
+            self._aborted[call_id] = None
+            if len(self._aborted) > _REMEMBERED_ABORTS:
+                self._aborted.popitem(last=False)
+
+    async def status(self, prefer: object = None) -> dict[str, Any]:
+        geometry, cost = self._engine.geometry, self._engine.llm.prefill_meter.cost
+        problems = [] if geometry is None or self._cache.link.usable else ["its node's shard does not answer"]
+        if self._cache.publisher.error:
+            problems.append(f"index: {self._cache.publisher.error}")
+        status = {
+            "id": self._id,
+            "node": self._node,
+            "model": self._model,
+            "pid": os.getpid(),
+            "problems": problems,
+            "bypass": self._engine.bypass,
+            "requests_served": self._served,
+            "requests_running": self._engine.llm.get_num_unfinished_requests(),
+            "prefill_tokens_per_s": cost and 1 / cost.seconds_per_token,
+        }
+        if geometry is None:
+            return status
+        return status | {
+            "namespace": geometry.namespace.hex(),
+            "chunk_tokens": geometry.chunk_tokens,
+            "chunk_bytes": geometry.chunk_bytes,
+            "hbm_chunks": len(self._cache.hbm),
+            "shortfalls": dict(self._cache.shortfalls),
+            **await self._engine.llm.control("status"),
+        }
+
+    async def flush(self, prefer: object = None) -> tuple[int, Position | None]:
+        """Returns the stores dropped since this replica started, once the shard has all the others."""
+        dropped = 0
+        if self._engine.geometry is not None:
+            await self._engine.llm.control("flush")
+            dropped = (await self._engine.llm.control("status"))["dropped_stores"]
+        return dropped, await self._cache.publisher.sync()
+
+    async def clear_hbm(self, prefer: object = None) -> Position | None:
+        """Running requests are preempted, and carry on."""
+        for _ in range(_RESET_TRIES):
+            with suppress(Exception):  # vLLM refuses while a load is in flight
+                if await self._engine.llm.reset_prefix_cache(reset_running_requests=True):
+                    await self._cache.forget_hbm()
+                    return await self._cache.publisher.sync()
+            await asyncio.sleep(0.1)
+        raise RuntimeError("the engine kept loading, and would not reset its cache")
+
+    async def __del__(self) -> None:
+        if hasattr(self, "_cache"):
+            await self._cache.close()
+            await self._engine.resources.aclose()
+
+    async def _play(self, call: Call, exchange: Exchange, admission: Admission) -> None:
+        current_admission.set(admission)
+        try:
+            await exchange.run(self._engine.app)
+        finally:
+            del self._exchanges[call.id]
+            self._served += bool(admission.prompts)
+            admission.close()
+            await self._engine.llm.dismiss(admission)

@@ -1,0 +1,189 @@
+"""Keeps one shard on every node for as long as the application exists.
+
+It is a detached actor and not a Serve deployment, so that shards and their DRAM outlive a redeploy.
+"""
+
+import asyncio
+import logging
+import os
+import time
+from contextlib import suppress
+from importlib.metadata import version
+from typing import Any
+
+import ray
+from ray import serve
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from kvgrid.cluster import Deployed, shard_config
+from kvgrid_cache.actor import CacheShard
+from kvgrid_cache.chunk import Tier
+from kvgrid_cache.errors import SetupError
+from kvgrid_cache.index.embedded_feed import EmbeddedFeed
+from kvgrid_cache.index.feed import Feed
+from kvgrid_cache.named_actor import NAMESPACE, NamedActor, shard_name, supervisor_name
+from kvgrid_cache.tasks import Background, Signal
+
+_ROUND_S = 1.0
+_STOP_TIMEOUT_S = 15.0
+_STARTING = "starting"
+logger = logging.getLogger(__name__)
+
+
+async def ensure_supervisor(deployed: Deployed) -> NamedActor:
+    """Starts the application's supervisor if there is none, and tells it this deployment's settings."""
+    name = supervisor_name(deployed.index.app)
+    options = {"name": name, "namespace": NAMESPACE, "lifetime": "detached", "get_if_exists": True, "max_restarts": -1}
+    actor = ray.remote(num_cpus=0, resources={"node:__internal_head__": 0.001}, **options)(ShardSupervisor)
+    supervisor = NamedActor(name)
+    for tries_left in reversed(range(5)):
+        await asyncio.to_thread(actor.remote, deployed.index.app)
+        try:
+            await supervisor.call("configure", deployed, timeout_s=120)
+            break
+        except ConnectionError:  # it was just leaving: for newer code, or with a deleted application of this name
+            if not tries_left:
+                raise
+        await asyncio.sleep(_ROUND_S)
+    return supervisor
+
+
+def _application_exists(app: str) -> bool:
+    try:
+        status = serve.status().applications.get(app)
+    except Exception:  # the controller is restarting, or was shut down
+        named = ray.util.list_named_actors(all_namespaces=True)
+        return any(actor["name"].startswith("SERVE_CONTROLLER") for actor in named)
+    return status is not None
+
+
+class ShardSupervisor:
+    def __init__(self, app: str) -> None:
+        self._app = app
+        self._code_version = version("kvgrid")
+        self._deployed: Deployed | None = None
+        self._embedded = EmbeddedFeed()
+        self._feed: Feed = self._embedded
+        self._keepers: dict[str, asyncio.Task[None]] = {}
+        self._states: dict[str, str | None] = {}
+        """Per node: what is wrong with its shard, or None."""
+        self._changed = Signal()
+        self._round = asyncio.Lock()
+        self._background = Background()
+        self._background.spawn(self._watch())
+
+    async def configure(self, deployed: Deployed) -> None:
+        """The newest deployment wins."""
+        if self._deployed is None or deployed.generation > self._deployed.generation:
+            if version("kvgrid") != self._code_version:
+                os._exit(0)  # Ray restarts the actor, from the code that is now installed
+            self._deployed = deployed
+            self._feed = deployed.index.open() if deployed.index.redis_url else self._embedded
+            async with self._round:
+                for node in list(self._keepers):
+                    self._keepers.pop(node).cancel()
+                await self._match_nodes(deployed)
+
+    async def wait_for_shards(self, node: str | None = None) -> dict[str, str | None]:
+        """Waits until `node`'s shard, or else any shard, runs or all have failed. Returns each node's problem."""
+        async with self._round:
+            pass
+        while True:
+            states = {name: state for name, state in self._states.items() if node in (None, name)}
+            if None in states.values() or _STARTING not in states.values():
+                return states
+            await self._changed.wait()
+
+    async def shards(self) -> dict[str, str | None]:
+        return self._states
+
+    async def begin_clear(self, tiers: list[Tier]) -> dict[str, int]:
+        """Opens a new epoch for `tiers`. Shards that are away apply it when they return."""
+        epoch = max(time.time_ns() // 1000, max((await self._merge_epochs({})).values(), default=0) + 1)
+        return await self._merge_epochs({tier.value: epoch for tier in tiers})
+
+    async def feed(self, method: str, *arguments: object) -> Any:
+        return await getattr(self._embedded, method)(*arguments)
+
+    async def _merge_epochs(self, epochs: dict[str, int]) -> dict[str, int]:
+        known = await self._embedded.merge_epochs(epochs)
+        with suppress(ConnectionError):
+            known = await self._embedded.merge_epochs(await self._feed.merge_epochs(known))
+        return known
+
+    async def _watch(self) -> None:
+        while True:
+            await asyncio.sleep(_ROUND_S)
+            try:
+                if not await asyncio.to_thread(_application_exists, self._app):
+                    await self._end()
+                async with self._round:
+                    if self._deployed is not None:
+                        await self._match_nodes(self._deployed)
+            except Exception:
+                logger.exception("Could not check the cluster, and will try again")
+
+    async def _match_nodes(self, deployed: Deployed) -> None:
+        selector = deployed.settings.cache.node_selector
+        alive = [node for node in await asyncio.to_thread(ray.nodes) if node["Alive"]]
+        nodes = {node["NodeID"]: node["Labels"] for node in alive if selector.items() <= node["Labels"].items()}
+        for node in self._states.keys() - nodes.keys():
+            del self._states[node]
+            self._background.spawn(self._retire(node))
+        for node in nodes.keys() - self._keepers.keys():
+            if deployed.index.redis_url is None and len(nodes) > 1:
+                self._states[node] = (
+                    f"The cache would span {len(nodes)} nodes, which needs Redis. "
+                    "Set redis_url (--redis-url), or choose one node with cache.node_selector."
+                )
+            else:
+                self._states[node] = _STARTING
+                self._keepers[node] = self._background.spawn(self._keep(deployed, node, nodes[node]))
+        self._changed.fire()
+
+    async def _keep(self, deployed: Deployed, node: str, labels: dict[str, str]) -> None:
+        """Starts a node's shard, starts it again when it dies, and keeps it abreast of clears."""
+        shard = NamedActor(shard_name(self._app, node))
+        placement = NodeAffinitySchedulingStrategy(node, soft=False)
+        options = {"name": shard.name, "namespace": NAMESPACE, "lifetime": "detached", "get_if_exists": True}
+        actor = ray.remote(num_cpus=0, scheduling_strategy=placement, **options)(CacheShard)
+        while True:
+            problem = self._states.get(node)
+            try:
+                config = shard_config(deployed, node, labels)
+                if problem is not None:
+                    await asyncio.to_thread(actor.remote)
+                epochs = await (self._merge_epochs({}) if problem else self._embedded.merge_epochs({}))
+                theirs = await shard.call("ensure", config, deployed.index, self._code_version, epochs, timeout_s=None)
+                if theirs is None:
+                    await self._stop(node)
+                    continue
+                if theirs != epochs:
+                    await self._merge_epochs(theirs)
+                problem = None
+            except (SetupError, ConnectionError) as error:
+                if str(error) != problem:
+                    logger.warning("The shard of node %s is down: %s", node, error)
+                problem = str(error)
+            self._states[node] = problem
+            self._changed.fire()
+            await asyncio.sleep(_ROUND_S)
+
+    async def _retire(self, node: str) -> None:
+        if keeper := self._keepers.pop(node, None):
+            keeper.cancel()
+        await self._stop(node)
+
+    async def _stop(self, node: str) -> None:
+        name = shard_name(self._app, node)
+        with suppress(ConnectionError):
+            await NamedActor(name).call("stop", timeout_s=_STOP_TIMEOUT_S)
+        with suppress(ValueError):
+            ray.kill(await asyncio.to_thread(ray.get_actor, name, NAMESPACE))
+
+    async def _end(self) -> None:
+        named = await asyncio.to_thread(ray.util.list_named_actors, all_namespaces=True)
+        prefix = shard_name(self._app, "")
+        nodes = {actor["name"].removeprefix(prefix) for actor in named if actor["name"].startswith(prefix)}
+        await asyncio.gather(*(self._retire(node) for node in nodes | self._keepers.keys()))
+        ray.kill(ray.get_runtime_context().current_actor)

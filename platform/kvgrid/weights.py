@@ -1,0 +1,92 @@
+"""Finds a model's files, and digests their content."""
+
+import hashlib
+import json
+import os
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+from kvgrid.config import ModelSettings
+from kvgrid_cache.errors import SetupError
+
+_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
+_COMPANIONS = (".py", ".index.json", "quant_config.json", "quantize_config.json")
+"""Files that change what the weights compute, and are not part of the resolved model config."""
+_MEMO_FILE = "weights-1.json"
+_MEMO_ENTRIES = 512
+
+
+def fetch_model(settings: ModelSettings, weights: bool) -> None:
+    """Makes sure that the model exists, before vLLM spends a minute finding out."""
+    path = Path(settings.model)
+    if path.is_dir() and not any((path / name).exists() for name in ("config.json", "params.json")):
+        raise SetupError(f"The model folder {path} has no config.json.")
+    if path.exists() or "://" in settings.model or ":" in path.name:
+        return
+    if settings.model.startswith(("/", ".", "~")) or settings.model.count("/") > 1:
+        raise SetupError(f"The model folder {settings.model} does not exist.")
+    from huggingface_hub import snapshot_download
+
+    flags = settings.flags
+    patterns = ["config.json", "params.json"]
+    if weights and flags.load_format == "auto" and flags.download_dir is None:
+        patterns += ["model*.safetensors", "model*.index.json"]
+    try:
+        snapshot_download(settings.model, revision=flags.revision, allow_patterns=patterns)
+    except Exception as error:
+        raise SetupError(
+            f"Cannot find the model {settings.model!r}: it is not a folder here, and Hugging Face did not supply it "
+            f"({type(error).__name__}). Check the name and the network, and set HF_TOKEN for a gated model."
+        ) from error
+
+
+def model_files(settings: ModelSettings) -> list[Path]:
+    """The files on this node that decide what the model computes. Empty if they cannot be found."""
+    root = Path(settings.model)
+    if root.is_file():
+        return [root]
+    if not root.is_dir():
+        from huggingface_hub import try_to_load_from_cache
+
+        flags = settings.flags
+        config = try_to_load_from_cache(settings.model, "config.json", revision=flags.revision)
+        if not isinstance(config, str):
+            return []
+        root = Path(config).parent
+        if flags.download_dir is not None:
+            root = Path(flags.download_dir, *root.parts[-3:])
+    files = sorted(path for path in root.glob("*") if path.name.endswith(_WEIGHTS + _COMPANIONS) and path.is_file())
+    return files if any(path.name.endswith(_WEIGHTS) for path in files) else []
+
+
+def file_stamp(path: Path) -> str:
+    """Changes whenever the content may have: no program can set a file's ctime back."""
+    status = path.stat()
+    return f"{status.st_dev}:{status.st_ino}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
+
+
+def digest_files(files: list[Path], memo_directory: Path | None) -> dict[str, str]:
+    """Each file's SHA-256 by name. Digests are remembered in `memo_directory`, so a restart reads no weights."""
+    memo: dict[str, str] = {}
+    if memo_directory is not None:
+        with suppress(OSError, ValueError, TypeError):
+            memo = dict(json.loads((memo_directory / _MEMO_FILE).read_bytes()))
+
+    def digest(path: Path, stamp: str) -> str:
+        if stamp in memo:
+            return str(memo[stamp])
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    stamps = [file_stamp(path) for path in files]
+    with ThreadPoolExecutor(8) as pool:
+        digests = list(pool.map(digest, files, stamps))
+    if memo_directory is not None and not memo.keys() >= set(stamps):
+        kept = dict(list((memo | dict(zip(stamps, digests, strict=True))).items())[-_MEMO_ENTRIES:])
+        draft = memo_directory / f"{_MEMO_FILE}.{os.getpid()}"
+        with suppress(OSError):
+            draft.touch(0o600)
+            draft.write_text(json.dumps(kept))
+            draft.replace(memo_directory / _MEMO_FILE)
+    return {path.name: value for path, value in zip(files, digests, strict=True)}

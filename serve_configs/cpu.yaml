@@ -1,0 +1,17 @@
+# SmolLM2 on the CPU of a one-node Ray cluster. Every key is in docs/configuration.md.
+#   serve deploy serve_configs/cpu.yaml      or      kvgrid up serve_configs/cpu.yaml
+http_options:
+  host: 127.0.0.1  # Serve's own default is every interface; set api_key and admin_key before you widen this
+  port: 8000
+applications:
+  - name: kvgrid
+    import_path: kvgrid.app:build
+    args:
+      models:
+        - model: HuggingFaceTB/SmolLM2-135M-Instruct
+          device: cpu
+          replicas: 1
+      cache:
+        dirs: [~/.cache/kvgrid]
+        dram: 2GiB
+        disk: 20GiB

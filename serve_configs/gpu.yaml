@@ -1,0 +1,19 @@
+# One model on one GPU of a one-node Ray cluster. Every key is in docs/configuration.md.
+#   serve deploy serve_configs/gpu.yaml      or      kvgrid up serve_configs/gpu.yaml
+http_options:
+  host: 127.0.0.1  # Serve's own default is every interface; set api_key and admin_key before you widen this
+  port: 8000
+applications:
+  - name: kvgrid
+    import_path: kvgrid.app:build
+    args:
+      models:
+        - model: HuggingFaceTB/SmolLM2-135M-Instruct  # small enough for any GPU; put yours here
+          device: cuda
+          replicas: 1
+          engine_args:
+            gpu_memory_utilization: 0.85
+      cache:
+        dirs: [~/.cache/kvgrid]  # one directory per NVMe drive
+        dram: 8GiB  # must fit in /dev/shm
+        disk: 100GiB
