@@ -48,8 +48,9 @@ class Backend:
         return model in self.names or any(model in meta.get("adapters", ()) for meta in self.roster.metadata.values())
 
     async def call(self, replica: str, method: str, *arguments: object, timeout_s: float) -> Any:
-        response = self._handle.options(method_name=method).remote(
-            *arguments, prefer=Preference([replica], strict=True)
+        # In a context of its own: Serve's router mixes up, and spins on, concurrent calls that share a request's id.
+        response = Context().run(
+            self._handle.options(method_name=method).remote, *arguments, prefer=Preference([replica], strict=True)
         )
         try:
             async with asyncio.timeout(timeout_s):
@@ -118,10 +119,7 @@ class Backend:
 
         for candidate in self.roster.candidates:
             if replica in (None, candidate.replica):
-                # Outside the request's context, or Serve would cancel this call along with the request.
-                asyncio.get_running_loop().call_soon(
-                    self._background.spawn, abort(candidate.replica), context=Context()
-                )
+                self._background.spawn(abort(candidate.replica))
 
 
 class _Attempt:
