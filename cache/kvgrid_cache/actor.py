@@ -5,8 +5,11 @@ import os
 from contextlib import suppress
 from typing import Any
 
+from kvgrid_cache.chunk import Chunk
 from kvgrid_cache.index.address import IndexAddress
 from kvgrid_cache.index.publisher import Position
+from kvgrid_cache.named_actor import NamedActor, shard_name
+from kvgrid_cache.pool.lender import Borrow, Loan
 from kvgrid_cache.shard import Shard, ShardConfig
 
 _LAST_WRITES_S = 10.0
@@ -33,7 +36,9 @@ class CacheShard:
         """Starts the shard if need be, and exchanges clear epochs. None if it runs as something else and must go."""
         async with self._starting:
             if self._running is None:
-                shard = await asyncio.to_thread(Shard, config, index.open())
+                shard = await asyncio.to_thread(
+                    Shard, config, index.open(), lambda node: NamedActor(shard_name(config.app, node))
+                )
                 try:
                     await shard.serve(epochs)
                 except BaseException:
@@ -51,6 +56,30 @@ class CacheShard:
 
     async def flush(self) -> tuple[int, Position | None]:
         return await self._shard.flush()
+
+    async def reach(self, positions: list[Position]) -> None:
+        if self._shard.config.pool is not None:
+            await self._shard.pool.reach(positions)
+
+    async def set_draining(self, draining: bool) -> Position | None:
+        return await self._shard.set_draining(draining)
+
+    async def spread(self) -> dict[str, int]:
+        return await self._shard.spread()
+
+    async def lend(self, request: Borrow) -> Loan | None:
+        return await self._shard.pool.lender.lend(request)
+
+    async def take_back(self, loan: int) -> None:
+        self._shard.pool.lender.take_back(loan)
+
+    async def adopt(self, origin: str, chunks: list[tuple[Chunk, int]], epochs: dict[str, int]) -> list[bool]:
+        return await self._shard.pool.mover.adopt(origin, chunks, epochs)
+
+    async def touch(self, used_at: dict[bytes, int]) -> None:
+        for key, when in used_at.items():
+            self._shard.store.disk.touch(key, when)
+            self._shard.store.dram.touch(key, when)
 
     async def status(self) -> dict[str, Any]:
         return self._shard.status() | {"pid": os.getpid()}

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import msgspec
 
 _HALF_LIFE_S = 2.0
+_STALL_S = 0.4
 
 
 class Meter:
@@ -24,6 +25,7 @@ class Meter:
         """Times one transfer. One that raises adds its time and no bytes, so a stalled source looks slow."""
         self._advance()
         self.backlog_bytes += size
+        began, done_before = self.updated_at, self.total_bytes
         try:
             yield
             self._advance()
@@ -32,6 +34,8 @@ class Meter:
         finally:
             self._advance()
             self.backlog_bytes -= size
+            if self.total_bytes == done_before and self.updated_at - began > _STALL_S:
+                self._bytes = 0.0  # nothing at all came through, so the earlier speed no longer holds
 
     @property
     def rate(self) -> float | None:

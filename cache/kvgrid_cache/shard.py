@@ -1,8 +1,9 @@
-"""A node's shard: its store, the socket for its engines, and its entries in the index."""
+"""A node's shard: its store, the socket for its engines, its part in the pool and its entries in the index."""
 
 import asyncio
 import secrets
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,14 @@ from kvgrid_cache.arena import Arena
 from kvgrid_cache.chunk import Tier
 from kvgrid_cache.disk.tier import DiskTier
 from kvgrid_cache.dram import DramTier
-from kvgrid_cache.index.feed import Feed, ShardInfo
+from kvgrid_cache.errors import SetupError
+from kvgrid_cache.index.feed import Feed, ShardInfo, shard_owner
 from kvgrid_cache.index.publisher import Position, Publisher
+from kvgrid_cache.pool.member import PoolConfig, PoolMember
+from kvgrid_cache.pool.peer import Remote
 from kvgrid_cache.protocol import socket_address
 from kvgrid_cache.server import EngineServer
 from kvgrid_cache.slots import SlotTable
-from kvgrid_cache.store import LocalPlacement, Store
 from kvgrid_cache.tasks import Background
 
 _HOUSEKEEPING_S = 0.5
@@ -30,6 +33,8 @@ class ShardConfig(msgspec.Struct, frozen=True):
     dram_bytes: int
     disk_bytes: int
     io_threads: int
+    pool: PoolConfig | None = None
+    """None where there is no Redis, and so no other node."""
 
 
 def _fill(tables: list[SlotTable]) -> dict[str, int]:
@@ -42,47 +47,62 @@ def _fill(tables: list[SlotTable]) -> dict[str, int]:
 
 
 class Shard:
-    def __init__(self, config: ShardConfig, feed: Feed) -> None:
+    def __init__(self, config: ShardConfig, feed: Feed, connect: Callable[[str], Remote]) -> None:
         """Blocks while it reserves the arena and reads the drives' headers."""
         self.config = config
-        self._publisher = Publisher(feed, f"shard:{config.node}", self._info, self._holdings)
+        self._publisher = Publisher(feed, shard_owner(config.node), self._info, self._holdings)
         disk = DiskTier(
             [Path(directory).expanduser() for directory in config.directories],
             config.disk_bytes,
             config.io_threads,
             lambda key, held: self._publisher.note(Tier.DISK, key, held),
         )
-        try:
-            arena = Arena.create(config.dram_bytes)
-        except BaseException:
-            disk.close()
-            raise
-        dram = DramTier(arena, lambda key, held: self._publisher.note(Tier.DRAM, key, held))
         self.id = disk.drives[0].manifest.shard if disk.drives else secrets.token_hex(6)
-        self.store = Store(dram, disk, LocalPlacement(dram, disk))
+        with ExitStack() as opened:
+            opened.callback(disk.close)
+            arena = Arena.create(config.dram_bytes)
+            opened.callback(arena.close)
+            dram = DramTier(arena, lambda key, held: self._publisher.note(Tier.DRAM, key, held))
+            self.pool = PoolMember(config.pool or PoolConfig(), config.node, self.id, (dram, disk), feed, connect)
+            opened.pop_all()
+        self.store = self.pool.store
         self._server = EngineServer(self.store)
         self._background = Background()
-        self._epochs_saved = True
 
     async def serve(self, epochs: dict[str, int]) -> None:
         """Catches up on the clears it missed, and only then lets anyone in."""
-        self._epochs_saved = not self.store.advance_epochs(epochs)
+        self.store.advance_epochs(epochs)
         await self._server.listen(socket_address(self.config.app, self.config.node))
         self._background.spawn(self._publisher.run())
         self._background.spawn(self._keep_house())
+        if self.config.pool is not None:
+            self.pool.join()
 
     async def catch_up(self, epochs: dict[str, int]) -> Position | None:
         """Applies and saves clears. Raises OSError, and tries again next time, if a drive cannot record them."""
-        if self.store.advance_epochs(epochs) or not self._epochs_saved:
-            self._epochs_saved = False
+        self.store.advance_epochs(epochs)
+        if not all(drive.epochs_saved for drive in self.store.disk.drives):
             await self.store.disk.sync()
-            self._epochs_saved = True
         return await self._publisher.sync()
 
     async def flush(self) -> tuple[int, Position | None]:
         """Returns the writes dropped since this shard started, and how far the index must get to show the rest."""
         await self.store.flush()
         return self.store.writes.dropped, await self._publisher.sync()
+
+    async def set_draining(self, draining: bool) -> Position | None:
+        """A draining shard takes no new chunks onto its disk, and still serves those it has."""
+        placement = self.pool.placement
+        placement.refresh()
+        if draining and self.store.disk.drives and not placement.home_nodes - {self.config.node}:
+            raise SetupError("No other node has a disk that could take this one's chunks.")
+        placement.draining = draining
+        placement.refresh()
+        return await self._publisher.sync()
+
+    async def spread(self) -> dict[str, int]:
+        await self.store.flush()
+        return await self.pool.mover.spread()
 
     def status(self) -> dict[str, Any]:
         store, drives = self.store, self.store.disk.drives
@@ -105,17 +125,20 @@ class Shard:
             "reads_in_flight": len(store.stager),
             "pinned_slots": store.dram.pinned - engines["write_slots"],
             **engines,
+            **self.pool.status(),
         }
 
     async def close(self) -> None:
         await self._server.close()
         await self._background.close()
         await self._publisher.leave()
+        await self.pool.close()
         await self.store.close()
 
     def _info(self) -> ShardInfo:
-        rate = self.store.disk.meter.rate
-        return ShardInfo(self.config.node, self.store.disk.capacity, {Tier.DISK.value: rate} if rate else {})
+        meters = {Tier.DISK.value: self.store.disk.meter, Tier.REMOTE.value: self.pool.inbound}
+        rates = {tier: rate for tier, meter in meters.items() if (rate := meter.rate)}
+        return ShardInfo(self.config.node, self.id, self.pool.placement.weight, rates)
 
     def _holdings(self) -> dict[Tier, Iterable[bytes]]:
         return {Tier.DRAM: self.store.dram.published, Tier.DISK: self.store.disk}
@@ -125,3 +148,4 @@ class Shard:
             await asyncio.sleep(_HOUSEKEEPING_S)
             self._server.reap()
             self.store.writes.shed()
+            self.pool.keep_house()

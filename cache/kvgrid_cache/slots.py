@@ -35,7 +35,7 @@ class SlotTable:
         self.extents = ExtentMap(start, end)
         self.capacity = max(0, end - start)
         self.published: dict[bytes, Slot] = {}
-        self.used_bytes = self.pinned = self.evictions = 0
+        self.used_bytes = self.pinned = self.pinned_bytes = self.evictions = 0
         self._on_change = on_change
         self._occupants: dict[int, Slot] = {}
         self._with_room: defaultdict[int, dict[Extent, None]] = defaultdict(dict)
@@ -80,7 +80,7 @@ class SlotTable:
         if not slot.pins:
             assert slot.chunk is not None and self.is_published(slot), "the slot's place may have been reused"
             self._evictable[slot.extent.slot_bytes].remove(slot.chunk.key)
-            self.pinned += 1
+            self._count_pinned(slot.extent, 1)
         slot.pins += 1
 
     def unpin(self, slot: Slot) -> None:
@@ -88,7 +88,7 @@ class SlotTable:
         slot.pins -= 1
         if slot.pins:
             return
-        self.pinned -= 1
+        self._count_pinned(slot.extent, -1)
         if slot.chunk is not None and self.is_published(slot):
             self._evictable[slot.extent.slot_bytes].put(slot.chunk.key, slot.rank)
         else:
@@ -109,10 +109,14 @@ class SlotTable:
         for slot in list(self.published.values()):
             self.discard(slot)
 
+    def _count_pinned(self, extent: Extent, change: int) -> None:
+        self.pinned += change
+        self.pinned_bytes += change * extent.slot_bytes
+
     def _occupy(self, extent: Extent, offset: int) -> Slot:
         if not extent.free:
             self._with_room[extent.slot_bytes].pop(extent, None)
-        self.pinned += 1
+        self._count_pinned(extent, 1)
         slot = self._occupants[offset] = Slot(extent, offset)
         return slot
 

@@ -1,8 +1,8 @@
 """Brings a prefix into the arena and pins it there."""
 
 import asyncio
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -12,6 +12,9 @@ from kvgrid_cache.protocol import Shortfall
 from kvgrid_cache.rates import Meter
 from kvgrid_cache.slots import Slot
 from kvgrid_cache.tasks import Background
+
+_KEPT_FOR_PEERS = 16
+"""While it waits for a peer, staging leaves one part in so many unpinned, or each node could wait for the other."""
 
 
 class Source(Protocol):
@@ -35,11 +38,17 @@ class _Load:
     waiters: int = 0
 
 
+_Claim = tuple[Slot, _Load | None]
+Locate = Callable[[bytes, Collection[str]], Source | None]
+"""Finds a source for a key, other than those named."""
+
+
 class Stager:
-    def __init__(self, dram: DramTier, locate: Callable[[bytes], Source | None], background: Background) -> None:
+    def __init__(self, dram: DramTier, locate: Locate, background: Background) -> None:
         self._dram, self._locate, self._background = dram, locate, background
         self._loads: dict[bytes, _Load] = {}
         self._turn = asyncio.Lock()
+        self._remote_loads = 0
         self.leased = 0
         """Pins that will end soon, and so are worth waiting for."""
 
@@ -50,13 +59,23 @@ class Stager:
         return key in self._loads
 
     async def stage(
-        self, keys: Sequence[bytes], size: int, used_at: int, room_timeout_s: float, read_timeout_s: float
+        self,
+        keys: Sequence[bytes],
+        size: int,
+        used_at: int,
+        room_timeout_s: float,
+        read_timeout_s: float,
+        in_turn: bool = True,
     ) -> tuple[list[Slot], Shortfall | None]:
-        """Returns the leading chunks that arrived, pinned until `release`, and why there are no more."""
-        claims: list[tuple[Slot, _Load | None]] = []
-        arrived = 0
+        """Returns the leading chunks that arrived, pinned until `release`, and why there are no more.
+
+        Requests take room one at a time, in order of arrival, since partial prefixes would starve each other. A single
+        chunk for a peer is not `in_turn`: the request whose turn it is may be waiting for that peer.
+        """
+        claims: list[_Claim] = []
+        arrived, shortfall = 0, None
         try:
-            shortfall = await self._reserve(keys, size, used_at, room_timeout_s, claims)
+            shortfall = await self._reserve(keys, size, used_at, room_timeout_s, in_turn, claims)
             try:
                 async with asyncio.timeout(read_timeout_s):
                     for _, load in claims:
@@ -77,7 +96,8 @@ class Stager:
             for _, load in claims:
                 if load is not None:
                     load.waiters -= 1
-                    if not load.waiters:
+                    # After one bad chunk the rest are still read, so that one recompute mends them all.
+                    if not load.waiters and shortfall is not Shortfall.LOST:
                         load.task.cancel()
 
     def release(self, slots: Sequence[Slot]) -> None:
@@ -91,17 +111,16 @@ class Stager:
         self._loads.clear()
 
     async def _reserve(
-        self, keys: Sequence[bytes], size: int, used_at: int, timeout_s: float, claims: list[tuple[Slot, _Load | None]]
+        self, keys: Sequence[bytes], size: int, used_at: int, timeout_s: float, in_turn: bool, claims: list[_Claim]
     ) -> Shortfall | None:
-        """One request at a time takes room, in order of arrival, since partial prefixes would starve each other."""
         if all(key in self._dram.published or key in self._loads for key in keys):
-            claims.extend(claim for key in keys if (claim := self._claim(key, size, used_at)))
+            claims.extend(claim for key in keys if (claim := self._claim(key, size, used_at, in_turn)))
             return None
         with suppress(TimeoutError):
-            async with asyncio.timeout(timeout_s), self._turn:
+            async with asyncio.timeout(timeout_s), self._turn if in_turn else nullcontext():
                 for key in keys:
-                    while (claim := self._claim(key, size, used_at)) is None:
-                        if self._locate(key) is None:
+                    while (claim := self._claim(key, size, used_at, in_turn)) is None:
+                        if self._locate(key, ()) is None:
                             return Shortfall.LOST
                         if self.leased == len(claims) and not self._dram.unwritten:
                             return Shortfall.ARENA_FULL
@@ -110,12 +129,12 @@ class Stager:
                 return None
         return Shortfall.ARENA_FULL
 
-    def _claim(self, key: bytes, size: int, used_at: int) -> tuple[Slot, _Load | None] | None:
+    def _claim(self, key: bytes, size: int, used_at: int, in_turn: bool) -> _Claim | None:
         slot, load = self._dram.published.get(key), None
         if slot is None:
             load = self._loads.get(key)
             if load is None or load.task.cancelling():
-                load = self._begin_load(key, size, used_at)
+                load = self._begin_load(key, size, used_at, in_turn)
             if load is None:
                 return None
             load.waiters += 1
@@ -124,20 +143,23 @@ class Stager:
         self.leased += 1
         return slot, load
 
-    def _begin_load(self, key: bytes, size: int, used_at: int) -> _Load | None:
-        source = self._locate(key)
-        slot = self._dram.allocate(page_aligned(size)) if source else None
-        if source is None or slot is None:
+    def _begin_load(self, key: bytes, size: int, used_at: int, in_turn: bool) -> _Load | None:
+        source, slot_bytes, capacity = self._locate(key, ()), page_aligned(size), self._dram.capacity
+        spare = capacity - self._dram.pinned_bytes - slot_bytes
+        if source is None:
+            return None
+        remote = source.tier is Tier.REMOTE
+        if spare < max(slot_bytes, capacity // _KEPT_FOR_PEERS) and in_turn and (remote or self._remote_loads):
+            return None
+        slot = self._dram.allocate(slot_bytes)
+        if slot is None:
             return None
         load = self._loads[key] = _Load(slot)
+        self._remote_loads += remote
 
         async def read() -> bool:
-            try:
-                with source.meter.transfer(size):
-                    found = await source.read(key, size, self._dram.buffer(slot))
-            except OSError:
-                return False
-            if found is None or found[0].size != size:
+            found = await self._read(key, size, slot)
+            if found is None:
                 return False
             slot.chunk, slot.checksum = found
             if self._loads.get(key) is load:
@@ -147,8 +169,21 @@ class Stager:
         def finish(_: object) -> None:
             if self._loads.get(key) is load:
                 del self._loads[key]
+            self._remote_loads -= remote
             self._dram.unpin(slot)
+            if remote:
+                self._dram.room.fire()
 
         load.task = self._background.spawn(read())
         load.task.add_done_callback(finish)
         return load
+
+    async def _read(self, key: bytes, size: int, slot: Slot) -> tuple[Chunk, int] | None:
+        tried: list[str] = []
+        while source := self._locate(key, tried):
+            tried.append(source.name)
+            with suppress(OSError), source.meter.transfer(size):
+                found = await source.read(key, size, self._dram.buffer(slot))
+                if found is not None and found[0].size == size:
+                    return found
+        return None

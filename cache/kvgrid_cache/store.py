@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Protocol
 
@@ -27,7 +27,7 @@ _PROBE_INTERVAL_S = 2.0
 class Placement(Protocol):
     """Where chunks lie below the arena: on this node's disk alone, or in the cluster's pool."""
 
-    def locate(self, key: bytes) -> Source | None: ...
+    def locate(self, key: bytes, tried: Collection[str] = ()) -> Source | None: ...
 
     def touch(self, key: bytes, used_at: int) -> None: ...
 
@@ -41,8 +41,8 @@ class LocalPlacement:
     def __init__(self, dram: DramTier, disk: DiskTier) -> None:
         self.dram, self.disk = dram, disk
 
-    def locate(self, key: bytes) -> Source | None:
-        return self.disk if key in self.disk else None
+    def locate(self, key: bytes, tried: Collection[str] = ()) -> Source | None:
+        return self.disk if key in self.disk and self.disk.name not in tried else None
 
     def touch(self, key: bytes, used_at: int) -> None:
         self.disk.touch(key, used_at)
@@ -88,11 +88,6 @@ class Store:
         )
         if shortfall is None and count < len(wanted):
             shortfall = Shortfall.CHEAPER_TO_RECOMPUTE
-        # The engine skips storing what it believes is held, so it must hear of chunks that proved bad.
-        if shortfall is Shortfall.LOST:
-            for index in range(request.first + len(slots), held):
-                if request.keys[index] not in self.dram.published and not self._placement.locate(request.keys[index]):
-                    tiers[index] = None
         offsets = [slot.offset for slot in slots]
         arena = self.dram.arena.ref.epoch
         return Staged(request.lease, arena, epoch, used_at, tiers, request.first, offsets, shortfall), slots
@@ -161,7 +156,8 @@ class Store:
         sizes = [0 if self.stager.is_loading(key) else request.chunk_bytes for key in keys]
         fetches = [(source.name, size) if source else None for source, size in zip(sources, sizes, strict=True)]
         count = worth_restoring(fetches, meters, saved_s)
-        passed_over = {source.name: key for key, source in zip(keys[count:], sources[count:], strict=True) if source}
+        rest = list(zip(keys[count:], sources[count:], strict=True))
+        passed_over = {source.name: key for key, source in reversed(rest) if source}
         for name, key in passed_over.items():
             meter = meters[name]
             if not meter.backlog_bytes and time.monotonic() - meter.updated_at > _PROBE_INTERVAL_S:

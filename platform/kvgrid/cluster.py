@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import ray
 from ray import serve
@@ -9,7 +10,11 @@ from ray import serve
 from kvgrid.config import DISK_LABEL, DRAM_LABEL, SUBDIR_LABEL, Settings, parse_size
 from kvgrid_cache.errors import SetupError
 from kvgrid_cache.index.address import IndexAddress
+from kvgrid_cache.pool.member import MOST_BYTES_IN_FLIGHT, PoolConfig
 from kvgrid_cache.shard import ShardConfig
+
+_OBJECT_STORE_SHARE = 1 / 8
+"""For each direction: far from where Ray would start to spill."""
 
 
 @dataclass(frozen=True)
@@ -26,12 +31,14 @@ class Deployed:
         return cls(settings, generation, IndexAddress(app, cluster, settings.redis_url))
 
 
-def shard_config(deployed: Deployed, node: str, labels: dict[str, str]) -> ShardConfig:
-    """The cache settings, with a node's own budgets and folder where its labels give them."""
-    cache = deployed.settings.cache
+def shard_config(deployed: Deployed, ray_node: dict[str, Any]) -> ShardConfig:
+    """The cache settings for an entry of `ray.nodes()`, with its own budgets and folder where its labels give them."""
+    cache, node, labels = deployed.settings.cache, ray_node["NodeID"], ray_node["Labels"]
     try:
         dram, disk = parse_size(labels.get(DRAM_LABEL, cache.dram)), parse_size(labels.get(DISK_LABEL, cache.disk))
     except ValueError as error:
         raise SetupError(f"Node {node} has a bad {DRAM_LABEL} or {DISK_LABEL} label: {error}.") from None
     directories = tuple(str(Path(directory, labels.get(SUBDIR_LABEL, ""))) for directory in cache.dirs)
-    return ShardConfig(deployed.index.app, node, directories, dram, disk, cache.io_threads)
+    in_flight = min(MOST_BYTES_IN_FLIGHT, int(ray_node["Resources"]["object_store_memory"] * _OBJECT_STORE_SHARE))
+    pool = PoolConfig(cache.copies, cache.transport, in_flight) if deployed.index.redis_url else None
+    return ShardConfig(deployed.index.app, node, directories, dram, disk, cache.io_threads, pool)

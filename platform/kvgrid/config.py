@@ -82,6 +82,8 @@ class CacheSettings(_Section):
     restore: Literal["auto", "always"] = "auto"
     restore_deadline_s: float = Field(10.0, gt=0)
     io_threads: int = Field(8, ge=1, le=256)
+    copies: int = Field(1, ge=1, le=3)
+    transport: Literal["ray", "nixl", "auto"] = "ray"
     node_selector: dict[str, str] = {}
 
     @model_validator(mode="after")

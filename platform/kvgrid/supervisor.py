@@ -126,7 +126,7 @@ class ShardSupervisor:
     async def _match_nodes(self, deployed: Deployed) -> None:
         selector = deployed.settings.cache.node_selector
         alive = [node for node in await asyncio.to_thread(ray.nodes) if node["Alive"]]
-        nodes = {node["NodeID"]: node["Labels"] for node in alive if selector.items() <= node["Labels"].items()}
+        nodes = {node["NodeID"]: node for node in alive if selector.items() <= node["Labels"].items()}
         for node in self._states.keys() - nodes.keys():
             del self._states[node]
             self._background.spawn(self._retire(node))
@@ -141,7 +141,7 @@ class ShardSupervisor:
                 self._keepers[node] = self._background.spawn(self._keep(deployed, node, nodes[node]))
         self._changed.fire()
 
-    async def _keep(self, deployed: Deployed, node: str, labels: dict[str, str]) -> None:
+    async def _keep(self, deployed: Deployed, node: str, ray_node: dict[str, Any]) -> None:
         """Starts a node's shard, starts it again when it dies, and keeps it abreast of clears."""
         shard = NamedActor(shard_name(self._app, node))
         placement = NodeAffinitySchedulingStrategy(node, soft=False)
@@ -150,7 +150,7 @@ class ShardSupervisor:
         while True:
             problem = self._states.get(node)
             try:
-                config = shard_config(deployed, node, labels)
+                config = shard_config(deployed, ray_node)
                 if problem is not None:
                     await asyncio.to_thread(actor.remote)
                 epochs = await (self._merge_epochs({}) if problem else self._embedded.merge_epochs({}))

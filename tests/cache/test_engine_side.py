@@ -37,7 +37,7 @@ class Node:
         await eventually(lambda: self.frontend.usable and self.status("write_slots") == 2)
 
     async def start_shard(self):
-        self.shard = Shard(self.config, EmbeddedFeed())
+        self.shard = Shard(self.config, EmbeddedFeed(), connect=None)
         await self.shard.serve({})
 
     def status(self, name):

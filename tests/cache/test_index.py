@@ -19,7 +19,7 @@ KEYS = keys_of("index", 10000)
 class Holder:
     def __init__(self, feed, background, keys=(), name="shard"):
         self.keys = set(keys)
-        self.publisher = Publisher(feed, name, lambda: ShardInfo(name, 1), lambda: {Tier.DISK: self.keys})
+        self.publisher = Publisher(feed, name, lambda: ShardInfo(name, name, 1), lambda: {Tier.DISK: self.keys})
         self.task = background.spawn(self.publisher.run())
 
     def toggle(self, key):

@@ -71,7 +71,7 @@ async def test_a_flipped_bit_ends_the_hit_there_and_is_mended_by_the_next_store(
         byte = os.pread(file.fileno(), 1, slot.offset + 5000)
         os.pwrite(file.fileno(), bytes([byte[0] ^ 1]), slot.offset + 5000)
     staged = await get(store, KEYS)
-    assert (len(staged.offsets), staged.shortfall, staged.tiers[depth]) == (depth, Shortfall.LOST, None)
+    assert (len(staged.offsets), staged.shortfall) == (depth, Shortfall.LOST)
     assert drive.corrupt == 1
     await put(store, KEYS)
     await store.flush()

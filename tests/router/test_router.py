@@ -29,7 +29,7 @@ class Cluster:
     async def start(self, disk_rate=3e9, remote_rate=1e9):
         for replica, node in self.candidates:
             await self.publish(replica, REPLICA)
-            await self.publish(node, ShardInfo(node, 1, {"disk": disk_rate, "remote": remote_rate}))
+            await self.publish(node, ShardInfo(node, node, 1, {"disk": disk_rate, "remote": remote_rate}))
         return self
 
     async def publish(self, owner, info=None, **tiers):

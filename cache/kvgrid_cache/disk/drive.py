@@ -115,6 +115,10 @@ class Drive:
             if slot.chunk is not None and slot.chunk.epoch < epochs.get(Tier.DISK, 0):
                 self.table.discard(slot)
 
+    @property
+    def epochs_saved(self) -> bool:
+        return self.manifest.epochs == self._saved.epochs
+
     async def sync(self) -> None:
         await self._save_manifest()
         await self._io.write(self.file.sync)
@@ -125,7 +129,7 @@ class Drive:
     async def _save_manifest(self) -> None:
         async with self._saving:
             changes = self.table.extents.changes
-            if changes == self._saved_changes and self.manifest.epochs == self._saved.epochs:
+            if changes == self._saved_changes and self.epochs_saved:
                 return
             rows = {(extent.start, extent.slot_bytes, extent.count): extent for extent in self.table.extents}
             added = [rows[row] for row in rows.keys() - set(self._saved.extents)]

@@ -1,10 +1,11 @@
 """One request's dealings with the cache, by chunk depth. Callers hold the session's lock."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
-from kvgrid_cache.chunk import Chunk
+from kvgrid_cache.chunk import Chunk, Tier
 from kvgrid_cache.engine_side.reads import Lease, Reads
 from kvgrid_cache.engine_side.ticket import Places, Ticket
 from kvgrid_cache.engine_side.writes import Writes
@@ -38,9 +39,11 @@ class Visit:
         self._may_restage = True
         self._deferred = 0
         staged = ticket.staged
-        tiers = staged.tiers if staged else []
-        self._held = {key for key, tier in zip(ticket.keys, tiers, strict=False) if tier is not None}
-        self._unstored = {depth for depth, tier in enumerate(tiers) if tier is None}
+        tiers, restored = (staged.tiers, staged.first + len(staged.offsets)) if staged else ([], 0)
+        # A chunk that lies below the arena and was not fetched gets computed, and that copy is worth keeping.
+        held = [tier is Tier.DRAM or (tier is not None and depth < restored) for depth, tier in enumerate(tiers)]
+        self._held = set(itertools.compress(ticket.keys, held))
+        self._unstored = {depth for depth, is_held in enumerate(held) if not is_held}
         self._used_at = staged.used_at if staged else 0
         writes.expect(len(self._unstored), self._used_at)
 

@@ -17,6 +17,7 @@ READ_WAIT_S = 0.5
 
 class ShardInfo(msgspec.Struct, frozen=True, tag="shard"):
     node: str
+    shard: str
     disk_bytes: int
     """The shard's weight when chunks are placed: zero while it drains."""
     rates: dict[str, float] = {}
@@ -62,6 +63,10 @@ class Snapshot(NamedTuple):
     version: int
     """The keys include all changes up to this version, and maybe parts of later ones."""
     keys: dict[Tier, list[bytes]]
+
+
+def shard_owner(node: str) -> str:
+    return f"shard:{node}"
 
 
 def split_keys(joined: bytes) -> list[bytes]:

@@ -33,6 +33,12 @@ class _Clear(BaseModel):
     tiers: list[Literal["hbm", "dram", "disk"]] = Field(min_length=1)
 
 
+class _Drain(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+    node: str = Field(min_length=1)
+    undo: bool = False
+
+
 async def _read(request: Request, schema: type[M]) -> M:
     try:
         return schema.model_validate_json(await request.body())
@@ -63,6 +69,7 @@ class Routes:
         app.add_api_route("/cache/status", self.status)
         app.add_api_route("/cache/flush", self.flush, methods=["POST"])
         app.add_api_route("/cache/clear", self.clear, methods=["POST"])
+        app.add_api_route("/cache/drain", self.drain, methods=["POST"])
         return app
 
     async def generate(self, request: Request) -> Response:
@@ -122,6 +129,11 @@ class Routes:
         self._access.require_admin(request.headers)
         tiers = (await _read(request, _Clear)).tiers
         return JSONResponse(await self._cache.clear([Tier(tier) for tier in dict.fromkeys(tiers)]))
+
+    async def drain(self, request: Request) -> Response:
+        self._access.require_admin(request.headers)
+        order = await _read(request, _Drain)
+        return JSONResponse(await self._cache.drain(order.node, order.undo))
 
     @staticmethod
     async def _refuse(request: Request, error: Exception) -> Response:

@@ -37,6 +37,8 @@ def ray_environment(run_directory: Path) -> dict[str, str]:
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "NCCL_SOCKET_IFNAME": "lo",
+        "UCX_NET_DEVICES": "lo",
+        "UCX_TLS": "tcp",
         **inherited,
         "HOME": str(run_directory),
         "PYTHONUSERBASE": site.getuserbase(),

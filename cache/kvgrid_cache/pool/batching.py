@@ -1,0 +1,103 @@
+"""Gathers chunks into calls, and bounds the bytes that those calls have in flight."""
+
+import asyncio
+from collections import deque
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+from kvgrid_cache.tasks import Background, Signal, outlast
+
+_BATCH_BYTES = 8 << 20
+_BATCH_CHUNKS = 64
+
+
+class ByteBudget:
+    """First come, first served. Something larger than the whole budget passes alone."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit, self.used = limit, 0
+        self._turn, self._freed = asyncio.Lock(), Signal()
+
+    async def take(self, size: int) -> None:
+        async with self._turn:
+            while self.used and self.used + size > self.limit:
+                await self._freed.wait()
+            self.used += size
+
+    def give(self, size: int) -> None:
+        self.used -= size
+        self._freed.fire()
+
+
+@dataclass(eq=False)
+class Parcel:
+    """One chunk's share of a call."""
+
+    size: int
+    result: asyncio.Future[Any] = field(default_factory=asyncio.Future, init=False)
+    abandoned: bool = field(default=False, init=False)
+    claimed: bool = field(default=False, init=False)
+
+    def claim(self) -> bool:
+        """Call it before touching the caller's buffer. If it says yes, the caller waits for the batch to end."""
+        self.claimed = self.claimed or not self.abandoned
+        return self.claimed
+
+
+P = TypeVar("P", bound=Parcel)
+
+
+class Batcher(Generic[P]):
+    def __init__(
+        self, send: Callable[[list[P]], Awaitable[Sequence[Any]]], budgets: Sequence[ByteBudget], background: Background
+    ) -> None:
+        """`send` returns one result per parcel."""
+        self._send, self._budgets, self._background = send, budgets, background
+        self._batch_bytes = min(_BATCH_BYTES, *(budget.limit // 4 for budget in budgets))
+        self._queue: deque[P] = deque()
+        self._pumping = False
+
+    async def submit(self, parcel: P) -> Any:
+        self._queue.append(parcel)
+        if not self._pumping:
+            self._pumping = True
+            self._background.spawn(self._pump())
+        try:
+            return await asyncio.shield(parcel.result)
+        except asyncio.CancelledError:
+            parcel.abandoned = True
+            if parcel.claimed:
+                await outlast(parcel.result)
+            else:
+                parcel.result.cancel()
+            raise
+
+    async def _pump(self) -> None:
+        while self._queue:
+            batch: list[P] = []
+            size = 0
+            while self._queue and size < self._batch_bytes and len(batch) < _BATCH_CHUNKS:
+                if not (parcel := self._queue.popleft()).abandoned:
+                    batch.append(parcel)
+                    size += parcel.size
+            for budget in self._budgets:
+                await budget.take(size)
+            self._background.spawn(self._dispatch(batch, size))
+        self._pumping = False
+
+    async def _dispatch(self, batch: list[P], size: int) -> None:
+        failure: OSError = ConnectionError("the transfer was given up")
+        try:
+            if batch := [parcel for parcel in batch if not parcel.abandoned]:
+                for parcel, result in zip(batch, await self._send(batch), strict=True):
+                    if not parcel.result.done():
+                        parcel.result.set_result(result)
+        except OSError as error:
+            failure = error
+        finally:
+            for parcel in batch:
+                if not parcel.result.done():
+                    parcel.result.set_exception(failure)
+            for budget in self._budgets:
+                budget.give(size)

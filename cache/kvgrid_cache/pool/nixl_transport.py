@@ -1,0 +1,115 @@
+"""One-sided reads between registered arenas: RDMA where there is a fabric, and UCX over TCP elsewhere."""
+
+import asyncio
+import ctypes
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, NamedTuple, TypeVar
+
+from kvgrid_cache.arena import Arena
+from kvgrid_cache.pool.transport import Fetch, Lent, TransportError
+from kvgrid_cache.tasks import outlast
+
+T = TypeVar("T")
+_SHORTEST_POLL_S, _LONGEST_POLL_S = 0.001, 0.05
+
+
+class _Offer(NamedTuple):
+    agent: str
+    base: int
+    metadata: bytes | None
+    """Sent until the borrower shows that it knows this agent."""
+
+
+class NixlTransport:
+    """Constructing it raises TransportError if NIXL is missing or does not work here."""
+
+    name = "nixl"
+
+    def __init__(self, arena: Arena) -> None:
+        try:
+            import nixl
+
+            self._agent_name, self._base = f"kvgrid-{arena.ref.epoch}", arena.address
+            self._agent = nixl.nixl_agent(self._agent_name, nixl.nixl_agent_config(backends=["UCX"]))
+            self._registration = self._agent.register_memory([(arena.address, arena.ref.size, 0, "")], "DRAM")
+            self._metadata: bytes = self._agent.get_agent_metadata()
+        except ImportError as error:
+            raise TransportError("NIXL is not installed: install kvgrid with its `rdma` extra") from error
+        except Exception as error:
+            raise TransportError(f"NIXL cannot start: {error}") from error
+        self._agents: dict[str, str] = {}
+        self._thread = ThreadPoolExecutor(1, "kvgrid-nixl")  # an agent is not thread-safe, and connecting can block
+
+    def greeting(self, node: str) -> str | None:
+        return self._agents.get(node)
+
+    def offer(self, lent: Sequence[Lent | None], greeting: str | None) -> _Offer:
+        return _Offer(self._agent_name, self._base, None if greeting == self._agent_name else self._metadata)
+
+    async def receive(self, node: str, offer: _Offer, lent: Sequence[Lent | None], fetches: Sequence[Fetch]) -> None:
+        local, remote = [], []
+        for item, fetch in zip(lent, fetches, strict=True):
+            if item is not None and item.chunk.size == fetch.size and fetch.claim():
+                local.append((ctypes.addressof(ctypes.c_char.from_buffer(fetch.buffer)), fetch.size, 0))
+                remote.append((offer.base + item.offset, fetch.size, 0))
+        if local:
+            # A read that has been posted cannot be recalled, so its slots are held until it ends, however long.
+            reading = asyncio.ensure_future(self._read(node, offer, local, remote))
+            try:
+                await asyncio.shield(reading)
+            finally:
+                await outlast(reading)
+
+    def close(self) -> None:
+        """An agent that is left to the interpreter's exit can crash it."""
+        self._thread.shutdown()
+        for agent in self._agents.values():
+            self._agent.remove_remote_agent(agent)
+        self._agent.deregister_memory(self._registration)
+        del self._agent
+
+    async def _read(self, node: str, offer: _Offer, local: list[Any], remote: list[Any]) -> None:
+        handle, state = await self._run(lambda: self._post(node, offer, local, remote))
+        pause_s = _SHORTEST_POLL_S
+        while state == "PROC":
+            await asyncio.sleep(pause_s)
+            pause_s = min(pause_s * 1.1, _LONGEST_POLL_S)
+            state = await self._run(lambda: self._poll(node, handle))
+        await self._run(handle.release)
+        if state != "DONE":
+            raise TransportError("a NIXL read failed")
+
+    async def _run(self, work: Callable[[], T]) -> T:
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._thread, work)
+        except Exception as error:
+            raise TransportError(f"NIXL: {error}") from error
+
+    def _post(self, node: str, offer: _Offer, local: list[Any], remote: list[Any]) -> tuple[Any, str]:
+        agent = self._agent
+        if self._agents.get(node) != offer.agent:
+            self._forget(node)
+            agent.add_remote_agent(offer.metadata)
+            self._agents[node] = offer.agent
+        try:
+            descriptors = [agent.get_xfer_descs(side, "DRAM") for side in (local, remote)]
+            handle = agent.initialize_xfer("READ", *descriptors, offer.agent)
+            return handle, agent.transfer(handle)
+        except Exception:
+            self._forget(node)
+            raise
+
+    def _poll(self, node: str, handle: Any) -> str:
+        try:
+            return str(self._agent.check_xfer_state(handle))
+        except Exception:  # the bindings raise for a read that has ended in failure
+            self._forget(node)
+            return "ERR"
+
+    def _forget(self, node: str) -> None:
+        """Drops the connection, so that the next read makes a new one."""
+        if agent := self._agents.pop(node, None):
+            with suppress(Exception):  # NIXL drops a disconnected agent by itself
+                self._agent.remove_remote_agent(agent)

@@ -1,0 +1,156 @@
+"""Another node's shard, as a source of chunks and as a home for them."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from kvgrid_cache.chunk import Chunk, Tier
+from kvgrid_cache.disk.format import payload_checksum
+from kvgrid_cache.pool.batching import Batcher, ByteBudget, Parcel
+from kvgrid_cache.pool.lender import PEER_TIMEOUT_S, Borrow, Loan
+from kvgrid_cache.pool.transport import Fetch, Lent, Transport, TransportError, in_thread
+from kvgrid_cache.rates import Meter
+from kvgrid_cache.tasks import Background
+
+_AVOID_PEER_S = 2.0
+_AVOID_TRANSPORT_S = 60.0
+logger = logging.getLogger(__name__)
+
+
+class Remote(Protocol):
+    async def call(self, method: str, *arguments: object, timeout_s: float | None) -> Any:
+        """Raises ConnectionError if there is no answer."""
+
+
+class LocalEnd(NamedTuple):
+    """What all of a shard's peers share."""
+
+    node: str
+    transports: Sequence[Transport]
+    """In order of preference."""
+    epochs: Callable[[], dict[str, int]]
+    in_flight: ByteBudget
+    inbound: Meter
+    background: Background
+
+
+@dataclass(eq=False)
+class _Handover(Parcel):
+    chunk: Chunk
+    used_at: int
+
+
+class _Round(NamedTuple):
+    verified: list[Lent | None]
+    ask_again: list[int]
+
+
+class Peer:
+    tier = Tier.REMOTE
+
+    def __init__(self, node: str, remote: Remote, local: LocalEnd) -> None:
+        self.name, self._remote, self._local = node, remote, local
+        self.meter = Meter()
+        # Half of the budget each, so that one stalled peer cannot hold all of it.
+        share = local.in_flight.limit // 2
+        self._fetches = Batcher(self._fetch, [ByteBudget(share), local.in_flight], local.background)
+        self._handovers = Batcher(self._hand_over, [ByteBudget(share)], local.background)
+        self._avoid_until = 0.0
+        self._failed_transports: dict[str, float] = {}
+        self._touched: dict[bytes, int] = {}
+        self._touching = False
+        self.transport_used: str | None = None
+        self.transport_error: str | None = None
+        self.corrupt = 0
+
+    @property
+    def answers(self) -> bool:
+        return time.monotonic() >= self._avoid_until
+
+    async def read(self, key: bytes, size: int, buffer: memoryview) -> tuple[Chunk, int] | None:
+        with self._local.inbound.transfer(size):
+            lent: Lent | None = await self._fetches.submit(Fetch(size, key, buffer))
+        return (lent.chunk, lent.checksum) if lent else None
+
+    async def keep(self, chunk: Chunk, used_at: int) -> bool:
+        """Has the peer fetch a chunk that this shard holds, and put it on its disk."""
+        return bool(await self._handovers.submit(_Handover(chunk.size, chunk, used_at)))
+
+    def touch(self, key: bytes, used_at: int) -> None:
+        self._touched[key] = used_at
+        if not self._touching:
+            self._touching = True
+            self._local.background.spawn(self._send_touches())
+
+    async def _call(self, method: str, *arguments: object) -> Any:
+        try:
+            return await self._remote.call(method, *arguments, timeout_s=PEER_TIMEOUT_S)
+        except ConnectionError:
+            self._avoid_until = time.monotonic() + _AVOID_PEER_S
+            raise
+
+    async def _tell(self, method: str, *arguments: object) -> None:
+        with suppress(ConnectionError):
+            await self._call(method, *arguments)
+
+    async def _send_touches(self) -> None:
+        while self._touched:
+            touched, self._touched = self._touched, {}
+            await self._tell("touch", touched)
+        self._touching = False
+
+    async def _hand_over(self, batch: list[_Handover]) -> list[bool]:
+        chunks = [(handover.chunk, handover.used_at) for handover in batch]
+        return list(await self._call("adopt", self._local.node, chunks, self._local.epochs()))
+
+    async def _fetch(self, batch: list[Fetch]) -> list[Lent | None]:
+        results: dict[Fetch, Lent | None] = {}
+        wanted = batch
+        while wanted:
+            verified, ask_again = await self._fetch_once(wanted)
+            results.update(zip(wanted, verified, strict=True))
+            wanted = [wanted[position] for position in ask_again if not wanted[position].abandoned]
+        return [results[fetch] for fetch in batch]
+
+    async def _fetch_once(self, batch: list[Fetch]) -> _Round:
+        *preferred, last = self._local.transports
+        for transport in preferred:
+            if time.monotonic() >= self._failed_transports.get(transport.name, 0):
+                try:
+                    return await self._fetch_by(transport, batch)
+                except TransportError as error:
+                    logger.warning("Falling back from %s for node %s: %s", transport.name, self.name, error)
+                    self._failed_transports[transport.name] = time.monotonic() + _AVOID_TRANSPORT_S
+        return await self._fetch_by(last, batch)
+
+    async def _fetch_by(self, transport: Transport, batch: list[Fetch]) -> _Round:
+        wanted = [(fetch.key, fetch.size) for fetch in batch]
+        request = Borrow(wanted, self._local.epochs(), transport.name, transport.greeting(self.name))
+        loan: Loan | None = await self._call("lend", request)
+        try:
+            if loan is None:
+                raise TransportError(f"the peer has no {transport.name}")
+            await transport.receive(self.name, loan.offer, loan.lent, batch)
+        except TransportError as error:
+            self.transport_error = str(error)
+            raise
+        finally:
+            if loan is not None:
+                self._local.background.spawn(self._tell("take_back", loan.number))
+        self.transport_used, lent, ask_again = transport.name, loan.lent, loan.ask_again
+        if transport is self._local.transports[0]:
+            self.transport_error = None
+        del loan  # frees the Ray object
+        arrived = [item if fetch.claimed else None for item, fetch in zip(lent, batch, strict=True)]
+        verified = await in_thread(lambda: list(map(_verified, arrived, batch)))
+        self.corrupt += verified.count(None) - arrived.count(None)
+        return _Round(verified, ask_again)
+
+
+def _verified(lent: Lent | None, fetch: Fetch) -> Lent | None:
+    if lent is None or (lent.chunk.key, lent.chunk.size) != (fetch.key, fetch.size):
+        return None
+    return lent if payload_checksum(fetch.buffer[: fetch.size]) == lent.checksum else None

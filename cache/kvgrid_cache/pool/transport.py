@@ -1,0 +1,92 @@
+"""How a chunk's bytes get from one shard's arena into another's, and the default way: as Ray objects."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+
+from kvgrid_cache.arena import Arena
+from kvgrid_cache.chunk import Chunk
+from kvgrid_cache.pool.batching import Parcel
+from kvgrid_cache.tasks import outlast
+
+T = TypeVar("T")
+
+
+class TransportError(ConnectionError):
+    """The peer answers, but this way of moving bytes does not work."""
+
+
+class Lent(NamedTuple):
+    chunk: Chunk
+    checksum: int
+    offset: int
+
+
+@dataclass(eq=False)
+class Fetch(Parcel):
+    key: bytes
+    buffer: memoryview
+
+
+class Transport(Protocol):
+    """The lender keeps its slots pinned meanwhile, and the borrower verifies what arrives."""
+
+    name: str
+
+    def greeting(self, node: str) -> Any:
+        """Borrower: what the lender needs to know to make its offer."""
+
+    def offer(self, lent: Sequence[Lent | None], greeting: Any) -> Any:
+        """Lender: what the borrower needs to get the bytes."""
+
+    async def receive(self, node: str, offer: Any, lent: Sequence[Lent | None], fetches: Sequence[Fetch]) -> None:
+        """Borrower: fills the buffer of each fetch that it can claim. Ends only when nothing can write to them."""
+
+    def close(self) -> None: ...
+
+
+async def in_thread(work: Callable[[], T]) -> T:
+    """Like `asyncio.to_thread`, but cancelling waits for the thread, which is using an arena slot."""
+    result = asyncio.get_running_loop().run_in_executor(None, work)
+    try:
+        return await asyncio.shield(result)
+    except asyncio.CancelledError:
+        await outlast(result)
+        raise
+
+
+class RayTransport:
+    """The bytes ride in the lender's reply, which Ray puts in its object store.
+
+    Both ends bound what they have in flight to a small part of that store, so it never spills.
+    """
+
+    name = "ray"
+
+    def __init__(self, arena: Arena) -> None:
+        self._arena = arena
+
+    def greeting(self, node: str) -> None:
+        return None
+
+    def offer(self, lent: Sequence[Lent | None], greeting: None) -> list[Any]:
+        return [item and np.frombuffer(self._arena.view(item.offset, item.chunk.size), np.uint8) for item in lent]
+
+    async def receive(self, node: str, offer: list[Any], lent: Sequence[Lent | None], fetches: Sequence[Fetch]) -> None:
+        copies = [
+            (np.frombuffer(fetch.buffer, np.uint8, fetch.size), payload)
+            for fetch, payload in zip(fetches, offer, strict=True)
+            if payload is not None and len(payload) == fetch.size and fetch.claim()
+        ]
+
+        def copy_all() -> None:
+            for target, payload in copies:
+                np.copyto(target, payload)
+
+        await in_thread(copy_all)
+
+    def close(self) -> None:
+        """Ray frees an object when its last reference goes."""

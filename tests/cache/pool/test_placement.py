@@ -1,0 +1,102 @@
+from collections import Counter
+
+import pytest
+
+from kvgrid_cache.errors import SetupError
+from kvgrid_cache.pool import mover
+from kvgrid_cache.pool.homes import Home, choose_homes
+from tests.support import MIB, eventually, get, keys_of, put
+
+KEYS = keys_of("prefix", 40)
+
+
+def copies(pool):
+    return Counter(key for keys in pool.on_disk().values() for key in keys)
+
+
+def test_homes_are_chosen_by_weight_and_a_new_node_takes_only_its_share():
+    homes, keys = [Home("a", "1", 100), Home("b", "2", 300), Home("c", "3", 0)], keys_of("many", 4000)
+    before = [choose_homes(key, homes, 1)[0] for key in keys]
+    assert Counter(before) == {"a": pytest.approx(1000, rel=0.1), "b": pytest.approx(3000, rel=0.1)}
+    after = [choose_homes(key, [*homes, Home("d", "4", 400)], 1)[0] for key in keys]
+    assert {new for old, new in zip(before, after, strict=True) if new != old} == {"d"}
+
+
+@pytest.mark.parametrize("wanted", [1, 2])
+async def test_one_nodes_chunks_are_spread_over_all_disks(pool, wanted):
+    a, *_ = await pool.start("a", "b", "c", copies=wanted)
+    await put(a, KEYS)
+    await pool.settle()
+    assert copies(pool) == dict.fromkeys(KEYS, wanted)
+    assert all(pool.on_disk().values())
+
+
+async def test_a_working_set_larger_than_any_disk_is_kept_whole(pool):
+    a, *_ = await pool.start("a", "b", "c", disk=2 * MIB)
+    prefixes = [keys_of(name, 20) for name in range(11)]
+    for keys in prefixes:
+        await put(a, keys)
+        await a.flush()
+    await pool.empty_dram()
+    assert sum([len((await get(a, keys)).offsets) for keys in prefixes]) == 220 > 2 * len(pool.on_disk()["a"])
+
+
+async def test_a_prefix_that_hits_in_dram_stays_on_the_other_nodes_disk(pool):
+    (a,) = await pool.start("a", disk=0)
+    await pool.start("b", disk=MIB)
+    hot, cold = keys_of("hot", 10), keys_of("cold", 10)
+    for keys in (hot, cold):
+        await put(a, keys)
+    for name in range(8):
+        await pool.settle()
+        await get(a, hot)
+        await put(a, keys_of(name, 10))
+    await pool.settle()
+    assert pool.on_disk()["b"] & {*hot, *cold} == set(hot)
+    assert a.writes.written == 100
+
+
+async def test_chunks_stay_on_the_local_disk_when_their_home_cannot_be_reached(pool):
+    a, _ = await pool.start("a", "b")
+
+    async def cut(node, method):
+        raise ConnectionError("cut")
+
+    pool.before_call = cut
+    await put(a, KEYS)
+    await a.flush()
+    assert (pool.on_disk()["a"], a.writes.dropped) == (set(KEYS), 0)
+
+
+async def test_a_drained_node_can_go_without_a_miss(pool):
+    a, *_ = await pool.start("a", "b", "c")
+    await put(a, KEYS)
+    await pool.empty_dram()
+    held, later = pool.on_disk()["b"], keys_of("later", 20)
+    await pool.shards["b"].set_draining(True)
+    await put(a, later)
+    await pool.settle()
+    assert await pool.shards["b"].spread() == {"moved": len(held), "not_moved": 0}
+    assert pool.on_disk()["b"] == held
+    await pool.stop("b")
+    await pool.empty_dram()
+    assert [len((await get(a, keys)).offsets) for keys in (KEYS, later)] == [40, 20]
+
+
+async def test_the_only_disk_cannot_be_drained(pool):
+    await pool.start("a")
+    await pool.start("b", disk=0)
+    with pytest.raises(SetupError, match="No other node has a disk"):
+        await pool.shards["a"].set_draining(True)
+
+
+async def test_two_copies_survive_a_lost_node_and_are_made_two_again(pool, monkeypatch):
+    monkeypatch.setattr(mover, "REPAIR_AFTER_S", 0)
+    monkeypatch.setattr(mover, "_WATCH_S", 0.02)
+    monkeypatch.setattr("kvgrid_cache.pool.placement.SILENCE_S", 0)
+    a, *_ = await pool.start("a", "b", "c", copies=2)
+    await put(a, KEYS)
+    await pool.empty_dram()
+    await pool.stop("b")
+    await eventually(lambda: copies(pool) == dict.fromkeys(KEYS, 2))
+    assert len((await get(a, KEYS)).offsets) == 40
