@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import repeat, takewhile
+from math import inf
 from typing import NamedTuple
 
 from kvgrid_cache.chunk import Tier
@@ -11,7 +13,6 @@ from kvgrid_cache.rates import PrefillCost
 
 _UNMEASURED_PREFILL = PrefillCost(seconds_per_token=1e-4, doubling_tokens=32768)
 """Only orders the very first requests, for which any positive cost will do."""
-_UNMEASURED = ReplicaInfo()
 
 
 class Candidate(NamedTuple):
@@ -28,6 +29,7 @@ class Prompt:
     block_hashes: Sequence[bytes] = ()
     """Finer than the keys, so that a chat shorter than a chunk is still recognised."""
     session: str | None = None
+    block_tokens: int = 16
 
 
 class Estimate(NamedTuple):
@@ -50,38 +52,41 @@ def forecast(
     """`computing` names the replica that was just sent a chunk. With `always`, a restore is taken even if slower."""
     masks = mirror.leading_holders(prompt.keys)
     owners = [mirror.owners.get(candidate.replica) for candidate in candidates]
-    infos = [owner.info if owner and isinstance(owner.info, ReplicaInfo) else _UNMEASURED for owner in owners]
+    prefill, load_rate = _model_rates([owner.info for owner in owners if owner and isinstance(owner.info, ReplicaInfo)])
     bits = [owner.bits.get(Tier.HBM, 0) if owner else 0 for owner in owners]
     depths = _hbm_depths(masks, sum(bits))
-    shards = {owner.info.node: owner for owner in mirror.owners.values() if isinstance(owner.info, ShardInfo)}
-    shard_bits = sum(bit for owner in shards.values() for bit in owner.bits.values())
-    stored = [mask & shard_bits for mask in masks]
-    stored_chunks = [*stored, 0].index(0)
-    local = _LocalCounts(stored[:stored_chunks])
+    stored = _Stored(masks, mirror)
     cached, computer = _follow_computing(prompt.keys, len(masks), computing)
-    typical = next((info.prefill for info in infos if info.prefill), _UNMEASURED_PREFILL)
 
-    estimates = []
-    for candidate, info, bit in zip(candidates, infos, bits, strict=True):
-        prefill = info.prefill or typical
-        hbm = cached if candidate.replica == computer else depths.get(bit, 0)
-        shard = shards.get(candidate.node)
-        reached, restore_s = hbm, 0.0
-        if hbm < stored_chunks and shard is not None and isinstance(shard.info, ShardInfo):
-            dram, disk = local.count(hbm, shard.bits[Tier.DRAM], shard.bits[Tier.DISK])
-            chunks, rates = stored_chunks - hbm, shard.info.rates
-            fetch_s = max(_seconds(disk, rates.get("disk")), _seconds(chunks - dram - disk, rates.get("remote")))
-            took_s = (fetch_s + _seconds(chunks, info.load_rate)) * prompt.chunk_bytes
-            if always or took_s < prefill.seconds(hbm * prompt.chunk_tokens, stored_chunks * prompt.chunk_tokens):
-                reached, restore_s = stored_chunks, took_s
-        restore_s += prefill.seconds(reached * prompt.chunk_tokens, cached * prompt.chunk_tokens)
-        prefill_s = prefill.seconds(cached * prompt.chunk_tokens, prompt.tokens)
-        estimates.append(Estimate(candidate.replica, hbm, restore_s, prefill_s))
+    load_s_per_byte = 1 / load_rate if load_rate else 0.0
+    unstored_s = prefill.seconds(stored.chunks * prompt.chunk_tokens, cached * prompt.chunk_tokens)
+    prefill_s = prefill.seconds(cached * prompt.chunk_tokens, prompt.tokens)
+
+    def restore_s(node: str, hbm: int) -> float:
+        recompute_s = prefill.seconds(hbm * prompt.chunk_tokens, cached * prompt.chunk_tokens)
+        if hbm >= stored.chunks or node not in stored.shards:
+            return recompute_s
+        seconds_per_byte = stored.fetch_s_per_byte(node, hbm) + (stored.chunks - hbm) * load_s_per_byte
+        took_s = seconds_per_byte * prompt.chunk_bytes + unstored_s
+        return took_s if always else min(took_s, recompute_s)
+
+    starts = [
+        (node, cached if replica == computer else depths.get(bit, 0))
+        for (replica, node), bit in zip(candidates, bits, strict=True)
+    ]
+    restores = {start: restore_s(*start) for start in set(starts)}  # a node's replicas mostly share one
+    estimates = [
+        Estimate(candidate.replica, start[1], restores[start], prefill_s)
+        for candidate, start in zip(candidates, starts, strict=True)
+    ]
     return Forecast(cached, estimates)
 
 
-def _seconds(amount: int, rate: float | None) -> float:
-    return amount / rate if rate else 0.0
+def _model_rates(infos: Sequence[ReplicaInfo]) -> tuple[PrefillCost, float | None]:
+    """The replicas' medians. By its own figures, a replica that once looked slow would never be measured again."""
+    costs = sorted((info.prefill for info in infos if info.prefill), key=lambda cost: cost.seconds_per_token)
+    rates = sorted(info.load_rate for info in infos if info.load_rate)
+    return costs[(len(costs) - 1) // 2] if costs else _UNMEASURED_PREFILL, rates[len(rates) // 2] if rates else None
 
 
 def _hbm_depths(masks: Sequence[int], replica_bits: int) -> dict[int, int]:
@@ -108,21 +113,31 @@ def _follow_computing(keys: Sequence[bytes], start: int, computing: Mapping[byte
     return end, replica
 
 
-class _LocalCounts:
-    """Counts a shard's chunks from some depth on, in constant time per replica however the prefix is striped."""
+class _Stored:
+    """The part of a prefix that shards hold. It takes no Python step per chunk, as a long prompt has hundreds."""
 
-    def __init__(self, masks: Sequence[int]) -> None:
-        self._positions: dict[int, int] = {}
-        by_mask: dict[int, int] = {}
-        for depth, mask in enumerate(masks):
-            by_mask[mask] = by_mask.get(mask, 0) | 1 << depth
-        for mask, positions in by_mask.items():
-            while mask:
-                bit = mask & -mask
-                self._positions[bit] = self._positions.get(bit, 0) | positions
-                mask ^= bit
+    def __init__(self, masks: Sequence[int], mirror: Mirror) -> None:
+        self.shards = {
+            owner.info.node: (owner.bits[Tier.DRAM], owner.bits[Tier.DISK], owner.info.rates)
+            for owner in mirror.owners.values()
+            if isinstance(owner.info, ShardInfo)
+        }
+        shard_bits = sum(dram | disk for dram, disk, _ in self.shards.values())
+        held = list(takewhile(bool, map(shard_bits.__and__, masks)))
+        self.chunks, width = len(held), shard_bits.bit_length() // 8 + 1
+        rows = b"".join(map(int.to_bytes, held, repeat(width)))
+        self._columns = [int.from_bytes(rows[byte::width], "little") for byte in reversed(range(width))]
+        self._ones = int.from_bytes(b"\1" * self.chunks)
 
-    def count(self, start: int, dram_bit: int, disk_bit: int) -> tuple[int, int]:
-        """The chunks in that shard's DRAM, and those only on its disk."""
-        dram, disk = self._positions.get(dram_bit, 0) >> start, self._positions.get(disk_bit, 0) >> start
-        return dram.bit_count(), (disk & ~dram).bit_count()
+    def fetch_s_per_byte(self, node: str, start: int) -> float:
+        """To bring one byte of each chunk from `start` on into a node's arena. Its disk and its peers work at once."""
+        dram_bit, disk_bit, rates = self.shards[node]
+        dram = self._held(dram_bit, start)
+        local = (dram | self._held(disk_bit, start)).bit_count()
+        disk_s = (local - dram.bit_count()) / rates.get("disk", inf)
+        return max(disk_s, (self.chunks - start - local) / rates.get("remote", inf))
+
+    def _held(self, bit: int, start: int) -> int:
+        """A byte for each chunk from `start` on, which is 1 if the chunk's mask has `bit`."""
+        place = bit.bit_length() - 1
+        return self._columns[place >> 3] >> (8 * start + (place & 7)) & self._ones

@@ -1,15 +1,25 @@
 """What one gateway remembers of earlier requests: where conversations went, and which prefixes many share."""
 
 import hashlib
-from collections import OrderedDict
-from typing import TypeVar
+from collections import OrderedDict, deque
+from collections.abc import Iterable
+from typing import NamedTuple, TypeVar
 
 from kvgrid_router.cost import Prompt
 
 _REMEMBERED = 65536
+_LONGEST_NEWS = 1024
+_SEARCHED_BLOCKS = 256
+"""The turn before ended near where the cached prefix does: within so many blocks to either side."""
 _CONTINUATIONS = 3
 """A prompt's end may be picked up this often, as by retries, before it counts as a shared preamble."""
 V = TypeVar("V")
+
+
+class Home(NamedTuple):
+    replica: str
+    tokens: int
+    """How much of the prompt that replica has seen."""
 
 
 def _remember(table: OrderedDict[bytes, V], key: bytes, value: V) -> None:
@@ -25,20 +35,24 @@ def _session_key(session: str) -> bytes:
 
 class History:
     def __init__(self) -> None:
-        self._sessions: OrderedDict[bytes, str] = OrderedDict()
-        self._ends: OrderedDict[bytes, tuple[str, int]] = OrderedDict()
+        self._homes: OrderedDict[bytes, tuple[str, int]] = OrderedDict()
+        """By session, or by a prompt's last block: its replica, and how often it was picked up."""
         self._branches: OrderedDict[bytes, int] = OrderedDict()
+        self._news: deque[tuple[bytes, str]] = deque(maxlen=_LONGEST_NEWS)
 
-    def home(self, prompt: Prompt) -> str | None:
-        """The replica that served the turn before this one. Counts that turn as picked up."""
-        if prompt.session is not None and (replica := self._sessions.get(_session_key(prompt.session))):
-            return replica
-        end = next(filter(self._ends.__contains__, reversed(prompt.block_hashes)), None)
-        if end is None:
-            return None
-        replica, uses = self._ends[end]
-        self._ends[end] = replica, uses + 1
-        return replica if uses < _CONTINUATIONS else None
+    def home(self, prompt: Prompt, cached_chunks: int) -> Home | None:
+        """Where the turn before this one was served. Counts that turn as picked up."""
+        found = None
+        cached_blocks = cached_chunks * prompt.chunk_tokens // prompt.block_tokens
+        start = max(0, cached_blocks - _SEARCHED_BLOCKS)
+        near = prompt.block_hashes[start : cached_blocks + _SEARCHED_BLOCKS]
+        if end := next(filter(self._homes.__contains__, reversed(near)), None):
+            replica, uses = self._homes[end]
+            self._homes[end] = replica, uses + 1
+            if uses < _CONTINUATIONS:
+                found = Home(replica, (start + near.index(end) + 1) * prompt.block_tokens)
+        named = self._homes.get(_session_key(prompt.session)) if prompt.session is not None else None
+        return Home(named[0], 0) if named and not (found and found.replica == named[0]) else found
 
     def branch(self, key: bytes) -> int:
         """Counts one more unrelated request whose cached prefix ends at `key`, and returns the count."""
@@ -46,8 +60,17 @@ class History:
         return self._branches[key]
 
     def record(self, prompt: Prompt, replica: str) -> None:
-        if prompt.session is not None:
-            _remember(self._sessions, _session_key(prompt.session), replica)
-        if prompt.block_hashes:
-            end = prompt.block_hashes[-1]
-            _remember(self._ends, end, (replica, self._ends.get(end, ("", 0))[1]))
+        keys = [*prompt.block_hashes[-1:], *([] if prompt.session is None else [_session_key(prompt.session)])]
+        news = [(key, replica) for key in keys]
+        self.learn(news)
+        self._news.extend(news)
+
+    def take_news(self) -> list[tuple[bytes, str]]:
+        """What was recorded since the last call, for other gateways to `learn`."""
+        news = list(self._news)
+        self._news.clear()
+        return news
+
+    def learn(self, news: Iterable[tuple[bytes, str]]) -> None:
+        for key, replica in news:
+            _remember(self._homes, key, (replica, self._homes.get(key, ("", 0))[1]))

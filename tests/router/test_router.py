@@ -1,3 +1,4 @@
+import asyncio
 from collections import Counter
 
 import pytest
@@ -10,6 +11,7 @@ from kvgrid_cache.rates import PrefillCost
 from kvgrid_router.cost import Candidate, Prompt
 from kvgrid_router.loads import LoadBook
 from kvgrid_router.router import Router
+from kvgrid_router.routers import Routers
 from tests.support import keys_of
 
 CHUNK_BYTES = 32 << 20
@@ -23,7 +25,7 @@ class Cluster:
     def __init__(self, replicas="ab", policy="cache_aware"):
         self.feed, self.versions, self.infos = EmbeddedFeed(), Counter(), {}
         self.mirror = Mirror(self.feed)
-        self.router = Router("self", policy, self.mirror, LoadBook(), always_restore=False)
+        self.router = Router(policy, self.mirror, LoadBook(), always_restore=False)
         self.candidates = [Candidate(name, name.upper()) for name in replicas]
 
     async def start(self, disk_rate=3e9, remote_rate=1e9):
@@ -54,7 +56,8 @@ class Cluster:
 
 def prompt_of(keys, tail=(), session=None):
     """Each key doubles as its chunk's last block hash, and `tail` is the blocks after the last chunk."""
-    return Prompt(256 * len(keys) + 16 * len(tail) + 5, keys, 256, CHUNK_BYTES, [*keys, *tail], session)
+    blocks = [block for key in keys for block in (*keys_of(key, 15), key)]
+    return Prompt(256 * len(keys) + 16 * len(tail) + 5, keys, 256, CHUNK_BYTES, [*blocks, *tail], session)
 
 
 @pytest.mark.parametrize(
@@ -114,6 +117,35 @@ async def test_a_shared_preamble_is_spread_and_second_turns_stay_warm(own_chunks
 async def test_a_chat_shorter_than_a_chunk_stays_on_its_replica():
     cluster = await Cluster().start()
     assert len({await cluster.serve(prompt_of([], keys_of("chat", blocks))) for blocks in range(1, 12)}) == 1
+
+
+async def test_a_replica_that_once_measured_slow_is_not_starved():
+    cluster = await Cluster().start()
+    await cluster.publish("b", ReplicaInfo(PrefillCost(4e-4, 30000), load_rate=1e9))
+    assert Counter([await cluster.serve(prompt_of(keys_of(n, 4))) for n in range(8)]) == {"a": 4, "b": 4}
+
+
+@pytest.mark.parametrize("session", [None, "named"])
+async def test_a_gateway_knows_where_another_sent_a_short_chat(session):
+    cluster = await Cluster("abcd").start()
+    one, other = (Routers(name, cluster.feed, "cache_aware", always_restore=False) for name in ("one", "other"))
+    cluster.router, second_router = one.add("model"), other.add("model")
+    home = await cluster.serve(prompt_of([], keys_of("chat", 3), session))
+    publishing = asyncio.create_task(one.publisher.run())
+    await one.publisher.sync()
+    publishing.cancel()
+    await other.mirror.step()
+    next_turn = prompt_of([], keys_of("edited" if session else "chat", 5), session)
+    assert second_router.decide(next_turn, cluster.candidates).ranking[0] == home
+
+
+async def test_a_short_queue_does_not_outweigh_the_blocks_after_the_last_chunk():
+    cluster = await Cluster().start()
+    await cluster.publish("b", hbm=PREAMBLE)
+    await cluster.publish("a", hbm=PREAMBLE)
+    home = await cluster.serve(prompt_of(PREAMBLE, keys_of("tail", 14)))
+    await cluster.publish("other", GatewayInfo({home: Load(queued_s=0.006, active=1)}))
+    assert cluster.send(prompt_of(PREAMBLE, keys_of("tail", 15))).replica == home
 
 
 async def test_a_new_replica_gets_work():

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import repeat, takewhile
 
 from kvgrid_cache.chunk import Tier
 from kvgrid_cache.index.feed import HEARTBEAT_S, Feed, Info, ReplicaInfo, ShardInfo, Snapshot, Update, split_keys
@@ -41,6 +42,8 @@ class Mirror:
         self.by_bit: dict[int, tuple[Owner, Tier]] = {}
         self.error: str | None = None
         self.resyncs = 0
+        self.on_info: Callable[[Owner], None] = lambda _: None
+        """Told of each update, since an owner's `info` shows only the last."""
 
     def __len__(self) -> int:
         return len(self._masks)
@@ -50,12 +53,8 @@ class Mirror:
 
     def leading_holders(self, keys: Sequence[bytes]) -> list[int]:
         """The masks of `keys`, up to the first that nobody holds."""
-        live, find, masks = self._live_bits, self._masks.get, []
-        for key in keys:
-            if not (mask := find(key, 0) & live):
-                break
-            masks.append(mask)
-        return masks
+        masks = map(self._masks.get, keys, repeat(0))
+        return list(takewhile(bool, map(self._live_bits.__and__, masks) if self._dead_bits else masks))
 
     async def run(self) -> None:
         while True:
@@ -103,6 +102,7 @@ class Mirror:
             if owner is None:
                 return
         owner.info, owner.heard_at = update.info, self._clock()
+        self.on_info(owner)
         if update.version > owner.version:
             owner.version = update.version
             for tier, keys in update.added.items():

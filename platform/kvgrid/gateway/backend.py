@@ -67,7 +67,9 @@ class Backend:
         if geometry is None or tokenised is None:
             return call, Prompt(len(body.content) // _CHARACTERS_PER_TOKEN, session=session)
         patch, tokens, hashes, keys = tokenised
-        prompt = Prompt(tokens, keys, geometry.chunk_tokens, geometry.chunk_bytes, hashes, session)
+        prompt = Prompt(
+            tokens, keys, geometry.chunk_tokens, geometry.chunk_bytes, hashes, session, geometry.block_tokens
+        )
         return call._replace(rendered=Rendered(self._settings_digest, patch, geometry.namespace, keys)), prompt
 
     async def relay(self, call: Call, prompt: Prompt, pinned: str | None = None) -> AsyncGenerator[Head | bytes, None]:

@@ -18,12 +18,8 @@ from kvgrid.gateway.routes import Routes
 from kvgrid.supervisor import ensure_supervisor
 from kvgrid.weights import fetch_model
 from kvgrid_cache.errors import SetupError
-from kvgrid_cache.index.feed import GatewayInfo
-from kvgrid_cache.index.mirror import Mirror
-from kvgrid_cache.index.publisher import Publisher
 from kvgrid_cache.tasks import Background
-from kvgrid_router.loads import LoadBook
-from kvgrid_router.router import Router
+from kvgrid_router.routers import Routers
 
 _REMIND_SUPERVISOR_S = 3.0
 
@@ -41,26 +37,24 @@ class Gateway:
 
         from kvgrid.engine.renderer import Renderer
 
-        name, feed = f"gateway:{serve.get_replica_context().replica_id.unique_id}", deployed.index.open()
-        mirror = Mirror(feed)
-        self._publisher = Publisher(feed, name, lambda: GatewayInfo(loads.own()), dict)
-        loads: LoadBook = LoadBook(self._publisher.nudge)
+        name = f"gateway:{serve.get_replica_context().replica_id.unique_id}"
+        self._routers = Routers(name, deployed.index.open(), settings.routing, settings.cache.restore == "always")
         backends = []
         for model, (deployment, handle) in zip(settings.models, handles.items(), strict=True):
             try:
                 renderer = await Renderer.start(model)
             except (ValueError, OSError) as error:
                 raise SetupError(f"vLLM cannot start {model.model}: {error}") from error
-            router = Router(name, settings.routing, mirror, loads, settings.cache.restore == "always")
-            backends.append(Backend(deployment, model, handle, renderer, router))
+            backends.append(Backend(deployment, model, handle, renderer, self._routers.add(deployment)))
         access = Access(
             settings.api_key or os.environ.get("KVGRID_API_KEY") or None,
             settings.admin_key or os.environ.get("KVGRID_ADMIN_KEY") or None,
             loopback=is_loopback(serve.context._get_global_client().http_config.host),
         )
+        mirror, publisher = self._routers.mirror, self._routers.publisher
         self._routes = Routes(backends, CacheControl(deployed.index, backends, supervisor, mirror), access)
         self._background = Background()
-        for work in (mirror.run(), self._publisher.run(), self._remind_supervisor(deployed, supervisor)):
+        for work in (mirror.run(), publisher.run(), self._remind_supervisor(deployed, supervisor)):
             self._background.spawn(work)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
@@ -69,7 +63,7 @@ class Gateway:
     async def __del__(self) -> None:
         if hasattr(self, "_background"):
             await self._background.close()
-            await self._publisher.leave()
+            await self._routers.publisher.leave()
 
     @staticmethod
     async def _remind_supervisor(deployed: Deployed, supervisor: Any) -> None:
