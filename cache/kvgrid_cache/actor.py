@@ -70,8 +70,8 @@ class CacheShard:
     async def lend(self, request: Borrow) -> Loan | None:
         return await self._shard.pool.lender.lend(request)
 
-    async def take_back(self, loan: int) -> None:
-        self._shard.pool.lender.take_back(loan)
+    async def take_back(self, loans: list[int]) -> None:
+        self._shard.pool.lender.take_back(loans)
 
     async def adopt(self, origin: str, chunks: list[tuple[Chunk, int]], epochs: dict[str, int]) -> list[bool]:
         return await self._shard.pool.mover.adopt(origin, chunks, epochs)

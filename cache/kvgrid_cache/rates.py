@@ -19,6 +19,7 @@ class Meter:
         self.updated_at = clock()
         self.backlog_bytes = 0
         self.total_bytes = 0
+        self._has_stalled = False
 
     @contextmanager
     def transfer(self, size: int) -> Iterator[None]:
@@ -35,15 +36,18 @@ class Meter:
             self._advance()
             self.backlog_bytes -= size
             if self.total_bytes == done_before and self.updated_at - began > _STALL_S:
-                self._bytes = 0.0  # nothing at all came through, so the earlier speed no longer holds
+                self._bytes, self._has_stalled = (
+                    0.0,
+                    True,
+                )  # nothing at all came through, so the earlier speed no longer holds
 
     @property
     def rate(self) -> float | None:
         """Bytes per second; None before anything was measured."""
-        if not self._busy_s:
+        if not (self.total_bytes or self._has_stalled):
             return None
         stalled_s = self._clock() - self.updated_at if self.backlog_bytes else 0.0
-        return max(1.0, self._bytes / (self._busy_s + stalled_s))
+        return max(1.0, self._bytes / max(self._busy_s + stalled_s, 1e-9))
 
     def _advance(self) -> None:
         now = self._clock()

@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 
 from kvgrid_cache.tasks import Background, Signal, outlast
 
-_BATCH_BYTES = 8 << 20
+_BATCHES_IN_FLIGHT = 4
 _BATCH_CHUNKS = 64
 
 
@@ -54,7 +54,6 @@ class Batcher(Generic[P]):
     ) -> None:
         """`send` returns one result per parcel."""
         self._send, self._budgets, self._background = send, budgets, background
-        self._batch_bytes = min(_BATCH_BYTES, *(budget.limit // 4 for budget in budgets))
         self._queue: deque[P] = deque()
         self._pumping = False
 
@@ -76,8 +75,8 @@ class Batcher(Generic[P]):
     async def _pump(self) -> None:
         while self._queue:
             batch: list[P] = []
-            size = 0
-            while self._queue and size < self._batch_bytes and len(batch) < _BATCH_CHUNKS:
+            size, enough = 0, max(1, min(budget.limit for budget in self._budgets) // _BATCHES_IN_FLIGHT)
+            while self._queue and size < enough and len(batch) < _BATCH_CHUNKS:
                 if not (parcel := self._queue.popleft()).abandoned:
                     batch.append(parcel)
                     size += parcel.size

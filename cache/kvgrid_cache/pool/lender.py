@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from kvgrid_cache.disk.format import payload_checksum
@@ -23,6 +23,8 @@ class Borrow(NamedTuple):
     epochs: dict[str, int]
     transport: str
     greeting: Any
+    returned: Sequence[int] = ()
+    """Earlier loans that the borrower is done with."""
 
 
 class Loan(NamedTuple):
@@ -53,6 +55,7 @@ class Lender:
 
     async def lend(self, request: Borrow) -> Loan | None:
         """None if this shard lacks the transport."""
+        self.take_back(request.returned)
         transport = self._transports.get(request.transport)
         if transport is None:
             return None
@@ -76,15 +79,15 @@ class Lender:
         ask_again = [position for position in range(1, len(outcomes)) if outcomes[position] is Shortfall.ARENA_FULL]
         return Loan(number, lent, transport.offer(lent, request.greeting), ask_again)
 
-    def take_back(self, number: int) -> None:
-        if pinned := self._loans.pop(number, None):
-            self._store.stager.release(pinned.slots)
-            self._budget.give(pinned.size)
+    def take_back(self, loans: Sequence[int]) -> None:
+        for number in loans:
+            if pinned := self._loans.pop(number, None):
+                self._store.stager.release(pinned.slots)
+                self._budget.give(pinned.size)
 
     def expire(self) -> None:
-        for number, pinned in list(self._loans.items()):
-            if time.monotonic() - pinned.since > PEER_TIMEOUT_S:
-                self.take_back(number)
+        oldest = time.monotonic() - PEER_TIMEOUT_S
+        self.take_back([number for number, pinned in self._loans.items() if pinned.since < oldest])
 
     async def _pin(self, key: bytes, size: int, room_timeout_s: float, pinned: list[Slot]) -> Slot | Shortfall | None:
         store = self._store

@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -12,7 +13,9 @@ from kvgrid_cache.pool.transport import Fetch, Lent, TransportError
 from kvgrid_cache.tasks import outlast
 
 T = TypeVar("T")
-_SHORTEST_POLL_S, _LONGEST_POLL_S = 0.001, 0.05
+_SHORTEST_POLL_S, _LONGEST_POLL_S = 0.002, 0.05
+_PROGRESS_SLEEP_US = 10_000
+"""Traffic wakes the thread sooner."""
 
 
 class _Offer(NamedTuple):
@@ -22,6 +25,20 @@ class _Offer(NamedTuple):
     """Sent until the borrower shows that it knows this agent."""
 
 
+def _start_agent(name: str) -> Any:
+    for direction in ("TX", "RX"):  # over TCP, UCX emulates a read with messages of this size; the default is 8 KiB
+        os.environ.setdefault(f"UCX_TCP_{direction}_SEG_SIZE", "2m")
+    import nixl
+
+    agent = nixl.nixl_agent(name, nixl.nixl_agent_config(backends=[]))
+    # The wrapper's own settings make the progress thread spin on a whole core, even when nothing moves.
+    settings = nixl.nixlAgentConfig()
+    settings.useProgThread, settings.pthrDelay = True, _PROGRESS_SLEEP_US
+    agent.agent = nixl.nixlAgent(name, settings)
+    agent.create_backend("UCX", {})
+    return agent
+
+
 class NixlTransport:
     """Constructing it raises TransportError if NIXL is missing or does not work here."""
 
@@ -29,10 +46,8 @@ class NixlTransport:
 
     def __init__(self, arena: Arena) -> None:
         try:
-            import nixl
-
             self._agent_name, self._base = f"kvgrid-{arena.ref.epoch}", arena.address
-            self._agent = nixl.nixl_agent(self._agent_name, nixl.nixl_agent_config(backends=["UCX"]))
+            self._agent = _start_agent(self._agent_name)
             self._registration = self._agent.register_memory([(arena.address, arena.ref.size, 0, "")], "DRAM")
             self._metadata: bytes = self._agent.get_agent_metadata()
         except ImportError as error:
@@ -40,6 +55,7 @@ class NixlTransport:
         except Exception as error:
             raise TransportError(f"NIXL cannot start: {error}") from error
         self._agents: dict[str, str] = {}
+        self._polling: dict[str, asyncio.Lock] = {}
         self._thread = ThreadPoolExecutor(1, "kvgrid-nixl")  # an agent is not thread-safe, and connecting can block
 
     def greeting(self, node: str) -> str | None:
@@ -73,10 +89,10 @@ class NixlTransport:
     async def _read(self, node: str, offer: _Offer, local: list[Any], remote: list[Any]) -> None:
         handle, state = await self._run(lambda: self._post(node, offer, local, remote))
         pause_s = _SHORTEST_POLL_S
-        while state == "PROC":
-            await asyncio.sleep(pause_s)
-            pause_s = min(pause_s * 1.1, _LONGEST_POLL_S)
-            state = await self._run(lambda: self._poll(node, handle))
+        async with self._polling.setdefault(node, asyncio.Lock()):  # a peer's reads end in order: watch the oldest
+            while state == "PROC" and (state := await self._run(lambda: self._poll(node, handle))) == "PROC":
+                await asyncio.sleep(pause_s)
+                pause_s = min(pause_s * 1.1, _LONGEST_POLL_S)
         await self._run(handle.release)
         if state != "DONE":
             raise TransportError("a NIXL read failed")

@@ -1,6 +1,8 @@
 """Another node's shard, as a source of chunks and as a home for them."""
 
+import asyncio
 import logging
+import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -15,6 +17,9 @@ from kvgrid_cache.pool.transport import Fetch, Lent, Transport, TransportError, 
 from kvgrid_cache.rates import Meter
 from kvgrid_cache.tasks import Background
 
+_RETURN_AFTER_S = 0.02
+"""Within a long fetch the next call comes sooner, and returns the loan at no cost."""
+_WINDOW_S = 0.5
 _AVOID_PEER_S = 2.0
 _AVOID_TRANSPORT_S = 60.0
 logger = logging.getLogger(__name__)
@@ -55,13 +60,15 @@ class Peer:
         self.name, self._remote, self._local = node, remote, local
         self.meter = Meter()
         # Half of the budget each, so that one stalled peer cannot hold all of it.
-        share = local.in_flight.limit // 2
-        self._fetches = Batcher(self._fetch, [ByteBudget(share), local.in_flight], local.background)
-        self._handovers = Batcher(self._hand_over, [ByteBudget(share)], local.background)
+        self._share = local.in_flight.limit // 2
+        self._window = ByteBudget(self._share)
+        self._fetches = Batcher(self._fetch, [self._window, local.in_flight], local.background)
+        self._handovers = Batcher(self._hand_over, [ByteBudget(self._share)], local.background)
         self._avoid_until = 0.0
         self._failed_transports: dict[str, float] = {}
         self._touched: dict[bytes, int] = {}
         self._touching = False
+        self._returns: list[int] = []
         self.transport_used: str | None = None
         self.transport_error: str | None = None
         self.corrupt = 0
@@ -71,6 +78,7 @@ class Peer:
         return time.monotonic() >= self._avoid_until
 
     async def read(self, key: bytes, size: int, buffer: memoryview) -> tuple[Chunk, int] | None:
+        self._fit_window()
         with self._local.inbound.transfer(size):
             lent: Lent | None = await self._fetches.submit(Fetch(size, key, buffer))
         return (lent.chunk, lent.checksum) if lent else None
@@ -85,6 +93,10 @@ class Peer:
             self._touching = True
             self._local.background.spawn(self._send_touches())
 
+    def _fit_window(self) -> None:
+        """On a slow link, little is in flight: leading chunks arrive first, and giving up frees the link soon."""
+        self._window.limit = int(min(self._share, (self.meter.rate or math.inf) * _WINDOW_S))
+
     async def _call(self, method: str, *arguments: object) -> Any:
         try:
             return await self._remote.call(method, *arguments, timeout_s=PEER_TIMEOUT_S)
@@ -95,6 +107,15 @@ class Peer:
     async def _tell(self, method: str, *arguments: object) -> None:
         with suppress(ConnectionError):
             await self._call(method, *arguments)
+
+    def _take_returns(self) -> list[int]:
+        returns, self._returns = self._returns, []
+        return returns
+
+    async def _return_loans(self) -> None:
+        await asyncio.sleep(_RETURN_AFTER_S)
+        if self._returns:
+            await self._tell("take_back", self._take_returns())
 
     async def _send_touches(self) -> None:
         while self._touched:
@@ -107,6 +128,7 @@ class Peer:
         return list(await self._call("adopt", self._local.node, chunks, self._local.epochs()))
 
     async def _fetch(self, batch: list[Fetch]) -> list[Lent | None]:
+        self._fit_window()
         results: dict[Fetch, Lent | None] = {}
         wanted = batch
         while wanted:
@@ -128,7 +150,9 @@ class Peer:
 
     async def _fetch_by(self, transport: Transport, batch: list[Fetch]) -> _Round:
         wanted = [(fetch.key, fetch.size) for fetch in batch]
-        request = Borrow(wanted, self._local.epochs(), transport.name, transport.greeting(self.name))
+        request = Borrow(
+            wanted, self._local.epochs(), transport.name, transport.greeting(self.name), self._take_returns()
+        )
         loan: Loan | None = await self._call("lend", request)
         try:
             if loan is None:
@@ -139,7 +163,8 @@ class Peer:
             raise
         finally:
             if loan is not None:
-                self._local.background.spawn(self._tell("take_back", loan.number))
+                self._returns.append(loan.number)
+                self._local.background.spawn(self._return_loans())
         self.transport_used, lent, ask_again = transport.name, loan.lent, loan.ask_again
         if transport is self._local.transports[0]:
             self.transport_error = None

@@ -99,6 +99,7 @@ async def test_a_frozen_holder_costs_one_deadline_and_is_used_again_when_it_wake
     monkeypatch.setattr("kvgrid_cache.store._PROBE_INTERVAL_S", 0)
     reader = await held_by_others(pool)
     await get(reader, KEYS[:4])
+    await eventually(pool.idle)
     awake, prefill = asyncio.Event(), PrefillCost(1e-2, 1 << 30)
     pool.before_call = lambda node, method: awake.wait()
     for shortfall in (Shortfall.DEADLINE, Shortfall.CHEAPER_TO_RECOMPUTE):
