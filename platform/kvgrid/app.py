@@ -36,6 +36,7 @@ def build(args: dict[str, Any]) -> Any:
         name="Gateway",
         num_replicas=settings.gateways,
         max_ongoing_requests=_MAX_REQUESTS_PER_GATEWAY,
+        max_surge_percent=100,  # in an update, the old gateways serve until the new ones are ready
         max_constructor_retry_count=1,
         ray_actor_options=_actor_options(),
         logging_config={"enable_access_log": False},
@@ -66,6 +67,7 @@ def _replica_deployment(name: str, model: ModelSettings, on_gpu: bool) -> Any:
         max_ongoing_requests=_MAX_REQUESTS_PER_REPLICA,
         max_constructor_retry_count=1,
         health_check_period_s=2,
+        max_replicas_per_node=model.max_replicas_per_node,
         ray_actor_options=options,
         request_router_config=router,
         logging_config={"enable_access_log": False},

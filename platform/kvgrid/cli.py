@@ -55,6 +55,7 @@ def up(
         cache=_given(dirs=cache_dir, dram=dram, disk=disk, restore=restore and restore.value),
         model=_given(model=model, replicas=replicas),
         engine_flags=context.obj or [],
+        nodes=nodes,
     )
     listen = Listen(host, port or file.port or 8000, free_port(preferred=8265) if dashboard else None)
     try:

@@ -56,6 +56,7 @@ class ModelSettings(_Section):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     threads: int | None = Field(None, ge=1)
     node_selector: dict[str, str] = {}
+    max_replicas_per_node: int | None = Field(None, ge=1, le=100)
     engine_args: Annotated[list[str], BeforeValidator(to_flags)] = []
 
     @field_validator("engine_args")

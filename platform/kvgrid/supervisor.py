@@ -26,6 +26,7 @@ from kvgrid_cache.tasks import Background, Signal
 
 _ROUND_S = 1.0
 _STOP_TIMEOUT_S = 15.0
+_START_TRIES = 5
 _STARTING = "starting"
 logger = logging.getLogger(__name__)
 
@@ -147,6 +148,7 @@ class ShardSupervisor:
         placement = NodeAffinitySchedulingStrategy(node, soft=False)
         options = {"name": shard.name, "namespace": NAMESPACE, "lifetime": "detached", "get_if_exists": True}
         actor = ray.remote(num_cpus=0, scheduling_strategy=placement, **options)(CacheShard)
+        tries_left = _START_TRIES
         while True:
             problem = self._states.get(node)
             try:
@@ -164,7 +166,9 @@ class ShardSupervisor:
             except (SetupError, ConnectionError) as error:
                 if str(error) != problem:
                     logger.warning("The shard of node %s is down: %s", node, error)
-                problem = str(error)
+                tries_left -= 1  # the name may still belong to a shard that is just leaving
+                if problem != _STARTING or isinstance(error, SetupError) or not tries_left:
+                    problem = str(error)
             self._states[node] = problem
             self._changed.fire()
             await asyncio.sleep(_ROUND_S)

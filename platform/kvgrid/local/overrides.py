@@ -13,6 +13,7 @@ def override(
     cache: dict[str, Any],
     model: dict[str, Any],
     engine_flags: list[str],
+    nodes: int = 1,
 ) -> Settings:
     """Paths come out absolute, because Ray's workers have their own idea of the current and home directories."""
     merged = Settings.parse({"models": [{"model": DEFAULT_MODEL}], **arguments}).model_dump() | top
@@ -27,4 +28,6 @@ def override(
         if given and path.exists() and not Path(given).is_absolute():
             entry["model"] = str(path.absolute())
             entry["engine_args"] = [f"--served-model-name={given}", *entry["engine_args"]]
+        if nodes > 1 and entry["autoscaling"] is None and entry["max_replicas_per_node"] is None:
+            entry["max_replicas_per_node"] = min(100, -(-entry["replicas"] // nodes))
     return Settings.parse(merged)

@@ -72,22 +72,22 @@ class Processes:
                     os.waitpid(child.pid, os.WNOHANG)
 
     def stop(self) -> None:
-        """Python's resource trackers go last: they remove the shared memory that the others leave."""
-        for spare_trackers in (True, False):
-            while doomed := [p for p in _descendants() if not (spare_trackers and _is_resource_tracker(p))]:
-                for process in doomed:
-                    with suppress(psutil.NoSuchProcess):
-                        process.kill()
-                if psutil.wait_procs(doomed, timeout=_EXIT_TIMEOUT_S)[1]:
-                    break  # stuck in the kernel, as on a dead drive
-            psutil.wait_procs(_descendants(), timeout=_EXIT_TIMEOUT_S)
+        kill_all(lambda: psutil.Process().children(recursive=True))
 
     def _log(self, name: str) -> Path:
         return self._log_directory / f"{name}.log"
 
 
-def _descendants() -> list[psutil.Process]:
-    return psutil.Process().children(recursive=True)
+def kill_all(find: Callable[[], list[psutil.Process]]) -> None:
+    """Python's resource trackers go last: they remove the shared memory that the others leave."""
+    for spare_trackers in (True, False):
+        while doomed := [process for process in find() if not (spare_trackers and _is_resource_tracker(process))]:
+            for process in doomed:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+            if psutil.wait_procs(doomed, timeout=_EXIT_TIMEOUT_S)[1]:
+                break  # stuck in the kernel, as on a dead drive
+        psutil.wait_procs(find(), timeout=_EXIT_TIMEOUT_S)
 
 
 def _is_resource_tracker(process: psutil.Process) -> bool:

@@ -1,0 +1,24 @@
+import numpy as np
+import pytest
+
+from kvgrid.engine.connector.copy_plan import plan_copies
+
+PAGE_BYTES, BLOCKS_PER_CHUNK = [8, 24], 4
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_merged_copies_move_the_same_bytes_as_one_copy_per_page(seed):
+    rng = np.random.default_rng(seed)
+    first, count = rng.integers(8), rng.integers(1, 12)
+    blocks = np.sort(rng.choice(14, count, replace=False))[:: rng.choice([1, -1])]
+    pages = np.array([layer * 10_000 + blocks * size for layer, size in enumerate(PAGE_BYTES)])
+    slices = [int(slot) * 128 for slot in rng.permutation(4)]
+    expected = {}
+    for layer, size in enumerate(PAGE_BYTES):
+        for position, page in enumerate(pages[layer], first % BLOCKS_PER_CHUNK):
+            chunk, block = divmod(position, BLOCKS_PER_CHUNK)
+            host = slices[chunk] + sum(PAGE_BYTES[:layer]) * BLOCKS_PER_CHUNK + block * size
+            expected |= {page + byte: host + byte for byte in range(size)}
+    plan = plan_copies(pages, np.array(PAGE_BYTES), slices, first, BLOCKS_PER_CHUNK)
+    copies = zip(*plan, strict=True)
+    assert {device + byte: host + byte for device, host, size in copies for byte in range(size)} == expected

@@ -1,0 +1,73 @@
+"""What changes a model's namespace, and what turns the cache off, judged on vLLM's own resolved config."""
+
+import shutil
+
+import pytest
+
+from kvgrid.config import ModelSettings
+from kvgrid.engine.environment import prepare_process
+from kvgrid.weights import digest_files, model_files
+from kvgrid_cache.keys import namespace_digest
+from tests.models import make_tiny_llama
+
+pytestmark = pytest.mark.e2e
+LAYOUT = {"slot": [16, 16, 16384, 1], "kv_dtype": "float32"}
+SLIDING = {"architectures": ["MistralForCausalLM"], "model_type": "mistral", "sliding_window": 128}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("KVGRID_PORTABLE_CPU", "1")
+        prepare_process(on_gpu=False)
+        yield make_tiny_llama(tmp_path_factory.mktemp("model"))
+
+
+def engine_arguments(folder, flags):
+    from vllm import AsyncEngineArgs
+
+    from kvgrid.engine.arguments import parse_arguments
+
+    return AsyncEngineArgs.from_cli_args(parse_arguments(ModelSettings(model=str(folder), engine_args=flags)))
+
+
+def namespace(folder, layout=LAYOUT, **flags):
+    from kvgrid.engine.eligibility import cache_identity
+
+    weights = digest_files(model_files(ModelSettings(model=str(folder))), None)
+    return namespace_digest(cache_identity(engine_arguments(folder, flags).create_engine_config(), layout, weights))
+
+
+def bypass(folder, **flags):
+    from kvgrid.engine.eligibility import engine_bypass
+
+    arguments = engine_arguments(folder, flags)
+    return engine_bypass(arguments, arguments.create_model_config())
+
+
+def test_each_thing_that_decides_the_bytes_changes_the_namespace(model, tmp_path):
+    namespaces = [
+        namespace(model),
+        namespace(make_tiny_llama(tmp_path / "weights", seed=1)),
+        namespace(make_tiny_llama(tmp_path / "config", rms_norm_eps=1e-3)),
+        namespace(model, hf_overrides={"rope_parameters": {"rope_type": "default", "rope_theta": 5e5}}),
+        namespace(model, dtype="bfloat16"),
+        namespace(model, tensor_parallel_size=2),
+        namespace(model, LAYOUT | {"slot": [32, 8, 32768, 1]}),
+        namespace(model, load_format="dummy", seed=1),
+        namespace(model, load_format="dummy", seed=2),
+    ]
+    assert len(set(namespaces)) == len(namespaces)
+
+
+def test_a_path_a_name_and_scheduling_flags_do_not(model, tmp_path):
+    moved = shutil.copytree(model, tmp_path / "moved")
+    assert namespace(moved, served_model_name="other", max_model_len=512, max_num_seqs=3) == namespace(model)
+
+
+def test_what_is_not_proved_bypasses_the_cache(model, tmp_path):
+    assert bypass(model) is bypass(model, tensor_parallel_size=2) is None
+    assert "sliding-window" in bypass(make_tiny_llama(tmp_path, **SLIDING))
+    assert "quantised KV" in bypass(model, kv_cache_dtype="fp8")
+    assert "parallelism" in bypass(model, pipeline_parallel_size=2)
+    assert "speculative" in bypass(model, speculative_config={"method": "ngram", "num_speculative_tokens": 2})
