@@ -20,6 +20,7 @@ class CacheShard:
         self._running: Shard | None = None
         self._started_as: object = None
         self._starting = asyncio.Lock()
+        self._cleared_meanwhile: dict[str, int] = {}
 
     def __repr__(self) -> str:
         return f"CacheShard({self._running.id})" if self._running else "CacheShard"
@@ -39,12 +40,14 @@ class CacheShard:
                 shard = await asyncio.to_thread(
                     Shard, config, index.open(), lambda node: NamedActor(shard_name(config.app, node))
                 )
+                self._running, self._started_as = shard, (config, index, code_version)
                 try:
+                    shard.store.advance_epochs(self._cleared_meanwhile)
                     await shard.serve(epochs)
                 except BaseException:
+                    self._running = None
                     await shard.close()
                     raise
-                self._running, self._started_as = shard, (config, index, code_version)
         if self._started_as != (config, index, code_version):
             return None
         with suppress(OSError):
@@ -52,14 +55,16 @@ class CacheShard:
         return self._shard.store.epochs
 
     async def catch_up(self, epochs: dict[str, int]) -> Position | None:
+        if self._running is None:  # starting takes long, and the epochs that it began with may be old by then
+            self._cleared_meanwhile = epochs
         return await self._shard.catch_up(epochs)
 
     async def flush(self) -> tuple[int, Position | None]:
         return await self._shard.flush()
 
-    async def reach(self, positions: list[Position]) -> None:
+    async def reach(self, positions: list[Position], timeout_s: float) -> None:
         if self._shard.config.pool is not None:
-            await self._shard.pool.reach(positions)
+            await asyncio.wait_for(self._shard.pool.reach(positions), timeout_s)
 
     async def set_draining(self, draining: bool) -> Position | None:
         return await self._shard.set_draining(draining)

@@ -44,10 +44,10 @@ class Meter:
     @property
     def rate(self) -> float | None:
         """Bytes per second; None before anything was measured."""
-        if not (self.total_bytes or self._has_stalled):
+        busy_s = self._busy_s + (self._clock() - self.updated_at if self.backlog_bytes else 0.0)
+        if not (self.total_bytes or self._has_stalled or busy_s > _STALL_S):
             return None
-        stalled_s = self._clock() - self.updated_at if self.backlog_bytes else 0.0
-        return max(1.0, self._bytes / max(self._busy_s + stalled_s, 1e-9))
+        return max(1.0, self._bytes / max(busy_s, 1e-9))
 
     def _advance(self) -> None:
         now = self._clock()

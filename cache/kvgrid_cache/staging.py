@@ -34,7 +34,7 @@ class Source(Protocol):
 @dataclass(slots=True, eq=False)
 class _Load:
     slot: Slot
-    task: asyncio.Task[bool] = field(init=False)
+    task: asyncio.Task[None] = field(init=False)
     waiters: int = 0
 
 
@@ -56,7 +56,7 @@ class Stager:
         return len(self._loads)
 
     def is_loading(self, key: bytes) -> bool:
-        return key in self._loads
+        return key in self._loads and not self._loads[key].task.cancelling()
 
     async def stage(
         self,
@@ -78,10 +78,10 @@ class Stager:
             shortfall = await self._reserve(keys, size, used_at, room_timeout_s, in_turn, claims)
             try:
                 async with asyncio.timeout(read_timeout_s):
-                    for _, load in claims:
+                    for key, (slot, load) in zip(keys, claims, strict=False):
                         if load is not None and not load.task.done():
                             await asyncio.wait([load.task])
-                        if load is not None and (load.task.cancelled() or not load.task.result()):
+                        if slot.chunk is None or slot.chunk.key != key:  # a slot gets its chunk once verified
                             shortfall = Shortfall.LOST
                             break
                         arrived += 1
@@ -113,11 +113,9 @@ class Stager:
     async def _reserve(
         self, keys: Sequence[bytes], size: int, used_at: int, timeout_s: float, in_turn: bool, claims: list[_Claim]
     ) -> Shortfall | None:
-        if all(key in self._dram.published or key in self._loads for key in keys):
-            claims.extend(claim for key in keys if (claim := self._claim(key, size, used_at, in_turn)))
-            return None
+        needs_room = not all(key in self._dram.published or self.is_loading(key) for key in keys)
         with suppress(TimeoutError):
-            async with asyncio.timeout(timeout_s), self._turn if in_turn else nullcontext():
+            async with asyncio.timeout(timeout_s), self._turn if in_turn and needs_room else nullcontext():
                 for key in keys:
                     while (claim := self._claim(key, size, used_at, in_turn)) is None:
                         if self._locate(key, ()) is None:
@@ -132,9 +130,7 @@ class Stager:
     def _claim(self, key: bytes, size: int, used_at: int, in_turn: bool) -> _Claim | None:
         slot, load = self._dram.published.get(key), None
         if slot is None:
-            load = self._loads.get(key)
-            if load is None or load.task.cancelling():
-                load = self._begin_load(key, size, used_at, in_turn)
+            load = self._loads[key] if self.is_loading(key) else self._begin_load(key, size, used_at, in_turn)
             if load is None:
                 return None
             load.waiters += 1
@@ -157,14 +153,11 @@ class Stager:
         load = self._loads[key] = _Load(slot)
         self._remote_loads += remote
 
-        async def read() -> bool:
-            found = await self._read(key, size, slot)
-            if found is None:
-                return False
-            slot.chunk, slot.checksum = found
-            if self._loads.get(key) is load:
-                self._dram.publish(slot, found[0], used_at)
-            return True
+        async def read() -> None:
+            if found := await self._read(key, size, slot):
+                slot.chunk, slot.checksum = found
+                if self._loads.get(key) is load:
+                    self._dram.publish(slot, found[0], used_at)
 
         def finish(_: object) -> None:
             if self._loads.get(key) is load:

@@ -66,8 +66,8 @@ class Store:
         self.epochs: dict[str, int] = {}
         """When each tier was last cleared."""
         self._last_use = 0
-        for drive in disk.drives:
-            self.advance_epochs(drive.manifest.epochs)
+        for saved in [drive.manifest.epochs for drive in disk.drives]:  # read first, as advancing overwrites them
+            self.advance_epochs(saved)
         for drive in disk.drives:
             drive.set_epochs(self.epochs)
 

@@ -163,7 +163,7 @@ class ShardSupervisor:
                 if theirs != epochs:
                     await self._merge_epochs(theirs)
                 problem = None
-            except (SetupError, ConnectionError) as error:
+            except Exception as error:
                 if str(error) != problem:
                     logger.warning("The shard of node %s is down: %s", node, error)
                 tries_left -= 1  # the name may still belong to a shard that is just leaving

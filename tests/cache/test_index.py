@@ -1,9 +1,11 @@
 import asyncio
 import random
+import subprocess
 
 import pytest
 import redis
 
+from kvgrid.local.processes import free_port
 from kvgrid_cache.chunk import Tier
 from kvgrid_cache.index.embedded_feed import EmbeddedFeed
 from kvgrid_cache.index.feed import ShardInfo
@@ -11,7 +13,7 @@ from kvgrid_cache.index.mirror import SILENCE_S, Mirror
 from kvgrid_cache.index.publisher import Publisher
 from kvgrid_cache.index.redis_feed import RedisFeed
 from kvgrid_cache.tasks import Background
-from tests.support import eventually, keys_of
+from tests.support import RedisServer, eventually, keys_of
 
 KEYS = keys_of("index", 10000)
 
@@ -127,3 +129,26 @@ async def test_junk_in_the_stream_is_skipped(redis_server, redis_feed, backgroun
     background.spawn(mirror.run())
     await mirror.reach(await holder.publisher.sync())
     assert shown(mirror) == holder.keys
+
+
+async def test_a_redis_with_tls_and_a_password_works_and_a_wrong_password_is_named(short_path, background):
+    certificate, key, port = short_path / "cert.pem", short_path / "key.pem", free_port()
+    request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run(["openssl", *request.split(), "-out", certificate, "-keyout", key], check=True, capture_output=True)
+    options = f"--bind 127.0.0.1 --tls-port {port} --tls-cert-file {certificate} --tls-key-file {key}"
+    server = RedisServer(short_path, *options.split(), "--tls-auth-clients", "no", "--requirepass", "p@ss")
+    right, wrong = (
+        RedisFeed(f"rediss://:{password}@127.0.0.1:{port}?ssl_ca_certs={certificate}", "app", "cluster")
+        for password in ("p%40ss", "guess")
+    )
+    try:
+        holder, mirror = Holder(right, background, KEYS[:10]), Mirror(right)
+        await holder.publisher.sync()
+        await mirror.step()
+        assert shown(mirror) == holder.keys
+        with pytest.raises(ConnectionError, match="password"):
+            await wrong.read(None)
+    finally:
+        await background.close()
+        await asyncio.gather(right.close(), wrong.close())
+        server.stop()

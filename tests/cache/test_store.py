@@ -122,7 +122,8 @@ async def test_at_the_deadline_a_slot_that_is_still_being_read_into_stays_out_of
 async def test_a_source_measured_as_slow_is_passed_over_for_recomputing(stores, frozen_drive):
     store = await on_disk_only(stores)
     thaw = frozen_drive("read_payload")
-    await get(store, KEYS, deadline_s=0.1)
+    await get(store, KEYS, deadline_s=0.5)
+    await eventually(lambda: store.disk.meter.rate)
     staged = await get(store, KEYS, prefill=PrefillCost(1e-4, 10**6))
     thaw.set()
     assert (staged.offsets, staged.shortfall) == ([], Shortfall.CHEAPER_TO_RECOMPUTE)
@@ -227,3 +228,26 @@ async def test_a_directory_serves_one_shard_and_only_its_owner(stores, tmp_path)
 def test_too_little_shared_memory_names_the_fix():
     with pytest.raises(SetupError, match=r"/dev/shm has .* free.*--dram"):
         Arena.create(1 << 50)
+
+
+async def test_a_chunk_whose_read_was_given_up_is_not_replaced_by_the_next(stores, frozen_drive):
+    store, keys = await stores(dram=3 * SIZE), KEYS[:3]
+    await put(store, keys)
+    await store.flush()
+    store.dram.discard(store.dram.published[keys[1]])
+    frozen_drive("read_payload")
+    assert (await get(store, keys, deadline_s=0.1)).shortfall == Shortfall.DEADLINE
+    store.dram.pin(store.dram.published[keys[2]])
+    assert len((await get(store, keys, deadline_s=0.1)).offsets) == 1
+
+
+async def test_a_drive_that_missed_a_clear_learns_of_it_from_the_others(stores):
+    store = await stores(("a", "b"))
+    store.advance_epochs({"disk": 1})
+    await put(store, KEYS)
+    await store.flush()
+    store = await stores(("b",))
+    store.advance_epochs({"disk": 5})
+    await store.flush()
+    store = await stores(("a", "b"))
+    assert (store.epochs, list(store.disk)) == ({"disk": 5}, [])

@@ -1,13 +1,17 @@
 """Random puts, gets, clears, damage, crashes and restarts. `get` checks every byte that is called a hit."""
 
+import asyncio
 import os
 import random
 import threading
+import time
+from collections import Counter
 
 import pytest
 
 from kvgrid_cache.disk import format as disk_format
-from tests.support import MIB, disk_usage, get, keys_of, put
+from kvgrid_cache.disk.slot_file import SlotFile
+from tests.support import MIB, SIZE, disk_usage, eventually, get, keys_of, put
 
 SIZES = (4096, 20000, 65536)
 DIRECTORIES = ("a", "b")
@@ -86,3 +90,29 @@ async def test_the_store_never_returns_wrong_bytes_or_exceeds_a_cap(stores, tmp_
     assert store.dram.pinned == store.stager.leased == 0
     assert disk_hits > 10
     assert evictions + sum(drive.table.evictions for drive in store.disk.drives) > 0
+
+
+@pytest.mark.parametrize("seed", range(4))
+async def test_requests_that_overlap_time_out_and_are_cancelled_get_only_their_own_bytes(stores, monkeypatch, seed):
+    rng, read = random.Random(seed), SlotFile.read_payload
+    monkeypatch.setattr(SlotFile, "read_payload", lambda *arguments: time.sleep(0.002) or read(*arguments))
+    store, prefixes = await stores(dram=7 * SIZE), [keys_of(index, 4) for index in range(3)]
+    for keys in prefixes:
+        await put(store, keys)
+        await store.flush()
+    outcomes = Counter()
+
+    async def client():
+        for _ in range(150):
+            keys = rng.choice(prefixes)
+            if slot := store.dram.published.get(rng.choice(keys)):
+                store.dram.discard(slot)
+            try:
+                async with asyncio.timeout(rng.choice((0.001, 5))):
+                    outcomes[(await get(store, keys, deadline_s=rng.choice((0.001, 5)))).shortfall] += 1
+            except TimeoutError:
+                outcomes["cancelled"] += 1
+
+    await asyncio.gather(*(client() for _ in range(4)))
+    await eventually(lambda: store.dram.pinned == store.stager.leased == 0)
+    assert all(outcomes[outcome] for outcome in (None, "deadline", "cancelled"))

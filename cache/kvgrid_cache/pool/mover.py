@@ -2,14 +2,16 @@
 
 import asyncio
 import time
-from collections import Counter
 
 from kvgrid_cache.chunk import Chunk, page_aligned
+from kvgrid_cache.pool.peer import AVOID_PEER_S
 from kvgrid_cache.pool.placement import PooledPlacement
+from kvgrid_cache.slots import Slot
 from kvgrid_cache.store import Store
 
 _ROOM_TIMEOUT_S = 1.0
 _PARALLEL_MOVES = 16
+_TRIES = 3
 _WATCH_S = 1.0
 REPAIR_AFTER_S = 30.0
 """A shard that is merely restarting is back within this time, with its chunks."""
@@ -26,29 +28,43 @@ class Mover:
 
     async def spread(self) -> dict[str, int]:
         """Sends away every chunk on this disk that has too few copies on the disks that are staying."""
-        disk, counts = self._store.disk, Counter(moved=0, not_moved=0)
-        slots = [slot for drive in disk.drives for slot in drive.table.published.values()]
-        most_valuable_first = iter(sorted(slots, key=lambda slot: slot.rank, reverse=True))
+        slots = [slot for drive in self._store.disk.drives for slot in drive.table.published.values()]
+        slots.sort(key=lambda slot: slot.rank, reverse=True)
+        moved = 0
+        for tries_left in reversed(range(_TRIES)):
+            sent, slots = await self._send_all(slots)
+            moved += sent
+            if not (slots and tries_left):
+                break
+            await asyncio.sleep(AVOID_PEER_S)  # a peer that failed one call is passed over for this long
+        return {"moved": moved, "not_moved": len(slots)}
+
+    async def keep_copies(self) -> None:
+        """Runs for ever, and spreads again some time after a disk has left or joined the pool."""
+        before = self._placement.home_nodes
+        while True:
+            await asyncio.sleep(_WATCH_S)
+            if before != self._placement.home_nodes:
+                await asyncio.sleep(REPAIR_AFTER_S)
+                before = self._placement.home_nodes
+                await self.spread()
+
+    async def _send_all(self, slots: list[Slot]) -> tuple[int, list[Slot]]:
+        """Returns how many were sent, and those that should have been."""
+        placement, queue = self._placement, iter(slots)
+        sent: list[Slot] = []
+        failed: list[Slot] = []
 
         async def work() -> None:
-            for slot in most_valuable_first:
-                if slot.chunk is not None and slot.chunk.key in disk and self._placement.needs_write(slot.chunk.key):
-                    counts["moved" if await self._placement.replicate(slot.chunk, slot.used_at) else "not_moved"] += 1
+            for slot in queue:
+                assert slot.chunk is not None
+                key = slot.chunk.key
+                if key in self._store.disk and (placement.needs_write(key) or not placement.is_kept(key)):
+                    (sent if await placement.replicate(slot.chunk, slot.used_at) else failed).append(slot)
                 await asyncio.sleep(0)
 
         await asyncio.gather(*(work() for _ in range(_PARALLEL_MOVES)))
-        return dict(counts)
-
-    async def keep_copies(self) -> None:
-        """Runs for ever, and spreads again some time after a disk has left the pool."""
-        before: set[str] = set()
-        while True:
-            await asyncio.sleep(_WATCH_S)
-            if left := before - self._placement.home_nodes:
-                await asyncio.sleep(REPAIR_AFTER_S)
-            before = self._placement.home_nodes
-            if left:
-                await self.spread()
+        return len(sent), failed
 
     async def _adopt(self, origin: str, chunk: Chunk, used_at: int) -> bool:
         dram, disk = self._store.dram, self._store.disk

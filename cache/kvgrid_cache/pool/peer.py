@@ -20,7 +20,7 @@ from kvgrid_cache.tasks import Background
 _RETURN_AFTER_S = 0.02
 """Within a long fetch the next call comes sooner, and returns the loan at no cost."""
 _WINDOW_S = 0.5
-_AVOID_PEER_S = 2.0
+AVOID_PEER_S = 2.0
 _AVOID_TRANSPORT_S = 60.0
 logger = logging.getLogger(__name__)
 
@@ -65,6 +65,8 @@ class Peer:
         self._fetches = Batcher(self._fetch, [self._window, local.in_flight], local.background)
         self._handovers = Batcher(self._hand_over, [ByteBudget(self._share)], local.background)
         self._avoid_until = 0.0
+        self.failing = False
+        """The last call got no answer."""
         self._failed_transports: dict[str, float] = {}
         self._touched: dict[bytes, int] = {}
         self._touching = False
@@ -99,10 +101,12 @@ class Peer:
 
     async def _call(self, method: str, *arguments: object) -> Any:
         try:
-            return await self._remote.call(method, *arguments, timeout_s=PEER_TIMEOUT_S)
+            answer = await self._remote.call(method, *arguments, timeout_s=PEER_TIMEOUT_S)
         except ConnectionError:
-            self._avoid_until = time.monotonic() + _AVOID_PEER_S
+            self.failing, self._avoid_until = True, time.monotonic() + AVOID_PEER_S
             raise
+        self.failing = False
+        return answer
 
     async def _tell(self, method: str, *arguments: object) -> None:
         with suppress(ConnectionError):
@@ -124,6 +128,8 @@ class Peer:
         self._touching = False
 
     async def _hand_over(self, batch: list[_Handover]) -> list[bool]:
+        if not self.answers:  # or each batch in the queue would wait out a timeout of its own
+            raise ConnectionError(f"node {self.name} does not answer")
         chunks = [(handover.chunk, handover.used_at) for handover in batch]
         return list(await self._call("adopt", self._local.node, chunks, self._local.epochs()))
 

@@ -80,9 +80,11 @@ class PooledPlacement:
                 self.peer(info.node).touch(key, used_at)
 
     def needs_write(self, key: bytes) -> bool:
-        if (placed := self._just_placed.get(key)) and placed.epochs == self._end.epochs():
-            return False
-        return len(self._keepers(key)) < min(self._copies, len(self._homes))
+        return not self._was_just_placed(key) and len(self._keepers(key)) < min(self._copies, len(self._homes))
+
+    def is_kept(self, key: bytes) -> bool:
+        """Whether some disk that is staying holds `key`."""
+        return self._was_just_placed(key) or bool(self._keepers(key))
 
     async def persist(self, slot: Slot) -> bool:
         chunk = slot.chunk
@@ -94,9 +96,9 @@ class PooledPlacement:
         own = [self._local.persist(slot)] if self._end.node in homes else []
         theirs = [self._send(node, chunk, slot.used_at) for node in homes if node != self._end.node]
         results = await asyncio.gather(*own, *theirs, return_exceptions=True)
-        if homes and not own and True not in results and self.weight:
+        if not own and not self.is_kept(chunk.key) and self.weight:
             results.append(await self._local.persist(slot))
-        return not homes or True in results
+        return True in results or self.is_kept(chunk.key)
 
     async def replicate(self, chunk: Chunk, used_at: int) -> bool:
         """Gives a chunk on this shard's disk the copies it lacks elsewhere. False if none of those was made."""
@@ -126,9 +128,14 @@ class PooledPlacement:
             if isinstance(owner.info, ShardInfo):
                 yield owner.info, tier
 
+    def _was_just_placed(self, key: bytes) -> bool:
+        placed = self._just_placed.get(key)
+        return placed is not None and placed.epochs == self._end.epochs()
+
     def _keepers(self, key: bytes) -> set[str]:
         """The nodes whose disks hold `key`, and are staying."""
-        nodes = {info.node for info, tier in self._holders(key) if tier is Tier.DISK and info.disk_bytes}
+        holders = [info.node for info, tier in self._holders(key) if tier is Tier.DISK and info.disk_bytes]
+        nodes = {node for node in holders if not self.peer(node).failing}
         return nodes | {self._end.node} if self.weight and key in self._local.disk else nodes
 
     def _new_homes(self, key: bytes) -> list[str]:

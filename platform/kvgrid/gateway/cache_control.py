@@ -143,6 +143,6 @@ class CacheControl:
             async with asyncio.timeout(_MIRROR_TIMEOUT_S):
                 for position in known:
                     await self._mirror.reach(position)
-            shards = await self._ask_shards("reach", _MIRROR_TIMEOUT_S, known, leave_out=unreachable)
+            shards = await self._ask_shards("reach", _MIRROR_TIMEOUT_S, known, _MIRROR_TIMEOUT_S, leave_out=unreachable)
             return None not in positions and all(failure in unreachable for failure in shards.failures)
         return False

@@ -1,13 +1,20 @@
+import asyncio
 from collections import Counter
 
 import pytest
 
 from kvgrid_cache.errors import SetupError
-from kvgrid_cache.pool import mover
 from kvgrid_cache.pool.homes import Home, choose_homes
-from tests.support import MIB, eventually, get, keys_of, put
+from tests.support import MIB, SIZE, eventually, get, keys_of, put
 
 KEYS = keys_of("prefix", 40)
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    for name in ("mover.REPAIR_AFTER_S", "mover._WATCH_S", "mover.AVOID_PEER_S", "peer.AVOID_PEER_S"):
+        monkeypatch.setattr(f"kvgrid_cache.pool.{name}", 0.02)
+    monkeypatch.setattr("kvgrid_cache.pool.placement.SILENCE_S", 0)
 
 
 def copies(pool):
@@ -90,13 +97,66 @@ async def test_the_only_disk_cannot_be_drained(pool):
         await pool.shards["a"].set_draining(True)
 
 
-async def test_two_copies_survive_a_lost_node_and_are_made_two_again(pool, monkeypatch):
-    monkeypatch.setattr(mover, "REPAIR_AFTER_S", 0)
-    monkeypatch.setattr(mover, "_WATCH_S", 0.02)
+async def test_a_drain_outlasts_a_failed_call_and_admits_what_found_no_place(pool, impatient):
+    a, _ = await pool.start("a", "b")
+    await put(a, KEYS)
+    await pool.settle()
+    held, failures = len(pool.on_disk()["a"]), [ConnectionError("once")]
+    await pool.shards["a"].set_draining(True)
+
+    async def fail_once(node, method):
+        if failures:
+            raise failures.pop()
+
+    pool.before_call = fail_once
+    assert await pool.shards["a"].spread() == {"moved": held, "not_moved": 0}
+    await pool.stop("b")
+    await eventually(lambda: not pool.shards["a"].pool.placement.home_nodes)
+    assert await pool.shards["a"].spread() == {"moved": 0, "not_moved": held}
+
+
+async def test_writes_that_reach_no_disk_count_as_dropped_and_wait_for_one_timeout_at_most(pool):
+    (a,) = await pool.start("a", disk=0, in_flight_bytes=8 * SIZE)
+    await pool.start("b")
+    calls = []
+
+    async def cut(node, method):
+        calls.append(method)
+        raise ConnectionError("cut")
+
+    pool.before_call = cut
+    for keys in (KEYS, keys_of("later", 10)):
+        await put(a, keys)
+        await a.flush()
+    assert (a.writes.written, a.writes.dropped) == (0, 50)
+    assert len(calls) <= 4
+
+
+async def test_a_dead_holder_that_is_still_indexed_does_not_stop_a_rewrite(pool, monkeypatch):
     monkeypatch.setattr("kvgrid_cache.pool.placement.SILENCE_S", 0)
-    a, *_ = await pool.start("a", "b", "c", copies=2)
+    a, _ = await pool.start("a", "b")
+    await put(a, KEYS)
+    await pool.empty_dram()
+
+    async def cut(node, method):
+        raise ConnectionError("cut")
+
+    pool.before_call = cut
+    await get(a, KEYS)
+    await put(a, KEYS)
+    await a.flush()
+    assert pool.on_disk()["a"] == set(KEYS)
+
+
+@pytest.mark.parametrize("spare", ["already there", "joins later"])
+async def test_two_copies_survive_a_lost_node_and_are_made_two_again(pool, impatient, spare):
+    a, *_ = await pool.start(*("abc" if spare == "already there" else "ab"), copies=2)
     await put(a, KEYS)
     await pool.empty_dram()
     await pool.stop("b")
+    if spare == "joins later":
+        await eventually(lambda: pool.shards["a"].pool.placement.home_nodes == {"a"})
+        await asyncio.sleep(0.1)
+        await pool.start("c", copies=2)
     await eventually(lambda: copies(pool) == dict.fromkeys(KEYS, 2))
     assert len((await get(a, KEYS)).offsets) == 40
