@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from kvgrid_cache.index.feed import Load
 
 _RECENT_HALF_LIFE_S = 30.0
+_RECENT_REQUESTS = 4
+"""Per replica. With a longer memory, one that was idle or is new would win every tie until it had caught up."""
 
 
 @dataclass(slots=True, eq=False)
@@ -46,6 +48,9 @@ class LoadBook:
 
     def book(self, replica: str, work_s: float, keys: Sequence[bytes]) -> Booking:
         load = self.own().setdefault(replica, Load())
+        kept = 1 - 1 / (_RECENT_REQUESTS * len(self._loads))
+        for other in self._loads.values():
+            other.recent *= kept
         load.queued_s += work_s
         load.active += 1
         load.recent += 1

@@ -156,6 +156,13 @@ async def test_a_new_replica_gets_work():
     assert cluster.send(prompt_of(PREAMBLE, keys_of("next", 2))).replica == "new"
 
 
+async def test_a_replica_that_was_idle_does_not_then_take_everything():
+    cluster = await Cluster().start()
+    for _ in range(100):
+        cluster.router.loads.finished(cluster.router.loads.book("a", 0, ()))
+    assert Counter([await cluster.serve(prompt_of(keys_of(n, 2))) for n in range(24)])["a"] >= 10
+
+
 @pytest.mark.parametrize("policy", ["round_robin", "least_loaded"])
 async def test_the_baselines_ignore_the_cache(policy):
     cluster = await Cluster(policy=policy).start()
