@@ -74,11 +74,11 @@ async def eventually(condition, timeout_s=20):
         await asyncio.sleep(0.005)
 
 
-def wait_for(condition, timeout_s=60):
+def wait_for(condition, timeout_s=60, pause_s=0.1):
     deadline = time.monotonic() + timeout_s
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.1)
+        time.sleep(pause_s)
     return result
 
 

@@ -1,0 +1,46 @@
+import shutil
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+from tests.e2e.harness import kvgrid_up
+from tests.support import wait_for
+
+BUDGETS = ("--dram", "64MiB", "--disk", "128MiB")
+
+
+class Leftovers(NamedTuple):
+    files: set
+    shared_memory: int
+
+
+def leftovers():
+    return Leftovers({*Path("/dev/shm").iterdir(), *Path("/tmp").glob("kvg-*")}, shutil.disk_usage("/dev/shm").used)
+
+
+@pytest.fixture(scope="package")
+def before_start(plain):
+    return leftovers()
+
+
+@pytest.fixture(scope="package")
+def cache_dir(tmp_path_factory):
+    return tmp_path_factory.mktemp("cache")
+
+
+@pytest.fixture(scope="package")
+def running_grid(tiny_model, cache_dir, before_start):
+    options = ["--replicas", "2", *BUDGETS, "--restore", "always"]
+    server = kvgrid_up(tiny_model, cache_dir, *options, "--api-key", "user", "--admin-key", "admin", key="admin")
+    server.ready()
+    wait_for(lambda: "is serving" in server.output, 300)
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def grid(running_grid):
+    """One `kvgrid up` with two replicas, shared by these tests. Each must leave it idle."""
+    yield running_grid
+    running_grid.assert_idle()

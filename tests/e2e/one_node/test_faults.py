@@ -1,0 +1,139 @@
+import json
+import os
+import random
+import signal
+import socket
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.e2e.harness import BIN, assert_same, tiers, tokens
+from tests.support import wait_for
+
+pytestmark = pytest.mark.e2e
+
+
+@pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+def test_a_disconnect_at_any_moment_stops_generation(grid, stream):
+    """Left running, these would generate for minutes, far past the wait for an idle cluster."""
+    rng, prompt = random.Random(1), tokens(600)
+    grid.complete(prompt)
+    grid.clear("hbm", "dram")
+
+    def hang_up(delay_s):
+        fields = {"prompt": prompt + tokens(8), "max_tokens": 3400, "ignore_eos": True, "n": 4, "stream": stream}
+        body = json.dumps(fields).encode()
+        head = (
+            b"POST /v1/completions HTTP/1.1\r\nhost: x\r\nauthorization: Bearer user\r\ncontent-type: application/json"
+        )
+        with socket.create_connection(("127.0.0.1", grid.http.base_url.port)) as connection:
+            connection.sendall(b"%s\r\ncontent-length: %d\r\n\r\n%s" % (head, len(body), body))
+            time.sleep(delay_s)
+
+    before = sum(replica["requests_served"] for replica in grid.status()["replicas"])
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(hang_up, [rng.choice((0.01, 0.05, 0.5)) * rng.random() for _ in range(90)]))
+    grid.assert_idle()
+    assert sum(replica["requests_served"] for replica in grid.status()["replicas"]) > before + 10
+
+
+def test_a_corrupt_drive_is_a_miss_and_is_written_anew(grid, plain, cache_dir):
+    prompt = tokens(800)
+    grid.complete(prompt)
+    grid.clear("hbm", "dram")
+    with (cache_dir / "chunks.kvg").open("r+b") as file:
+        for offset in range(10_000, os.fstat(file.fileno()).st_size, 65536):
+            os.pwrite(file.fileno(), b"damage", offset)
+    answer = grid.complete(prompt)
+    assert (answer["kvgrid"]["cached"], answer["kvgrid"]["shortfall"]) == (tiers(), "lost")
+    assert_same(answer, plain.uncached(prompt))
+    grid.clear("hbm", "dram")
+    assert grid.complete(prompt)["kvgrid"]["cached"] == tiers(disk=768)
+
+
+def test_a_killed_shard_comes_back_with_its_disk_under_running_replicas(grid, plain):
+    prompt = tokens(800)
+    grid.complete(prompt)
+    grid.flush()
+    grid.clear("hbm")
+    (shard,) = grid.status()["shards"]
+    os.kill(shard["pid"], signal.SIGKILL)
+    meanwhile = tokens(800)
+    assert_same(grid.complete(meanwhile), plain.uncached(meanwhile))
+    wait_for(lambda: grid.status()["shards"][0].get("write_slots") == shard["write_slots"] and not grid.busy())
+    answer = grid.complete(prompt)
+    assert (grid.status()["shards"][0]["id"], answer["kvgrid"]["cached"]) == (shard["id"], tiers(disk=768))
+    assert_same(answer, plain.uncached(prompt))
+
+
+def test_a_paused_shard_costs_a_recompute_and_hits_return(grid, plain):
+    prompt = tokens(800)
+    grid.complete(prompt)
+    grid.flush()
+    grid.clear("hbm")
+    pid = grid.status()["shards"][0]["pid"]
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        answer = grid.complete(prompt)
+    finally:
+        os.kill(pid, signal.SIGCONT)
+    assert (answer["kvgrid"]["cached"], answer["kvgrid"]["shortfall"]) == (tiers(), "shard_unavailable")
+    assert_same(answer, plain.uncached(prompt))
+    grid.assert_idle()
+    grid.clear("hbm")
+    assert grid.complete(prompt)["kvgrid"]["cached"] == tiers(dram=768)
+
+
+def test_requests_hit_while_redis_is_paused(grid):
+    prompt = tokens(800)
+    grid.complete(prompt)
+    grid.clear("hbm", "dram")
+    (redis,) = [process for process in grid.descendants() if process.name() == "redis-server"]
+    redis.suspend()
+    try:
+        assert grid.complete(prompt)["kvgrid"]["cached"] == tiers(disk=768)
+        wait_for(lambda: grid.status()["index"]["problems"])
+    finally:
+        redis.resume()
+    wait_for(lambda: grid.flush()["indexed"])
+
+
+def test_a_second_server_is_told_what_the_first_holds(grid, tiny_model, cache_dir, tmp_path):
+    def complaint(port, directory):
+        command = [
+            BIN / "kvgrid",
+            "up",
+            "--model",
+            tiny_model,
+            "--port",
+            str(port),
+            "--cache-dir",
+            directory,
+            "--dram",
+            "1MiB",
+        ]
+        result = subprocess.run(command, capture_output=True, text=True, timeout=60)
+        assert (result.returncode, len(result.stderr.splitlines())) == (1, 1)
+        return result.stderr
+
+    assert "Address already in use" in complaint(grid.http.base_url.port, tmp_path)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    assert f"{cache_dir} is in use by another kvgrid shard" in complaint(port, cache_dir)
+
+
+def test_requests_go_on_when_a_replica_is_killed_and_its_successor_is_warm(grid, plain):
+    prompt = tokens(800)
+    victim, survivor = grid.status()["replicas"]
+    grid.complete(prompt, victim["id"])
+    grid.flush()
+    os.kill(victim["pid"], signal.SIGKILL)
+    answer = grid.complete(prompt)
+    assert (answer["kvgrid"]["replica"], answer["kvgrid"]["cached"]) == (survivor["id"], tiers(dram=768))
+    (successor,) = wait_for(lambda: set(grid.replicas()) - {victim["id"], survivor["id"]}, 400)
+    answer = grid.complete(prompt, successor)
+    assert answer["kvgrid"]["cached"] == tiers(dram=768)
+    assert_same(answer, plain.uncached(prompt))
+    assert grid.status()["shards"][0]["engines"] == 2

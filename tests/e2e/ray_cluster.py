@@ -1,0 +1,103 @@
+"""A Ray cluster as an operator would run it: `ray start` on each host, a Redis with a password, and `serve deploy`."""
+
+import json
+import os
+import secrets
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import yaml
+
+from kvgrid.local.services import ray_environment
+from tests.e2e.harness import BIN, START_TIMEOUT_S, Client
+from tests.e2e.network import FromHost, Network
+from tests.support import wait_for
+
+
+class RayCluster(Client):
+    """As a client, it talks to the application from the head node."""
+
+    def __init__(self):
+        self.directory = Path(tempfile.mkdtemp(prefix="kvc-", dir="/tmp"))
+        self.network = Network()
+        self.head = self.network.add_host()
+        super().__init__("http://127.0.0.1:8000", transport=FromHost(self.head))
+        self.environment = ray_environment(self.directory) | {
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1",  # on the namespaces' own addresses, not on loopback
+            "UCX_NET_DEVICES": "eth0",
+            "CUDA_VISIBLE_DEVICES": "",
+            "HF_HOME": os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface")),
+            "HF_HUB_OFFLINE": "1",
+        }
+        self.hosts = {}
+        password, switch = secrets.token_hex(), self.network.switch
+        self.redis_url = f"redis://:{password}@{switch.address}"
+        self._start(switch, "redis", ["redis-server", "--requirepass", password, "--save", ""], "Ready to accept")
+
+    def add_node(self, name, *options, **labels):
+        """The first node is the head. Each keeps its chunks in a folder of its name."""
+        host = self.hosts[name] = self.network.add_host() if self.hosts else self.head
+        labels = ",".join(f"{key}={value}" for key, value in {"kvgrid/subdir": name, **labels}.items())
+        command = [BIN / "ray", "start", "--block", f"--node-ip-address={host.address}", f"--labels={labels}"]
+        command += ["--num-cpus=1", "--num-gpus=0", f"--object-store-memory={1 << 30}", "--disable-usage-stats"]
+        command += ["--head"] if host is self.head else [f"--address={self.head.address}:6379"]
+        self._start(host, name, [*command, *options], "Ray runtime started")
+        return host
+
+    def run(self, *command, host=None, environment=None, **options):
+        with (host or self.head).inside():
+            environment = self.environment | (environment or {})
+            return subprocess.run(list(map(str, command)), env=environment, capture_output=True, text=True, **options)
+
+    def deploy(self, **arguments):
+        """Returns at once, as `serve deploy` does."""
+        application = {"name": "kvgrid", "import_path": "kvgrid.app:build", "args": arguments}
+        config = {"proxy_location": "HeadOnly", "http_options": {"host": "127.0.0.1"}, "applications": [application]}
+        path = self.directory / "serve.yaml"
+        path.write_text(yaml.safe_dump(json.loads(json.dumps(config, default=str))))
+        self.deploy_file(path)
+
+    def deploy_file(self, path):
+        result = self.run(BIN / "serve", "deploy", path)
+        assert result.returncode == 0, result.stderr
+
+    def dashboard(self, method, path):
+        headers = {"authorization": f"Bearer {self.environment['RAY_AUTH_TOKEN']}"}
+        return self.http.request(method, f"http://127.0.0.1:8265{path}", headers=headers).raise_for_status()
+
+    def application(self):
+        return self.dashboard("GET", "/api/serve/applications/").json()["applications"]["kvgrid"]
+
+    def delete(self):
+        self.dashboard("DELETE", "/api/serve/applications/")
+
+    def failure(self):
+        """Waits for the deployment's end, and returns what went wrong, if anything did."""
+        wait_for(lambda: self.application()["status"] in ("RUNNING", "DEPLOY_FAILED"), START_TIMEOUT_S, pause_s=1)
+        application = self.application()
+        return "".join(part["message"] for part in (application, *application["deployments"].values()))
+
+    def ready(self):
+        failure = self.failure()
+        assert not failure, failure
+        wait_for(self.healthy)
+        return self
+
+    def node_ids(self):
+        nodes = self.dashboard("GET", "/api/v0/nodes?detail=1").json()["data"]["result"]["result"]
+        return {node["labels"]["kvgrid/subdir"]: node["node_id"] for node in nodes if node["state"] == "ALIVE"}
+
+    def close(self, keep_logs_in=None):
+        self.network.close()
+        if keep_logs_in and (logs := self.directory / "ray/session_latest/logs").exists():
+            shutil.copytree(logs, keep_logs_in, dirs_exist_ok=True)
+        shutil.rmtree(self.directory, ignore_errors=True)
+
+    def _start(self, host, name, command, when_ready):
+        log = self.directory / f"{name}.log"
+        with log.open("w") as file:
+            process = host.start(command, env=self.environment, cwd=self.directory, stdout=file, stderr=file)
+        wait_for(lambda: process.poll() is not None or when_ready in log.read_text(), 180)
+        assert process.poll() is None, log.read_text()

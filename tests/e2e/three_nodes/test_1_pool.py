@@ -1,0 +1,119 @@
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.e2e.harness import BIN, assert_same, tiers, tokens
+from tests.e2e.three_nodes.conftest import CHUNK_BYTES, DISK_BYTES, by_node
+from tests.support import disk_usage, wait_for
+
+pytestmark = pytest.mark.e2e
+
+
+@pytest.fixture(scope="module")
+def deployed(cluster, arguments):
+    """Two nodes with a replica each, and a third with only a shard, which joins while they serve."""
+    cluster.deploy(**arguments, gateways=2)
+    cluster.ready().add_node("store")
+    wait_for(lambda: len(cluster.status()["shards"]) == 3)
+
+
+@pytest.fixture
+def pool(cluster, deployed):
+    cluster.assert_idle()
+    cluster.clear("hbm", "dram", "disk")
+    yield cluster
+    cluster.assert_idle()
+
+
+@pytest.fixture
+def replicas(pool):
+    return {node: replica["id"] for node, replica in by_node(pool, "replicas").items()}
+
+
+def test_a_prefix_computed_on_one_node_is_restored_on_another(pool, replicas, plain):
+    prompt = tokens(3900)
+    pool.complete(prompt, replicas["a"])
+    pool.flush()
+    stored = {node: shard["disk"]["chunks"] for node, shard in by_node(pool, "shards").items()}
+    assert sum(stored.values()) == 15
+    for cleared in (("hbm",), ("hbm", "dram")):
+        pool.clear(*cleared)
+        answer = pool.complete(prompt, replicas["b"])
+        assert answer["kvgrid"]["cached"] == tiers(disk=256 * stored["b"], remote=256 * (15 - stored["b"]))
+        assert_same(answer, plain.uncached(prompt))
+    pool.flush()
+    shards = by_node(pool, "shards")
+    assert {node: shard["disk"]["chunks"] for node, shard in shards.items()} == stored
+    assert {peer["transport"] for peer in shards["b"]["peers"] if peer["bytes_fetched"]} == {"ray"}
+
+
+@pytest.mark.parametrize("at_once", [1, 8], ids=["paced", "saturated"])
+@pytest.mark.parametrize("named", [False, True], ids=["by prefix", "by session id"])
+def test_a_shared_preamble_is_spread_by_two_gateways_and_second_turns_stay_warm(pool, at_once, named):
+    preamble = tokens(520)
+    chats = {str(tokens(2)): preamble + tokens(150) for _ in range(24)}
+
+    def turn(session):
+        return pool.complete(chats[session], session=session if named else None)["kvgrid"]
+
+    with ThreadPoolExecutor(at_once) as clients:
+        first = list(clients.map(turn, chats))
+        for chat in chats.values():
+            chat += tokens(30)
+        second = list(clients.map(turn, chats))
+    assert max(Counter(answer["replica"] for answer in first + second).values()) <= 1.5 * 24
+    assert sum(answer["cached"]["hbm"] >= 656 for answer in second) >= 20
+
+
+def test_one_replica_keeps_a_working_set_far_larger_than_its_nodes_disk(pool, replicas):
+    prompts = [tokens(2049, seed) for seed in range(int(2.5 * DISK_BYTES / (8 * CHUNK_BYTES)))]
+    for prompt in prompts:
+        pool.complete(prompt, replicas["a"], max_tokens=1)
+    pool.flush()
+    hits = Counter()
+    for prompt in prompts:
+        hits.update(pool.complete(prompt, replicas["a"], max_tokens=1)["kvgrid"]["cached"])
+    assert hits.total() >= 0.9 * sum(map(len, prompts))
+    assert hits["remote"] > hits["disk"] > 0
+    assert all(disk_usage(pool.directory / "cache" / node) <= DISK_BYTES for node in pool.hosts)
+    assert not list(pool.directory.glob("**/ray_spilled_objects*/*"))
+
+
+def test_a_frozen_holder_costs_a_recompute_and_hits_return(pool, replicas, plain):
+    prompt = tokens(3900)
+    pool.complete(prompt, replicas["a"])
+    pool.clear("hbm", "dram")
+    shards = by_node(pool, "shards")
+    frozen = [p for host in pool.hosts.values() for p in host.processes() if p.pid == shards["store"]["pid"]]
+    frozen[0].suspend()
+    try:
+        answer = pool.complete(prompt, replicas["b"])
+    finally:
+        frozen[0].resume()
+    assert answer["kvgrid"].get("shortfall") == ("deadline" if shards["store"]["disk"]["chunks"] else None)
+    assert_same(answer, plain.uncached(prompt))
+    wait_for(lambda: pool.flush()["indexed"])
+    pool.clear("hbm", "dram")
+    assert sum(pool.complete(prompt, replicas["b"])["kvgrid"]["cached"].values()) == 3840
+
+
+def test_a_drained_node_leaves_without_a_miss_and_returns_with_its_identity(pool, replicas, plain):
+    prompts = [tokens(3900) for _ in range(3)]
+    for prompt in prompts:
+        pool.complete(prompt, replicas["a"])
+    pool.clear("hbm", "dram")
+    before = by_node(pool, "shards")["store"]
+    unknown = pool.run(BIN / "kvgrid", "cache", "drain", "nowhere")
+    assert (unknown.returncode, before["node"][:12] in unknown.stderr) == (1, True)
+    drained = pool.run(BIN / "kvgrid", "cache", "drain", before["node"][:12])
+    assert f"Moved {before['disk']['chunks']} chunks." in drained.stdout
+    pool.hosts["store"].power_off()
+    for prompt in prompts:
+        answer = pool.complete(prompt, replicas["b"])
+        assert sum(answer["kvgrid"]["cached"].values()) == 3840
+        assert_same(answer, plain.uncached(prompt))
+    pool.add_node("store")
+    wait_for(lambda: not pool.busy() and by_node(pool, "shards").get("store"))
+    after = by_node(pool, "shards")["store"]
+    assert (after["id"], after["disk"]["chunks"], after["draining"]) == (before["id"], before["disk"]["chunks"], False)

@@ -1,0 +1,65 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.e2e.harness import ENGINE_FLAGS, assert_same, tiers, tokens
+from tests.support import wait_for
+
+pytestmark = pytest.mark.e2e
+
+
+def test_a_rolling_update_fails_no_request_and_keeps_the_shards(cluster, arguments, plain):
+    """The update makes the model autoscale from one replica, and adds it again with tensor parallelism."""
+    prompt, (model,) = tokens(800), arguments["models"]
+    old = cluster.complete(prompt)["kvgrid"]["replica"]
+    shards = {shard["pid"] for shard in cluster.status()["shards"]}
+    scaling = {"min_replicas": 1, "max_replicas": 2, "target_ongoing_requests": 2, "upscale_delay_s": 0}
+    scaling |= {"initial_replicas": 1, "look_back_period_s": 2, "metrics_interval_s": 0.5}
+    split = model | {"replicas": 1, "engine_args": [*ENGINE_FLAGS, "--served-model-name=split", "-tp=2"]}
+    cluster.deploy(**arguments | {"models": [model | {"autoscaling": scaling}, split]})
+    reference = plain.uncached(prompt)
+
+    def updated():
+        assert_same(cluster.complete(prompt), reference)
+        application = cluster.application()
+        assert application["status"] != "DEPLOY_FAILED", application
+        return application["status"] == "RUNNING" and len(application["deployments"]) == 3
+
+    wait_for(updated, 500, pause_s=1)
+    assert {shard["pid"] for shard in cluster.status()["shards"]} == shards
+    assert old not in cluster.replicas()
+
+
+def test_a_tensor_parallel_model_is_cached_apart_from_the_other(cluster, plain):
+    prompt = tokens(1300)
+    assert [model["id"] for model in cluster.http.get("/v1/models").json()["data"]] == ["tiny", "split"]
+    cluster.complete(prompt)
+    cluster.flush()
+    assert cluster.complete(prompt, model="split")["kvgrid"]["cached"] == tiers()
+    cluster.clear("hbm", "dram")
+    answer = cluster.complete(prompt, model="split")
+    assert answer["kvgrid"]["cached"]["disk"] + answer["kvgrid"]["cached"]["remote"] == 1280
+    assert_same(answer, plain.uncached(prompt))
+
+
+def test_a_replica_added_by_autoscaling_is_warm_at_once(cluster, plain):
+    prompt, known, scaled = tokens(1300), cluster.replicas(), threading.Event()
+    cluster.complete(prompt)
+
+    def keep_busy():
+        while not scaled.is_set():
+            cluster.complete(tokens(5), max_tokens=100, ignore_eos=True)
+
+    with ThreadPoolExecutor(6) as clients:
+        for _ in range(6):
+            clients.submit(keep_busy)
+        try:
+            wait_for(lambda: cluster.application()["deployments"]["Replica-tiny"]["target_num_replicas"] == 2)
+        finally:
+            scaled.set()
+    (added,) = wait_for(lambda: set(cluster.replicas()) - set(known), 200, pause_s=1)
+    answer = cluster.complete(prompt, added)
+    assert (sum(answer["kvgrid"]["cached"].values()), answer["kvgrid"]["cached"]["hbm"]) == (1280, 0)
+    assert_same(answer, plain.uncached(prompt))
+    cluster.assert_idle()
