@@ -1,0 +1,1 @@
+"""Measurements behind docs/benchmarks.md. Run one from the repository root: `python -m benchmarks.NAME --help`."""

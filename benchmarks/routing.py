@@ -1,0 +1,84 @@
+"""The time of one routing decision and the mirror's memory, with the real router over a simulated index."""
+
+import argparse
+import asyncio
+import itertools
+import random
+import time
+import tracemalloc
+from collections import defaultdict
+from statistics import quantiles
+
+from kvgrid_cache.chunk import Tier
+from kvgrid_cache.index.embedded_feed import EmbeddedFeed
+from kvgrid_cache.index.feed import Info, ReplicaInfo, ShardInfo, Update, split_keys
+from kvgrid_cache.index.mirror import Mirror
+from kvgrid_cache.rates import PrefillCost
+from kvgrid_router.cost import Candidate, Prompt
+from kvgrid_router.loads import LoadBook
+from kvgrid_router.router import Router
+
+_TOKENS, _CHUNK_TOKENS, _BLOCK_TOKENS, _PREAMBLE_CHUNKS = 128_000, 256, 16, 16
+_CHUNKS = _TOKENS // _CHUNK_TOKENS
+
+
+async def publish(sessions: list[bytes], candidates: list[Candidate], rng: random.Random) -> EmbeddedFeed:
+    """Every chunk is on some node's disk. One session in four is also in a DRAM, and one in eight in an HBM."""
+    nodes = sorted({candidate.node for candidate in candidates})
+    held: defaultdict[str, defaultdict[Tier, set[bytes]]] = defaultdict(lambda: defaultdict(set))
+    homes: dict[bytes, str] = {}
+    for number, session in enumerate(sessions):
+        keys, (replica, node) = split_keys(session), rng.choice(candidates)
+        for key in keys:
+            held[homes.setdefault(key, rng.choice(nodes))][Tier.DISK].add(key)
+        held[node][Tier.DRAM].update(keys[:_PREAMBLE_CHUNKS] if number % 4 else keys)
+        held[replica][Tier.HBM].update(keys[:_PREAMBLE_CHUNKS] if number % 8 else keys)
+    infos: dict[str, Info] = {node: ShardInfo(node, node, 1, {"disk": 5e9, "remote": 3e9}) for node in nodes}
+    infos |= {replica: ReplicaInfo(PrefillCost(3e-5, 26624), 50e9) for replica, _ in candidates}
+    feed = EmbeddedFeed()
+    for owner, info in infos.items():
+        await feed.append(Update(owner, 1, 1, info, {tier: b"".join(keys) for tier, keys in held[owner].items()}))
+    return feed
+
+
+async def measure(chunks: int, replicas: int, nodes: int) -> None:
+    rng = random.Random(0)
+    candidates = [Candidate(f"replica-{number}", f"node-{number % nodes}") for number in range(replicas)]
+    preamble, own_chunks = rng.randbytes(32 * _PREAMBLE_CHUNKS), _CHUNKS - _PREAMBLE_CHUNKS
+    sessions = [preamble + rng.randbytes(32 * own_chunks) for _ in range(-(-chunks // own_chunks))]
+    mirror = Mirror(await publish(sessions, candidates, rng), clock=lambda: 0.0)
+    tracemalloc.start()
+    await mirror.step()
+    memory = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    router, times = Router("cache_aware", mirror, LoadBook(), always_restore=False), []
+    for session in itertools.islice(itertools.cycle(sessions), 1000):
+        # Blocks that no earlier request had: the longest search for the turn before.
+        blocks = split_keys(rng.randbytes(32 * _TOKENS // _BLOCK_TOKENS))
+        prompt = Prompt(_TOKENS, split_keys(session), _CHUNK_TOKENS, 32 << 20, blocks)
+        began = time.perf_counter()
+        decision = router.decide(prompt, candidates)
+        booking = router.book(prompt, decision, decision.ranking[0])
+        times.append(1000 * (time.perf_counter() - began))
+        router.loads.finished(booking)
+        if decision.forecast.cached_chunks != _CHUNKS:
+            raise RuntimeError("the router did not see the whole prefix")
+    cuts = quantiles(times, n=100)
+    print(
+        f"{len(mirror):,} chunks, {replicas} replicas on {nodes} nodes: median {cuts[49]:.2f} ms, "
+        f"p99 {cuts[98]:.2f} ms, mirror {memory / len(mirror):.0f} bytes a chunk"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--chunks", type=int, nargs="+", default=[100_000, 1_000_000])
+    parser.add_argument("--replicas", type=int, default=64)
+    parser.add_argument("--nodes", type=int, nargs="+", default=[8, 64])
+    options = parser.parse_args()
+    for chunks, nodes in itertools.product(options.chunks, options.nodes):
+        asyncio.run(measure(chunks, options.replicas, nodes))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,72 @@
+"""A shard actor's disk reads, checksums included, beside fio on the same file, and its memory. Needs root."""
+
+import argparse
+import asyncio
+import json
+import re
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import ray
+
+from benchmarks.shards import Reader, driving, fill_directory, reading_from, running_shard
+from kvgrid.config import parse_size
+from kvgrid_cache.chunk import Tier
+from kvgrid_cache.disk.format import SLOT_FILE
+from kvgrid_cache.shard import ShardConfig
+
+_THREADS = 8
+_CLIENTS = 2
+
+
+def fio_rate(path: Path, size: int, block: int) -> float:
+    """Each thread reads its own part of the file once, in random order."""
+    share = size // _THREADS // block * block
+    options = f"--readonly --direct=1 --rw=randread --ioengine=psync --thread --group_reporting --numjobs={_THREADS}"
+    sizes = f"--bs={block} --size={share} --offset_increment={share} --output-format=json"
+    output = subprocess.check_output(["fio", "--name=read", f"--filename={path}", *options.split(), *sizes.split()])
+    return float(json.loads(output)["jobs"][0]["read"]["bw_bytes"])
+
+
+async def shard_rate(reader: Reader, prefixes: list[list[bytes]]) -> float:
+    queue, began = iter(prefixes), time.monotonic()
+
+    async def client() -> int:
+        return sum([await reader.restore(keys, Tier.DISK) for keys in queue])
+
+    return sum(await asyncio.gather(*(client() for _ in range(_CLIENTS)))) / (time.monotonic() - began)
+
+
+async def measure(options: argparse.Namespace, directory: Path, redis_url: str) -> None:
+    chunks, budget = options.dram // 4 // options.chunk, int(options.data * 1.1)
+    prefixes = await fill_directory(directory, budget, options.data // (chunks * options.chunk), chunks, options.chunk)
+    node = ray.get_runtime_context().get_node_id()
+    config = ShardConfig("reads", node, (str(directory),), options.dram, budget, _THREADS)
+    async with running_shard(config, redis_url) as shard, reading_from(config, options.chunk) as reader:
+        rounds = []
+        for _ in range(options.rounds):
+            fio = await asyncio.to_thread(fio_rate, directory / SLOT_FILE, options.data, options.chunk)
+            rounds.append((fio, await shard_rate(reader, prefixes)))
+            print(f"fio {fio / 1e9:.2f} GB/s, shard {rounds[-1][1] / 1e9:.2f} GB/s")
+        status = await shard.status.remote()
+        peak = int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{status['pid']}/status").read_text())[0]) * 1024
+    fio, ours = map(max, zip(*rounds, strict=True))  # one slow round of fio's must not flatter the shard
+    print(f"best rounds: fio {fio / 1e9:.2f} GB/s, shard {ours / 1e9:.2f} GB/s, {ours / fio:.0%}")
+    print(f"O_DIRECT: {status['disk']['direct_io']}; peak memory: DRAM budget + {(peak - options.dram) / 1e6:.0f} MB")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--dir", type=Path, default=Path("/var/tmp"), help="on the drive to measure")
+    for name, default in (("chunk", "8MiB"), ("data", "8GiB"), ("dram", "1GiB")):
+        parser.add_argument(f"--{name}", type=parse_size, default=default)
+    parser.add_argument("--rounds", type=int, default=9)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory(dir=options.dir) as directory, driving("node") as cluster:
+        asyncio.run(measure(options, Path(directory), cluster.redis_url))
+
+
+if __name__ == "__main__":
+    main()
