@@ -8,7 +8,8 @@ import pytest
 from tests.support import RedisServer, open_store
 
 os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
-os.environ.update(UCX_TLS="tcp", UCX_NET_DEVICES="lo")
+# UCX's InfiniBand module can load the system's libnl beside the wheel's own, and the process then crashes at exit.
+os.environ.update(UCX_TLS="tcp", UCX_NET_DEVICES="lo", UCX_MODULES="^ib,rdmacm")
 
 
 @pytest.fixture

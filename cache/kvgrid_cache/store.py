@@ -20,7 +20,7 @@ from kvgrid_cache.tasks import Background
 from kvgrid_cache.write_behind import WriteBehind
 
 _GRANT_WAIT_S = 0.25
-_SHORTEST_READ_WAIT_S = 0.5
+_SHORTEST_WAIT_S = 0.5
 _PROBE_INTERVAL_S = 2.0
 
 
@@ -82,10 +82,8 @@ class Store:
         tiers = [self._use(key, used_at) for key in request.keys]
         held = [*tiers, None].index(None, min(request.first, len(tiers)))
         wanted = request.keys[request.first : held]
-        count, read_timeout_s = self._plan(request, wanted, used_at)
-        slots, shortfall = await self.stager.stage(
-            wanted[:count], request.chunk_bytes, used_at, request.deadline_s, read_timeout_s
-        )
+        count, timeout_s = self._plan(request, wanted, used_at)
+        slots, shortfall = await self.stager.stage(wanted[:count], request.chunk_bytes, used_at, timeout_s, timeout_s)
         if shortfall is None and count < len(wanted):
             shortfall = Shortfall.CHEAPER_TO_RECOMPUTE
         offsets = [slot.offset for slot in slots]
@@ -162,7 +160,7 @@ class Store:
             meter = meters[name]
             if not meter.backlog_bytes and time.monotonic() - meter.updated_at > _PROBE_INTERVAL_S:
                 self._background.spawn(self._probe(key, request, used_at))
-        return count, min(request.deadline_s, max(_SHORTEST_READ_WAIT_S, saved_s(count)))
+        return count, min(request.deadline_s, max(_SHORTEST_WAIT_S, saved_s(count)))
 
     async def _probe(self, key: bytes, request: Stage, used_at: int) -> None:
         """Reads one chunk that nobody waits for, or a source that was once slow would never be measured again."""

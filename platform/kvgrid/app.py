@@ -18,7 +18,8 @@ __all__ = ["build"]
 
 _MAX_REQUESTS_PER_REPLICA = 1024
 _MAX_REQUESTS_PER_GATEWAY = 4096
-_FINISH_REQUESTS_S = 600  # Serve's own 20 s would cut long answers off in an update
+_FINISH_REQUESTS_S = 120
+"""Serve's own 20 s would cut long answers off in an update. It is also how long a hung replica keeps its GPU."""
 # One event loop per process spares every token two thread hops, and makes routing and counting load one step.
 _ENVIRONMENT = {"RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0", "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0"}
 
@@ -37,7 +38,7 @@ def build(args: dict[str, Any]) -> Any:
         name="Gateway",
         num_replicas=settings.gateways,
         max_ongoing_requests=_MAX_REQUESTS_PER_GATEWAY,
-        graceful_shutdown_timeout_s=_FINISH_REQUESTS_S,
+        graceful_shutdown_timeout_s=5 * _FINISH_REQUESTS_S,  # its requests may first wait for a new replica
         max_surge_percent=100,  # in an update, the old gateways serve until the new ones are ready
         max_constructor_retry_count=1,
         ray_actor_options=_actor_options(),

@@ -95,7 +95,7 @@ async def test_two_requests_that_arrived_together_store_their_prefix_once(node):
 
 async def test_slots_asked_for_a_long_prompt_go_back_when_it_is_abandoned(node):
     visit = node.visit(await node.ticket(keys_of("long", 20)))
-    await eventually(lambda: node.status("write_slots") == 22)
+    await eventually(lambda: node.status("write_slots") == 16)
     with node.session.lock:
         visit.close()
         node.writes.rebalance()
@@ -125,12 +125,14 @@ async def test_a_slot_is_no_hit_under_a_key_that_is_not_the_engines_own(node):
 async def test_a_prefix_that_was_not_leased_is_staged_while_the_scheduler_goes_on(node, cause):
     ticket = await node.ticket(KEYS) if cause == "preempted" else None
     await put(node.shard.store, KEYS)
-    visit = node.visit(ticket or await node.ticket(KEYS, first=4))
+    visit = node.visit(ticket or await node.ticket(KEYS, first=4), [*KEYS, bytes(32)])
     if cause == "preempted":
         assert visit.lookup(0) is Answer.MISS
         visit.preempted()
     assert visit.lookup(0) is Answer.WAIT
     await eventually(lambda: visit.lookup(3) is Answer.HIT)
+    visit.preempted()  # a reset of the engine's cache reports it late
+    assert visit.lookup(4) is Answer.MISS
     visit.running()
     await eventually(lambda: node.status("leases") == 0)
 

@@ -52,7 +52,7 @@ async def test_a_prefix_hits_in_dram_and_after_a_restart_on_disk(stores):
     store = await stores()
     staged = await get(store, KEYS)
     assert (staged.tiers, len(staged.offsets)) == ([Tier.DISK] * 8, 8)
-    assert store.dram.pinned == 0
+    await eventually(lambda: store.dram.pinned == 0)
 
 
 async def test_chunks_are_striped_and_survive_a_reordering_of_the_drives(stores):

@@ -53,8 +53,10 @@ class RayCluster(Client):
 
     def deploy(self, **arguments):
         """Returns at once, as `serve deploy` does."""
-        application = {"name": "kvgrid", "import_path": "kvgrid.app:build", "args": arguments}
-        config = {"proxy_location": "HeadOnly", "http_options": {"host": "127.0.0.1"}, "applications": [application]}
+        self._deploy_all([{"name": "kvgrid", "import_path": "kvgrid.app:build", "args": arguments}])
+
+    def _deploy_all(self, applications):
+        config = {"proxy_location": "HeadOnly", "http_options": {"host": "127.0.0.1"}, "applications": applications}
         path = self.directory / "serve.yaml"
         path.write_text(yaml.safe_dump(json.loads(json.dumps(config, default=str))))
         self.deploy_file(path)
@@ -63,15 +65,16 @@ class RayCluster(Client):
         result = self.run(BIN / "serve", "deploy", path)
         assert result.returncode == 0, result.stderr
 
-    def dashboard(self, method, path):
+    def dashboard(self, path):
         headers = {"authorization": f"Bearer {self.environment['RAY_AUTH_TOKEN']}"}
-        return self.http.request(method, f"http://127.0.0.1:8265{path}", headers=headers).raise_for_status()
+        return self.http.get(f"http://127.0.0.1:8265{path}", headers=headers).raise_for_status().json()
 
     def application(self):
-        return self.dashboard("GET", "/api/serve/applications/").json()["applications"]["kvgrid"]
+        return self.dashboard("/api/serve/applications/")["applications"]["kvgrid"]
 
     def delete(self):
-        self.dashboard("DELETE", "/api/serve/applications/")
+        self._deploy_all([])
+        wait_for(lambda: not self.dashboard("/api/serve/applications/")["applications"], 180, pause_s=1)
 
     def failure(self):
         """Waits for the deployment's end, and returns what went wrong, if anything did."""
@@ -86,7 +89,7 @@ class RayCluster(Client):
         return self
 
     def node_ids(self):
-        nodes = self.dashboard("GET", "/api/v0/nodes?detail=1").json()["data"]["result"]["result"]
+        nodes = self.dashboard("/api/v0/nodes?detail=1")["data"]["result"]["result"]
         return {node["labels"]["kvgrid/subdir"]: node["node_id"] for node in nodes if node["state"] == "ALIVE"}
 
     def close(self, keep_logs_in=None):

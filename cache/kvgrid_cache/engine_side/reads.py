@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from kvgrid_cache.engine_side.session import Session
 from kvgrid_cache.engine_side.ticket import Ticket
 from kvgrid_cache.protocol import Release, Stage, Staged
+from kvgrid_cache.rates import PrefillCost
 
 _REMEMBERED_ENDS = 4096
 
@@ -49,12 +50,12 @@ class Reads:
             self._leases[staged.lease].fill(ticket.keys, staged)
         return self._leases[staged.lease]
 
-    def restage(self, keys: list[bytes]) -> Lease:
+    def restage(self, keys: list[bytes], first: int, prefill: PrefillCost | None) -> Lease:
         """A lease that stays `pending` until the shard answers or the deadline passes."""
         self.restages += 1
         lease = Lease(secrets.randbits(62), pending=True)
         self._leases[lease.number] = lease
-        request = Stage(lease.number, keys, 0, self._chunk_bytes, self._chunk_tokens, self._deadline_s)
+        request = Stage(lease.number, keys, first, self._chunk_bytes, self._chunk_tokens, self._deadline_s, prefill)
         self._session.run(self._restage(lease, request))
         return lease
 

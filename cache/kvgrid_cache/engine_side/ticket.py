@@ -5,6 +5,7 @@ from typing import NamedTuple
 import msgspec
 
 from kvgrid_cache.protocol import Staged
+from kvgrid_cache.rates import PrefillCost
 
 
 class Ticket(msgspec.Struct, frozen=True):
@@ -16,6 +17,8 @@ class Ticket(msgspec.Struct, frozen=True):
     """The prompt's keys as the frontend derived them. The engine trusts a slot only under a key equal to its own."""
     staged: Staged | None
     """None if the shard could not be asked."""
+    prefill: PrefillCost | None = None
+    """For staging again, if the request is preempted."""
 
 
 class Places(NamedTuple):

@@ -36,7 +36,6 @@ class Visit:
         self._own_lease: Lease | None = None
         self._loading: Lease | None = None
         self._preempted = False
-        self._may_restage = True
         self._deferred = 0
         staged = ticket.staged
         tiers, restored = (staged.tiers, staged.first + len(staged.offsets)) if staged else ([], 0)
@@ -56,9 +55,8 @@ class Visit:
         # The frontend leased nothing that the engine then had, but the engine may have evicted it since.
         staged = self._ticket.staged
         evicted = staged is not None and depth < staged.first and key in self._held
-        if self._may_restage and (evicted or self._preempted):
-            self._may_restage = False
-            self._own_lease = self._reads.restage(list(self.keys()))
+        if self._own_lease is None and (self._preempted or evicted):
+            self._own_lease = self._reads.restage(list(self.keys()), depth, self._ticket.prefill)
             return Answer.WAIT
         return Answer.MISS
 
@@ -107,7 +105,7 @@ class Visit:
             self._own_lease = None
 
     def preempted(self) -> None:
-        self._preempted = self._may_restage = True
+        self._preempted = True
 
     def close(self) -> None:
         self.running()

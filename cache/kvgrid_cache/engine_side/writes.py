@@ -79,7 +79,9 @@ class Writes:
         arena = self._session.arena
         slots = arena.size // page_aligned(self._chunk_bytes) if arena else 0
         reserve = min(self._chunks_per_step, max(1, slots // 32), slots // 2)
-        return reserve, max(reserve, min(reserve + self._expected, 3 * self._chunks_per_step, slots))
+        # Beyond one step's worth, a queue of cold prompts must not take the room that restores need.
+        most = min(slots, max(self._chunks_per_step, min(3 * self._chunks_per_step, slots // 4)))
+        return reserve, max(reserve, min(reserve + self._expected, most))
 
     def _start_over(self) -> None:
         self._free.clear()

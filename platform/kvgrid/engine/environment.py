@@ -1,7 +1,10 @@
 """What must be settled before vLLM is imported. This module does not import it."""
 
 import os
+import subprocess
+import sys
 from importlib.metadata import version
+from multiprocessing import resource_tracker
 
 from kvgrid_cache.errors import SetupError
 
@@ -28,3 +31,14 @@ def prepare_process(on_gpu: bool, threads: int | None = None) -> None:
     os.environ["KVGRID_PORTABLE_CPU"] = "0" if on_gpu else "1"
     if threads is not None:
         os.environ["OMP_NUM_THREADS"] = str(threads)
+
+
+def detach_resource_tracker() -> None:
+    """Python's tracker removes the shared memory that a dead engine leaves, but Ray kills a worker's children too."""
+    tracker = resource_tracker._resource_tracker
+    if getattr(tracker, "_fd", None) is None:
+        inbox, outbox = os.pipe()
+        code = f"import os; from multiprocessing.resource_tracker import main; os.fork() or main({inbox})"
+        subprocess.run([sys.executable, "-c", code], pass_fds=[inbox], start_new_session=True, check=True)
+        os.close(inbox)
+        vars(tracker)["_fd"] = outbox  # as multiprocessing does in a spawned child; the tracker ends with its last user

@@ -46,6 +46,8 @@ class Renderer:
     async def start(cls, settings: ModelSettings) -> "Renderer":
         arguments, state = parse_arguments(settings), SimpleNamespace()
         engine_arguments = AsyncEngineArgs.from_cli_args(arguments)
+        for needs_gpu in ("enable_sleep_mode", "enable_cumem_allocator", "checkpoint_prepare_on_startup"):
+            setattr(engine_arguments, needs_gpu, False)
         model = engine_arguments.create_model_config()
         model.quantization = None  # this process runs no kernels, and may have no GPU to check them against
         outputs = engine_arguments.create_structured_outputs_config()
@@ -65,7 +67,9 @@ class Renderer:
         except Exception as error:
             logger.debug("Leaving a request to the replica: %s", type(error).__name__)
             return None
-        if any(getattr(request, field, None) for field in _NEEDS_PROMPT_TEXT):
+        # Only the replica knows the length to truncate to, since vLLM may lower it to fit the GPU.
+        truncates = getattr(request, "truncate_prompt_tokens", None) or getattr(request, "truncation", None) == "auto"
+        if truncates or any(getattr(request, field, None) for field in _NEEDS_PROMPT_TEXT):
             patch = b""
         elif schema is CompletionRequest:
             patch = b'"prompt":' + msgspec.json.encode(first if len(prompts) == 1 else prompts)

@@ -87,17 +87,17 @@ class Backend:
                     if isinstance(part, Head):
                         head = part
                         continue
-                    attempt.prefilled()
                     if isinstance(part, Prefilled):
+                        attempt.prefilled()
                         continue
+                    if call.path != "/v1/responses" or b".delta" in part:  # that API streams before its first token
+                        attempt.prefilled()
                     if head is not None and not answering:
                         answering = True
                         yield head
                     yield part
                 complete = True
-                if head is not None:
-                    if not answering:
-                        yield head
+                if answering:
                     return
             except (RayActorError, RayServeException, TimeoutError, StopAsyncIteration) as error:
                 logger.warning("Replica %s failed a request: %r", attempt.replica, error)

@@ -63,10 +63,11 @@ class Admission:
                 keys = derive_keys(geometry)
                 staging = asyncio.create_task(self._cache.stage(keys, reads))
             try:
-                ticket = Ticket(geometry.namespace, tenant_tag(self.tenant), keys, await staging)
+                staged = await staging
             except asyncio.CancelledError:
                 self._abandon(staging)
                 raise
+            ticket = Ticket(geometry.namespace, tenant_tag(self.tenant), keys, staged, self._cache.cost_to_beat)
         record = PromptRecord(ticket, samples, self._on_prefilled)
         self.prompts.append(record)
         if self._closed:  # nobody is left to read an answer, or to end this lease later

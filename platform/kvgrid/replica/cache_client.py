@@ -14,6 +14,7 @@ from kvgrid_cache.index.feed import Feed, ReplicaInfo
 from kvgrid_cache.index.publisher import Publisher
 from kvgrid_cache.link import ShardLink
 from kvgrid_cache.protocol import Release, Stage, Staged
+from kvgrid_cache.rates import PrefillCost
 from kvgrid_cache.tasks import Background
 
 
@@ -45,6 +46,11 @@ class CacheClient:
         if geometry is not None:
             self.background.spawn(self._follow_hbm())
 
+    @property
+    def cost_to_beat(self) -> PrefillCost | None:
+        """None if every hit is to be taken."""
+        return self._engine.prefill_meter.cost if self._settings.restore == "auto" else None
+
     async def stage(self, keys: list[bytes], reads: bool = True) -> Staged | None:
         """Leases the part of a prefix that the engine lacks. Without `reads` it only learns what is held."""
         assert self.geometry is not None
@@ -56,7 +62,7 @@ class CacheClient:
             chunk_bytes=self.geometry.chunk_bytes,
             chunk_tokens=self.geometry.chunk_tokens,
             deadline_s=self._settings.restore_deadline_s,
-            prefill=self._engine.prefill_meter.cost if self._settings.restore == "auto" else None,
+            prefill=self.cost_to_beat,
         )
         staged = await self.link.stage(request)
         if staged is None or staged.shortfall:

@@ -14,7 +14,7 @@ from ray import serve
 
 from kvgrid.cluster import Deployed
 from kvgrid.config import ModelSettings, Settings
-from kvgrid.engine.environment import prepare_process
+from kvgrid.engine.environment import detach_resource_tracker, prepare_process
 from kvgrid.messages import Accepted, Call, Part, settings_digest
 from kvgrid.replica.admission import Admission, current_admission
 from kvgrid.replica.cache_client import CacheClient
@@ -45,6 +45,7 @@ class Replica:
         self._aborted: OrderedDict[str, None] = OrderedDict()
         self._served = 0
         prepare_process(on_gpu, model.threads or (None if on_gpu else _cpu_threads(model)))
+        detach_resource_tracker()
         await asyncio.to_thread(fetch_model, model, weights=False)
         supervisor = await ensure_supervisor(deployed)
         await supervisor.call("wait_for_shards", self._node, timeout_s=None)  # with no shard it serves, and misses
@@ -85,7 +86,12 @@ class Replica:
         self._cache.background.spawn(self._play(call, exchange, admission))
         try:
             yield Accepted(self._id)
+            answering = False
             async for part in exchange.parts(lambda: {"replica": self._id, "node": self._node, **admission.report()}):
+                if not answering and isinstance(part, bytes):
+                    if self._engine.llm.errored:  # this is its error, and the gateway can still try another replica
+                        return
+                    answering = True
                 yield part
         finally:
             exchange.hang_up()

@@ -50,6 +50,7 @@ CASES = {
         },
     ),
     "completion": ("completions", {"prompt": STORY, "logprobs": 1}),
+    "completion, truncated": ("completions", {"prompt": STORY, "extra_body": {"truncate_prompt_tokens": 550}}),
     "completion with echo": ("completions", {"prompt": STORY, "echo": True}),
     "completion with a stop string": ("completions", {"prompt": STORY, "stop": ["e", "a", " "]}),
     "response": ("responses", {"input": STORY, "instructions": "Be brief."}),
@@ -129,7 +130,7 @@ def test_answers_equal_plain_vllms_cold_and_from_the_cache(grid, plain, case, st
     else:
         assert stable(cold) == stable(expected)
     if "calling" in case:
-        assert "city" in json.dumps(cold)
+        assert "city" in (strings(cold) if stream else json.dumps(cold))
     grid.flush()
     grid.clear("hbm")
     warm = call(grid, api, fields, stream, salt)

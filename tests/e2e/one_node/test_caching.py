@@ -116,8 +116,8 @@ def test_an_unproved_feature_bypasses_the_cache_and_says_so(grid):
 
 
 def test_preempted_requests_are_restored_and_what_they_stored_is_right(grid, plain):
-    prompts, (first, second) = [tokens(1000, seed) for seed in range(4)], grid.replicas()
-    long_answer = {"max_tokens": 290, "ignore_eos": True, "return_token_ids": True}
+    prompts, (first, second) = [tokens(900, seed) for seed in range(5)], grid.replicas()
+    long_answer = {"max_tokens": 190, "ignore_eos": True, "return_token_ids": True}
     before = grid.status()["replicas"][0]["late_lookups"]
     answer = grid.complete(prompts, first, **long_answer)
     assert grid.status()["replicas"][0]["late_lookups"] > before
@@ -125,5 +125,5 @@ def test_preempted_requests_are_restored_and_what_they_stored_is_right(grid, pla
     grid.flush()
     for prompt, choice in zip(prompts, answer["choices"], strict=True):
         replay = grid.complete(prompt + choice["token_ids"], second)
-        assert replay["kvgrid"]["cached"] == tiers(dram=1280)
+        assert replay["kvgrid"]["cached"] == tiers(dram=1024)
         assert_same(replay, plain.uncached(prompt + choice["token_ids"]))

@@ -7,6 +7,7 @@ import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from tests.e2e.harness import BIN, assert_same, tiers, tokens
@@ -124,12 +125,13 @@ def test_a_second_server_is_told_what_the_first_holds(grid, tiny_model, cache_di
     assert f"{cache_dir} is in use by another kvgrid shard" in complaint(port, cache_dir)
 
 
-def test_requests_go_on_when_a_replica_is_killed_and_its_successor_is_warm(grid, plain):
+def test_requests_go_on_when_an_engine_is_killed_and_its_successor_is_warm(grid, plain):
     prompt = tokens(800)
     victim, survivor = grid.status()["replicas"]
     grid.complete(prompt, victim["id"])
     grid.flush()
-    os.kill(victim["pid"], signal.SIGKILL)
+    (engine,) = [child for child in psutil.Process(victim["pid"]).children() if "EngineCore" in child.name()]
+    engine.kill()
     answer = grid.complete(prompt)
     assert (answer["kvgrid"]["replica"], answer["kvgrid"]["cached"]) == (survivor["id"], tiers(dram=768))
     (successor,) = wait_for(lambda: set(grid.replicas()) - {victim["id"], survivor["id"]}, 400)

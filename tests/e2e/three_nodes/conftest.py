@@ -1,5 +1,7 @@
 """One cluster of three hosts. These tests run in file order, and each file deploys over the one before."""
 
+from pathlib import Path
+
 import pytest
 
 from tests.e2e.harness import ENGINE_FLAGS
@@ -11,7 +13,12 @@ CHUNK_BYTES = 256 << 10
 
 
 @pytest.fixture(scope="package")
-def cluster(tmp_path_factory):
+def files_before(plain):
+    return set(Path("/dev/shm").iterdir())
+
+
+@pytest.fixture(scope="package")
+def cluster(files_before, tmp_path_factory):
     if not can_make_hosts():
         pytest.skip("network namespaces need root and iproute2")
     cluster = RayCluster()

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from tests.e2e.harness import assert_same, tiers, tokens
@@ -12,10 +14,11 @@ def shard_processes(cluster):
     return [process for process in found if process.name().startswith(("ray::CacheShard", "ray::ShardSup"))]
 
 
-def test_the_shards_end_with_the_application(cluster):
+def test_the_shards_and_all_shared_memory_end_with_the_application(cluster, files_before):
     assert len(shard_processes(cluster)) == 4
     cluster.delete()
     wait_for(lambda: not shard_processes(cluster))
+    wait_for(lambda: set(Path("/dev/shm").iterdir()) <= files_before)
 
 
 def test_several_nodes_without_redis_are_a_clear_error(cluster, arguments):

@@ -1,12 +1,15 @@
 """Moves pages between the engine's KV cache and the arena: by DMA on a GPU, by memmove on a CPU."""
 
 import ctypes
+import logging
 from typing import Any, Protocol
 
 import torch
 
 from kvgrid.engine.connector.copy_plan import CopyPlan
 from kvgrid_cache.arena import Arena
+
+logger = logging.getLogger("vllm.kvgrid")
 
 
 class Completion(Protocol):
@@ -61,6 +64,7 @@ class CudaCopier:
 
     def copy(self, plan: CopyPlan, load: bool) -> tuple[Completion, bool]:
         from vllm._custom_ops import swap_blocks_batch
+        from vllm.v1.kv_offload.cpu.gpu_worker import _clear_pending_device_error
 
         targets, sources = (plan.device, plan.host) if load else (plan.host, plan.device)
         stream, done, accepted = self._streams[load], torch.cuda.Event(), True
@@ -70,6 +74,8 @@ class CudaCopier:
             try:
                 swap_blocks_batch(*map(torch.from_numpy, (sources, targets, plan.sizes)), is_src_access_order_any=load)
             except RuntimeError:
+                logger.exception("A copy between the GPU and the arena failed")
+                _clear_pending_device_error()  # or the model's next kernel would raise it
                 accepted = False  # some copies may have started, so the event is still needed
             done.record(stream)
         return done, accepted

@@ -36,6 +36,7 @@ class ArenaWorker(OffloadingWorker):
         self._copier: Copier = CpuCopier() if device.type == "cpu" else CudaCopier(device)
         self._jobs: dict[int, _Job] = {}
         self._arena: Arena | None = None
+        self._still_pinned: list[Arena] = []
         self._arena_lock = threading.Lock()
         self._tried_mapping = threading.Event()
         link = ShardLink(options.address, options.engine, self._remap)
@@ -83,12 +84,19 @@ class ArenaWorker(OffloadingWorker):
         with self._arena_lock:
             old, self._arena = self._arena, None
         if old is not None:
-            self._copier.unpin(old)
-            old.close()
+            try:
+                self._copier.unpin(old)
+                old.close()
+            except RuntimeError:
+                logger.exception("Cannot unpin the old arena, which therefore stays mapped")
+                self._still_pinned.append(old)
         try:
             if ref is not None:
                 arena = Arena.attach(ref, self._engine)
-                self._copier.pin(arena)
+                try:
+                    self._copier.pin(arena)
+                except RuntimeError:
+                    logger.exception("Cannot pin the arena, so copies will be slower")
                 self._arena = arena
         except OSError as error:
             logger.warning("Cannot map the shard's arena, so this engine misses until it can: %s", error)
