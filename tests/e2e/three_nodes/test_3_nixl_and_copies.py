@@ -22,7 +22,8 @@ def test_the_shards_and_all_shared_memory_end_with_the_application(cluster, file
 
 
 def test_several_nodes_without_redis_are_a_clear_error(cluster, arguments):
-    cluster.deploy(**arguments | {"redis_url": None})
+    never_started = arguments["models"][0] | {"node_selector": {"role": "absent"}}
+    cluster.deploy(models=[never_started], cache=arguments["cache"])
     try:
         assert "The cache would span 3 nodes, which needs Redis" in cluster.failure()
     finally:
