@@ -20,9 +20,11 @@ def main() -> None:
             try:
                 first_token(server, options.model, tokens(8))  # the process's own first-request costs
                 runs.append(first_token(server, options.model, prompt))
+                waited_s = server.status()["replicas"][0]["waited_for_shard_s"]
             finally:
                 server.stop()
-            print(f"{name}: {runs[-1].seconds:.2f} s, cached {runs[-1].answer['kvgrid']['cached']}")
+            print(f"{name}: {runs[-1].seconds:.2f} s, {waited_s:.2f} s of it for the shard")
+            print(f"  cached: {runs[-1].answer['kvgrid']['cached']}")
     cold, warm = runs
     print(f"{cold.seconds / warm.seconds:.0f} times sooner; the top logprobs differ by {warm.gap_to(cold):.1e} at most")
 

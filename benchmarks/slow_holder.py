@@ -2,8 +2,10 @@
 
 import argparse
 import signal
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from statistics import median
 from typing import Any
 
 from huggingface_hub import snapshot_download
@@ -14,7 +16,7 @@ from tests.e2e.harness import tokens
 from tests.e2e.ray_cluster import RayCluster
 from tests.support import wait_for
 
-_REQUESTS = 4
+_REQUESTS = 6
 _THROTTLED_BITS_PER_S = 8 * 5_000_000
 
 
@@ -30,33 +32,42 @@ def frozen(host: Any) -> Iterator[None]:
 
 
 def measure(cluster: Any, options: argparse.Namespace) -> None:
+    def waited_s() -> float:
+        return float(cluster.status()["replicas"][0]["waited_for_shard_s"])
+
+    def send(prompt: list[int]) -> Timed:
+        return first_token(cluster, options.model, prompt)
+
     holder = cluster.hosts["holder"]
-    faults = {"healthy": nullcontext(), "frozen": frozen(holder), "5 MB/s": holder.sending_at(_THROTTLED_BITS_PER_S)}
-    first_token(cluster, options.model, tokens(options.tokens))
+    faults = {"healthy": nullcontext(), "5 MB/s": holder.sending_at(_THROTTLED_BITS_PER_S), "frozen": frozen(holder)}
+    prompts = [tokens(options.tokens) for _ in range(_REQUESTS)]
+    expected = [send(prompt) for prompt in prompts]
     print(f"The deadline is {CacheSettings().restore_deadline_s:g} s")
     for name, fault in faults.items():
-        prompts = [tokens(options.tokens) for _ in range(_REQUESTS)]
-        cold: list[Timed] = [first_token(cluster, options.model, prompt) for prompt in prompts]
+        wait_for(lambda: cluster.flush()["indexed"] and not cluster.busy(), 120)
         while True:  # each fault strikes a link that is known to be fast
             cluster.clear("hbm", "dram")
-            if not first_token(cluster, options.model, prompts[0]).answer["kvgrid"].get("shortfall"):
+            if not send(prompts[0]).answer["kvgrid"].get("shortfall"):
                 break
+            time.sleep(3)
         cluster.clear("hbm", "dram")
+        before = waited_s()
         with fault:
-            runs = [first_token(cluster, options.model, prompt) for prompt in prompts]
-        for run, reference in zip(runs, cold, strict=True):
+            pairs = [(send(prompt), send(tokens(options.tokens))) for prompt in prompts]
+        for (run, cold), reference in zip(pairs, expected, strict=True):
             report = run.answer["kvgrid"]
             print(
-                f"{name}: {run.seconds:.2f} s, cold {reference.seconds:.2f} s, {run.seconds / reference.seconds:.2f}x, "
-                f"remote {report['cached']['remote']}, {report.get('shortfall')}, logprobs {run.gap_to(reference):.0e}"
+                f"{name}: {run.seconds:.2f} s, cold {cold.seconds:.2f} s, remote {report['cached']['remote']}, "
+                f"shortfall {report.get('shortfall')}, logprobs within {run.gap_to(reference):.0e}"
             )
-        wait_for(lambda: cluster.flush()["indexed"] and not cluster.busy(), 120)
+        later, cold_s = median(run.seconds for run, _ in pairs[1:]), median(cold.seconds for _, cold in pairs)
+        print(f"{name}: after the first, {later / cold_s:.2f}x cold; {waited_s() - before:.2f} s of waiting in all")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--tokens", type=int, default=1544)
+    parser.add_argument("--tokens", type=int, default=1032)
     options = parser.parse_args()
     snapshot_download(options.model, allow_patterns=["*.json", "*.safetensors"])  # the hosts have no way out
     cluster = RayCluster()

@@ -47,10 +47,10 @@ def _try_lock(fd: int, kind: int, engine: int) -> bool:
 class Arena:
     """The file has no name, so the memory goes when its last user does, even after SIGKILL."""
 
-    def __init__(self, fd: int, ref: ArenaRef, flags: int = 0) -> None:
+    def __init__(self, fd: int, ref: ArenaRef) -> None:
         self.ref = ref
         self._fd = fd
-        self._memory = mmap.mmap(fd, ref.size, flags=mmap.MAP_SHARED | flags)
+        self._memory = mmap.mmap(fd, ref.size, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE)  # no faults in a restore
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
 
     @classmethod
@@ -65,7 +65,7 @@ class Arena:
             os.close(fd)
             raise SetupError(f"Cannot reserve {size} bytes in {SHARED_MEMORY_DIR}: {error.strerror}.") from error
         ref = ArenaRef(secrets.randbits(62), f"/proc/{os.getpid()}/fd/{fd}", os.fstat(fd).st_ino, size)
-        return cls(fd, ref, mmap.MAP_POPULATE)
+        return cls(fd, ref)
 
     @classmethod
     def attach(cls, ref: ArenaRef, engine: int) -> "Arena":

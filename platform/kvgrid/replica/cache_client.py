@@ -1,6 +1,7 @@
 """A replica's side of the cache: it stages prefixes, and keeps the index told what its engine holds."""
 
 import secrets
+import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -37,6 +38,7 @@ class CacheClient:
         self._engine, self._settings = engine, settings
         self._load_rate: float | None = None
         self.hbm: set[bytes] = set()
+        self.waited_s = 0.0
         self.shortfalls: Counter[str] = Counter()
         self.publisher = Publisher(
             feed, replica, lambda: ReplicaInfo(engine.prefill_meter.cost, self._load_rate), lambda: {Tier.HBM: self.hbm}
@@ -64,7 +66,9 @@ class CacheClient:
             deadline_s=self._settings.restore_deadline_s,
             prefill=self.cost_to_beat,
         )
+        began = time.monotonic()
         staged = await self.link.stage(request)
+        self.waited_s += time.monotonic() - began
         if staged is None or staged.shortfall:
             self.shortfalls[staged.shortfall.value if staged and staged.shortfall else "shard_unavailable"] += 1
         return staged

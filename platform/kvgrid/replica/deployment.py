@@ -128,6 +128,7 @@ class Replica:
             "chunk_tokens": geometry.chunk_tokens,
             "chunk_bytes": geometry.chunk_bytes,
             "hbm_chunks": len(self._cache.hbm),
+            "waited_for_shard_s": self._cache.waited_s,
             "shortfalls": dict(self._cache.shortfalls),
             **await self._engine.llm.control("status"),
         }
