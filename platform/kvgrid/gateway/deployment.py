@@ -8,7 +8,7 @@ from typing import Any
 from fastapi import FastAPI
 from ray import serve
 
-from kvgrid.cluster import Deployed
+from kvgrid.cluster import Deployed, keep_serve_port_local
 from kvgrid.config import Settings
 from kvgrid.engine.environment import prepare_process
 from kvgrid.gateway.access import Access, is_loopback
@@ -28,6 +28,7 @@ class Gateway:
     async def __init__(self, settings: Settings, generation: int, handles: dict[str, Any]) -> None:  # type: ignore[misc]
         deployed = Deployed.here(settings, generation)
         prepare_process(on_gpu=False)
+        keep_serve_port_local()
         for model in settings.models:
             await asyncio.to_thread(fetch_model, model, weights=False)
         supervisor = await ensure_supervisor(deployed)

@@ -56,7 +56,8 @@ def start_ray(processes: Processes, environment: dict[str, str], nodes: int, das
     port, gpus = free_port(), visible_gpus()
     for node in range(nodes):
         own_gpus = gpus[node * len(gpus) // nodes : (node + 1) * len(gpus) // nodes]
-        command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", "--disable-usage-stats"]
+        module = "kvgrid.local.ray_worker_node" if node else "ray.scripts.scripts"
+        command = [sys.executable, "-m", module, "start", "--block", "--disable-usage-stats"]
         command += ["--node-ip-address=127.0.0.1", "--min-worker-port=0", "--max-worker-port=0", "--num-cpus=1"]
         command += [f"--num-gpus={len(own_gpus)}", f"--object-store-memory={_OBJECT_STORE_BYTES}"]
         command += ["--dashboard-agent-listen-port=0"]

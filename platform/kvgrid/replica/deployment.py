@@ -12,7 +12,7 @@ from typing import Any
 import ray
 from ray import serve
 
-from kvgrid.cluster import Deployed
+from kvgrid.cluster import Deployed, keep_serve_port_local
 from kvgrid.config import ModelSettings, Settings
 from kvgrid.engine.environment import detach_resource_tracker, prepare_process
 from kvgrid.messages import Accepted, Call, Part, settings_digest
@@ -46,6 +46,7 @@ class Replica:
         self._served = 0
         prepare_process(on_gpu, model.threads or (None if on_gpu else _cpu_threads(model)))
         detach_resource_tracker()
+        keep_serve_port_local()
         await asyncio.to_thread(fetch_model, model, weights=False)
         supervisor = await ensure_supervisor(deployed)
         await supervisor.call("wait_for_shards", self._node, timeout_s=None)  # with no shard it serves, and misses

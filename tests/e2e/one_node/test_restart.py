@@ -20,9 +20,13 @@ def connections(process):
 
 
 def stop_cleanly(server, before):
-    peers = {socket.raddr.ip for process in server.descendants() for socket in connections(process) if socket.raddr}
+    sockets = [socket for process in server.descendants() for socket in connections(process)]
     survivors = server.stop()
-    assert peers <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+    assert {end.ip for socket in sockets for end in (socket.laddr, socket.raddr) if end} <= {
+        "127.0.0.1",
+        "::ffff:127.0.0.1",
+        "::1",
+    }
     assert (server.process.returncode, survivors) == (0, [])
     files, shared_memory = leftovers()
     assert files <= before.files
