@@ -60,7 +60,7 @@ async def measure(options: argparse.Namespace, directory: Path, redis_url: str) 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dir", type=Path, default=Path("/var/tmp"), help="on the drive to measure")
-    for name, default in (("chunk", "8MiB"), ("data", "8GiB"), ("dram", "1GiB")):
+    for name, default in (("chunk", "8MiB"), ("data", "4GiB"), ("dram", "1GiB")):
         parser.add_argument(f"--{name}", type=parse_size, default=default)
     parser.add_argument("--rounds", type=int, default=9)
     options = parser.parse_args()
