@@ -22,7 +22,7 @@ def test_the_shards_and_all_shared_memory_end_with_the_application(cluster, file
 
 
 def test_several_nodes_without_redis_are_a_clear_error(cluster, arguments):
-    never_started = arguments["models"][0] | {"node_selector": {"role": "absent"}}
+    never_started = arguments["models"][0] | {"autoscaling": {"min_replicas": 0, "initial_replicas": 0}}
     cluster.deploy(models=[never_started], cache=arguments["cache"])
     try:
         assert "The cache would span 3 nodes, which needs Redis" in cluster.failure()
