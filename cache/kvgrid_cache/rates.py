@@ -36,10 +36,8 @@ class Meter:
             self._advance()
             self.backlog_bytes -= size
             if self.total_bytes == done_before and self.updated_at - began > _STALL_S:
-                self._bytes, self._has_stalled = (
-                    0.0,
-                    True,
-                )  # nothing at all came through, so the earlier speed no longer holds
+                # Nothing at all came through, so the earlier speed no longer holds.
+                self._bytes, self._has_stalled = 0.0, True
 
     @property
     def rate(self) -> float | None:

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from kvgrid.local.processes import free_port
 from tests.e2e.harness import BIN, assert_same, tiers, tokens
 from tests.support import wait_for
 
@@ -120,9 +121,7 @@ def test_a_second_server_is_told_what_the_first_holds(grid, tiny_model, cache_di
         return result.stderr
 
     assert "Address already in use" in complaint(grid.http.base_url.port, tmp_path)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    assert f"{cache_dir} is in use by another kvgrid shard" in complaint(port, cache_dir)
+    assert f"{cache_dir} is in use by another kvgrid shard" in complaint(free_port(), cache_dir)
 
 
 def test_requests_go_on_when_an_engine_is_killed_and_its_slots_come_back(grid, plain):
