@@ -61,6 +61,11 @@ class PrefillCost(msgspec.Struct, frozen=True):
     seconds_per_token: float
     doubling_tokens: int
 
+    @classmethod
+    def of(cls, seconds_per_token: float, hidden_size: int) -> "PrefillCost":
+        """A layer spends about 26 h² operations on a token's projections, and 4 h on each token it attends to."""
+        return cls(seconds_per_token, max(1, round(hidden_size * 26 / 4)))
+
     def seconds(self, start: int, end: int) -> float:
         return self.seconds_per_token * (end - start) * (1 + (start + end) / (2 * self.doubling_tokens))
 

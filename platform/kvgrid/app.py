@@ -13,9 +13,12 @@ from kvgrid.config import ModelSettings, Settings
 from kvgrid.gateway.deployment import Gateway
 from kvgrid.replica.deployment import Replica
 from kvgrid_cache.errors import SetupError
+from kvgrid_router.router import Policy
 
 __all__ = ["build"]
 
+_RANKED_ROUTER = "kvgrid_router.serve_adapter:RankedRouter"
+_AFFINITY_ROUTER = "kvgrid.gateway.affinity_router:AffinityRouter"
 _MAX_REQUESTS_PER_REPLICA = 1024
 _MAX_REQUESTS_PER_GATEWAY = 4096
 _FINISH_REQUESTS_S = 120
@@ -32,7 +35,9 @@ def build(args: dict[str, Any]) -> Any:
         name = f"Replica-{re.sub(r'[^A-Za-z0-9_.]+', '-', model.names[0].rstrip('/').rpartition('/')[2])}"
         name += f"-{position}" if name in replicas else ""
         on_gpu = _wants_gpu(model)
-        replicas[name] = _replica_deployment(name, model, on_gpu).bind(settings, generation, position, on_gpu)
+        replicas[name] = _replica_deployment(name, model, on_gpu, settings.routing).bind(
+            settings, generation, position, on_gpu
+        )
     gateway = serve.deployment(
         serve.ingress()(Gateway),
         name="Gateway",
@@ -57,13 +62,12 @@ def _wants_gpu(model: ModelSettings) -> bool:
     return bool(ray.is_initialized() and ray.cluster_resources().get("GPU"))
 
 
-def _replica_deployment(name: str, model: ModelSettings, on_gpu: bool) -> Any:
+def _replica_deployment(name: str, model: ModelSettings, on_gpu: bool, routing: Policy) -> Any:
     options = _actor_options(num_gpus=model.flags.gpus if on_gpu else 0)
     if model.node_selector:
         options["label_selector"] = model.node_selector
-    router = RequestRouterConfig(
-        request_router_class="kvgrid_router.serve_adapter:RankedRouter", request_router_kwargs={"deployment": name}
-    )
+    router_class = _AFFINITY_ROUTER if routing == "prefix_affinity" else _RANKED_ROUTER
+    router = RequestRouterConfig(request_router_class=router_class, request_router_kwargs={"deployment": name})
     return serve.deployment(
         Replica,
         name=name,

@@ -7,6 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
+from kvgrid.bench.command import bench
+from kvgrid.plan.command import plan
 from kvgrid_cache.errors import SetupError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -37,6 +39,7 @@ def up(
     dram: Annotated[str | None, typer.Option(help="DRAM budget per node. [default: 2GiB]")] = None,
     disk: Annotated[str | None, typer.Option(help="Disk budget per node; 0 for none. [default: 20GiB]")] = None,
     restore: Annotated[Restore | None, typer.Option(help="always takes a hit even if recomputing is faster.")] = None,
+    record_dir: Annotated[str | None, typer.Option(help="Write the traffic there as a trace, with no text.")] = None,
     redis_url: Annotated[str | None, typer.Option(help="[default: a private redis-server, if installed]")] = None,
     api_key: Annotated[str | None, typer.Option(envvar="KVGRID_API_KEY", help="Required of clients.")] = None,
     admin_key: Annotated[str | None, typer.Option(envvar="KVGRID_ADMIN_KEY", help="Required for /cache/*.")] = None,
@@ -51,7 +54,7 @@ def up(
     file = read_config(config) if config else ConfigFile({})
     settings = override(
         file.arguments,
-        top=_given(redis_url=redis_url, api_key=api_key, admin_key=admin_key),
+        top=_given(record_dir=record_dir, redis_url=redis_url, api_key=api_key, admin_key=admin_key),
         cache=_given(dirs=cache_dir, dram=dram, disk=disk, restore=restore and restore.value),
         model=_given(model=model, replicas=replicas),
         engine_flags=context.obj or [],
@@ -62,6 +65,10 @@ def up(
         LocalCluster(settings, listen, nodes).run()
     except KeyboardInterrupt:
         return
+
+
+app.command(epilog="Flags after -- go to the vLLM of each arm.")(bench)
+app.command()(plan)
 
 
 @cache.command()

@@ -27,15 +27,22 @@ def parse_size(value: object) -> int:
     return int(float(number) * (1024 if binary else 1000) ** (" kmgtp".index(unit.lower()) if unit else 0))
 
 
-def _as_list(value: object) -> object:
+def as_list(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
+def _split_commas(value: object) -> object:
+    if isinstance(value, str):
+        return [part.strip() for part in value.split(",")]
+    return [value] if isinstance(value, int | float) else value
+
+
+Commas = BeforeValidator(_split_commas)
 Size = Annotated[int, BeforeValidator(parse_size)]
 Key = Annotated[str | None, Field(min_length=1, repr=False)]
 
 
-class _Section(BaseModel):
+class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
 
     @model_validator(mode="before")
@@ -48,8 +55,22 @@ class _Section(BaseModel):
                 raise ValueError(f"unknown key {key!r}; {hint}")
         return data
 
+    @classmethod
+    def parse(cls, arguments: object) -> Self:
+        """Like `model_validate`, with a short message that never repeats a value, which might be a secret."""
+        try:
+            return cls.model_validate(arguments)
+        except ValidationError as error:
+            problems = [
+                ": ".join(
+                    filter(None, (".".join(map(str, problem["loc"])), problem["msg"].removeprefix("Value error, ")))
+                )
+                for problem in error.errors()
+            ]
+            raise SetupError(f"Invalid configuration: {'; '.join(problems)}") from None
 
-class ModelSettings(_Section):
+
+class ModelSettings(Section):
     model: str = Field(min_length=1)
     replicas: int = Field(1, ge=1)
     autoscaling: dict[str, Any] | None = None
@@ -73,8 +94,8 @@ class ModelSettings(_Section):
         return self.flags.served_model_name or [self.model]
 
 
-class CacheSettings(_Section):
-    dirs: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_as_list)] = Field(
+class CacheSettings(Section):
+    dirs: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(as_list)] = Field(
         ["~/.cache/kvgrid"], min_length=1
     )
     dram: Size = 2 << 30
@@ -98,11 +119,12 @@ class CacheSettings(_Section):
         return self
 
 
-class Settings(_Section):
+class Settings(Section):
     models: list[ModelSettings] = Field(min_length=1)
     cache: CacheSettings = CacheSettings()
     routing: Policy = "cache_aware"
     gateways: int = Field(1, ge=1)
+    record_dir: str | None = Field(None, min_length=1)
     redis_url: str | None = Field(None, repr=False)
     api_key: Key = None
     admin_key: Key = None
@@ -126,17 +148,3 @@ class Settings(_Section):
         if twice := {name for name in names if names.count(name) > 1}:
             raise ValueError(f"two models are served as {twice.pop()!r}; set engine_args.served_model_name on one")
         return self
-
-    @classmethod
-    def parse(cls, arguments: object) -> "Settings":
-        """Like `model_validate`, with a short message that never repeats a value, which might be a secret."""
-        try:
-            return cls.model_validate(arguments)
-        except ValidationError as error:
-            problems = [
-                ": ".join(
-                    filter(None, (".".join(map(str, problem["loc"])), problem["msg"].removeprefix("Value error, ")))
-                )
-                for problem in error.errors()
-            ]
-            raise SetupError(f"Invalid configuration: {'; '.join(problems)}") from None

@@ -10,7 +10,8 @@ from kvgrid_router.cost import Candidate, Estimate, Forecast, Prompt, forecast
 from kvgrid_router.history import History, Home
 from kvgrid_router.loads import Booking, LoadBook
 
-Policy = Literal["cache_aware", "least_loaded", "round_robin"]
+Policy = Literal["cache_aware", "least_loaded", "round_robin", "prefix_affinity"]
+"""For `prefix_affinity` it ranks nothing, and Ray's router of that name chooses."""
 
 _TIE_SHARE, _TIE_S = 0.1, 0.002
 """Predictions this close to the best are within the model's error."""
@@ -56,7 +57,7 @@ class Router:
             owner.info.loads for owner in self._mirror.owners.values() if isinstance(owner.info, GatewayInfo)
         )
         replicas = [candidate.replica for candidate in candidates]
-        if not replicas:
+        if not replicas or self._policy == "prefix_affinity":
             ranking = []
         elif self._policy == "round_robin":
             replicas.sort()

@@ -1,28 +1,9 @@
 """Mistakes that end before anything is started."""
 
-import sys
-
 import pytest
 
-from kvgrid import cli
 from kvgrid.local.processes import free_port
 from kvgrid_cache.disk import format as disk_format
-
-
-@pytest.fixture
-def complaint(monkeypatch, tmp_path):
-    monkeypatch.setattr("signal.signal", lambda *_: None)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    monkeypatch.chdir(tmp_path)
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["kvgrid", *arguments])
-        with pytest.raises(SystemExit) as raised:
-            cli.main()
-        assert len(raised.value.code.splitlines()) == 1
-        return raised.value.code
-
-    return run
 
 
 @pytest.fixture
@@ -40,6 +21,7 @@ def up(complaint):
         (("--disk", "plenty"), "cache.disk: 'plenty' is not a size"),
         (("--dram", "1PiB"), "/dev/shm has"),
         (("--cache-dir", "/dev/null/cache"), "Cannot use /dev/null/cache as a cache directory"),
+        (("--record-dir", "/dev/null/traces"), "Cannot record to /dev/null/traces"),
         (("--", "--port", "1"), "--port cannot be passed to vLLM"),
     ],
 )

@@ -70,7 +70,7 @@ class Mirror:
         started = self._clock()
         cursor, updates = await self._feed.read(self._cursor)
         for update in filter(self._follow, updates):
-            await self._apply(update)
+            await self.apply(update)
         self._cursor = cursor
         now = self._clock()
         for owner in list(self.owners.values()):
@@ -90,7 +90,7 @@ class Mirror:
                 return
             await self._advanced.wait()
 
-    async def _apply(self, update: Update) -> None:
+    async def apply(self, update: Update) -> None:
         owner = self.owners.get(update.owner)
         known = owner is not None and owner.boot == update.boot
         if update.info is None:

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from collections.abc import MutableMapping
 from importlib.metadata import version
 from multiprocessing import resource_tracker
 
@@ -19,18 +20,24 @@ def check_vllm_version() -> None:
         )
 
 
-def prepare_process(on_gpu: bool, threads: int | None = None) -> None:
-    """Sets this process's environment, which the engine's processes inherit."""
+def prepare_process(
+    on_gpu: bool, threads: int | None = None, environment: MutableMapping[str, str] = os.environ
+) -> None:
+    """Sets the environment, by default this process's, which the engine's processes inherit."""
     check_vllm_version()
-    os.environ.pop("PYTHONHASHSEED", None)  # vLLM would seed its block hashes with it
-    os.environ.pop("VLLM_API_KEY", None)  # the gateway checks keys, and passes none on
-    os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    environment.pop("PYTHONHASHSEED", None)  # vLLM would seed its block hashes with it
+    environment.pop("VLLM_API_KEY", None)  # the gateway checks keys, and passes none on
+    environment.setdefault("VLLM_NO_USAGE_STATS", "1")
     # An engine's processes share a node, so they need no other interface.
-    os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    os.environ["KVGRID_PORTABLE_CPU"] = "0" if on_gpu else "1"
+    environment.setdefault("VLLM_HOST_IP", "127.0.0.1")
+    environment.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    environment["KVGRID_PORTABLE_CPU"] = "0" if on_gpu else "1"
     if threads is not None:
-        os.environ["OMP_NUM_THREADS"] = str(threads)
+        environment["OMP_NUM_THREADS"] = str(threads)
+
+
+def cpu_threads(engine_processes: int) -> int:
+    return max(1, len(os.sched_getaffinity(0)) // engine_processes)
 
 
 def detach_resource_tracker() -> None:

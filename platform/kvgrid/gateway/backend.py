@@ -14,6 +14,7 @@ from ray.serve.exceptions import RayServeException
 from kvgrid.config import ModelSettings
 from kvgrid.gateway.body import Body
 from kvgrid.gateway.errors import Refusal
+from kvgrid.gateway.recorder import Recorder
 from kvgrid.messages import Accepted, Call, Geometry, Head, Prefilled, Rendered, settings_digest
 from kvgrid_cache.tasks import Background
 from kvgrid_router.cost import Prompt
@@ -32,7 +33,16 @@ logger = logging.getLogger("ray.serve")
 
 
 class Backend:
-    def __init__(self, deployment: str, settings: ModelSettings, handle: Any, renderer: "Renderer", router: Router):
+    def __init__(
+        self,
+        deployment: str,
+        settings: ModelSettings,
+        handle: Any,
+        renderer: "Renderer",
+        router: Router,
+        recorder: Recorder | None,
+    ) -> None:
+        self.recorder = recorder
         self._deployment, self._handle, self._renderer, self._router = deployment, handle, renderer, router
         self._http = handle.options(method_name="http", stream=True)
         self._settings_digest = settings_digest(settings)

@@ -3,6 +3,7 @@
 import asyncio
 import os
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from fastapi import FastAPI
@@ -14,6 +15,7 @@ from kvgrid.engine.environment import prepare_process
 from kvgrid.gateway.access import Access, is_loopback
 from kvgrid.gateway.backend import Backend
 from kvgrid.gateway.cache_control import CacheControl
+from kvgrid.gateway.recorder import Recorder
 from kvgrid.gateway.routes import Routes
 from kvgrid.supervisor import ensure_supervisor
 from kvgrid.weights import fetch_model
@@ -46,7 +48,12 @@ class Gateway:
                 renderer = await Renderer.start(model)
             except (ValueError, OSError) as error:
                 raise SetupError(f"vLLM cannot start {model.model}: {error}") from error
-            backends.append(Backend(deployment, model, handle, renderer, self._routers.add(deployment)))
+            recorder = None
+            if settings.record_dir:
+                folder = Path(settings.record_dir, deployment.removeprefix("Replica-")).expanduser()
+                recorder = Recorder(folder, model.names[0])
+            backends.append(Backend(deployment, model, handle, renderer, self._routers.add(deployment), recorder))
+        self._recorders = [backend.recorder for backend in backends if backend.recorder]
         access = Access(
             settings.api_key or os.environ.get("KVGRID_API_KEY") or None,
             settings.admin_key or os.environ.get("KVGRID_ADMIN_KEY") or None,
@@ -57,6 +64,8 @@ class Gateway:
         self._background = Background()
         for work in (mirror.run(), publisher.run(), self._remind_supervisor(deployed, supervisor)):
             self._background.spawn(work)
+        for recorder in self._recorders:
+            self._background.spawn(recorder.run())
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._routes.app()
@@ -64,6 +73,8 @@ class Gateway:
     async def __del__(self) -> None:
         if hasattr(self, "_background"):
             await self._background.close()
+            for recorder in self._recorders:
+                await recorder.save(everything=True)
             await self._routers.publisher.leave()
 
     @staticmethod

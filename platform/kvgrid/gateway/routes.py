@@ -83,7 +83,8 @@ class Routes:
             raise Refusal(HTTPStatus.NOT_FOUND, f"{backend.names[0]} has no replica {pinned!r}. See /cache/status.")
         call = _new_call(request, body.content, body.bypass)
         call, prompt = await backend.render(call, body, request.headers.get("x-session-id") or None)
-        return RelayResponse(backend.relay(call, prompt, pinned))
+        parts = backend.relay(call, prompt, pinned)
+        return RelayResponse(backend.recorder.watch(prompt, parts) if backend.recorder and call.rendered else parts)
 
     async def preflight(self, request: Request) -> Response:
         """Browsers send no key with these. vLLM answers by its own CORS settings."""
@@ -123,6 +124,8 @@ class Routes:
 
     async def flush(self, request: Request) -> Response:
         self._access.require_admin(request.headers)
+        for recorder in filter(None, (backend.recorder for backend in self._backends)):
+            await recorder.save()
         return JSONResponse(await self._cache.flush())
 
     async def clear(self, request: Request) -> Response:

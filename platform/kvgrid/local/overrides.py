@@ -21,6 +21,8 @@ def override(
         raise SetupError("--model cannot choose among the config's several models.")
     merged["cache"] |= cache
     merged["cache"]["dirs"] = [str(Path(name).expanduser().resolve()) for name in merged["cache"]["dirs"]]
+    if merged["record_dir"]:
+        merged["record_dir"] = str(Path(merged["record_dir"]).expanduser().resolve())
     for entry in merged["models"]:
         entry |= model | ({"autoscaling": None} if "replicas" in model else {})
         entry["engine_args"] += engine_flags

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from kvgrid.config import Settings
 from kvgrid.engine.environment import check_vllm_version
+from kvgrid.gateway.recorder import make_record_directory
 from kvgrid_cache.arena import require_shared_memory
 from kvgrid_cache.disk.format import load_manifest
 from kvgrid_cache.disk.slot_file import claim_directory
@@ -39,6 +40,8 @@ def check_machine(settings: Settings, host: str, port: int, nodes: int) -> None:
             if not os.access(path, os.W_OK):
                 raise SetupError(f"Cannot use {path} as a cache directory: it is not writable.")
             load_manifest(path)
+    if settings.record_dir:
+        make_record_directory(Path(settings.record_dir))
     gpus = len(visible_gpus())
     on_gpu = [model for model in settings.models if model.device == "cuda" or (model.device == "auto" and gpus)]
     wanted = sum(model.flags.gpus * (model.autoscaling or {}).get("min_replicas", model.replicas) for model in on_gpu)

@@ -71,6 +71,14 @@ class Processes:
                 with suppress(ChildProcessError):
                     os.waitpid(child.pid, os.WNOHANG)
 
+    def ask_to_stop(self, timeout_s: float) -> None:
+        """For servers that clean up after themselves. Follow it with `stop`."""
+        for process in self._started.values():
+            process.terminate()
+        for process in self._started.values():
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(timeout_s)
+
     def stop(self) -> None:
         kill_all(lambda: psutil.Process().children(recursive=True))
 

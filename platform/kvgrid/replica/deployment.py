@@ -13,8 +13,8 @@ import ray
 from ray import serve
 
 from kvgrid.cluster import Deployed, keep_serve_port_local
-from kvgrid.config import ModelSettings, Settings
-from kvgrid.engine.environment import detach_resource_tracker, prepare_process
+from kvgrid.config import Settings
+from kvgrid.engine.environment import cpu_threads, detach_resource_tracker, prepare_process
 from kvgrid.messages import Accepted, Call, Part, settings_digest
 from kvgrid.replica.admission import Admission, current_admission
 from kvgrid.replica.cache_client import CacheClient
@@ -31,10 +31,6 @@ _RESET_TRIES = 50
 logger = logging.getLogger("ray.serve")
 
 
-def _cpu_threads(model: ModelSettings) -> int:
-    return max(1, len(os.sched_getaffinity(0)) // (model.replicas * model.flags.gpus))
-
-
 class Replica:
     async def __init__(self, settings: Settings, generation: int, position: int, on_gpu: bool) -> None:  # type: ignore[misc]
         model, deployed = settings.models[position], Deployed.here(settings, generation)
@@ -44,7 +40,7 @@ class Replica:
         self._exchanges: dict[str, Exchange] = {}
         self._aborted: OrderedDict[str, None] = OrderedDict()
         self._served = 0
-        prepare_process(on_gpu, model.threads or (None if on_gpu else _cpu_threads(model)))
+        prepare_process(on_gpu, model.threads or (None if on_gpu else cpu_threads(model.replicas * model.flags.gpus)))
         detach_resource_tracker()
         keep_serve_port_local()
         await asyncio.to_thread(fetch_model, model, weights=False)

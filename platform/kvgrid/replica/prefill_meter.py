@@ -5,15 +5,13 @@ from collections.abc import Callable, Sequence
 
 from kvgrid_cache.rates import PrefillCost
 
-_DOUBLING_TOKENS_PER_HIDDEN_UNIT = 6.5
-"""A layer spends about 26 h² operations on a token's projections, and 4 h on each token it attends to."""
 _SMALLEST_SAMPLE_TOKENS = 128
 _KEPT = 0.9
 
 
 class PrefillMeter:
     def __init__(self, hidden_size: int, clock: Callable[[], float] = time.monotonic) -> None:
-        self._unit = PrefillCost(1.0, max(1, round(hidden_size * _DOUBLING_TOKENS_PER_HIDDEN_UNIT)))
+        self._unit = PrefillCost.of(1.0, hidden_size)
         self._clock = clock
         self._last_first_token = self._seconds = self._work = 0.0
 

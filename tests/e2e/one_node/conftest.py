@@ -30,8 +30,13 @@ def cache_dir(tmp_path_factory):
 
 
 @pytest.fixture(scope="package")
-def running_grid(tiny_model, cache_dir, before_start):
-    options = ["--replicas", "2", *BUDGETS, "--restore", "always"]
+def record_dir(tmp_path_factory):
+    return tmp_path_factory.mktemp("recorded")
+
+
+@pytest.fixture(scope="package")
+def running_grid(tiny_model, cache_dir, record_dir, before_start):
+    options = ["--replicas", "2", *BUDGETS, "--restore", "always", "--record-dir", record_dir]
     server = kvgrid_up(tiny_model, cache_dir, *options, "--api-key", "user", "--admin-key", "admin", key="admin")
     server.ready()
     wait_for(lambda: "is serving" in server.output, 300)

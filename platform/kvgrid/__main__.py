@@ -1,0 +1,3 @@
+from kvgrid.cli import main
+
+main()

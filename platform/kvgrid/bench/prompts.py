@@ -1,0 +1,53 @@
+"""Makes up the content of a request, so that prompts share exactly what their block ids do."""
+
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from kvgrid.bench.study import Study
+from kvgrid.traces.request import Ids, Request, chain, reshape, scatter, seed_of
+
+_FIRST_ID, _ID_COUNT = 1000, 29_000
+"""Ordinary tokens in any vocabulary of 30,000 or more."""
+_WORD_LIST = """
+the of and to in is that for it as was with be by on not he this are or his from at which but have an had they you
+were their one all we can her has there been if more when will would who so no she other its may these what them than
+some him time into only do my now over such our man me even most made after also did many before must through back
+years where much your way well down should because each just those people how too little state good very make world
+still own see men work long get here between both life being under never day same another know while last
+"""
+_WORDS = np.array([f" {word}" for word in _WORD_LIST.split()])
+"""Each is one token to the usual tokenizers."""
+
+
+class Prompts:
+    def __init__(self, study: Study, model: str, salt: int) -> None:
+        """Prompts made with different salts share nothing."""
+        self._study, self._model, self._salt = study, model, salt
+        self._tails = count()
+        self.path = "/v1/chat/completions" if study.api == "chat" else "/v1/completions"
+
+    def make(self, request: Request) -> tuple[dict[str, Any], int]:
+        """The body, and its prompt's length."""
+        scaled = reshape(request, self._study.scale, 1)
+        values = self._values(scaled)
+        body: dict[str, Any] = {
+            "model": self._model,
+            "max_tokens": max(1, scaled.output_tokens),
+            "temperature": 0,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+        if self._study.ignore_eos:
+            body["ignore_eos"] = True
+        if self._study.api == "chat":
+            body["messages"] = [{"role": "user", "content": "".join(_WORDS[values % len(_WORDS)].tolist())}]
+        else:
+            body["prompt"] = (values % _ID_COUNT + _FIRST_ID).tolist()
+        return body, len(values)
+
+    def _values(self, scaled: Request) -> Ids:
+        """Tokens after the last block that has an id are new."""
+        tail = chain(np.zeros(scaled.prompt_tokens - len(scaled.blocks)), seed_of(next(self._tails)))
+        return scatter(np.concatenate([scaled.blocks, tail]), self._salt)

@@ -1,0 +1,31 @@
+"""Reads the YAML files that users write."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from kvgrid_cache.errors import SetupError
+
+
+class _StrictLoader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:  # YAML would silently keep the last
+                    raise yaml.MarkedYAMLError(problem=f"{key.value!r} is given twice", problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def read_yaml(path: Path) -> Any:
+    try:
+        return yaml.load(path.read_bytes(), _StrictLoader)
+    except OSError as error:
+        raise SetupError(f"Cannot read {path}: {error.strerror}.") from None
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise SetupError(f"{path}{line} is not valid YAML: {error.problem}.") from None
+    except yaml.YAMLError:
+        raise SetupError(f"{path} is not text in UTF-8, or in UTF-16 with a byte order mark.") from None

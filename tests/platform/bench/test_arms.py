@@ -1,0 +1,53 @@
+import json
+
+import pytest
+
+from kvgrid.bench.arms import Arms
+from kvgrid.bench.study import PRESETS, load_study
+from kvgrid.bench.workloads import Workload
+
+
+def arms(**options):
+    return Arms(load_study(None, {"workload": "chat", "dram": "8GiB", "disk": "64GiB", "hbm_tokens": 1600} | options))
+
+
+@pytest.mark.parametrize("preset", [path.stem for path in PRESETS.iterdir()])
+def test_every_preset_has_requests_for_its_context(preset):
+    study = load_study(preset, {"sessions": 2})
+    schedule = Workload(study).schedule(study.loads[0], study.context_tokens)
+    assert all(next(lane.requests).prompt_tokens for lane in schedule.lanes)
+
+
+def test_the_agents_preset_leaves_the_baseline_room_for_its_requests_twice_over():
+    study = load_study("agents-cpu", {})
+    assert study.hbm_tokens >= 2 * max(study.concurrency) * study.context_tokens
+
+
+def test_options_override_a_preset_file(tmp_path):
+    (tmp_path / "s.yaml").write_text("workload: chat\narms: [hbm]\nscale: 1/4\nengine_args: {dtype: half}")
+    study = load_study(str(tmp_path / "s.yaml"), {"url": "u", "concurrency": "2, 4", "engine_args": ["-tp=2"]})
+    assert (study.arms, study.scale, study.loads, study.engine_args) == ([], 0.25, [2, 4], ["--dtype=half", "-tp=2"])
+
+
+def test_all_arms_get_the_same_budgets_and_engine_flags(monkeypatch):
+    monkeypatch.setattr("kvgrid.bench.arms.visible_gpus", lambda: ["0", "1", "2", "3"])
+    setups = arms(replicas=2, nodes=4, engine_args=["-tp=2"])
+    dram, nvme, pooled, baseline = (setups.settings(arm, ["d"]) for arm in ("dram", "nvme", "pooled", "round-robin"))
+    budgets = [(settings.cache.dram >> 30, settings.cache.disk >> 30) for settings in (dram, nvme, pooled)]
+    assert budgets == [(8, 0), (8, 64), (2, 16)]
+    assert (baseline.cache, baseline.routing, pooled.routing) == (pooled.cache, "round_robin", "cache_aware")
+    flags = nvme.models[0].engine_args
+    assert "--num-gpu-blocks-override=101" in flags
+    assert [launch.command[-len(flags) :] for launch in setups.plain("hbm", ["d"])] == [flags, flags]
+    launches = setups.plain("vllm-fs", ["d"])
+    assert [launch.environment["CUDA_VISIBLE_DEVICES"] for launch in launches] == ["0,1", "2,3"]
+    tiers = json.loads(launches[0].command[-1].partition("=")[2])["kv_connector_extra_config"]
+    assert (tiers["cpu_bytes_to_use"], tiers["secondary_tiers"]) == (4 << 30, [{"type": "fs", "root_dir": "d"}])
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [("hbm,vllm-fs", "needs a GPU"), ("hbm,round-robin", "--replicas 2"), ("hbm,nvm", "arms.1: Input should be")],
+)
+def test_an_arm_that_cannot_run_is_refused_before_the_first_starts(complaint, names, message):
+    assert message in complaint("bench", "chat", "--arms", names, "--model", "./absent")

@@ -1,0 +1,142 @@
+"""The whole command, against a stand-in server."""
+
+import json
+import re
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import wait_for
+from tests.trace_samples import lines, row, write_sessions
+
+
+@pytest.fixture
+def bench(kvgrid, fake_server, tmp_path):
+    def run(*arguments, out="out"):
+        status, printed = kvgrid("bench", *arguments, "--url", fake_server.url, "--out", out)
+        assert status == 0
+        return json.loads((tmp_path / out / "report.json").read_text()) | {"printed": printed}
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("arguments", "least", "most"),
+    [
+        (("agents", "--sessions", 4, "--scale", "1/128"), 0.7, 1),
+        (("agents", "--sessions", 4, "--scale", "1/128", "--api", "chat"), 0.7, 1),
+        (("chat", "--sessions", 4, "--scale", "1/16"), 0.4, 0.9),
+        (("trace", "--sessions", 4, "--scale", "1/16", "--speed", 200), 0.4, 0.9),
+        (("documents", "--sessions", 8, "--scale", "1/128"), 0.99, 1),
+        (("unique", "--scale", "1/4"), 0, 0),
+    ],
+)
+def test_the_ceiling_is_what_a_cache_without_limit_hits(bench, arguments, least, most):
+    (run,) = bench(*arguments, "--requests", 60, "--concurrency", 1)["runs"]
+    assert (run["requests"], run["failed"]) == (60, 0)
+    assert least <= run["ceiling_hit_rate"] <= most
+    assert run["hit_rate"] == pytest.approx(run["ceiling_hit_rate"], abs=0.005)
+    assert sum(window["requests"] for window in run["windows"]) == 60
+
+
+def test_a_second_run_sends_the_same_lengths_and_hits_nothing_of_the_first(bench, fake_server):
+    arguments = ("agents", "--scale", "1/128", "--requests", 48, "--sessions", 6)
+    first, second = (bench(*arguments, out=out)["runs"][0] for out in ("a", "b"))
+    assert sorted(map(len, fake_server.prompts[:49])) == sorted(map(len, fake_server.prompts[49:]))
+    assert second["hit_rate"] == pytest.approx(first["hit_rate"], abs=0.005)
+    assert bench(*arguments, "--seed", 1, out="c")["runs"][0]["prompt_tokens"] != first["prompt_tokens"]
+
+
+def test_agents_fill_the_slots_with_one_turn_a_session_at_a_time(bench, fake_server, tmp_path):
+    fake_server.delay_s = 0.03
+    trace = write_sessions(tmp_path / "sessions", count=3, turns=50)
+    options = ("--sessions", 2, "--concurrency", 6, "--back-to-back", 1, "--requests", 24)
+    (run,) = bench("agents", "--trace", trace, *options)["runs"]
+    assert fake_server.most_running == 3
+    assert {name: lane["requests"] for name, lane in run["lanes"].items()} == {"back-to-back": 4, "steady": 20}
+
+
+def test_a_short_trace_is_replayed_with_new_content_and_cut_to_the_context(bench, fake_server, tmp_path):
+    fake_server.context = 700
+    trace = write_sessions(tmp_path / "sessions", count=1, turns=5)
+    (run,) = bench("agents", "--trace", trace, "--sessions", 1, "--requests", 6, "--concurrency", 1)["runs"]
+    assert [len(prompt) for prompt in fake_server.prompts[1:]] == [519, 647] * 3
+    assert (run["left_out"], run["hit_rate"]) == (3, pytest.approx(512 / (519 + 647), abs=0.005))
+
+
+def test_a_trace_is_sent_on_its_own_clock_whatever_is_in_flight(bench, fake_server, tmp_path):
+    fake_server.delay_s = 0.3
+    (tmp_path / "t").write_text(lines(*[row(5000, [1])] * 12, row(5000, list(range(99))), row(9000, [1, 2])))
+    (run,) = bench("trace", "--trace", "t", "--speed", 10)["runs"]
+    assert (run["requests"], run["left_out"]) == (13, 1)
+    assert fake_server.most_running >= 12
+    assert run["duration_s"] >= 0.4 + 0.3
+
+
+def test_failures_count_against_the_run(bench, fake_server, tmp_path):
+    fake_server.faults = {2: "refuse", 4: "stall", 6: "cut", 8: "error"}
+    report = bench("unique", "--requests", 10, "--concurrency", 1, "--stall-s", 0.5)
+    (run,) = report["runs"]
+    assert (run["requests"], run["failed"], run["stalled"], len(run["errors"])) == (10, 4, 1, 4)
+    assert (run["ttft_under_s"]["5"], run["ttft_s"]["p90"], run["output_tokens"]) == (0.6, None, 6 * 128)
+    assert run["requests_per_s"] == pytest.approx(6 / run["duration_s"])
+    assert re.search(r"TTFT p90 +failed", report["printed"])
+    page = (tmp_path / "out/report.html").read_text()
+    assert "<svg" in page and "&lt;script&gt;no" in page
+    assert not re.search(r"<script|src=|href=\"(?!data:)", page)
+
+
+def test_a_sweep_doubles_the_load_until_throughput_stops_rising(bench, monkeypatch):
+    answers = iter([False, False, True])
+    monkeypatch.setattr("kvgrid.bench.runner.is_saturated", lambda *_: next(answers))
+    report = bench("documents", "--scale", "1/512", "--sessions", 3, "--concurrency", "1,3", "--sweep")
+    assert [(run["load"], run["requests"]) for run in report["runs"]] == [(1, 24), (3, 24), (6, 24), (12, 24)]
+    assert "server peaks at load" in report["printed"]
+
+
+def test_a_killed_run_has_saved_its_requests(kvgrid, fake_server, tmp_path):
+    fake_server.delay_s, journal = 0.02, tmp_path / "out/journal.jsonl"
+    command = [sys.executable, "-m", "kvgrid", "bench", "unique", "--scale=1/64", "--url", fake_server.url, "--out=out"]
+    with subprocess.Popen(command) as process:
+        try:
+            wait_for(lambda: journal.exists() and '"request"' in journal.read_text())
+        finally:
+            process.send_signal(signal.SIGKILL)
+    journal.write_text(journal.read_text() + '{"type":"requ')
+    status, printed = kvgrid("bench", "--report", "out")
+    assert status == 0 and "server was cut short" in printed
+
+
+def test_the_key_is_sent_and_not_saved(bench, complaint, fake_server, tmp_path):
+    fake_server.key = "sesame"
+    assert "answered 401. Pass --api-key" in complaint("bench", "unique", "--url", fake_server.url)
+    bench("unique", "--requests", 1, "--api-key", "sesame")
+    assert not any("sesame" in file.read_text() for file in (tmp_path / "out").iterdir())
+
+
+def test_earlier_results_are_not_overwritten(bench, complaint, fake_server):
+    bench("unique", "--requests", 1)
+    assert "already holds results" in complaint("bench", "unique", "--url", fake_server.url, "--out", "out")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((), "Name a workload"),
+        (("agent",), "workload: Input should be 'agents'"),
+        (("chat", "--scale", "1/0"), "is not a scale"),
+        (("chat", "--concurrency", "0"), "concurrency.0: Input should be greater than 0"),
+        (("chat", "--trace", "t"), "reads no trace"),
+        (("agents", "--trace", "absent"), "absent: there is no such file"),
+        (("chat", "--model", "other"), "does not serve other, only fake"),
+        (("documents",), "do not fit the model's context"),
+        (("agents",), "do not fit the model's context"),
+        (("--preset", "agent-cpu"), "neither a file nor one of the presets: agents-cpu"),
+        (("chat", "--arms", "hbm"), "give either url"),
+    ],
+)
+def test_a_mistake_ends_in_one_line_and_writes_nothing(complaint, fake_server, tmp_path, arguments, message):
+    assert message in complaint("bench", *arguments, "--url", fake_server.url)
+    assert not list(tmp_path.iterdir())

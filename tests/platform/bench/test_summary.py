@@ -1,0 +1,66 @@
+import json
+from pathlib import Path
+from types import SimpleNamespace
+
+import pynvml
+import pytest
+
+from kvgrid.bench import hardware
+from kvgrid.bench.journal import Energy, Header, Run, RunEnd, RunStart, Sample
+from kvgrid.bench.summary import summarise
+
+HEADER = Header(1, "0", "", {"windows": 2}, {})
+
+
+def run(samples, load=1, energy=()):
+    return Run(RunStart("arm", load, "m", gpus=2), samples, list(energy), RunEnd(0, 0))
+
+
+def test_figures_of_a_run_and_of_its_windows():
+    samples = [
+        Sample("a", 0, 4, 100, 0, ttft_s=3, output_tokens=11, cached={"hbm": 0, "disk": 0}),
+        Sample("a", 4, 2, 100, 90, ttft_s=0.5, output_tokens=4, cached={"hbm": 10, "disk": 70}),
+        Sample("a", 6, 2, 100, 90, ttft_s=1.5, output_tokens=1, cached={"hbm": 0, "disk": 60}),
+        Sample("a", 9, 1, 100, 90, error="gone"),
+    ]
+    (figures,) = summarise(HEADER, [run(samples, energy=[Energy(0, 1000), Energy(5, 1100), Energy(10, 1600)])])["runs"]
+    assert figures["ttft_s"] == {"p50": 1.5, "p90": None, "p95": None, "p99": None}
+    assert figures["time_per_token_s"]["p50"] == 0.5
+    assert figures["ttft_under_s"] == {"1": 0.25, "2": 0.5, "5": 0.75}
+    assert (figures["hit_rate_by_tier"], figures["ceiling_hit_rate"]) == ({"hbm": 0.025, "disk": 0.325}, 0.675)
+    assert (figures["recomputed_tokens"], figures["requests_per_s"], figures["joules_per_request"]) == (40, 0.3, 200)
+    assert figures["output_tokens_per_gpu_hour"] == pytest.approx(16 * 360 / 2)
+    assert [(w["requests"], w["joules_per_request"]) for w in figures["windows"]] == [(1, 100), (3, 250)]
+
+
+def test_a_server_that_does_not_count_cached_tokens_has_no_hit_rate():
+    (figures,) = summarise(HEADER, [run([Sample("a", 0, 1, 100, 50, ttft_s=1)])])["runs"]
+    assert (figures["hit_rate"], figures["recomputed_tokens"]) == (None, None)
+
+
+@pytest.mark.parametrize(
+    ("counts", "saturated", "peak"), [((10, 20, 21), True, 4), ((10, 20, 30), False, 4), ((10, 20, 5), True, 2)]
+)
+def test_headroom_says_whether_the_last_load_still_gained(counts, saturated, peak):
+    runs = [run([Sample("a", 0, 1, 1, 0, ttft_s=1)] * count, 2**level) for level, count in enumerate(counts)]
+    (headroom,) = summarise(HEADER, runs)["headroom"]
+    assert (headroom["saturated"], headroom["peak_load"]) == (saturated, peak)
+
+
+def test_energy_is_summed_over_the_gpus_in_use(monkeypatch):
+    nvml = SimpleNamespace(
+        NVMLError=pynvml.NVMLError,
+        nvmlInit=lambda: None,
+        nvmlDeviceGetHandleByIndex=lambda index: index,
+        nvmlDeviceGetTotalEnergyConsumption=lambda handle: 1000 * handle,
+    )
+    monkeypatch.setattr(hardware, "pynvml", nvml)
+    monkeypatch.setattr(hardware, "visible_gpus", lambda: ["3", "4", "5"])
+    assert (hardware.Gpus(2).joules(), hardware.Gpus(0).joules()) == (7, None)
+
+
+def test_a_journal_of_format_1_still_reports(kvgrid, tmp_path):
+    (tmp_path / "journal.jsonl").write_bytes((Path(__file__).parent / "journal-1.jsonl").read_bytes())
+    assert kvgrid("bench", "--report", ".")[0] == 0
+    runs = json.loads((tmp_path / "report.json").read_text())["runs"]
+    assert [(each["arm"], each["requests"]) for each in runs] == [("hbm", 4), ("nvme", 4)]
