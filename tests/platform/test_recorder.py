@@ -1,9 +1,11 @@
 import hashlib
 import json
 import shutil
+from http import HTTPStatus
 
 import pytest
 
+from kvgrid.gateway.errors import Refusal
 from kvgrid.gateway.recorder import Recorder
 from kvgrid.messages import Head
 from kvgrid.traces.reader import Trace
@@ -15,6 +17,8 @@ EVENT = b'data: {"choices":[{"text":"\\"completion_tokens\\":999"}],"usage":null
 def watch(recorder, tokens, *parts, status=200):
     async def answer():
         for part in (Head(status, []), *parts):
+            if isinstance(part, Exception):
+                raise part
             yield part
 
     keys = [hashlib.sha256(bytes(depth)).digest() for depth in range(tokens // 256)]
@@ -49,6 +53,8 @@ async def test_rows_keep_the_order_of_arrival_and_leave_out_refusals(recorder, t
     await anext(slow)
     assert (await finish(watch(recorder, 400, EVENT, b'data: {"usage":{"output_tokens":9}}')))[1] == EVENT
     await finish(watch(recorder, 500, b"{}", status=400))
+    with pytest.raises(Refusal):
+        await finish(watch(recorder, 600, Refusal(HTTPStatus.SERVICE_UNAVAILABLE, "no replica")))
     await recorder.save()
     assert not list((tmp_path / "t").iterdir())
     await anext(slow), await anext(slow), await slow.aclose()

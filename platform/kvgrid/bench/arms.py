@@ -2,7 +2,9 @@
 
 import json
 import os
+import secrets
 import shutil
+import signal
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -20,6 +22,7 @@ from kvgrid.engine.environment import cpu_threads, prepare_process
 from kvgrid.local.preflight import check_machine, visible_gpus
 from kvgrid.local.processes import Processes, free_port
 from kvgrid.weights import fetch_model
+from kvgrid_cache.arena import require_shared_memory
 from kvgrid_cache.errors import SetupError
 
 _BLOCK_TOKENS = 16
@@ -38,6 +41,7 @@ class Launch(NamedTuple):
 class Arms:
     def __init__(self, study: Study) -> None:
         self._study, self._gpus = study, visible_gpus()
+        self._engine_id = f"kvgrid-bench-{secrets.token_hex(8)}"
         flags = [f"--max-model-len={study.context_tokens}"] if study.context_tokens else []
         if study.hbm_tokens:  # vLLM keeps one block empty
             flags += [
@@ -50,9 +54,13 @@ class Arms:
 
     def check(self) -> None:
         """Finds now what would stop a later arm after the earlier ones have run."""
+        if 0 < len(self._gpus) < (wanted := self._model.flags.gpus * self._model.replicas):
+            raise SetupError(f"The replicas need {wanted} GPUs, and this machine has {len(self._gpus)}.")
         for arm in self._study.arms:
             if arm.startswith("vllm-") and not self._gpus:
                 raise SetupError(f"The {arm} arm needs a GPU, as vLLM's own tiers do.")
+            if arm == "vllm-fs":
+                require_shared_memory(self._study.dram)
             if arm in _ROUTER_ARMS and self._study.replicas < 2:
                 raise SetupError(f"The {arm} arm has nothing to choose between: use --replicas 2 or more.")
             if arm not in _PLAIN_ARMS:
@@ -64,8 +72,8 @@ class Arms:
 
     @contextmanager
     def running(self, arm: ArmName, logs: Path) -> Iterator[Target]:
-        with self._empty_directories() as directories:
-            processes = Processes(logs)
+        with ExitStack() as made:
+            directories, processes = made.enter_context(self._empty_directories()), Processes(logs)
             try:
                 launches = self.plain(arm, directories) if arm in _PLAIN_ARMS else [self._kvgrid(arm, directories)]
                 names = [f"{arm}-{number}" if number else arm for number in range(len(launches))]
@@ -80,8 +88,12 @@ class Arms:
                 gpus = self._model.replicas * self._model.flags.gpus if self._gpus else 0
                 yield Target(arm, urls, gpus, unnamed_tier="hbm" if arm == "hbm" else "unknown")
             finally:
-                processes.ask_to_stop(_STOP_TIMEOUT_S)
-                processes.stop()
+                with _uninterrupted():
+                    processes.ask_to_stop(_STOP_TIMEOUT_S)
+                    processes.stop()
+                    for left in Path("/dev/shm").glob(f"vllm_offload_{self._engine_id}*"):  # by a vLLM that was killed
+                        left.unlink(missing_ok=True)
+                    made.close()
 
     def settings(self, arm: ArmName, directories: Sequence[str]) -> Settings:
         """The budgets are the whole machine's, so nodes divide them."""
@@ -97,8 +109,6 @@ class Arms:
 
     def plain(self, arm: ArmName, directories: Sequence[str]) -> list[Launch]:
         launches, width = [], self._model.flags.gpus
-        if self._gpus and len(self._gpus) < width * self._model.replicas:
-            raise SetupError(f"The replicas need {width * self._model.replicas} GPUs, and there are {len(self._gpus)}.")
         for replica in range(self._model.replicas):
             port, environment = free_port(), dict(os.environ)
             threads = None if self._gpus else cpu_threads(width * self._model.replicas)
@@ -109,7 +119,8 @@ class Arms:
             command += ["--host=127.0.0.1", f"--port={port}", "--enable-prompt-tokens-details"]
             command += ["--disable-uvicorn-access-log", *self._model.engine_args]
             if arm != "hbm":
-                command.append(f"--kv-transfer-config={json.dumps(self._own_tiers(arm, directories))}")
+                connector = self._own_tiers(arm, directories) | {"engine_id": f"{self._engine_id}-{replica}"}
+                command.append(f"--kv-transfer-config={json.dumps(connector)}")
             launches.append(Launch(command, environment, port))
         return launches
 
@@ -149,6 +160,19 @@ class Arms:
                 except OSError as error:
                     raise SetupError(f"Cannot use {parent} as a cache directory: {error.strerror}.") from None
             yield directories
+
+
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Holds a Ctrl-C back until the end."""
+    held = []
+    before = signal.signal(signal.SIGINT, lambda *_: held.append(True))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, before)
+    if held:
+        raise KeyboardInterrupt
 
 
 def _is_ready(arm: ArmName, url: str, processes: Processes) -> bool:

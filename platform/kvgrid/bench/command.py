@@ -76,8 +76,9 @@ def bench(
         signal.signal(stop, lambda *_: signal.raise_signal(signal.SIGINT))
     runner = Runner(study, out, console)
     try:
-        runner.run()
+        failures = runner.run()
     finally:
         summary = write_reports(out, console)
-    if dead := [run["arm"] for run in summary["runs"] if not run["succeeded"]]:
-        raise SetupError(f"No request to {dead[0]} succeeded.")
+    failures += [f"No request to {run['arm']} succeeded." for run in summary["runs"] if not run["succeeded"]]
+    if failures:
+        raise SetupError(failures[0])

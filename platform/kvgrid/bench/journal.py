@@ -1,5 +1,6 @@
 """`journal.jsonl`: everything a benchmark saw, written as it happens. Reports are made from this alone."""
 
+import asyncio
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -28,6 +29,8 @@ class RunStart(msgspec.Struct, tag="run"):
     load: float
     model: str
     gpus: int
+    duration_s: float | None = None
+    """When it stops sending, if its requests last that long."""
 
 
 class Sample(msgspec.Struct, tag="request", omit_defaults=True):
@@ -46,6 +49,10 @@ class Sample(msgspec.Struct, tag="request", omit_defaults=True):
     error: str | None = None
     stalled: bool = False
 
+    @property
+    def ended_s(self) -> float:
+        return self.sent_s + self.total_s
+
 
 class Energy(msgspec.Struct, tag="energy"):
     at_s: float
@@ -57,9 +64,15 @@ class RunEnd(msgspec.Struct, tag="end"):
     distinct_tokens: int
     """Of all the prompts, the warm-up's included."""
     left_out: int
+    failed_warm_ups: int = 0
 
 
-Entry = Header | RunStart | Sample | Energy | RunEnd
+class ArmFailure(msgspec.Struct, tag="failure"):
+    arm: str
+    reason: str
+
+
+Entry = Header | RunStart | Sample | Energy | RunEnd | ArmFailure
 
 
 class Run(NamedTuple):
@@ -73,6 +86,7 @@ class Run(NamedTuple):
 class Journal:
     def __init__(self, directory: Path, header: Header) -> None:
         self._path, self._unsaved = directory / JOURNAL_FILE, bytearray()
+        self._saving = asyncio.Lock()
         try:
             directory.mkdir(parents=True, exist_ok=True)
             with self._path.open("xb") as file:
@@ -85,15 +99,15 @@ class Journal:
         self._unsaved += msgspec.json.encode(entry) + b"\n"
 
     async def save(self) -> None:
-        lines, self._unsaved = self._unsaved, bytearray()
         try:
-            async with aiofiles.open(self._path, "ab") as file:
+            async with self._saving, aiofiles.open(self._path, "ab") as file:
+                lines, self._unsaved = self._unsaved, bytearray()
                 await file.write(lines)
         except OSError as error:
             raise SetupError(f"Cannot write to {self._path}: {error.strerror}.") from None
 
 
-def read_journal(directory: Path) -> tuple[Header, list[Run]]:
+def read_journal(directory: Path) -> tuple[Header, list[Run], list[ArmFailure]]:
     path = directory / JOURNAL_FILE
     entries = _entries(path)
     if not isinstance(header := next(entries, None), Header):
@@ -101,9 +115,12 @@ def read_journal(directory: Path) -> tuple[Header, list[Run]]:
     if header.format != RESULT_FORMAT:
         raise SetupError(f"{path} has format {header.format}, and this kvgrid reads {RESULT_FORMAT}. Upgrade it.")
     runs: list[Run] = []
+    failures = []
     for entry in entries:
         if isinstance(entry, RunStart):
             runs.append(Run(entry, [], []))
+        elif isinstance(entry, ArmFailure):
+            failures.append(entry)
         elif not runs or isinstance(entry, Header):
             raise SetupError(f"{path} is damaged: its entries are out of order.")
         elif isinstance(entry, Sample):
@@ -112,7 +129,7 @@ def read_journal(directory: Path) -> tuple[Header, list[Run]]:
             runs[-1].energy.append(entry)
         else:
             runs[-1] = runs[-1]._replace(end=entry)
-    return header, runs
+    return header, runs, failures
 
 
 def _entries(path: Path) -> Iterator[Entry]:

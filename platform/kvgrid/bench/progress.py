@@ -19,7 +19,7 @@ class Progress:
         self._live = Live(console=console, auto_refresh=False, transient=True)
         self._recent: deque[Sample] = deque(maxlen=_RECENT_REQUESTS)
         self._next_line_s = _LINE_INTERVAL_S
-        self._done = self._failed = 0
+        self._done = self.failed = 0
 
     def __enter__(self) -> "Progress":
         if self._console.is_terminal:
@@ -33,8 +33,8 @@ class Progress:
         self._done += 1
         self._recent.append(sample)
         if sample.error:
-            self._failed += 1
-            if self._failed == 1:
+            self.failed += 1
+            if self.failed == 1:
                 self._console.print(f"{self._title}: a request failed: {sample.error}", style="yellow")
 
     def show(self, elapsed_s: float, in_flight: int, last: bool = False) -> None:
@@ -42,7 +42,7 @@ class Progress:
             f"{self._title}: {elapsed_s:.0f}{f'/{self._duration_s:g}' if self._duration_s else ''} s",
             f"{self._done}{f'/{self._requests}' if self._requests else ''} requests",
             f"{in_flight} in flight",
-            f"{self._failed} failed",
+            f"{self.failed} failed",
         ]
         if ttfts := [sample.ttft_s for sample in self._recent if sample.ttft_s]:
             parts.append(f"recent TTFT {median(ttfts):.2f} s")

@@ -1,12 +1,15 @@
 """Runs a study: each arm in turn, and each level of load on it."""
 
 import asyncio
+import re
 import secrets
-from contextlib import suppress
+from collections.abc import Coroutine
 from datetime import UTC, datetime
 from importlib.metadata import version
+from math import inf
 from pathlib import Path
 from random import Random
+from typing import Any
 from urllib.parse import urlsplit
 
 from rich.console import Console
@@ -16,12 +19,12 @@ from kvgrid.bench.client import Client, Model, Target
 from kvgrid.bench.driver import Driver
 from kvgrid.bench.generators import unique_requests
 from kvgrid.bench.hardware import Gpus, describe_hardware
-from kvgrid.bench.journal import RESULT_FORMAT, Energy, Header, Journal, RunEnd, RunStart, Sample
+from kvgrid.bench.journal import RESULT_FORMAT, ArmFailure, Energy, Header, Journal, RunEnd, RunStart, Sample
 from kvgrid.bench.progress import Progress
 from kvgrid.bench.prompts import Prompts
 from kvgrid.bench.study import Study
 from kvgrid.bench.summary import is_saturated
-from kvgrid.bench.workloads import Lane, Schedule, Workload
+from kvgrid.bench.workloads import Schedule, Workload
 from kvgrid.gateway.access import is_loopback
 from kvgrid.traces.request import seed_of
 from kvgrid_cache.errors import SetupError
@@ -43,16 +46,25 @@ class Runner:
         if study.arms:
             self._arms.check()
         started = datetime.now(UTC).isoformat(timespec="seconds")
-        settings = study.model_dump() | {"url": study.url and _without_password(study.url)}
+        settings = _without_secrets(study)
         self._journal = Journal(out, Header(RESULT_FORMAT, version("kvgrid"), started, settings, describe_hardware()))
 
-    def run(self) -> None:
+    def run(self) -> list[str]:
+        """Returns why arms failed. One that does stops none of the others."""
+        failures = []
         if not self._study.arms:
             asyncio.run(self._run_levels(self._server))
         for arm in self._study.arms:
             self._console.print(f"Starting {arm}; this takes a minute or more")
-            with self._arms.running(arm, self._out) as target:
-                asyncio.run(self._run_levels(target))
+            try:
+                with self._arms.running(arm, self._out) as target:
+                    asyncio.run(self._run_levels(target))
+            except SetupError as error:
+                failures.append(f"The {arm} arm failed. {error}")
+                self._console.print(failures[-1], style="yellow")
+                self._journal.add(ArmFailure(arm, str(error)))
+                asyncio.run(self._journal.save())
+        return failures
 
     @property
     def _server(self) -> Target:
@@ -74,9 +86,9 @@ class Runner:
             loads, best = study.loads, 0.0
             for level, load in enumerate(loads):
                 throughput = await self._run_level(client, target, model, load, seed_of(self._salt, level))
-                doublings = len(loads) - len(study.loads)
+                may_double = len(loads) < len(study.loads) + _MOST_DOUBLINGS and 2 * load <= study.greatest_load
                 if study.sweep and level == len(loads) - 1 and not is_saturated(throughput, best):
-                    loads += [2 * load] if doublings < _MOST_DOUBLINGS else []
+                    loads += [2 * load] if may_double else []
                 best = max(best, throughput)
 
     async def _greet(self, client: Client, model: Model) -> None:
@@ -90,55 +102,50 @@ class Runner:
 
     async def _run_level(self, client: Client, target: Target, model: Model, load: float, salt: int) -> float:
         """Returns the successful requests per second. With a salt of its own, a level finds nothing in the cache."""
-        study, journal = self._study, self._journal
-        schedule = self._schedule(load, model)
-        driver = Driver(client, Prompts(study, model.name, salt))
+        study, journal, schedule = self._study, self._journal, self._schedule(load, model)
+        driver = Driver(client, Prompts(study, model.name, salt), study.stall_s)
         title = f"{target.arm} at {load:g}{'x' if study.workload == 'trace' else ''}"
+        warming = Progress(self._console, f"{title}, warming up", study.sessions, None)
         if schedule.warm_up:
-            with Progress(self._console, f"{title}, warming up", study.sessions, None) as progress:
-                await self._play(driver, schedule.warm_up, None, progress, None)
-        journal.add(RunStart(target.arm, load, model.name, target.gpus))
-        is_local = is_loopback(urlsplit(target.urls[0]).hostname or "")
-        with Progress(self._console, title, schedule.requests, schedule.duration_s) as progress:
-            try:
-                gpus = Gpus(target.gpus if is_local else 0)
-                succeeded = await self._play(driver, schedule.lanes, schedule.duration_s, progress, gpus)
-                journal.add(RunEnd(driver.distinct_tokens, self._workload.left_out))
-            finally:
-                await journal.save()
-        return succeeded / driver.elapsed_s
-
-    async def _play(
-        self, driver: Driver, lanes: list[Lane], duration_s: float | None, progress: Progress, gpus: Gpus | None
-    ) -> int:
-        """Without `gpus` it is a warm-up, and nothing goes to the journal."""
-        succeeded = 0
+            await self._watch(driver.play(schedule.warm_up, None, warming.count), driver, warming, Gpus(0))
+        progress, succeeded = Progress(self._console, title, schedule.requests, schedule.duration_s), 0
 
         def record(sample: Sample) -> None:
             nonlocal succeeded
-            succeeded += sample.error is None
+            succeeded += sample.error is None and sample.ended_s <= (schedule.duration_s or inf)
             progress.count(sample)
-            if gpus is not None:
-                self._journal.add(sample)
+            journal.add(sample)
 
-        playing = asyncio.create_task(driver.play(lanes, duration_s, record))
+        gpus = Gpus(target.gpus if is_loopback(urlsplit(target.urls[0]).hostname) else 0)
+        journal.add(RunStart(target.arm, load, model.name, target.gpus, schedule.duration_s))
+        try:
+            await self._watch(driver.play(schedule.lanes, schedule.duration_s, record), driver, progress, gpus)
+            journal.add(RunEnd(driver.distinct_tokens, self._workload.left_out, warming.failed))
+        finally:
+            await journal.save()
+        return succeeded / min(driver.elapsed_s, schedule.duration_s or inf)
+
+    async def _watch(self, play: Coroutine[None, None, None], driver: Driver, progress: Progress, gpus: Gpus) -> None:
+        """Every second while it plays: reads the energy counters, shows progress and saves the journal."""
+        playing = asyncio.create_task(play)
         try:
             await asyncio.sleep(0)  # starts the driver's clock
-            while True:
-                if gpus is not None and (joules := gpus.joules()) is not None:
-                    self._journal.add(Energy(driver.elapsed_s, joules))
-                progress.show(driver.elapsed_s, driver.in_flight, last=playing.done())
-                if playing.done():
-                    playing.result()
-                    return succeeded
-                await asyncio.shield(self._journal.save())
-                await asyncio.wait([playing], timeout=_TICK_S)
+            with progress:
+                while True:
+                    if (joules := gpus.joules()) is not None:
+                        self._journal.add(Energy(driver.elapsed_s, joules))
+                    progress.show(driver.elapsed_s, driver.in_flight, last=playing.done())
+                    if playing.done():
+                        return playing.result()
+                    await asyncio.shield(self._journal.save())
+                    await asyncio.wait([playing], timeout=_TICK_S)
         finally:
             playing.cancel()
-            with suppress(asyncio.CancelledError, SetupError):
-                await playing
+            await asyncio.gather(playing, return_exceptions=True)
 
 
-def _without_password(url: str) -> str:
-    parts = urlsplit(url)
-    return parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
+def _without_secrets(study: Study) -> dict[str, Any]:
+    """Reports are passed around."""
+    flags = re.sub(r"(--hf[-_]token[=\0])[^\0]+", r"\1...", "\0".join(study.engine_args))
+    url = study.url and re.sub(r"//[^/]*@", "//", study.url)
+    return study.model_dump() | {"url": url, "engine_args": flags.split("\0") if flags else []}

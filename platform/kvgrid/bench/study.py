@@ -1,6 +1,7 @@
 """What to send and to whom: the options of `kvgrid bench`, which are also the keys of a preset."""
 
 from fractions import Fraction
+from math import inf
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -23,8 +24,8 @@ def parse_scale(value: object) -> float:
         scale = float(Fraction(str(value).replace(" ", "")))
     except (ValueError, ArithmeticError):
         scale = 0.0
-    if not 0 < scale <= 16:
-        raise ValueError(f"{value!r} is not a scale above 0 and up to 16; write it like 0.25 or 1/64")
+    if not 1e-6 <= scale <= 16:
+        raise ValueError(f"{value!r} is not a scale from 0.000001 to 16; write it like 0.25 or 1/64")
     return scale
 
 
@@ -80,7 +81,13 @@ class Study(Section):
             raise ValueError(f"the {self.workload} workload reads no trace; agents and trace do")
         if self.workload == "agents" and (self.back_to_back or 0) > min(self.concurrency):
             raise ValueError("back_to_back counts slots among the concurrency, and cannot exceed it")
+        if max(self.loads) > self.greatest_load:
+            raise ValueError("a session has one request in flight at most, so raise sessions to the concurrency")
         return self
+
+    @property
+    def greatest_load(self) -> float:
+        return self.sessions + (self.back_to_back or 0) if self.workload in ("agents", "chat") else inf
 
     @property
     def loads(self) -> list[float]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from kvgrid.bench.journal import Energy, Header, Run, Sample
+from kvgrid.bench.journal import ArmFailure, Energy, Header, Run, RunStart, Sample
 
 PERCENTILES = (50, 90, 95, 99)
 TTFT_LIMITS_S = (1, 2, 5)
@@ -17,7 +17,7 @@ _COMMONEST_ERRORS = 5
 Figures = dict[str, Any]
 
 
-def summarise(header: Header, runs: Sequence[Run]) -> Figures:
+def summarise(header: Header, runs: Sequence[Run], failures: Sequence[ArmFailure] = ()) -> Figures:
     summaries = [_summarise_run(run, header.study["windows"]) for run in runs if run.samples]
     return {
         "format": header.format,
@@ -27,20 +27,24 @@ def summarise(header: Header, runs: Sequence[Run]) -> Figures:
         "hardware": header.hardware,
         "runs": summaries,
         "headroom": _headroom(summaries),
+        "failed_arms": {failure.arm: failure.reason for failure in failures},
     }
 
 
 def _summarise_run(run: Run, windows: int) -> Figures:
-    """A request belongs to the window in which it ended."""
-    duration_s = max(sample.sent_s + sample.total_s for sample in run.samples)
+    """A request belongs to the window in which it ended.
+
+    One that ends after the run's duration adds to the last window's latencies, hits and failures, but to no rate.
+    """
+    duration_s = min(run.start.duration_s or inf, max(sample.ended_s for sample in run.samples))
     width_s = duration_s / windows
     groups: list[list[Sample]] = [[] for _ in range(windows)]
     for sample in run.samples:
-        groups[min(windows - 1, int((sample.sent_s + sample.total_s) / width_s))].append(sample)
+        groups[min(windows - 1, int(sample.ended_s / width_s))].append(sample)
     lanes = {sample.lane for sample in run.samples}
 
     def figures(samples: Sequence[Sample], start_s: float = 0.0, end_s: float = duration_s) -> Figures:
-        return _figures(samples, end_s - start_s, run.start.gpus, _joules(run.energy, start_s, end_s))
+        return _figures(samples, end_s - start_s, run.start, _joules(run.energy, start_s, end_s))
 
     return {
         "arm": run.start.arm,
@@ -49,13 +53,14 @@ def _summarise_run(run: Run, windows: int) -> Figures:
         "gpus": run.start.gpus,
         "complete": run.end is not None,
         "distinct_tokens": run.end and run.end.distinct_tokens,
+        "failed_warm_ups": run.end and run.end.failed_warm_ups,
         "left_out": run.end and run.end.left_out,
         **figures(run.samples),
         "errors": dict(Counter(sample.error for sample in run.samples if sample.error).most_common(_COMMONEST_ERRORS)),
         "shortfalls": dict(Counter(sample.shortfall for sample in run.samples if sample.shortfall)),
         "replicas": dict(Counter(sample.replica for sample in run.samples if sample.replica)),
         "lanes": {
-            lane: _figures([sample for sample in run.samples if sample.lane == lane], duration_s, run.start.gpus, None)
+            lane: _figures([sample for sample in run.samples if sample.lane == lane], duration_s, run.start, None)
             for lane in sorted(lanes)
         },
         "windows": [
@@ -65,8 +70,9 @@ def _summarise_run(run: Run, windows: int) -> Figures:
     }
 
 
-def _figures(samples: Sequence[Sample], duration_s: float, gpus: int, joules: float | None) -> Figures:
+def _figures(samples: Sequence[Sample], duration_s: float, run: RunStart, joules: float | None) -> Figures:
     good = [sample for sample in samples if sample.error is None]
+    in_time = [sample for sample in good if sample.ended_s <= (run.duration_s or inf)]
     failures = [inf] * (len(samples) - len(good))
     ttfts = [sample.ttft_s or 0.0 for sample in good]
     per_token = [
@@ -74,24 +80,24 @@ def _figures(samples: Sequence[Sample], duration_s: float, gpus: int, joules: fl
         for sample, ttft in zip(good, ttfts, strict=True)
         if sample.output_tokens > 1
     ]
-    prompt_tokens, output_tokens = sum(s.prompt_tokens for s in samples), sum(s.output_tokens for s in good)
+    prompt_tokens, output_tokens = sum(s.prompt_tokens for s in samples), sum(s.output_tokens for s in in_time)
     cached: Counter[str] = Counter()
     for sample in good:
         cached.update(sample.cached)
     hits = cached.total() if cached else None
     ceiling = sum(sample.ceiling_tokens for sample in samples)
-    gpu_hours = gpus * duration_s / 3600
+    gpu_hours = run.gpus * duration_s / 3600
     return {
         "duration_s": duration_s,
         "requests": len(samples),
         "succeeded": len(good),
         "failed": len(failures),
         "stalled": sum(sample.stalled for sample in samples),
-        "requests_per_s": len(good) / duration_s,
+        "requests_per_s": len(in_time) / duration_s,
         "output_tokens_per_s": output_tokens / duration_s,
-        "requests_per_gpu_hour": _ratio(len(good), gpu_hours),
+        "requests_per_gpu_hour": _ratio(len(in_time), gpu_hours),
         "output_tokens_per_gpu_hour": _ratio(output_tokens, gpu_hours),
-        "joules_per_request": _ratio(joules, len(good)),
+        "joules_per_request": _ratio(joules, len(in_time)),
         "ttft_s": _percentiles(ttfts + failures),
         "time_per_token_s": _percentiles(per_token + failures if per_token else []),
         "total_s": _percentiles([sample.total_s for sample in good] + failures),

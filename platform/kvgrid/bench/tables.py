@@ -90,7 +90,13 @@ def remarks(summary: Figures) -> Iterator[str]:
             yield f"{name} was cut short."
         if run["hit_rate"] is None and run["succeeded"]:
             yield f"{name} reports no cached tokens. For vLLM, pass --enable-prompt-tokens-details."
+        if run["failed_warm_ups"]:
+            yield f"{name}: {run['failed_warm_ups']} warm-up requests failed, so its cache began colder than it should."
         for error, count in run["errors"].items():
             yield f"{name}: {count} failed with: {error}"
+    for arm, reason in summary["failed_arms"].items():
+        yield f"{arm} failed: {reason}"
+    if any(run["arm"] == "vllm-fs" for _, run in runs):
+        yield "vllm-fs has no disk budget, and uses the first cache directory alone."
     if left_out := max((run["left_out"] or 0 for _, run in runs), default=0):
         yield f"{left_out:,} of the trace's requests could not be used: they, or earlier turns, outgrow the context."

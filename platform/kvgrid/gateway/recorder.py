@@ -17,6 +17,7 @@ import aiofiles
 import aiofiles.os
 import msgspec
 
+from kvgrid.gateway.errors import Refusal
 from kvgrid.messages import Head
 from kvgrid.traces.formats import RECORDING_FORMAT, RecordingHeader, Row
 from kvgrid_cache.errors import SetupError
@@ -79,6 +80,9 @@ class Recorder:
                             stated = max([stated, *map(int, _OUTPUT_TOKENS.findall(part))])
                         pending.row.output_length = stated or events
                     yield part
+        except Refusal:
+            pending.refused = True
+            raise
         finally:
             pending.ended = True
 

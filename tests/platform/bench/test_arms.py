@@ -1,10 +1,16 @@
 import json
+from contextlib import nullcontext
 
 import pytest
 
 from kvgrid.bench.arms import Arms
+from kvgrid.bench.balancer import Balancer
+from kvgrid.bench.client import Target
 from kvgrid.bench.study import PRESETS, load_study
 from kvgrid.bench.workloads import Workload
+from kvgrid.traces.request import Request, chain
+from kvgrid.traces.reuse import Reuse
+from kvgrid_cache.errors import SetupError
 
 
 def arms(**options):
@@ -13,7 +19,7 @@ def arms(**options):
 
 @pytest.mark.parametrize("preset", [path.stem for path in PRESETS.iterdir()])
 def test_every_preset_has_requests_for_its_context(preset):
-    study = load_study(preset, {"sessions": 2})
+    study = load_study(preset, {"sessions": 2, "concurrency": 2, "back_to_back": 1})
     schedule = Workload(study).schedule(study.loads[0], study.context_tokens)
     assert all(next(lane.requests).prompt_tokens for lane in schedule.lanes)
 
@@ -51,3 +57,27 @@ def test_all_arms_get_the_same_budgets_and_engine_flags(monkeypatch):
 )
 def test_an_arm_that_cannot_run_is_refused_before_the_first_starts(complaint, names, message):
     assert message in complaint("bench", "chat", "--arms", names, "--model", "./absent")
+
+
+def test_an_arm_that_fails_stops_none_of_the_others(kvgrid, fake_server, monkeypatch, tmp_path):
+    def running(self, arm, logs):
+        if arm == "dram":
+            raise SetupError("No room.")
+        return nullcontext(Target(arm, [fake_server.url], 0))
+
+    monkeypatch.setattr(Arms, "check", lambda _: None)
+    monkeypatch.setattr(Arms, "running", running)
+    message, printed = kvgrid("bench", "unique", "--arms", "hbm,dram,nvme", "--requests", 2, "--out", "out")
+    report = json.loads((tmp_path / "out/report.json").read_text())
+    assert ([run["arm"] for run in report["runs"]], report["failed_arms"]) == (["hbm", "nvme"], {"dram": "No room."})
+    assert "The dram arm failed" in message and "nvme against hbm" in printed
+
+
+def test_plain_servers_keep_their_conversations_and_share_a_common_preamble():
+    balancer, reuse = Balancer(4), Reuse()
+
+    def choose(conversation, turn):
+        request = Request(64 * (8 + 3 * turn), 1, chain([0] * 5 + [conversation + 1] * (3 + 3 * turn), 0), 64)
+        return balancer.choose(request, reuse.add(request))
+
+    assert [choose(conversation, turn) for turn in range(3) for conversation in range(7)] == [0, 1, 2, 3, 0, 1, 2] * 3

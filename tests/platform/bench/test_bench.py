@@ -42,20 +42,39 @@ def test_the_ceiling_is_what_a_cache_without_limit_hits(bench, arguments, least,
 
 
 def test_a_second_run_sends_the_same_lengths_and_hits_nothing_of_the_first(bench, fake_server):
-    arguments = ("agents", "--scale", "1/128", "--requests", 48, "--sessions", 6)
+    arguments = ("agents", "--scale", "1/128", "--requests", 48, "--sessions", 12)
     first, second = (bench(*arguments, out=out)["runs"][0] for out in ("a", "b"))
     assert sorted(map(len, fake_server.prompts[:49])) == sorted(map(len, fake_server.prompts[49:]))
     assert second["hit_rate"] == pytest.approx(first["hit_rate"], abs=0.005)
     assert bench(*arguments, "--seed", 1, out="c")["runs"][0]["prompt_tokens"] != first["prompt_tokens"]
 
 
-def test_agents_fill_the_slots_with_one_turn_a_session_at_a_time(bench, fake_server, tmp_path):
+def test_agents_fill_the_steady_and_the_back_to_back_slots(bench, fake_server, tmp_path):
     fake_server.delay_s = 0.03
     trace = write_sessions(tmp_path / "sessions", count=3, turns=50)
-    options = ("--sessions", 2, "--concurrency", 6, "--back-to-back", 1, "--requests", 24)
+    options = ("--sessions", 5, "--concurrency", 6, "--back-to-back", 1, "--requests", 24)
     (run,) = bench("agents", "--trace", trace, *options)["runs"]
-    assert fake_server.most_running == 3
+    assert fake_server.most_running == 6
     assert {name: lane["requests"] for name, lane in run["lanes"].items()} == {"back-to-back": 4, "steady": 20}
+
+
+def test_a_slow_turn_holds_back_its_own_session_and_no_other(bench, fake_server, tmp_path):
+    fake_server.faults = {1: "stall"}
+    trace = write_sessions(tmp_path / "sessions", count=2, turns=4)
+    bench("agents", "--trace", trace, "--sessions", 2, "--concurrency", 2, "--requests", 8, "--stall-s", 1)
+    assert [len(prompt) for prompt in fake_server.prompts[1:]] == [519, 519, 647, 775, 903, 647, 775, 903]
+
+
+def test_a_server_that_fails_everything_is_given_up_on(complaint, fake_server):
+    fake_server.faults = dict.fromkeys(range(3, 1000), "refuse")
+    options = ("--url", fake_server.url, "--concurrency", 20, "--stall-s", 0.3)
+    assert "Every request for 0.3 s has failed, the last with: HTTP 400" in complaint("bench", "unique", *options)
+    assert len(fake_server.prompts) < 100
+
+
+def test_a_failed_warm_up_is_reported(bench, fake_server):
+    fake_server.faults = {1: "refuse"}
+    assert "1 warm-up requests failed" in bench("documents", "--scale", "1/512", "--sessions", 2)["printed"]
 
 
 def test_a_short_trace_is_replayed_with_new_content_and_cut_to_the_context(bench, fake_server, tmp_path):
@@ -111,8 +130,9 @@ def test_a_killed_run_has_saved_its_requests(kvgrid, fake_server, tmp_path):
 
 def test_the_key_is_sent_and_not_saved(bench, complaint, fake_server, tmp_path):
     fake_server.key = "sesame"
+    (tmp_path / "p.yaml").write_text("engine_args: [--hf-token, sesame, --hf_token=sesame]")
     assert "answered 401. Pass --api-key" in complaint("bench", "unique", "--url", fake_server.url)
-    bench("unique", "--requests", 1, "--api-key", "sesame")
+    bench("unique", "--requests", 1, "--api-key", "sesame", "--preset", "p.yaml")
     assert not any("sesame" in file.read_text() for file in (tmp_path / "out").iterdir())
 
 
@@ -128,6 +148,7 @@ def test_earlier_results_are_not_overwritten(bench, complaint, fake_server):
         (("agent",), "workload: Input should be 'agents'"),
         (("chat", "--scale", "1/0"), "is not a scale"),
         (("chat", "--concurrency", "0"), "concurrency.0: Input should be greater than 0"),
+        (("chat", "--concurrency", "33"), "raise sessions to the concurrency"),
         (("chat", "--trace", "t"), "reads no trace"),
         (("agents", "--trace", "absent"), "absent: there is no such file"),
         (("chat", "--model", "other"), "does not serve other, only fake"),

@@ -64,3 +64,10 @@ def test_a_journal_of_format_1_still_reports(kvgrid, tmp_path):
     assert kvgrid("bench", "--report", ".")[0] == 0
     runs = json.loads((tmp_path / "report.json").read_text())["runs"]
     assert [(each["arm"], each["requests"]) for each in runs] == [("hbm", 4), ("nvme", 4)]
+
+
+def test_a_request_that_outlasts_the_run_counts_in_its_latencies_and_not_in_its_rates():
+    samples = [Sample("a", second, 1, 1, 0, ttft_s=1) for second in range(10)] + [Sample("a", 9, 90, 1, 0, ttft_s=90)]
+    (figures,) = summarise(HEADER, [Run(RunStart("arm", 1, "m", 0, duration_s=10), samples, [])])["runs"]
+    assert (figures["requests_per_s"], figures["ttft_s"]["p99"]) == (1, 90)
+    assert [window["duration_s"] for window in figures["windows"]] == [5, 5]
