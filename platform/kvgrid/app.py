@@ -24,7 +24,11 @@ _MAX_REQUESTS_PER_GATEWAY = 4096
 _FINISH_REQUESTS_S = 120
 """Serve's own 20 s would cut long answers off in an update. It is also how long a hung replica keeps its GPU."""
 # One event loop per process spares every token two thread hops, and makes routing and counting load one step.
-_ENVIRONMENT = {"RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0", "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0"}
+_ENVIRONMENT = {
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "2000",
+}
 
 
 def build(args: dict[str, Any]) -> Any:

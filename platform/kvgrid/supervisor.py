@@ -4,6 +4,7 @@ It is a detached actor and not a Serve deployment, so that shards and their DRAM
 """
 
 import asyncio
+import itertools
 import logging
 import os
 import time
@@ -25,6 +26,8 @@ from kvgrid_cache.named_actor import NAMESPACE, NamedActor, shard_name, supervis
 from kvgrid_cache.tasks import Background, Signal
 
 _ROUND_S = 1.0
+_ROUNDS_PER_SERVE_STATUS = 10
+"""It takes Serve tens of milliseconds of CPU."""
 _STOP_TIMEOUT_S = 15.0
 _START_TRIES = 5
 _STARTING = "starting"
@@ -113,10 +116,10 @@ class ShardSupervisor:
         return known
 
     async def _watch(self) -> None:
-        while True:
+        for round_ in itertools.count(1):
             await asyncio.sleep(_ROUND_S)
             try:
-                if not await asyncio.to_thread(_application_exists, self._app):
+                if not round_ % _ROUNDS_PER_SERVE_STATUS and not await asyncio.to_thread(_application_exists, self._app):
                     await self._end()
                 async with self._round:
                     if self._deployed is not None:

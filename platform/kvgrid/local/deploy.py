@@ -28,7 +28,8 @@ def main(order_file: str) -> None:
     order = json.loads(Path(order_file).read_text())
     ray.init(order["address"], log_to_driver=False, runtime_env={"env_vars": {"HOME": order["home"]}})
     application = build(order["arguments"])
-    serve.start(proxy_location="HeadOnly", http_options={"host": order["host"], "port": order["port"]})
+    address = {"host": order["host"], "port": order["port"]}
+    serve.start(proxy_location="HeadOnly", http_options=address, logging_config={"enable_access_log": False})
     threading.Thread(target=_report_progress, daemon=True).start()
     try:
         serve.run(application, name=APP_NAME)

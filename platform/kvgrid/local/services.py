@@ -39,6 +39,8 @@ def ray_environment(run_directory: Path) -> dict[str, str]:
         "NCCL_SOCKET_IFNAME": "lo",
         "UCX_NET_DEVICES": "lo",
         "UCX_TLS": "tcp",
+        "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
+        "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "2000",
         **inherited,
         "HOME": str(run_directory),
         "PYTHONUSERBASE": site.getuserbase(),
@@ -60,7 +62,7 @@ def start_ray(processes: Processes, environment: dict[str, str], nodes: int, das
         command = [sys.executable, "-m", module, "start", "--block", "--disable-usage-stats"]
         command += ["--node-ip-address=127.0.0.1", "--min-worker-port=0", "--max-worker-port=0", "--num-cpus=1"]
         command += [f"--num-gpus={len(own_gpus)}", f"--object-store-memory={_OBJECT_STORE_BYTES}"]
-        command += ["--dashboard-agent-listen-port=0"]
+        command += ["--dashboard-agent-listen-port=0", "--include-log-monitor=false"]
         if node:
             command += [f"--address=127.0.0.1:{port}", f"--labels={SUBDIR_LABEL}={subdirectory(node)}"]
         else:

@@ -141,9 +141,13 @@ class PagedAttention(AttentionImpl):
 
 def _read(cache: Tensor, block_table: Tensor, first: int, end: int) -> Tensor:
     """Copies out a sequence's tokens from `first` up to `end`, as [1, head, token, key + value]."""
-    block_size = cache.shape[2]
+    _, heads, block_size, width = cache.shape
     blocks = block_table[first // block_size : (end - 1) // block_size + 1]
-    tokens = cache.index_select(0, blocks).transpose(0, 1).flatten(1, 2)
+    if cache.is_contiguous():  # Then one copy can both gather the blocks and put the heads first.
+        rows = blocks * heads + torch.arange(heads)[:, None]
+        tokens = cache.view(-1, block_size * width).index_select(0, rows.flatten()).view(heads, -1, width)
+    else:
+        tokens = cache.index_select(0, blocks).transpose(0, 1).flatten(1, 2)
     return tokens[None].narrow(2, first % block_size, end - first)
 
 

@@ -4,10 +4,11 @@ from typing import Any
 
 import psutil
 import torch
+from vllm import _cpu_ops
 from vllm.v1.core import kv_cache_planning
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from kvgrid.engine.portable_cpu import batch_kernels, gated_delta, model_kernels, sampling_kernels
+from kvgrid.engine.portable_cpu import batch_kernels, gated_delta, linear, model_kernels, sampling_kernels
 
 DEFAULT_KV_CACHE_BYTES = 1 << 30
 
@@ -53,6 +54,7 @@ def _install_kernels() -> None:
     for module in (batch_kernels, model_kernels, sampling_kernels):
         for name, kernel in module.KERNELS.items():
             setattr(torch.ops._C, name, kernel)
+    _cpu_ops._supports_onednn, _cpu_ops.create_onednn_mm, _cpu_ops.onednn_mm = True, linear.prepare, linear.apply
     torch.ops._C.init_cpu_memory_env = lambda numa_nodes: None
     torch.ops._C.gelu_quick = None  # CLIP looks this up but takes its PyTorch path.
     gdn_attention.cpu_gdn_attention_core = gated_delta.gated_delta_core
