@@ -33,6 +33,8 @@ def as_list(value: object) -> object:
 
 def _split_commas(value: object) -> object:
     if isinstance(value, str):
+        if re.search(r",0\d\d\b", value):
+            raise ValueError("commas separate the values here, so write 1000000 and not 1,000,000")
         return [part.strip() for part in value.split(",")]
     return [value] if isinstance(value, int | float) else value
 

@@ -12,6 +12,8 @@ from kvgrid_cache.rates import PrefillCost
 _WORTHWHILE_GAIN = 0.05
 _SHARE_OF_GAIN = 0.98
 _STAGED_PROMPTS = 4
+_ENDURANCE_WRITES_PER_DAY = 3
+"""What drives sold for mixed use are rated for."""
 _DRIVE_UTILISATION = 0.5
 _DAY_S = 86_400
 
@@ -27,6 +29,11 @@ class Demand(NamedTuple):
     prompt_tokens_per_s: float | None
     output_tokens_per_s: float | None
 
+    @property
+    def staging_tokens(self) -> int:
+        """The DRAM that each node needs for restores to pass through."""
+        return _STAGED_PROMPTS * self.longest_prompt
+
     def hit_rate(self, tokens: int) -> float:
         return float(self.hit_rates[min(tokens // self.block_tokens, len(self.hit_rates) - 1)])
 
@@ -40,6 +47,7 @@ class Speeds(NamedTuple):
     read_bytes_per_s: float | None = None
     read_latency_s: float = 0.0
     prefill: PrefillCost | None = None
+    write_bytes_per_s: float | None = None
 
 
 class Advice(NamedTuple):
@@ -52,6 +60,7 @@ class Advice(NamedTuple):
     disk_read_bytes_per_s: float | None = None
     written_bytes_per_day: float | None = None
     drive_writes_per_day: float | None = None
+    warnings: tuple[str, ...] = ()
 
 
 def crossover_tokens(speeds: Speeds, bytes_per_token: float) -> int | None:
@@ -63,15 +72,19 @@ def crossover_tokens(speeds: Speeds, bytes_per_token: float) -> int | None:
     return max(1, ceil(tokens)) if tokens < 1 << 24 else None
 
 
-def advise(demand: Demand, hbm_tokens: int, speeds: Speeds) -> Advice:
-    """The tiers overlap, as every chunk is written through, so the largest one alone sets the hit rate."""
+def advise(demand: Demand, hbm_tokens: int, speeds: Speeds, nodes: int) -> Advice:
+    """The tiers overlap, as every chunk is written through, so the largest one alone sets the hit rate.
+
+    `hbm_tokens` and `speeds` are each node's.
+    """
+    hbm_tokens *= nodes
     ceiling, in_hbm = float(demand.hit_rates[-1]), demand.hit_rate(hbm_tokens)
     if ceiling - in_hbm < _WORTHWHILE_GAIN:
         why = f"the engines' own cache already hits {percent(in_hbm)}, and " if in_hbm else ""
         return Advice(
             False, f"Offloading will not pay: {why}no cache can hit more than {percent(ceiling)}.", in_hbm, in_hbm
         )
-    staging = _STAGED_PROMPTS * demand.longest_prompt
+    staging = nodes * demand.staging_tokens
     tokens = demand.tokens_for(in_hbm + _SHARE_OF_GAIN * (ceiling - in_hbm))
     hit_rate = demand.hit_rate(tokens)
 
@@ -98,10 +111,17 @@ def advise(demand: Demand, hbm_tokens: int, speeds: Speeds) -> Advice:
         return advice
     prompt_bytes_per_s, dram = demand.prompt_tokens_per_s * demand.bytes_per_token, staging
     if speeds.read_bytes_per_s:  # DRAM must take the hits that the drive has no time for
-        above_drive = hit_rate - _DRIVE_UTILISATION * speeds.read_bytes_per_s / prompt_bytes_per_s
+        above_drive = hit_rate - _DRIVE_UTILISATION * nodes * speeds.read_bytes_per_s / prompt_bytes_per_s
         dram = max(staging, demand.tokens_for(above_drive) if above_drive > in_hbm else 0)
     written = (prompt_bytes_per_s * (1 - hit_rate) + demand.output_tokens_per_s * demand.bytes_per_token) * _DAY_S
+    warnings = []
+    if speeds.write_bytes_per_s and written / _DAY_S > nodes * speeds.write_bytes_per_s:
+        warnings.append(f"That is {size(written / _DAY_S)}/s, more than the drives take: stores would be dropped.")
+    if written / advice.disk_bytes > _ENDURANCE_WRITES_PER_DAY:
+        enough = size(written / _ENDURANCE_WRITES_PER_DAY)
+        warnings.append(f"Drives rated for {_ENDURANCE_WRITES_PER_DAY} writes a day must add up to {enough} to last.")
     return advice._replace(
+        warnings=tuple(warnings),
         dram_bytes=bytes_of(dram),
         disk_read_bytes_per_s=prompt_bytes_per_s * (hit_rate - demand.hit_rate(max(dram, hbm_tokens))),
         written_bytes_per_day=written,

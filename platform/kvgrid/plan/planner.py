@@ -58,23 +58,31 @@ class Planner:
         plan["working_set_bytes"] = round(working_set * demand.bytes_per_token)
         speeds = self._speeds(shape, plan)
         if speeds.prefill and speeds.read_bytes_per_s:
-            plan["crossover_tokens"] = crossover_tokens(speeds, demand.bytes_per_token)
-        advice = advise(demand, question.hbm_tokens * question.replicas * min(question.nodes, default=1), speeds)
+            crossover = crossover_tokens(speeds, demand.bytes_per_token)
+            plan["crossover_tokens"] = crossover and max(crossover, self._chunk_tokens)
+        advice = self._advise(demand, speeds, min(question.nodes, default=1))
+        if shape.bypassed and advice.offloading_pays:
+            verdict = f"kvgrid serves this model without its tiers, so it gains nothing. If it did not: {advice.verdict}"
+            advice = advice._replace(offloading_pays=False, verdict=verdict)
         plan["advice"] = advice._asdict()
         if question.nodes:
-            plan["simulated"] = list(self._simulate(shape, demand, speeds, advice))
+            plan["simulated"] = list(self._simulate(shape, demand, speeds))
         return plan
 
+    def _advise(self, demand: Demand, speeds: Speeds, nodes: int) -> Advice:
+        return advise(demand, self._question.hbm_tokens * self._question.replicas, speeds, nodes)
+
     def _read_traffic(self) -> Demand:
-        """Sliding-window layers are kept only for the blocks within a window of some prompt's end."""
+        """Sliding-window layers are kept only for the blocks within a window of a prompt's or a hit's end."""
         reuse, shape, windowed, hit, hit_squared = self._reuse, self._shape, set(), 0, 0
         self._announce("Reading the trace")
         for request in self._traffic.requests():
             reused = reuse.add(request)
             hit, hit_squared = hit + reused, hit_squared + reused**2
             if shape and shape.window_tokens:
-                start = max(0, request.prompt_tokens - shape.window_tokens) // request.block_tokens
-                windowed.update(request.blocks[start:].tolist())
+                for end in (reused, request.prompt_tokens):
+                    start = max(0, end - shape.window_tokens) // request.block_tokens
+                    windowed.update(request.blocks[start : -(-end // request.block_tokens)].tolist())
         if not reuse.requests or self._traffic.block_tokens is None:
             raise SetupError(f"{self._question.trace} has no requests.")
         share = len(windowed) / max(1, reuse.distinct_blocks)
@@ -103,15 +111,16 @@ class Planner:
             self._announce(f"Measuring {question.cache_dir}")
             drive = measure_drive(Path(question.cache_dir).expanduser(), self._chunk_tokens * shape.bytes_per_token)
             plan["drive"] = drive._asdict()
-            speeds = speeds._replace(read_bytes_per_s=drive.read_bytes_per_s, read_latency_s=drive.p99_read_s)
+            speeds = Speeds(drive.read_bytes_per_s, drive.p99_read_s, speeds.prefill, drive.write_bytes_per_s)
         return speeds
 
-    def _simulate(self, shape: KvShape, demand: Demand, speeds: Speeds, advice: Advice) -> Iterator[dict[str, Any]]:
+    def _simulate(self, shape: KvShape, demand: Demand, speeds: Speeds) -> Iterator[dict[str, Any]]:
         """A budget that the question leaves open is the advised one, shared out."""
         question = self._question
-        staging = round(2 * demand.longest_prompt * demand.bytes_per_token)
+        staging = round(demand.staging_tokens * demand.bytes_per_token)
         for nodes, policy in product(question.nodes, question.routing):
             self._announce(f"Simulating {nodes} node(s) with {policy} routing")
+            advice = self._advise(demand, speeds, nodes)
             cluster = Cluster(
                 nodes,
                 question.replicas,

@@ -86,15 +86,18 @@ def _speed_lines(plan: dict[str, Any]) -> Iterable[str]:
 
 
 def _advice_lines(advice: dict[str, Any]) -> Iterable[str]:
-    if advice["offloading_pays"]:
+    if advice["dram_bytes"]:
         disk = size(advice["disk_bytes"]) if advice["disk_bytes"] else "none"
         yield f"For all nodes together, DRAM: {size(advice['dram_bytes'])}, and NVMe: {disk}."
+    if advice["written_bytes_per_day"] is None and advice["disk_bytes"]:
+        yield "This traffic has no times. Add --requests-per-s for the drives' load and wear."
     if advice["written_bytes_per_day"] is not None:
         yield f"The drives read {size(advice['disk_read_bytes_per_s'])}/s on average."
         yield (
             f"They are written {size(advice['written_bytes_per_day'])} a day: {number(advice['drive_writes_per_day'])} "
             "drive writes per day at that size, and fewer on larger drives."
         )
+    yield from advice["warnings"]
 
 
 def _simulated_row(run: dict[str, Any]) -> list[str]:

@@ -48,4 +48,8 @@ class Question(Section):
             raise ValueError("--measure and --nodes need --model, for the size of a chunk")
         if self.nodes and not self.hbm_tokens:
             raise ValueError("--nodes needs --hbm-tokens, which vLLM logs at start as its KV cache size")
+        if idle := not self.nodes and self.model_fields_set & {"dram", "disk", "network_rate", "routing"}:
+            raise ValueError(f"--{min(idle).replace('_', '-')} is for the simulation, and needs --nodes")
+        if idle := not self.model and self.model_fields_set & {"hbm_tokens", "disk_rate", "prefill_tokens_per_s"}:
+            raise ValueError(f"--{min(idle).replace('_', '-')} is for the advice, and needs --model")
         return self

@@ -1,8 +1,8 @@
 """The requests to plan for, in one order and on one clock."""
 
 from collections import deque
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Iterable, Iterator
+from itertools import count, islice
 from pathlib import Path
 from random import Random
 
@@ -11,7 +11,7 @@ from kvgrid.bench.workloads import Lane, Workload
 from kvgrid.plan.question import Question
 from kvgrid.traces.reader import Trace
 from kvgrid.traces.request import Request, reshape
-from kvgrid.traces.session import Session, take_turns
+from kvgrid.traces.session import as_stranger, take_turns
 from kvgrid_cache.errors import SetupError
 
 _ACTIVE_SESSIONS = 512
@@ -62,22 +62,30 @@ class Traffic:
         if self._trace.has_sessions:
             yield from self._from_sessions(self._question.sessions or _ACTIVE_SESSIONS)
             return
-        count, first_s, last_s = 0, float("inf"), 0.0
+        rows, first_s, last_s = 0, float("inf"), 0.0
         for request in islice(self._trace.rows(), self._question.requests):
-            count, first_s, last_s = count + 1, min(first_s, request.at_s), max(last_s, request.at_s)
+            rows, first_s, last_s = rows + 1, min(first_s, request.at_s), max(last_s, request.at_s)
             yield request
-        self.own_requests_per_s = count / (last_s - first_s) if last_s > first_s else None
+        self.own_requests_per_s = rows / (last_s - first_s) if last_s > first_s else None
 
     def _from_sessions(self, active: int) -> Iterator[Request]:
-        """The rate is that of a full pool, with each session at its recorded pace, idle hours included."""
+        """The rate is that of a full pool, with each session at its recorded pace, idle hours included.
+
+        A pool that was asked for, and is larger than the trace, is filled up with copies that share nothing.
+        """
         sessions = requests = 0
         duration_s = 0.0
 
-        def counted() -> Iterator[Session]:
+        def counted() -> Iterator[Iterable[Request]]:
             nonlocal sessions, requests, duration_s
-            for session in self._trace.sessions():
-                sessions, requests, duration_s = sessions + 1, requests + len(session), duration_s + session.duration_s
-                yield session
+            for round_ in count():
+                missing = (self._question.sessions or 0) - sessions
+                if round_ and (missing <= 0 or not sessions):
+                    return
+                for session in islice(self._trace.sessions(), missing if round_ else None):
+                    sessions, requests = sessions + 1, requests + len(session)
+                    duration_s += session.duration_s
+                    yield as_stranger(session, round_) if round_ else session
 
         yield from islice(take_turns(counted(), active), self._question.requests)
         self.own_requests_per_s = min(active, sessions) * requests / duration_s if duration_s else None

@@ -12,7 +12,8 @@ from typing import Any
 
 from kvgrid_cache.errors import SetupError
 
-_TRACE_NAME = re.compile(r".*\.(json|jsonl|ndjson)(\.gz|\.xz)?", re.IGNORECASE)
+_TRACE_NAME = re.compile(r".*\.(json|jsonl|ndjson)(\.gz|\.xz|\.zst|\.bz2)?", re.IGNORECASE)
+_UNREAD_COMPRESSIONS = (b"\x28\xb5\x2f\xfd", b"BZh", b"PK\3\4")
 _UTF16_MARKS = (b"\xff\xfe", b"\xfe\xff")
 
 
@@ -38,6 +39,11 @@ def find_files(path: Path) -> list[Path]:
     ]
     if not files:
         raise TraceError(path, None, "the folder has no .json or .jsonl file, plain, .gz or .xz")
+    stems: dict[Path, Path] = {}
+    for file in files:
+        packed = file.suffix.lower() not in (".json", ".jsonl", ".ndjson")
+        if (other := stems.setdefault(file.with_suffix("") if packed else file, file)) != file:
+            raise TraceError(path, None, f"{other.name} and {file.name} would count one trace twice; keep one of them")
     return sorted(files, key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(file)))
 
 
@@ -51,6 +57,8 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
                 stream = opened.enter_context(gzip.open(stream))
             elif stream.peek(6).startswith(b"\xfd7zXZ\0"):
                 stream = opened.enter_context(lzma.open(stream))
+            elif stream.peek(6).startswith(_UNREAD_COMPRESSIONS):
+                raise TraceError(path, None, "of compressed files, only gzip and xz can be read; unpack it")
             encoding = "utf-16" if stream.peek(2).startswith(_UTF16_MARKS) else "utf-8"
             for number, line in enumerate(io.TextIOWrapper(stream, encoding, errors="replace"), 1):
                 if (line := line.removeprefix("\ufeff")) and not line.isspace():

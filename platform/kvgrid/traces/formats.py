@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from itertools import chain as concatenate
+from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
@@ -140,7 +141,7 @@ def _to_request(tokens: int, output: int, ids: list[int], block_tokens: int, sco
 
 def read_rows(path: Path, block_tokens: int, scope: int, recording: bool) -> Iterator[Request]:
     for number, line in read_lines(path):
-        if recording and ("kvgrid_trace" in line[:32] or not line.endswith("\n")):
+        if recording and ("kvgrid_trace" in line[:32] or not (line.endswith("\n") or _fields(line))):
             continue  # a header, or the row that the gateway is writing just now
         text = _Text.of(path, [(number, line)])
         row = text.decode(Row)
@@ -156,10 +157,12 @@ def read_rows(path: Path, block_tokens: int, scope: int, recording: bool) -> Ite
 def read_sessions(path: Path) -> Iterator[Session]:
     """A file has one session, or one on each line."""
     lines = read_lines(path)
-    for first in lines:
-        groups = [[first, *lines]] if _fields(first[1]) is None else ([line] for line in concatenate([first], lines))
-        for group in groups:
-            yield _read_session(_Text.of(path, group))
+    opening = list(islice(lines, 2))
+    # Either of two lines may be the bad one. A line within a longer session is never a session itself.
+    one_per_line = any((fields := _fields(line)) and "requests" in fields and "t" not in fields for _, line in opening)
+    rest = concatenate(opening, lines)
+    for group in ([line] for line in rest) if one_per_line or not opening else [list(rest)]:
+        yield _read_session(_Text.of(path, group))
 
 
 def _read_session(text: _Text) -> Session:

@@ -39,6 +39,11 @@ LAYER = 2 * 8 * 128 * 2
         ),
         ({"text_config": GEMMA}, {}, 5 * 4096, 29 * 4096),
         (GQA | {"full_attention_interval": 4}, {}, 8 * LAYER, 0),
+        (GQA | {"attn_layer_indices": [9, 18, 27]}, {}, 3 * LAYER, 0),
+        (MLA | {"linear_attn_config": {"full_attn_layers": [4, 8]}}, {}, 2 * 576 * 2, 0),
+        (GQA | {"num_key_value_heads": None, "multi_query_group_num": 2}, {}, 32 << 10, 0),
+        (GQA | {"quantization_config": {"quantization": {"kv_cache_quant_algo": "FP8"}}}, {}, 64 << 10, 0),
+        (GEMMA | {"global_head_dim": 512, "num_global_key_value_heads": 1}, {}, 5 * 2048, 29 * 4096),
         ({"n_embd": 768, "n_head": 12, "n_layer": 12}, {"kv_dtype": "float32"}, 12 * 2 * 768 * 4, 0),
     ],
 )
@@ -54,6 +59,8 @@ def test_bytes_per_token(config, options, full, windowed):
         (GQA | {"num_attention_heads": 0}, "num_attention_heads = 0"),
         (GQA | {"num_hidden_layers": "32"}, "not a positive whole number"),
         (GQA | {"layer_types": ["mamba"] * 32}, "no attention layers"),
+        (GQA | {"layer_types": ["novel"] * 32}, "layers of the kind 'novel'"),
+        (GQA | {"block_configs": [{}]}, "differ in shape"),
     ],
 )
 def test_a_config_that_says_too_little_is_refused(config, message):

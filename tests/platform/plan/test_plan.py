@@ -45,6 +45,12 @@ def test_fewer_active_sessions_need_less_room(plan):
     assert many["curve"][0]["hit_rate"] == 0
 
 
+def test_a_pool_larger_than_the_trace_is_filled_with_copies(plan):
+    own, larger = plan(), plan("--sessions", 60)
+    for figure in ("requests", "working_set_tokens", "requests_per_s"):
+        assert larger[figure] == pytest.approx(2.5 * own[figure])
+
+
 def test_the_advised_drive_holds_the_active_sessions_and_is_written_what_is_new(plan):
     answer = plan("--model", ".")
     advice, rate = answer["advice"], 24 * 10 / 90
@@ -53,6 +59,7 @@ def test_the_advised_drive_holds_the_active_sessions_and_is_written_what_is_new(
     new_tokens = answer["prompt_tokens"] * (1 - advice["hit_rate"]) + answer["output_tokens"]
     assert advice["written_bytes_per_day"] == pytest.approx(new_tokens / 240 * rate * 86400 * TOKEN_BYTES)
     assert advice["drive_writes_per_day"] == advice["written_bytes_per_day"] / advice["disk_bytes"]
+    assert "must add up to" in advice["warnings"][0]
 
 
 def test_dram_grows_to_take_the_reads_that_the_drive_has_no_time_for(plan):
@@ -70,7 +77,9 @@ def test_it_says_when_offloading_or_the_drive_will_not_pay(plan):
 
 def test_window_layers_count_only_near_the_ends_of_prompts(plan, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(CONFIG | {"sliding_window": 512}))
-    assert plan("--model", ".")["working_set_bytes"] == 24 * (8 + 18) * 64 * TOKEN_BYTES
+    answer = plan("--model", ".")
+    assert answer["working_set_bytes"] == 24 * (8 + 18) * 64 * TOKEN_BYTES
+    assert not answer["advice"]["offloading_pays"] and "without its tiers" in answer["advice"]["verdict"]
 
 
 def test_a_preset_is_planned_at_its_scale_and_chunk_size(plan):
@@ -130,6 +139,8 @@ def test_256_nodes_can_be_simulated(plan):
     ("options", "message"),
     [
         (("--capacity-tokens", "lots"), "capacity_tokens.0: Input should be a valid integer"),
+        (("--capacity-tokens", "1,000,000"), "write 1000000"),
+        (("--dram", "1GB"), "--dram is for the simulation"),
         (("--nodes", "257"), "less than or equal to 256"),
         (("--nodes", "2"), "need --model"),
         (("--model", ".", "--measure"), "--measure goes with"),

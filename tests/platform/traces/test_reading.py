@@ -105,8 +105,10 @@ def test_another_block_size_can_be_named_for_mooncakes_format(tmp_path):
         ("[" + ROWS, "no list around them"),
         ("time,tokens\n", "line 1: not valid JSON"),
         ("", "no requests"),
+        ('{"requests": [oops\n' + lines(session(turn(0, [1])), session(turn(0, [1]))), "line 1: not valid JSON"),
+        (b"BZh91AY&SY", "only gzip and xz"),
     ],
-    ids=range(14),
+    ids=range(16),
 )
 def test_a_bad_row_is_named_by_file_and_line(tmp_path, content, message):
     with pytest.raises(TraceError, match=f"bad.jsonl.*{message}"):
@@ -117,6 +119,13 @@ def test_a_folder_of_two_kinds_is_refused(tmp_path):
     write(tmp_path / "a.json", SESSION)
     write(tmp_path / "b.json", ROWS)
     with pytest.raises(TraceError, match="one kind"):
+        Trace(tmp_path)
+
+
+def test_a_file_beside_its_compressed_copy_is_refused(tmp_path):
+    write(tmp_path / "a.jsonl", ROWS)
+    write(tmp_path / "a.jsonl.gz", gzip.compress(ROWS.encode()))
+    with pytest.raises(TraceError, match="count one trace twice"):
         Trace(tmp_path)
 
 
