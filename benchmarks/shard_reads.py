@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import json
 import re
+import secrets
 import subprocess
 import tempfile
 import time
@@ -16,9 +17,11 @@ from kvgrid.config import parse_size
 from kvgrid_cache.chunk import Tier
 from kvgrid_cache.disk.format import SLOT_FILE
 from kvgrid_cache.shard import ShardConfig
+from tests.support import keys_of
 
 _THREADS = 8
 _CLIENTS = 2
+_READS_PER_STORE = 8
 
 
 def fio_rate(path: Path, size: int, block: int) -> float:
@@ -30,30 +33,42 @@ def fio_rate(path: Path, size: int, block: int) -> float:
     return float(json.loads(output)["jobs"][0]["read"]["bw_bytes"])
 
 
-async def shard_rate(reader: Reader, prefixes: list[list[bytes]]) -> float:
+async def shard_rate(reader: Reader, prefixes: list[list[bytes]], storing: bool = False) -> float:
     queue, began = iter(prefixes), time.monotonic()
 
     async def client() -> int:
-        return sum([await reader.restore(keys, Tier.DISK) for keys in queue])
+        read = 0
+        for keys in queue:
+            if storing:
+                await reader.store(keys_of(secrets.token_hex(), len(keys) // _READS_PER_STORE))
+            read += await reader.restore(keys, Tier.DISK)
+        return read
 
     return sum(await asyncio.gather(*(client() for _ in range(_CLIENTS)))) / (time.monotonic() - began)
 
 
 async def measure(options: argparse.Namespace, directory: Path, redis_url: str) -> None:
-    chunks, budget = options.dram // 4 // options.chunk, int(options.data * 1.1)
-    prefixes = await fill_directory(directory, budget, options.data // (chunks * options.chunk), chunks, options.chunk)
+    chunks, budget = options.dram // 4 // options.chunk, int(options.data * (1.1 + options.rounds / _READS_PER_STORE))
+    names = range(options.data // (chunks * options.chunk))
+    prefixes = await fill_directory(directory, budget, names, chunks, options.chunk)
     node = ray.get_runtime_context().get_node_id()
     config = ShardConfig("reads", node, (str(directory),), options.dram, budget, _THREADS)
     async with running_shard(config, redis_url) as shard, reading_from(config, options.chunk) as reader:
         rounds = []
         for _ in range(options.rounds):
             fio = await asyncio.to_thread(fio_rate, directory / SLOT_FILE, options.data, options.chunk)
-            rounds.append((fio, await shard_rate(reader, prefixes)))
-            print(f"fio {fio / 1e9:.2f} GB/s, shard {rounds[-1][1] / 1e9:.2f} GB/s")
+            rounds.append((fio, await shard_rate(reader, prefixes), await shard_rate(reader, prefixes, storing=True)))
+            pending = (await shard.status.remote())["writes"]["pending"]
+            print(
+                "fio {:.2f} GB/s, shard {:.2f}, while storing {:.2f};".format(*(r / 1e9 for r in rounds[-1])), end=" "
+            )
+            print(f"{pending} writes were still pending")
+            await shard.flush.remote()
         status = await shard.status.remote()
         peak = int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{status['pid']}/status").read_text())[0]) * 1024
-    fio, ours = map(max, zip(*rounds, strict=True))  # one slow round of fio's must not flatter the shard
+    fio, ours, storing = map(max, zip(*rounds, strict=True))  # one slow round of fio's must not flatter the shard
     print(f"best rounds: fio {fio / 1e9:.2f} GB/s, shard {ours / 1e9:.2f} GB/s, {ours / fio:.0%}")
+    print(f"while storing: {storing / 1e9:.2f} GB/s, {storing / fio:.0%}; writes: {status['writes']}")
     print(f"O_DIRECT: {status['disk']['direct_io']}; peak memory: DRAM budget + {(peak - options.dram) / 1e6:.0f} MB")
 
 

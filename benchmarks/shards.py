@@ -3,6 +3,7 @@
 import asyncio
 import os
 import secrets
+import time
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
@@ -16,7 +17,7 @@ from kvgrid_cache.chunk import Tier
 from kvgrid_cache.index.address import IndexAddress
 from kvgrid_cache.link import ShardLink
 from kvgrid_cache.named_actor import NAMESPACE, shard_name
-from kvgrid_cache.protocol import Release, Stage, socket_address
+from kvgrid_cache.protocol import Commit, Grant, Granted, Release, Stage, Stored, socket_address
 from kvgrid_cache.shard import ShardConfig
 from tests.e2e.ray_cluster import RayCluster
 from tests.support import chunk_of, eventually, keys_of, open_store
@@ -34,17 +35,32 @@ class Reader(NamedTuple):
         self.link.send(staged.arena, Release(staged.lease))
         return staged.tiers.count(tier) * self.chunk_bytes
 
+    async def store(self, keys: Sequence[bytes]) -> None:
+        """Commits slots with whatever they hold, since filling them is the engine's work."""
+        assert self.link.arena is not None
+        used_at, done = time.time_ns(), 0
+        while missing := len(keys) - done:
+            granted = await self.link.call(Grant(missing, self.chunk_bytes, missing, used_at))
+            assert isinstance(granted, Granted)
+            places = enumerate(granted.offsets, done)
+            stored = [Stored(offset, chunk_of(keys, depth, self.chunk_bytes), used_at) for depth, offset in places]
+            self.link.send(self.link.arena.epoch, Commit(stored))
+            done += len(stored)
 
-async def fill_directory(directory: Path, budget: int, prefixes: int, chunks: int, size: int) -> list[list[bytes]]:
+
+async def fill_directory(directory: Path, budget: int, names: range, chunks: int, size: int) -> list[list[bytes]]:
     """Writes random chunks, and returns each prefix's keys."""
-    store, written = open_store([directory], dram=size + 4096, disk=budget), []
-    buffer = store.dram.arena.view(0, size)
-    for name in range(prefixes):
+    store, written = open_store([directory], dram=chunks * size, disk=budget), list[list[bytes]]()
+
+    async def write(keys: list[bytes], depth: int) -> None:
+        buffer = store.dram.arena.view(depth * size, size)
+        buffer[:] = os.urandom(size)
+        if not await store.disk.write(chunk_of(keys, depth, size), len(written), buffer):
+            raise RuntimeError(f"cannot write to {directory}")
+
+    for name in names:
         written.append(keys := keys_of(name, chunks))
-        for depth in range(chunks):
-            buffer[:] = os.urandom(size)
-            if not await store.disk.write(chunk_of(keys, depth, size), name, buffer):
-                raise RuntimeError(f"cannot write to {directory}")
+        await asyncio.gather(*(write(keys, depth) for depth in range(chunks)))
     await store.flush()
     await store.close()
     return written
@@ -68,11 +84,19 @@ def driving(*nodes: str) -> Iterator[Any]:
 
 
 @asynccontextmanager
-async def running_shard(config: ShardConfig, redis_url: str) -> AsyncIterator[Any]:
+async def running_shard(
+    config: ShardConfig, redis_url: str, opened_in: list[float] | None = None
+) -> AsyncIterator[Any]:
+    """Appends to `opened_in` the seconds from the actor's start until it serves and the index lists its chunks."""
     placement = NodeAffinitySchedulingStrategy(config.node, soft=False)
     options = {"name": shard_name(config.app, config.node), "namespace": NAMESPACE, "scheduling_strategy": placement}
     actor = ray.remote(num_cpus=0, **options)(CacheShard).remote()
+    await actor.stop.remote()  # there is nothing to stop, but its process is up after this
+    began = time.monotonic()
     await actor.ensure.remote(config, IndexAddress(config.app, "benchmark", redis_url), "", {})
+    await actor.flush.remote()
+    if opened_in is not None:
+        opened_in.append(time.monotonic() - began)
     try:
         yield actor
     finally:

@@ -8,12 +8,10 @@ from contextlib import contextmanager, nullcontext
 from statistics import median
 from typing import Any
 
-from huggingface_hub import snapshot_download
-
+from benchmarks.holder import engine_and_holder
 from benchmarks.timing import Timed, first_token
 from kvgrid.config import DEFAULT_MODEL, CacheSettings
 from tests.e2e.harness import tokens
-from tests.e2e.ray_cluster import RayCluster
 from tests.support import wait_for
 
 _REQUESTS = 6
@@ -69,18 +67,8 @@ def main() -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--tokens", type=int, default=1032)
     options = parser.parse_args()
-    snapshot_download(options.model, allow_patterns=["*.json", "*.safetensors"])  # the hosts have no way out
-    cluster = RayCluster()
-    try:
-        cluster.add_node("engine", role="engine", **{"kvgrid/disk": "0"})
-        model = {"model": options.model, "node_selector": {"role": "engine"}}
-        cache = {"dirs": cluster.directory / "cache", "dram": "1GiB", "disk": "4GiB"}
-        cluster.deploy(models=[model], cache=cache, redis_url=cluster.redis_url)
-        cluster.ready().add_node("holder")  # now, so that the gateway is not placed behind the slow link
-        wait_for(lambda: len(cluster.status()["shards"]) == 2 and not cluster.busy() and cluster.flush()["indexed"])
+    with engine_and_holder(options.model) as cluster:
         measure(cluster, options)
-    finally:
-        cluster.close()
 
 
 if __name__ == "__main__":

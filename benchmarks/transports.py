@@ -38,7 +38,7 @@ async def measure(cluster: Any, options: argparse.Namespace, transport: Literal[
     nodes = {node["Labels"]["kvgrid/subdir"]: node["NodeID"] for node in ray.nodes()}
     holder, directory, pool = cluster.hosts["holder"], cluster.directory / transport, PoolConfig(transport=transport)
     room = options.prefix * (_PREFIXES + 1)
-    prefixes = await fill_directory(directory, room, _PREFIXES, options.prefix // options.chunk, options.chunk)
+    prefixes = await fill_directory(directory, room, range(_PREFIXES), options.prefix // options.chunk, options.chunk)
     # The reader's arena holds less than two prefixes, so each has to come over the link again.
     reading = ShardConfig(transport, nodes["reader"], (), options.prefix * 3 // 2, 0, 8, pool)
     holding = ShardConfig(transport, nodes["holder"], (str(directory),), room, room, 8, pool)

@@ -36,10 +36,10 @@ def stage_request(keys, size=SIZE, first=0, deadline_s=5.0, prefill=None):
     return Stage(secrets.randbits(62), list(keys), first, size, 256, deadline_s, prefill)
 
 
-def open_store(directories, dram=MIB, disk=4 * MIB):
+def open_store(directories, dram=MIB, disk=4 * MIB, daily_writes=None):
     dram_tier = DramTier(Arena.create(dram), lambda *_: None)
     try:
-        disk_tier = DiskTier(directories, disk, 4, lambda *_: None)
+        disk_tier = DiskTier(directories, disk, 4, lambda *_: None, daily_writes)
     except BaseException:
         dram_tier.arena.close()
         raise

@@ -8,6 +8,7 @@ import os
 import secrets
 import shutil
 import struct
+import threading
 
 import msgspec
 
@@ -15,6 +16,10 @@ from kvgrid_cache.chunk import PAGE_BYTES
 from kvgrid_cache.errors import SetupError
 
 SHARED_MEMORY_DIR = "/dev/shm"
+_MADV_POPULATE_WRITE = 23
+_POPULATE_BYTES = 32 << 20
+_madvise = ctypes.CDLL(None).madvise  # mmap's own would hold the GIL
+_madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
 class ArenaRef(msgspec.Struct, frozen=True):
@@ -50,8 +55,11 @@ class Arena:
     def __init__(self, fd: int, ref: ArenaRef) -> None:
         self.ref = ref
         self._fd = fd
-        self._memory = mmap.mmap(fd, ref.size, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE)  # no faults in a restore
+        self._memory = mmap.mmap(fd, ref.size)
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
+        self._closing = threading.Event()
+        self._populating = threading.Thread(target=self._populate, name="kvgrid-populate", daemon=True)
+        self._populating.start()
 
     @classmethod
     def create(cls, budget: int) -> "Arena":
@@ -84,5 +92,14 @@ class Arena:
         return memoryview(self._memory)[offset : offset + size]
 
     def close(self) -> None:
+        self._closing.set()
+        self._populating.join()
         os.close(self._fd)
         del self._memory  # unmapped when the last view goes
+
+    def _populate(self) -> None:
+        """Spares restores their page faults. The arena is usable meanwhile, and also if Linux is older than 5.14."""
+        for start in range(0, self.ref.size, _POPULATE_BYTES):
+            size = min(_POPULATE_BYTES, self.ref.size - start)
+            if self._closing.is_set() or _madvise(self.address + start, size, _MADV_POPULATE_WRITE):
+                return

@@ -23,6 +23,7 @@ class Shortfall(StrEnum):
     DEADLINE = "deadline"
     LOST = "lost"
     CHEAPER_TO_RECOMPUTE = "cheaper_to_recompute"
+    SPLIT = "split"
 
 
 class _Message(msgspec.Struct, frozen=True, tag=True):
@@ -50,6 +51,17 @@ class Stage(_Message, frozen=True):
     deadline_s: float
     prefill: PrefillCost | None = None
     """Given, only what beats recomputing is fetched."""
+    bystanders: int = 0
+    """The engine's other requests, which recomputing would delay."""
+    may_split: bool = False
+
+
+class Split(msgspec.Struct, frozen=True):
+    """Nothing is staged yet. Compute the chunks from `first` to `meeting`, and meanwhile ask again for the rest."""
+
+    first: int
+    meeting: int
+    deadline_s: float
 
 
 class Staged(_Message, frozen=True):
@@ -62,6 +74,7 @@ class Staged(_Message, frozen=True):
     first: int
     offsets: list[int]
     shortfall: Shortfall | None
+    split: Split | None = None
 
 
 class Release(_Message, frozen=True):

@@ -1,7 +1,7 @@
-"""Measured speeds, and the choice between restoring and recomputing that rests on them."""
+"""Measured speeds."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import msgspec
@@ -68,23 +68,3 @@ class PrefillCost(msgspec.Struct, frozen=True):
 
     def seconds(self, start: int, end: int) -> float:
         return self.seconds_per_token * (end - start) * (1 + (start + end) / (2 * self.doubling_tokens))
-
-
-def worth_restoring(
-    fetches: Sequence[tuple[str, int] | None], meters: Mapping[str, Meter], saved_s: Callable[[int], float]
-) -> int:
-    """How many leading chunks to restore for the earliest first token.
-
-    `fetches` gives each chunk's source and bytes, or None for one that is at hand. Sources work in parallel, and an
-    unmeasured one counts as instant, so that it gets tried. `saved_s(n)` is the time to recompute the first n.
-    """
-    rates = {name: meter.rate for name, meter in meters.items()}
-    queued = {name: meter.backlog_bytes for name, meter in meters.items()}
-    best, best_gain, wait_s = 0, 0.0, 0.0
-    for count, fetch in enumerate(fetches, 1):
-        if fetch is not None and (rate := rates[fetch[0]]):
-            queued[fetch[0]] += fetch[1]
-            wait_s = max(wait_s, queued[fetch[0]] / rate)
-        if (gain := saved_s(count) - wait_s) >= best_gain:
-            best, best_gain = count, gain
-    return best

@@ -35,6 +35,7 @@ class ShardConfig(msgspec.Struct, frozen=True):
     io_threads: int
     pool: PoolConfig | None = None
     """None where there is no Redis, and so no other node."""
+    daily_writes: int | None = None
 
 
 def _fill(tables: list[SlotTable]) -> dict[str, int]:
@@ -56,6 +57,7 @@ class Shard:
             config.disk_bytes,
             config.io_threads,
             lambda key, held: self._publisher.note(Tier.DISK, key, held),
+            config.daily_writes,
         )
         self.id = disk.drives[0].manifest.shard if disk.drives else secrets.token_hex(6)
         with ExitStack() as opened:
@@ -119,6 +121,7 @@ class Shard:
             | {
                 "direct_io": all(drive.file.direct for drive in drives),
                 "corrupt_chunks": sum(drive.corrupt for drive in drives),
+                "writes_over_budget": store.disk.write_budget.refused,
                 "read_bytes_per_s": store.disk.meter.rate,
             },
             "writes": {"done": store.writes.written, "pending": store.dram.unwritten, "dropped": store.writes.dropped},

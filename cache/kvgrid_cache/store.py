@@ -12,8 +12,8 @@ from kvgrid_cache.chunk import Chunk, Tier, page_aligned
 from kvgrid_cache.disk.tier import DiskTier
 from kvgrid_cache.dram import DramTier
 from kvgrid_cache.eviction import Rank
-from kvgrid_cache.protocol import Grant, Shortfall, Stage, Staged
-from kvgrid_cache.rates import worth_restoring
+from kvgrid_cache.protocol import Grant, Shortfall, Split, Stage, Staged
+from kvgrid_cache.restore_plan import RestorePlan, plan_restore
 from kvgrid_cache.slots import Slot
 from kvgrid_cache.staging import Source, Stager
 from kvgrid_cache.tasks import Background
@@ -22,6 +22,8 @@ from kvgrid_cache.write_behind import WriteBehind
 _GRANT_WAIT_S = 0.25
 _SHORTEST_WAIT_S = 0.5
 _PROBE_INTERVAL_S = 2.0
+_SPLIT_COSTS_S, _SPLIT_COSTS_TOKENS = 0.01, 64
+"""A split is one more request: a trip to the engine, and a step in which the weights are read."""
 
 
 class Placement(Protocol):
@@ -82,12 +84,15 @@ class Store:
         tiers = [self._use(key, used_at) for key in request.keys]
         held = [*tiers, None].index(None, min(request.first, len(tiers)))
         wanted = request.keys[request.first : held]
-        count, timeout_s = self._plan(request, wanted, used_at)
+        arena = self.dram.arena.ref.epoch
+        start, count, timeout_s = self._plan(request, wanted, used_at)
+        if start:
+            split = Split(request.first, request.first + start, timeout_s)
+            return Staged(request.lease, arena, epoch, used_at, tiers, request.first, [], Shortfall.SPLIT, split), []
         slots, shortfall = await self.stager.stage(wanted[:count], request.chunk_bytes, used_at, timeout_s, timeout_s)
         if shortfall is None and count < len(wanted):
             shortfall = Shortfall.CHEAPER_TO_RECOMPUTE
         offsets = [slot.offset for slot in slots]
-        arena = self.dram.arena.ref.epoch
         return Staged(request.lease, arena, epoch, used_at, tiers, request.first, offsets, shortfall), slots
 
     async def grant(self, request: Grant) -> list[Slot]:
@@ -139,13 +144,13 @@ class Store:
             self.writes.add(slot)
         return Tier.DRAM
 
-    def _plan(self, request: Stage, keys: list[bytes], used_at: int) -> tuple[int, float]:
-        """How many of `keys` to restore, and how long to wait for them."""
+    def _plan(self, request: Stage, keys: list[bytes], used_at: int) -> RestorePlan:
+        """Which of `keys` to restore, and how long to wait for them."""
         prefill = request.prefill
         if prefill is None:
-            return len(keys), request.deadline_s
+            return RestorePlan(0, len(keys), request.deadline_s)
 
-        def saved_s(count: int) -> float:
+        def compute_s(count: int) -> float:
             return prefill.seconds(request.first * request.chunk_tokens, (request.first + count) * request.chunk_tokens)
 
         sources = [None if key in self.dram.published else self._placement.locate(key) for key in keys]
@@ -153,14 +158,17 @@ class Store:
         # A chunk that is already on its way is part of its source's backlog, and must not be counted twice.
         sizes = [0 if self.stager.is_loading(key) else request.chunk_bytes for key in keys]
         fetches = [(source.name, size) if source else None for source, size in zip(sources, sizes, strict=True)]
-        count = worth_restoring(fetches, meters, saved_s)
-        rest = list(zip(keys[count:], sources[count:], strict=True))
+        split_costs_s = _SPLIT_COSTS_S + prefill.seconds(0, _SPLIT_COSTS_TOKENS) if request.may_split else None
+        start, count, patience_s = plan_restore(fetches, meters, compute_s, request.bystanders, split_costs_s)
+        located = list(zip(keys, sources, strict=True))
+        rest = located[:start] + located[count:]
         passed_over = {source.name: key for key, source in reversed(rest) if source}
         for name, key in passed_over.items():
             meter = meters[name]
             if not meter.backlog_bytes and time.monotonic() - meter.updated_at > _PROBE_INTERVAL_S:
                 self._background.spawn(self._probe(key, request, used_at))
-        return count, min(request.deadline_s, max(_SHORTEST_WAIT_S, saved_s(count)))
+        # While the engine computes the front, nobody is waiting yet.
+        return RestorePlan(start, count, min(compute_s(start) + request.deadline_s, max(_SHORTEST_WAIT_S, patience_s)))
 
     async def _probe(self, key: bytes, request: Stage, used_at: int) -> None:
         """Reads one chunk that nobody waits for, or a source that was once slow would never be measured again."""

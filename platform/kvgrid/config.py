@@ -39,6 +39,7 @@ def _split_commas(value: object) -> object:
     return [value] if isinstance(value, int | float) else value
 
 
+Restore = Literal["auto", "always"]
 Commas = BeforeValidator(_split_commas)
 Size = Annotated[int, BeforeValidator(parse_size)]
 Key = Annotated[str | None, Field(min_length=1, repr=False)]
@@ -102,8 +103,9 @@ class CacheSettings(Section):
     )
     dram: Size = 2 << 30
     disk: Size = 20 << 30
+    daily_writes: Size | None = None
     chunk_tokens: int = Field(256, ge=16, multiple_of=16)
-    restore: Literal["auto", "always"] = "auto"
+    restore: Restore = "auto"
     restore_deadline_s: float = Field(10.0, gt=0)
     io_threads: int = Field(8, ge=1, le=256)
     copies: int = Field(1, ge=1, le=3)
@@ -116,6 +118,10 @@ class CacheSettings(Section):
             raise ValueError(f"dram is {self.dram} bytes, and must be at least 1MiB; is its unit missing?")
         if 0 < self.disk < _MIB * len(self.dirs):
             raise ValueError(f"disk is {self.disk} bytes, and must be 0 or 1MiB per directory; is its unit missing?")
+        if self.daily_writes is not None and self.daily_writes < _MIB:
+            raise ValueError(
+                f"daily_writes is {self.daily_writes} bytes, and must be at least 1MiB; is its unit missing?"
+            )
         if len(set(self.dirs)) < len(self.dirs):
             raise ValueError("dirs names a directory twice")
         return self
@@ -126,6 +132,7 @@ class Settings(Section):
     cache: CacheSettings = CacheSettings()
     routing: Policy = "cache_aware"
     gateways: int = Field(1, ge=1)
+    token_cache: Size = 256 << 20
     record_dir: str | None = Field(None, min_length=1)
     redis_url: str | None = Field(None, repr=False)
     api_key: Key = None

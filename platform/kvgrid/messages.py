@@ -3,7 +3,7 @@
 import hashlib
 from typing import NamedTuple
 
-from kvgrid.config import ModelSettings
+from kvgrid.config import ModelSettings, Restore
 
 
 class Geometry(NamedTuple):
@@ -36,6 +36,8 @@ class Call(NamedTuple):
     tenant: str
     rendered: Rendered | None = None
     bypass: str | None = None
+    restore: Restore | None = None
+    """In place of the configured way."""
 
 
 class Accepted(NamedTuple):

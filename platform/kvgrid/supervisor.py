@@ -119,7 +119,9 @@ class ShardSupervisor:
         for round_ in itertools.count(1):
             await asyncio.sleep(_ROUND_S)
             try:
-                if not round_ % _ROUNDS_PER_SERVE_STATUS and not await asyncio.to_thread(_application_exists, self._app):
+                if not round_ % _ROUNDS_PER_SERVE_STATUS and not await asyncio.to_thread(
+                    _application_exists, self._app
+                ):
                     await self._end()
                 async with self._round:
                     if self._deployed is not None:

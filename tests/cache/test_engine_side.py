@@ -5,6 +5,7 @@ import secrets
 from concurrent.futures import Future
 
 import pytest
+from msgspec.structs import replace
 
 from kvgrid_cache import link as link_module
 from kvgrid_cache.arena import Arena
@@ -15,7 +16,7 @@ from kvgrid_cache.engine_side.visit import Answer, Visit
 from kvgrid_cache.engine_side.writes import Writes
 from kvgrid_cache.index.embedded_feed import EmbeddedFeed
 from kvgrid_cache.link import ShardLink
-from kvgrid_cache.protocol import socket_address
+from kvgrid_cache.protocol import Split, socket_address
 from kvgrid_cache.server import EngineServer
 from kvgrid_cache.shard import Shard, ShardConfig
 from tests.support import SIZE, eventually, get, keys_of, payload, put, stage_request
@@ -86,6 +87,14 @@ async def test_an_engine_stores_only_what_the_shard_lacks(node):
     await put(node.shard.store, KEYS[:2])
     assert await node.store(node.visit(await node.ticket(KEYS))) == [2, 3]
     assert len((await get(node.shard.store, KEYS)).offsets) == 4
+
+
+async def test_the_front_of_a_split_is_stored_in_the_arena_like_anything_computed(node):
+    await put(node.shard.store, KEYS)
+    await node.shard.flush()
+    node.shard.store.dram.discard_all()
+    ticket = await node.ticket(KEYS, first=3)
+    assert await node.store(node.visit(replace(ticket, staged=replace(ticket.staged, split=Split(1, 3, 5))))) == [1, 2]
 
 
 async def test_two_requests_that_arrived_together_store_their_prefix_once(node):

@@ -2,6 +2,7 @@ import asyncio
 import threading
 
 from kvgrid_cache.disk.io_queue import IoQueue
+from tests.support import eventually
 
 
 async def test_a_read_overtakes_the_writes_queued_before_it():
@@ -22,4 +23,19 @@ async def test_stalled_writes_leave_threads_for_reads():
     assert await queue.read(lambda: "read") == "read"
     gate.set()
     await writes
+    queue.close()
+
+
+async def test_cancelling_withdraws_a_waiting_job_and_outlasts_a_running_one():
+    queue, begun, gate, ran = IoQueue(threads=1), threading.Event(), threading.Event(), []
+    running = asyncio.create_task(queue.read(lambda: begun.set() or gate.wait()))
+    waiting = asyncio.create_task(queue.read(lambda: ran.append(True)))
+    await eventually(begun.is_set)
+    for task in (running, waiting):
+        task.cancel()
+    await eventually(waiting.done)
+    assert not running.done()
+    gate.set()
+    await eventually(running.cancelled)
+    assert await queue.read(lambda: ran) == []
     queue.close()

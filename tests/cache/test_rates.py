@@ -1,6 +1,7 @@
 import pytest
 
-from kvgrid_cache.rates import Meter, worth_restoring
+from kvgrid_cache.rates import Meter
+from kvgrid_cache.restore_plan import plan_restore
 
 
 def meter_at(bytes_per_s):
@@ -9,6 +10,13 @@ def meter_at(bytes_per_s):
     with meter.transfer(bytes_per_s):
         now[0] += 1
     return meter, now
+
+
+def plan(sources, **options):
+    """A chunk takes 1 s to recompute; 0.1 s from F, 1 s from E, 10 s from S, 1.5 s from M or N; U is unmeasured."""
+    meters = {name: meter_at(rate)[0] for name, rate in {"F": 1500, "E": 150, "S": 15, "M": 100, "N": 100}.items()}
+    fetches = [None if name == "." else (name, 150) for name in sources]
+    return plan_restore(fetches, meters | {"U": Meter()}, float, **options)[:2]
 
 
 def test_a_meter_counts_only_the_time_it_was_busy():
@@ -29,7 +37,27 @@ def test_a_stall_shows_before_its_transfer_ends():
     [("FFFF", 4), ("SSSS", 0), ("FFSS", 2), ("..S.", 2), ("S" + "." * 19, 20), ("MMMM", 0), ("MNMN", 4), ("UU", 2)],
 )
 def test_only_what_beats_recomputing_is_restored(sources, count):
-    """A chunk takes 1 s to recompute; 0.1 s from F, 10 s from S, 1.5 s from M or N, and U is unmeasured."""
-    meters = {name: meter_at(rate)[0] for name, rate in {"F": 1500, "S": 15, "M": 100, "N": 100}.items()}
-    fetches = [None if name == "." else (name, 150) for name in sources]
-    assert worth_restoring(fetches, meters | {"U": Meter()}, float) == count
+    assert plan(sources) == (0, count)
+
+
+@pytest.mark.parametrize(
+    ("sources", "expected"),
+    [
+        ("E" * 10, (5, 10)),
+        ("M" * 10, (6, 10)),
+        ("S" * 33, (30, 33)),
+        ("SS" + "." * 8, (2, 10)),
+        ("F" * 10, (0, 10)),
+        ("S" * 5, (0, 0)),
+        ("." * 8 + "EE", (0, 10)),
+        ("E", (0, 1)),
+        ("", (0, 0)),
+    ],
+)
+def test_an_idle_engine_computes_the_front_for_as_long_as_the_tail_takes(sources, expected):
+    assert plan(sources, split_costs_s=0.2) == expected
+
+
+def test_a_busy_engine_leaves_the_work_to_the_drive():
+    assert [plan("M" * 10, bystanders=count, split_costs_s=0.2) for count in (0, 2, 50)] == [(6, 10), (0, 10), (0, 10)]
+    assert plan("S" * 10, bystanders=50) == (0, 0)

@@ -14,6 +14,7 @@ import httpx
 import psutil
 import pytest
 
+from kvgrid.engine.environment import prepare_process
 from kvgrid.local.processes import free_port
 from tests.support import wait_for
 
@@ -52,10 +53,10 @@ class Client:
         assert response.status_code == 200, response.text
         return response.json()
 
-    def complete(self, prompt, replica=None, session=None, **fields):
+    def complete(self, prompt, replica=None, session=None, restore=None, **fields):
         body = {"model": "tiny", "prompt": prompt, "max_tokens": 4, "temperature": 0, "logprobs": 1} | fields
-        headers = {name: value for name, value in (("x-kvgrid-replica", replica), ("x-session-id", session)) if value}
-        answer = self.post("/v1/completions", body, headers=headers)
+        headers = {"x-kvgrid-replica": replica, "x-session-id": session, "x-kvgrid-restore": restore}
+        answer = self.post("/v1/completions", body, headers={name: value for name, value in headers.items() if value})
         if "kvgrid" in answer:
             assert sum(answer["kvgrid"]["cached"].values()) == answer["usage"]["prompt_tokens_details"]["cached_tokens"]
         return answer
@@ -153,9 +154,10 @@ def kvgrid_up(model, cache_dir, *options, key=None, environment=None, engine_fla
     return Server([*command, *options, "--", *engine_flags], key, {"CUDA_VISIBLE_DEVICES": ""} | (environment or {}))
 
 
-def plain_vllm(model):
-    command = [BIN / "vllm", "serve", model, "--host", "127.0.0.1", "--port", "{port}", *ENGINE_FLAGS]
-    environment = {"KVGRID_PORTABLE_CPU": "1", "OMP_NUM_THREADS": "1"}
+def plain_vllm(model, engine_flags=ENGINE_FLAGS, threads=1):
+    command = [BIN / "vllm", "serve", model, "--host", "127.0.0.1", "--port", "{port}", *engine_flags]
+    environment = dict(os.environ)
+    prepare_process(False, threads, environment)
     return Server([*command, "--enable-prompt-tokens-details"], environment=environment)
 
 

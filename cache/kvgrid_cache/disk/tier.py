@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from kvgrid_cache.chunk import Chunk, Tier
+from kvgrid_cache.chunk import PAGE_BYTES, Chunk, Tier
 from kvgrid_cache.disk.drive import Drive
 from kvgrid_cache.disk.recovery import promote_ancestors
+from kvgrid_cache.disk.write_budget import WriteBudget
 from kvgrid_cache.rates import Meter
 from kvgrid_cache.slots import OnChange, Slot
 
@@ -16,9 +17,16 @@ class DiskTier:
     name = "disk"
     tier = Tier.DISK
 
-    def __init__(self, directories: Sequence[Path], budget: int, threads: int, on_change: OnChange) -> None:
+    def __init__(
+        self,
+        directories: Sequence[Path],
+        budget: int,
+        threads: int,
+        on_change: OnChange,
+        daily_writes: int | None = None,
+    ) -> None:
         """Blocks while it reads every record header."""
-        self.meter = Meter()
+        self.meter, self.write_budget = Meter(), WriteBudget(daily_writes)
         self.drives: list[Drive] = []
         with ExitStack() as opened:
             for directory in directories if budget else ():
@@ -45,7 +53,8 @@ class DiskTier:
         return None
 
     def touch(self, key: bytes, used_at: int) -> bool:
-        return any(drive.table.touch(key, used_at) for drive in self.drives)
+        found = self.find(key)
+        return bool(found and found[0].table.touch(key, used_at))
 
     async def read(self, key: bytes, size: int, buffer: memoryview) -> tuple[Chunk, int] | None:
         found = self.find(key)
@@ -54,9 +63,15 @@ class DiskTier:
     async def write(self, chunk: Chunk, used_at: int, buffer: memoryview) -> bool:
         if self.touch(chunk.key, used_at):
             return True
-        if not self.drives:
+        size, written = PAGE_BYTES + len(buffer), False
+        if not (self.drives and self.write_budget.allows(size)):
             return False
-        return await self.drives[int.from_bytes(chunk.key[:4]) % len(self.drives)].write(chunk, used_at, buffer)
+        self.write_budget.spend(size)
+        try:
+            written = await self.drives[int.from_bytes(chunk.key[:4]) % len(self.drives)].write(chunk, used_at, buffer)
+        finally:
+            self.write_budget.spend(0 if written else -size)
+        return written
 
     async def sync(self) -> None:
         await asyncio.gather(*(drive.sync() for drive in self.drives))

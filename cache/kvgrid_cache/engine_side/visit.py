@@ -40,7 +40,11 @@ class Visit:
         staged = ticket.staged
         tiers, restored = (staged.tiers, staged.first + len(staged.offsets)) if staged else ([], 0)
         # A chunk that lies below the arena and was not fetched gets computed, and that copy is worth keeping.
-        held = [tier is Tier.DRAM or (tier is not None and depth < restored) for depth, tier in enumerate(tiers)]
+        front = range(staged.split.first, staged.split.meeting) if staged and staged.split else ()
+        held = [
+            tier is Tier.DRAM or (tier is not None and depth < restored and depth not in front)
+            for depth, tier in enumerate(tiers)
+        ]
         self._held = set(itertools.compress(ticket.keys, held))
         self._unstored = {depth for depth, is_held in enumerate(held) if not is_held}
         self._used_at = staged.used_at if staged else 0
@@ -54,7 +58,7 @@ class Visit:
             return Answer.HIT
         # The frontend leased nothing that the engine then had, but the engine may have evicted it since.
         staged = self._ticket.staged
-        evicted = staged is not None and depth < staged.first and key in self._held
+        evicted = staged is not None and depth < staged.first and staged.tiers[depth] is not None
         if self._own_lease is None and (self._preempted or evicted):
             self._own_lease = self._reads.restage(list(self.keys()), depth, self._ticket.prefill)
             return Answer.WAIT

@@ -1,17 +1,19 @@
 """vLLM's engine client, with every prompt passing through the cache on its way in."""
 
 import copy
+import secrets
 from contextvars import ContextVar
 from typing import Any
 
 import msgspec
 from vllm import SamplingParams
+from vllm.inputs.engine import tokens_input
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from kvgrid.engine.connector.options import CONTROL_METHOD, TICKET_FIELD
 from kvgrid.engine.eligibility import prompt_bypass
 from kvgrid.engine.hashing import block_hashes, chunk_keys
-from kvgrid.replica.admission import Admission, PromptRecord, current_admission
+from kvgrid.replica.admission import Admission, Prompt, PromptRecord, current_admission
 from kvgrid.replica.prefill_meter import PrefillMeter
 from kvgrid_cache.keys import engine_salt
 
@@ -22,6 +24,7 @@ class CachedLLM(AsyncLLM):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.prefill_meter = PrefillMeter(self.model_config.get_hidden_size())
+        self.keeps_prefixes = bool(self.vllm_config.cache_config.enable_prefix_caching)
         self._awaiting_prefill: dict[str, PromptRecord] = {}
         self._observe(self.output_processor)
 
@@ -36,11 +39,14 @@ class CachedLLM(AsyncLLM):
         salt = engine_salt(admission.tenant, prompt.get("cache_salt"))
         token_ids = prompt.get("prompt_token_ids") or []
         record = await admission.admit(
-            len(token_ids),
-            lambda geometry: chunk_keys(block_hashes(token_ids, geometry.block_tokens, salt), geometry),
-            samples=params.n,
-            bypass=prompt_bypass(prompt, kwargs.get("lora_request")),
-            reads=not params.skip_reading_prefix_cache,
+            Prompt(
+                len(token_ids),
+                samples=params.n,
+                bypass=prompt_bypass(prompt, kwargs.get("lora_request")),
+                reads=not params.skip_reading_prefix_cache,
+                derive_keys=lambda geometry: chunk_keys(block_hashes(token_ids, geometry.block_tokens, salt), geometry),
+                compute_front=lambda tokens: self._compute_front(token_ids[:tokens], salt, kwargs.get("priority", 0)),
+            )
         )
         extra = {name: value for name, value in (params.extra_args or {}).items() if name != "kv_transfer_params"}
         if record.ticket is not None:
@@ -62,6 +68,20 @@ class CachedLLM(AsyncLLM):
         if running and not self.errored:
             await self.abort(running, internal=True)
 
+    async def _compute_front(self, token_ids: list[int], salt: str, priority: int) -> range:
+        """Run it as a task of its own. With no admission the request has no ticket, so it neither loads nor stores."""
+        record = PromptRecord(None, 1, lambda _: None)
+        current_admission.set(None)
+        _current_prompt.set(record)
+        prompt, params = tokens_input(token_ids, cache_salt=salt), SamplingParams(max_tokens=1, temperature=0)
+        try:
+            async for _ in self.generate(prompt, params, f"front-{secrets.token_hex(8)}", priority=priority):
+                pass
+        finally:
+            for request_id in record.request_ids:
+                self._awaiting_prefill.pop(request_id, None)
+        return range(record.hits[0] if record.hits else 0, len(token_ids))
+
     def _observe(self, processor: Any) -> None:
         """Reads the scheduler's own hit counts, which say more than a RequestOutput does."""
         add_request, process_outputs = processor.add_request, processor.process_outputs
@@ -79,6 +99,10 @@ class CachedLLM(AsyncLLM):
                 if (stats := output.prefill_stats) and (record := awaiting.pop(output.request_id, None)):
                     record.prefilled(stats.num_local_cached_tokens, stats.num_external_cached_tokens)
                     prefills.append((record.submitted_at, stats.num_cached_tokens, stats.num_prompt_tokens))
+                    if ahead := record.front_within(stats.num_local_cached_tokens):  # every API's usage comes from here
+                        local = stats.num_local_cached_tokens - ahead
+                        stats.set(stats.num_prompt_tokens, local, stats.num_external_cached_tokens)
+                        stats.num_cache_creation_tokens += ahead
             if prefills:
                 meter.observe(prefills)
             return process_outputs(outputs, *args, **kwargs)

@@ -1,19 +1,33 @@
 """The engine's chained block hashes, for text with no LoRA adapter."""
 
+from array import array
 from collections.abc import Sequence
 
 from vllm.utils.hashing import sha256_cbor
 from vllm.v1.core.kv_cache_utils import DEFAULT_NONE_HASH_SEED, hash_block_tokens
 
+from kvgrid.gateway.token_cache import Memo
 from kvgrid.messages import Geometry
+from kvgrid_cache.index.feed import split_keys
 from kvgrid_cache.keys import chunk_key
 
+_RUN_BLOCKS = 64
 
-def block_hashes(token_ids: Sequence[int], block_tokens: int, salt: str) -> list[bytes]:
-    hashes = [sha256_cbor(DEFAULT_NONE_HASH_SEED)]
-    for start in range(0, len(token_ids) - block_tokens + 1, block_tokens):
-        extra = None if start else (("cache_salt", salt),)
-        hashes.append(hash_block_tokens(sha256_cbor, hashes[-1], token_ids[start : start + block_tokens], extra))
+
+def block_hashes(token_ids: Sequence[int], block_tokens: int, salt: str, memo: Memo | None = None) -> list[bytes]:
+    """`memo` must be one for this salt and block size alone."""
+    hashes, run_tokens = [sha256_cbor(DEFAULT_NONE_HASH_SEED)], _RUN_BLOCKS * block_tokens
+    for first in range(0, len(token_ids), run_tokens):
+        run = token_ids[first : first + run_tokens]
+        key = memo.key(b"hash", hashes[-1] + array("I", run).tobytes()) if memo and len(run) == run_tokens else None
+        if memo and key and (known := memo.get(key)):
+            hashes += split_keys(known)
+            continue
+        for start in range(0, len(run) - block_tokens + 1, block_tokens):
+            extra = None if first or start else (("cache_salt", salt),)
+            hashes.append(hash_block_tokens(sha256_cbor, hashes[-1], run[start : start + block_tokens], extra))
+        if memo and key:
+            memo.put(key, b"".join(hashes[-_RUN_BLOCKS:]))
     return hashes[1:]
 
 

@@ -17,6 +17,8 @@ from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 from kvgrid.config import ModelSettings
 from kvgrid.engine.arguments import parse_arguments
 from kvgrid.engine.hashing import block_hashes, chunk_keys
+from kvgrid.engine.piecewise import current_memo, tokenise_by_pieces
+from kvgrid.gateway.token_cache import TokenCache
 from kvgrid.messages import Geometry
 from kvgrid_cache.keys import engine_salt
 
@@ -34,7 +36,9 @@ class Tokenised(NamedTuple):
 
 
 class Renderer:
-    def __init__(self, render: Any) -> None:
+    def __init__(self, render: Any, model: str, cache: TokenCache) -> None:
+        self._model, self._cache = model, cache
+        self.reuses_tokens = tokenise_by_pieces(render.online_renderer.renderer)
         self._routes = {
             "/v1/chat/completions": (ChatCompletionRequest, render.render_chat_request),
             "/v1/completions": (CompletionRequest, render.render_completion_request),
@@ -43,7 +47,7 @@ class Renderer:
         }
 
     @classmethod
-    async def start(cls, settings: ModelSettings) -> "Renderer":
+    async def start(cls, settings: ModelSettings, cache: TokenCache) -> "Renderer":
         arguments, state = parse_arguments(settings), SimpleNamespace()
         engine_arguments = AsyncEngineArgs.from_cli_args(arguments)
         for needs_gpu in ("enable_sleep_mode", "enable_cumem_allocator", "checkpoint_prepare_on_startup"):
@@ -52,7 +56,7 @@ class Renderer:
         model.quantization = None  # this process runs no kernels, and may have no GPU to check them against
         outputs = engine_arguments.create_structured_outputs_config()
         await init_render_app_state(VllmConfig(model_config=model, structured_outputs_config=outputs), state, arguments)
-        return cls(state.serving_render)
+        return cls(state.serving_render, settings.names[0], cache)
 
     async def tokenise(self, path: str, body: bytes, tenant: str, geometry: Geometry) -> Tokenised | None:
         """None if the request has no prompt or vLLM objects to it. The replica then answers as plain vLLM would."""
@@ -61,9 +65,12 @@ class Renderer:
         schema, render = self._routes[path]
         try:
             request = schema.model_validate(json.loads(body))
+            salt = engine_salt(tenant, request.cache_salt)
+            current_memo.set(memo := self._cache.memo(tenant, self._model, salt, geometry.block_tokens))
             result = await render(request)
             prompts = [prompt.token_ids for prompt in (result if isinstance(result, list) else [result])]
             first = prompts[0]
+            hashes = block_hashes(first, geometry.block_tokens, salt, memo)
         except Exception as error:
             logger.debug("Leaving a request to the replica: %s", type(error).__name__)
             return None
@@ -75,5 +82,4 @@ class Renderer:
             patch = b'"prompt":' + msgspec.json.encode(first if len(prompts) == 1 else prompts)
         else:
             patch = b'"kv_transfer_params":' + msgspec.json.encode({"prompt_token_ids": first})
-        hashes = block_hashes(first, geometry.block_tokens, engine_salt(tenant, request.cache_salt))
         return Tokenised(patch, len(first), hashes, chunk_keys(hashes, geometry))

@@ -47,7 +47,7 @@ class Backend:
         self._http = handle.options(method_name="http", stream=True)
         self._settings_digest = settings_digest(settings)
         self._background = Background()
-        self.names = settings.names
+        self.names, self.reuses_tokens = settings.names, renderer.reuses_tokens
         self.scales_to_zero = (settings.autoscaling or {}).get("min_replicas") == 0
 
     @property

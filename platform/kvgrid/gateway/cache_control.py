@@ -64,6 +64,7 @@ class CacheControl:
             "replicas": sorted(replicas.answers + replicas.failures, key=lambda replica: replica["id"]),
             "shards": sorted(shards.answers + shards.failures, key=lambda shard: shard["node"]),
             "index": index,
+            "reuses_tokens": {backend.names[0]: backend.reuses_tokens for backend in self._backends},
         }
 
     async def flush(self) -> dict[str, Any]:

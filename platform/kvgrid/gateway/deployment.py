@@ -17,6 +17,7 @@ from kvgrid.gateway.backend import Backend
 from kvgrid.gateway.cache_control import CacheControl
 from kvgrid.gateway.recorder import Recorder
 from kvgrid.gateway.routes import Routes
+from kvgrid.gateway.token_cache import TokenCache
 from kvgrid.supervisor import ensure_supervisor
 from kvgrid.weights import fetch_model
 from kvgrid_cache.errors import SetupError
@@ -42,10 +43,10 @@ class Gateway:
 
         name = f"gateway:{serve.get_replica_context().replica_id.unique_id}"
         self._routers = Routers(name, deployed.index.open(), settings.routing, settings.cache.restore == "always")
-        backends = []
+        backends, tokens = [], TokenCache(settings.token_cache)
         for model, (deployment, handle) in zip(settings.models, handles.items(), strict=True):
             try:
-                renderer = await Renderer.start(model)
+                renderer = await Renderer.start(model, tokens)
             except (ValueError, OSError) as error:
                 raise SetupError(f"vLLM cannot start {model.model}: {error}") from error
             recorder = None

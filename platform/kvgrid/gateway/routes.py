@@ -5,12 +5,13 @@ import json
 import secrets
 from collections.abc import Sequence
 from http import HTTPStatus
-from typing import Literal, TypeVar
+from typing import Literal, TypeVar, cast, get_args
 
 from fastapi import FastAPI, Request
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from starlette.responses import JSONResponse, Response
 
+from kvgrid.config import Restore
 from kvgrid.gateway.access import Access
 from kvgrid.gateway.backend import Backend
 from kvgrid.gateway.body import inspect_body
@@ -74,14 +75,17 @@ class Routes:
 
     async def generate(self, request: Request) -> Response:
         self._access.require_user(request.headers)
-        if (pinned := request.headers.get("x-kvgrid-replica")) is not None:
+        pinned, restore = request.headers.get("x-kvgrid-replica"), request.headers.get("x-kvgrid-restore")
+        if pinned is not None or restore is not None:
             self._access.require_admin(request.headers)
+        if restore not in (None, *get_args(Restore)):
+            raise Refusal(HTTPStatus.BAD_REQUEST, "x-kvgrid-restore must be auto or always.")
         body = inspect_body(await request.body())
         # An unknown model goes to the first, whose vLLM words the error.
         backend = next((backend for backend in self._backends if backend.serves(body.model)), self._backends[0])
         if pinned is not None and all(pinned != replica for replica, _ in backend.roster.candidates):
             raise Refusal(HTTPStatus.NOT_FOUND, f"{backend.names[0]} has no replica {pinned!r}. See /cache/status.")
-        call = _new_call(request, body.content, body.bypass)
+        call = _new_call(request, body.content, body.bypass)._replace(restore=cast(Restore | None, restore))
         call, prompt = await backend.render(call, body, request.headers.get("x-session-id") or None)
         parts = backend.relay(call, prompt, pinned)
         return RelayResponse(backend.recorder.watch(prompt, parts) if backend.recorder and call.rendered else parts)

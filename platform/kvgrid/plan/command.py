@@ -34,7 +34,7 @@ def plan(
     dram: Annotated[str | None, option("Of each simulated node. [default: as advised]")] = None,
     disk: Annotated[str | None, option("Likewise.")] = None,
     network_rate: Annotated[str | None, option("Into each simulated node, per second. [default: 10GB]")] = None,
-    routing: Annotated[str | None, option("cache_aware, least_loaded or round_robin, with commas.")] = None,
+    routing: Annotated[str | None, option("Any of the config's routing values, with commas.")] = None,
 ) -> None:
     """Size the cache for a trace: the hit rate at each capacity, and what to buy."""
     from rich.console import Console

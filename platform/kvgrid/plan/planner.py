@@ -62,7 +62,9 @@ class Planner:
             plan["crossover_tokens"] = crossover and max(crossover, self._chunk_tokens)
         advice = self._advise(demand, speeds, min(question.nodes, default=1))
         if shape.bypassed and advice.offloading_pays:
-            verdict = f"kvgrid serves this model without its tiers, so it gains nothing. If it did not: {advice.verdict}"
+            verdict = (
+                f"kvgrid serves this model without its tiers, so it gains nothing. If it did not: {advice.verdict}"
+            )
             advice = advice._replace(offloading_pays=False, verdict=verdict)
         plan["advice"] = advice._asdict()
         if question.nodes:

@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from kvgrid.config import Commas, Key, Section, Size
+from kvgrid_router.router import Policy
 
 Rate = Annotated[Size, Field(gt=0)]
 
@@ -36,7 +37,7 @@ class Question(Section):
     dram: Size | None = None
     disk: Size | None = None
     network_rate: Rate = 10**10
-    routing: Annotated[list[Literal["cache_aware", "least_loaded", "round_robin"]], Commas] = Field(["cache_aware"])
+    routing: Annotated[list[Policy], Commas] = Field(["cache_aware"])
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -88,10 +88,10 @@ class SimulatedPool:
         """Leaves the tiers as a request with these keys does. What hit in HBM is not brought back to DRAM."""
         hbm, dram = self._hbm[replica.replica], self._dram[replica.node]
         for depth in [depth for depth, key in enumerate(keys) if not hbm.touch(key, used_at)]:
-            _store(hbm, keys[depth], depth, used_at)
+            keep(hbm, keys[depth], depth, used_at)
         absent = [depth for depth, key in enumerate(keys) if not dram.touch(key, used_at)]
         for depth in (depth for depth in absent if depth >= in_hbm):
-            _store(dram, keys[depth], depth, used_at)
+            keep(dram, keys[depth], depth, used_at)
         if not (dram.capacity and self._homes[0].weight):
             return
         unkept = [
@@ -99,7 +99,7 @@ class SimulatedPool:
         ]
         for depth in unkept:
             disk = self._disk[choose_homes(keys[depth], self._homes, 1)[0]]
-            if _store(disk, keys[depth], depth, used_at):
+            if keep(disk, keys[depth], depth, used_at):
                 self._kept_by[keys[depth]] = disk
                 self.written_chunks += 1
 
@@ -109,7 +109,7 @@ class SimulatedPool:
             del self._kept_by[key]
 
 
-def _store(table: SlotTable, key: bytes, depth: int, used_at: int) -> bool:
+def keep(table: SlotTable, key: bytes, depth: int, used_at: int) -> bool:
     slot = table.allocate(1, Rank.of(used_at, depth))
     if slot is not None:
         table.publish(slot, Chunk(key, NO_PARENT, depth, 1, b"", 0), used_at)

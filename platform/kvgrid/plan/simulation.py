@@ -13,12 +13,14 @@ from typing import Any
 
 import numpy as np
 
+from kvgrid.plan.simulated_affinity import SimulatedAffinity
 from kvgrid.plan.simulated_pool import Cluster, SimulatedPool
 from kvgrid.traces.request import Request
 from kvgrid_cache.chunk import Tier
 from kvgrid_cache.index.feed import split_keys
 from kvgrid_cache.keys import KEY_BYTES
-from kvgrid_cache.rates import Meter, worth_restoring
+from kvgrid_cache.rates import Meter
+from kvgrid_cache.restore_plan import plan_restore
 from kvgrid_router.cost import Candidate, Prompt
 from kvgrid_router.loads import Booking, LoadBook
 from kvgrid_router.router import Policy, Router
@@ -62,6 +64,7 @@ class Simulation:
         self._now = self._busy_s = 0.0
         self._router = Router(policy, self._pool.mirror, LoadBook(clock=lambda: self._now), always_restore=False)
         self._replicas = {candidate.replica: candidate for candidate in self._pool.replicas}
+        self._affinity = SimulatedAffinity(list(self._replicas))
         self._channels: dict[str, dict[str, _Channel]] = {
             node: {Tier.DISK: _Channel(cluster.disk_bytes_per_s), Tier.REMOTE: _Channel(cluster.network_bytes_per_s)}
             for _, node in self._pool.replicas
@@ -104,15 +107,16 @@ class Simulation:
         keys = split_keys(np.repeat(request.blocks[: request.prompt_tokens // size], KEY_BYTES // 8).tobytes())
         prompt = Prompt(request.prompt_tokens, keys, size, chunk_bytes, keys, block_tokens=size)
         decision = self._router.decide(prompt, self._pool.replicas)
-        replica = self._replicas[decision.ranking[0]]
+        replica = self._replicas[decision.ranking[0] if decision.ranking else self._affinity.choose(keys)]
         first = self._pool.hbm_chunks(replica.replica, keys)
         tiers, channels = self._pool.locate(replica.node, keys[first:]), self._channels[replica.node]
         for channel in channels.values():
             channel.enqueue(0, self._now)
         fetches = [None if tier is Tier.DRAM else (tier.value, chunk_bytes) for tier in tiers]
-        worth = worth_restoring(
-            fetches, channels, lambda n: self._cluster.prefill.seconds(first * size, (first + n) * size)
-        )
+        prefill, load = self._cluster.prefill, self._router.loads.own().get(replica.replica)
+        worth = plan_restore(
+            fetches, channels, lambda n: prefill.seconds(first * size, (first + n) * size), load.active if load else 0
+        ).end
         job = _Job(request, keys, replica, self._router.book(prompt, decision, replica.replica), first, tiers[:worth])
         counts: Counter[str] = Counter(job.restored)
         staged_at = max(channel.enqueue(counts[tier] * chunk_bytes, self._now) for tier, channel in channels.items())

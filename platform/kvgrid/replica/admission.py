@@ -2,12 +2,12 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from kvgrid.messages import Geometry
+from kvgrid.messages import Call, Geometry
 from kvgrid.replica.cache_client import CacheClient
 from kvgrid_cache.chunk import Tier
 from kvgrid_cache.engine_side.ticket import Ticket
@@ -15,16 +15,31 @@ from kvgrid_cache.keys import tenant_tag
 from kvgrid_cache.protocol import Staged
 
 
+class Prompt(NamedTuple):
+    tokens: int
+    samples: int
+    bypass: str | None
+    reads: bool
+    derive_keys: Callable[[Geometry], list[bytes]]
+    compute_front: Callable[[int], Awaitable[range]]
+    """Brings so many leading tokens into the engine's own cache, and returns those that it had to compute."""
+
+
 @dataclass(slots=True, eq=False)
 class PromptRecord:
     ticket: Ticket | None
     samples: int
     on_prefilled: Callable[["PromptRecord"], None]
+    front: range = range(0)
+    """The tokens that a split computed ahead. The engine then finds them in HBM, but they are no hits."""
     submitted_at: float = field(default_factory=time.monotonic)
     request_ids: list[str] = field(default_factory=list)
     hits: tuple[int, int] | None = None
     """Tokens found in HBM, and tokens loaded after them."""
     settled: bool = False
+
+    def front_within(self, hbm_tokens: int) -> int:
+        return len(range(self.front.start, min(self.front.stop, hbm_tokens)))
 
     def prefilled(self, hbm_tokens: int, loaded_tokens: int) -> None:
         # Of parallel samples, the one that found least shows what was there before this request.
@@ -37,38 +52,47 @@ class PromptRecord:
 
 
 class Admission:
-    def __init__(self, cache: CacheClient, tenant: str, bypass: str | None, on_first_token: Callable[[], None]) -> None:
+    def __init__(self, cache: CacheClient, call: Call, bypass: str | None, on_first_token: Callable[[], None]) -> None:
         self._cache, self._on_first_token = cache, on_first_token
-        self.tenant, self._bypass = tenant, bypass
-        self._counted = bypass is None or cache.geometry is None
+        self.tenant, self._bypass = call.tenant, bypass or call.bypass
+        self._counted = self._bypass is None or cache.geometry is None
+        self._cost_to_beat = cache.cost_to_beat(call.restore)
+        cache.calls += 1
         self._prefetch: tuple[list[bytes], asyncio.Task[Staged | None]] | None = None
+        self._computing_front: list[asyncio.Future[range]] = []
         self._closed = False
         self.prompts: list[PromptRecord] = []
 
     def prefetch(self, keys: list[bytes]) -> None:
         """Starts on the first prompt, with the gateway's keys, while vLLM is still parsing the request."""
         if self._bypass is None:
-            self._prefetch = keys, asyncio.create_task(self._cache.stage(keys))
+            self._prefetch = keys, asyncio.create_task(self._cache.stage(keys, self._cost_to_beat))
 
-    async def admit(
-        self, tokens: int, derive_keys: Callable[[Geometry], list[bytes]], samples: int, bypass: str | None, reads: bool
-    ) -> PromptRecord:
-        self._bypass = self._bypass or bypass
-        geometry, ticket = self._cache.geometry, None
+    async def admit(self, prompt: Prompt) -> PromptRecord:
+        self._bypass = self._bypass or prompt.bypass
+        geometry, ticket, front = self._cache.geometry, None, range(0)
         if geometry is not None and self._bypass is None:
-            if self._prefetch is not None and reads and len(self._prefetch[0]) == tokens // geometry.chunk_tokens:
+            if self._prefetch and prompt.reads and len(self._prefetch[0]) == prompt.tokens // geometry.chunk_tokens:
                 (keys, staging), self._prefetch = self._prefetch, None
             else:
                 self._drop_prefetch()
-                keys = derive_keys(geometry)
-                staging = asyncio.create_task(self._cache.stage(keys, reads))
+                keys = prompt.derive_keys(geometry)
+                staging = asyncio.create_task(self._cache.stage(keys, self._cost_to_beat, prompt.reads))
             try:
                 staged = await staging
-            except asyncio.CancelledError:
+                if staged is not None and staged.split is not None and not self._closed:
+                    staging = asyncio.create_task(self._cache.stage_tail(keys, staged))
+                    computing = asyncio.ensure_future(
+                        prompt.compute_front(staged.split.meeting * geometry.chunk_tokens)
+                    )
+                    self._computing_front.append(computing)
+                    front = await computing
+                    staged = await staging
+            except BaseException:
                 self._abandon(staging)
                 raise
-            ticket = Ticket(geometry.namespace, tenant_tag(self.tenant), keys, staged, self._cache.cost_to_beat)
-        record = PromptRecord(ticket, samples, self._on_prefilled)
+            ticket = Ticket(geometry.namespace, tenant_tag(self.tenant), keys, staged, self._cost_to_beat)
+        record = PromptRecord(ticket, prompt.samples, self._on_prefilled, front)
         self.prompts.append(record)
         if self._closed:  # nobody is left to read an answer, or to end this lease later
             self._settle(record)
@@ -81,7 +105,7 @@ class Admission:
         shortfall: str | None = None
         for record in self.prompts if self._counted else ():
             hbm, loaded = record.hits or (0, 0)
-            cached[Tier.HBM] += hbm
+            cached[Tier.HBM] += hbm - record.front_within(hbm)
             staged = record.ticket.staged if record.ticket else None
             if staged is not None and self._cache.geometry is not None:
                 shortfall = shortfall or staged.shortfall
@@ -96,6 +120,9 @@ class Admission:
 
     def close(self) -> None:
         self._closed = True
+        self._cache.calls -= 1
+        for waiting in self._computing_front:
+            waiting.cancel()
         self._drop_prefetch()
         for record in self.prompts:
             self._settle(record)

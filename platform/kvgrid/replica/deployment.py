@@ -77,7 +77,7 @@ class Replica:
         rendered = call.rendered if call.rendered and call.rendered.settings_digest == self._settings_digest else None
         body = b"%s,%s}" % (call.body.rstrip()[:-1], rendered.patch) if rendered and rendered.patch else call.body
         exchange = self._exchanges[call.id] = Exchange(call, body)
-        admission = Admission(self._cache, call.tenant, self._engine.bypass or call.bypass, exchange.first_token)
+        admission = Admission(self._cache, call, self._engine.bypass, exchange.first_token)
         if rendered and self._engine.geometry and rendered.namespace == self._engine.geometry.namespace:
             admission.prefetch(rendered.keys)
         self._cache.background.spawn(self._play(call, exchange, admission))

@@ -61,6 +61,24 @@ def test_follow_up_turns_return_to_the_replica_that_holds_them(grid):
         assert (answer["replica"], answer["cached"]) == (home, tiers(hbm=known // 16 * 16))
 
 
+def test_a_chat_whose_earlier_turns_the_gateway_remembers_has_the_tokens_and_keys_of_the_engine(grid, plain):
+    assert grid.status()["reuses_tokens"] == {"tiny": True}
+    messages, known = [], 0
+    for turn in range(4):
+        messages += [
+            {"role": role, "content": f" {role} says {turn}: {tokens(70)}\n"} for role in ("assistant", "user")
+        ]
+        body = {"messages": messages, "max_tokens": 1, "temperature": 0, "logprobs": True, "return_token_ids": True}
+        answer, reference = (server.post("/v1/chat/completions", body) for server in (grid, plain))
+        assert answer["prompt_token_ids"] == reference["prompt_token_ids"]
+        ours, theirs = (each["choices"][0]["logprobs"]["content"][0]["logprob"] for each in (answer, reference))
+        assert ours == pytest.approx(theirs, abs=1e-3)
+        assert answer["kvgrid"]["cached"] == tiers(disk=known // 256 * 256)
+        known = len(answer["prompt_token_ids"])
+        grid.clear("hbm", "dram")
+    assert known > 3 * 1024  # several runs of hashes were reused
+
+
 def test_cold_prompts_reach_both_replicas(grid):
     with ThreadPoolExecutor(8) as pool:
         served = Counter(

@@ -98,6 +98,28 @@ def test_a_frozen_holder_costs_a_recompute_and_hits_return(pool, replicas, plain
     assert sum(pool.complete(prompt, replicas["b"])["kvgrid"]["cached"].values()) == 3840
 
 
+def test_over_slow_links_the_front_is_computed_while_the_tail_arrives(pool, replicas, plain):
+    prompt, replica = tokens(3900), replicas["b"]
+    for cold in (tokens(3900), tokens(3900), prompt):
+        pool.complete(cold, replica)
+    pool.clear("hbm", "dram")
+    # Each peer's third of the prefix then takes about as long as computing all of it, on a machine of any speed.
+    chunks_per_s = by_node(pool, "replicas")["b"]["prefill_tokens_per_s"] / 256 / 3.3 / 3
+    bits_per_s = round(8 * CHUNK_BYTES * max(3, chunks_per_s))
+    with pool.hosts["a"].sending_at(bits_per_s), pool.hosts["store"].sending_at(bits_per_s):
+        for _ in range(8):  # until the shard has learnt the new speed
+            pool.complete(prompt, replica)
+            pool.clear("hbm", "dram")
+            answer = pool.complete(prompt, replica, restore="auto")
+            pool.clear("hbm", "dram")
+            if answer["kvgrid"].get("shortfall") == "split":
+                break
+    cached = answer["kvgrid"]["cached"]
+    assert (answer["kvgrid"].get("shortfall"), cached["hbm"], cached["dram"]) == ("split", 0, 0)
+    assert 0 < sum(cached.values()) < 3840
+    assert_same(answer, plain.uncached(prompt))
+
+
 def test_a_drained_node_leaves_without_a_miss_and_returns_with_its_identity(pool, replicas, plain):
     prompts = [tokens(3900) for _ in range(3)]
     for prompt in prompts:

@@ -120,9 +120,10 @@ def test_one_simulated_node_hits_what_the_curve_says(plan, tokens):
 
 
 def test_simulated_routing_keeps_sessions_in_hbm_and_the_pool_saves_the_baseline(plan):
-    options = ("--nodes", 7, "--hbm-tokens", 40_000, "--routing", "cache_aware,round_robin")
+    options = ("--nodes", 7, "--hbm-tokens", 40_000, "--routing", "cache_aware,round_robin,prefix_affinity")
     answer = simulate(plan, *options, "--disk", "100GB")
-    aware, blind = answer["simulated"]
+    aware, blind, sticky = answer["simulated"]
+    assert sticky["hit_rate_by_tier"]["hbm"] == pytest.approx(answer["ideal_hit_rate"], abs=0.01)
     assert aware["hit_rate_by_tier"]["hbm"] > 0.95 * answer["ideal_hit_rate"]
     assert blind["hit_rate_by_tier"]["remote"] > 0.4
     assert blind["hit_rate"] == pytest.approx(answer["ideal_hit_rate"], abs=0.02)

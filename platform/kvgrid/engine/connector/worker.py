@@ -14,7 +14,8 @@ from kvgrid.engine.connector.options import ConnectorOptions, SlotLayout
 from kvgrid_cache.arena import Arena, ArenaRef
 from kvgrid_cache.link import ShardLink, start_loop_thread
 
-_FIRST_MAPPING_TIMEOUT_S = 120.0
+_FIRST_MAPPING_TIMEOUT_S = 10.0
+"""Pinning hundreds of GiB for a GPU takes minutes. The engine serves meanwhile, and misses."""
 logger = logging.getLogger("vllm.kvgrid")
 
 

@@ -1,0 +1,92 @@
+"""Simulated hit rates of LRU, and of eviction that keeps a live session's prefix for longer."""
+
+import argparse
+import heapq
+from collections.abc import Iterator
+from itertools import count, islice, product
+from math import inf
+from pathlib import Path
+from typing import NamedTuple
+
+from kvgrid.plan.simulated_pool import keep
+from kvgrid.traces.reader import Trace
+from kvgrid.traces.request import Request, reshape
+from kvgrid_cache.slots import SlotTable
+
+_GRACES_S = (30, 120, 600)
+_LIVE_WITHIN_S = {"any follow-up": inf, "a follow-up within a minute": 60}
+
+
+class Use(NamedTuple):
+    at_s: float
+    keys: list[bytes]
+    tokens: int
+    gap_s: float | None
+    """Since the turn before, if there was one."""
+
+
+def on_their_own_clocks(trace: Trace, active: int) -> Iterator[Request]:
+    """Keeps each session's pauses, which are what a policy could learn from. One that ends is replaced."""
+    waiting, order = filter(None, trace.sessions()), count()
+    heap: list[tuple[float, int, Request, Iterator[Request]]] = []
+
+    def advance(turns: Iterator[Request], now_s: float, last: Request | None) -> bool:
+        if request := next(turns, None):
+            heapq.heappush(heap, (now_s + (request.at_s - last.at_s if last else 0), next(order), request, turns))
+        return request is not None
+
+    for session in islice(waiting, active):
+        advance(iter(session), 0, None)
+    while heap:
+        now_s, _, request, turns = heapq.heappop(heap)
+        yield request._replace(at_s=now_s)
+        if not advance(turns, now_s, request):
+            advance(iter(next(waiting, ())), now_s, None)
+
+
+def read_uses(requests: Iterator[Request], chunk_tokens: int) -> list[Use]:
+    """A request is a follow-up if more than its first chunk was seen before."""
+    uses, last_used, shared = [], dict[bytes, float](), dict[int, bytes]()
+    for request in requests:
+        blocks = reshape(request, 1, chunk_tokens).blocks[: request.prompt_tokens // chunk_tokens].tolist()
+        keys = [shared.setdefault(block, block.to_bytes(8)) for block in blocks]
+        before_s = next((last_used[key] for key in reversed(keys[1:]) if key in last_used), None)
+        uses.append(
+            Use(request.at_s, keys, request.prompt_tokens, None if before_s is None else request.at_s - before_s)
+        )
+        last_used.update(dict.fromkeys(keys, request.at_s))
+    return uses
+
+
+def hit_chunks(uses: list[Use], capacity: int, live_within_s: float = 0, grace_s: float = 0) -> int:
+    table, hits = SlotTable(0, capacity, lambda *_: None), 0
+    for number, (at_s, keys, _, gap_s) in enumerate(uses):
+        live = gap_s is not None and gap_s <= live_within_s
+        used_at = round((at_s + live * grace_s) * 1e9) + number
+        missing = [depth for depth, key in enumerate(keys) if not table.touch(key, used_at)]
+        hits += missing[0] if missing else len(keys)
+        for depth in missing:
+            keep(table, keys[depth], depth, used_at)
+    return hits
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("trace", type=Path)
+    parser.add_argument("--capacity-tokens", type=int, nargs="+", required=True)
+    parser.add_argument("--chunk-tokens", type=int, default=512)
+    parser.add_argument("--sessions", type=int, default=128)
+    options = parser.parse_args()
+    trace, size = Trace(options.trace), options.chunk_tokens
+    uses = read_uses(on_their_own_clocks(trace, options.sessions) if trace.has_sessions else trace.rows(), size)
+    per_chunk = 100 * size / sum(use.tokens for use in uses)
+    for capacity in options.capacity_tokens:
+        lru = hit_chunks(uses, capacity // size)
+        print(f"{capacity:,} tokens: LRU {lru * per_chunk:.1f}%")
+        for (name, within_s), grace_s in product(_LIVE_WITHIN_S.items(), _GRACES_S):
+            gain = hit_chunks(uses, capacity // size, within_s, grace_s) - lru
+            print(f"  {grace_s} s longer after {name}: {gain * per_chunk:+.1f} points", flush=True)
+
+
+if __name__ == "__main__":
+    main()

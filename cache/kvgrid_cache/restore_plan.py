@@ -1,0 +1,59 @@
+"""The choice between restoring a prefix, recomputing it, and doing both at once. Free of I/O and clocks."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from kvgrid_cache.rates import Meter
+
+_MOST_BYSTANDERS = 3
+_SPLIT_GAIN = 0.05
+"""A split must promise so much more than it costs, since the rates are only estimates."""
+
+Fetch = tuple[str, int] | None
+"""A chunk's source and bytes, or None for one that is at hand."""
+
+
+class RestorePlan(NamedTuple):
+    """The engine computes the chunks before `start` while those from there to `end` arrive."""
+
+    start: int
+    end: int
+    patience_s: float
+    """Waiting longer for them than this would be worse than having restored nothing."""
+
+
+def plan_restore(
+    fetches: Sequence[Fetch],
+    meters: Mapping[str, Meter],
+    compute_s: Callable[[int], float],
+    bystanders: int = 0,
+    split_costs_s: float | None = None,
+) -> RestorePlan:
+    """Minimises the time that all requests lose: a wait delays this one, and computing also the engine's `bystanders`.
+
+    `compute_s(n)` is the time to compute the first n chunks. Without `split_costs_s`, `start` is 0.
+    """
+    others = min(bystanders, _MOST_BYSTANDERS)
+    computed = [compute_s(count) for count in range(len(fetches) + 1)]
+    costs = [wait + (1 + others) * (computed[-1] - computed[end]) for end, wait in enumerate(_waits(fetches, meters))]
+    start, end = 0, min(reversed(range(len(costs))), key=costs.__getitem__)
+    if split_costs_s is not None:
+        tails = _waits(reversed(fetches), meters)[::-1]
+        splits = {m: max(computed[m], tails[m]) + others * computed[m] for m in range(1, len(fetches))}
+        meeting = min(splits, key=splits.__getitem__, default=0)
+        if meeting and splits[meeting] + (1 + others) * split_costs_s < (1 - _SPLIT_GAIN) * costs[end]:
+            start, end = meeting, len(fetches)
+    return RestorePlan(start, end, (1 + others) * computed[end])
+
+
+def _waits(fetches: Iterable[Fetch], meters: Mapping[str, Meter]) -> list[float]:
+    """For the first 0, 1, 2... chunks. Sources work in parallel; an unmeasured one is tried as if instant."""
+    rates = {name: meter.rate for name, meter in meters.items()}
+    queued = {name: meter.backlog_bytes for name, meter in meters.items()}
+    waits, wait_s = [0.0], 0.0
+    for fetch in fetches:
+        if fetch is not None and (rate := rates[fetch[0]]):
+            queued[fetch[0]] += fetch[1]
+            wait_s = max(wait_s, queued[fetch[0]] / rate)
+        waits.append(wait_s)
+    return waits
