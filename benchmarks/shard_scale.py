@@ -30,8 +30,10 @@ async def chunk_rates(chunks: int, redis_url: str) -> None:
         config = config_for(directory, chunks)
         async with running_shard(config, redis_url) as shard, reading_from(config, PAGE_BYTES) as reader:
             began = time.monotonic()
-            for keys in prefixes:
+            for number, keys in enumerate(prefixes, 1):
                 await reader.store(keys)
+                if not number % 8:  # or it would outrun the shard, which would drop writes
+                    await shard.flush.remote()
             await reader.link.call(Ping())
             await shard.flush.remote()
             written = (await shard.status.remote())["writes"]["done"]

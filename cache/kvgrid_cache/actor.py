@@ -1,6 +1,7 @@
 """The shard as a Ray actor. Engines reach it over their socket; everyone else calls these methods."""
 
 import asyncio
+import gc
 import os
 from contextlib import suppress
 from typing import Any
@@ -13,10 +14,13 @@ from kvgrid_cache.pool.lender import Borrow, Loan
 from kvgrid_cache.shard import Shard, ShardConfig
 
 _LAST_WRITES_S = 10.0
+_OBJECTS_PER_COLLECTION = 100_000
+"""At Python's 700, the chunks in flight look long-lived, and set off scans of every chunk held."""
 
 
 class CacheShard:
     def __init__(self) -> None:
+        gc.set_threshold(_OBJECTS_PER_COLLECTION)
         self._running: Shard | None = None
         self._started_as: object = None
         self._starting = asyncio.Lock()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import median_low
 
 from kvgrid_cache.chunk import Chunk
-from kvgrid_cache.eviction import EvictionQueue, Rank
+from kvgrid_cache.eviction import EvictionQueue, Rank, rank_of
 from kvgrid_cache.extents import Extent, ExtentMap
 
 OnChange = Callable[[bytes, bool], None]
@@ -27,7 +27,7 @@ class Slot:
     @property
     def rank(self) -> Rank:
         assert self.chunk is not None
-        return Rank.of(self.used_at, self.chunk.depth)
+        return rank_of(self.used_at, self.chunk.depth)
 
 
 class SlotTable:

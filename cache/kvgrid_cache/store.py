@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from kvgrid_cache.chunk import Chunk, Tier, page_aligned
 from kvgrid_cache.disk.tier import DiskTier
 from kvgrid_cache.dram import DramTier
-from kvgrid_cache.eviction import Rank
+from kvgrid_cache.eviction import rank_of
 from kvgrid_cache.protocol import Grant, Shortfall, Split, Stage, Staged
 from kvgrid_cache.restore_plan import RestorePlan, plan_restore
 from kvgrid_cache.slots import Slot
@@ -177,7 +177,7 @@ class Store:
 
     def _allocate(self, request: Grant) -> list[Slot]:
         slots: list[Slot] = []
-        size, older = page_aligned(request.chunk_bytes), Rank.of(request.used_at, 1 << 32)
+        size, older = page_aligned(request.chunk_bytes), rank_of(request.used_at, 1 << 32)
         while len(slots) < request.count:
             slot = self.dram.allocate(size, None if len(slots) < request.needed else older)
             if slot is None:

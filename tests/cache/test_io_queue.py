@@ -16,6 +16,17 @@ async def test_a_read_overtakes_the_writes_queued_before_it():
     assert order == ["read", "write"]
 
 
+async def test_writes_get_a_share_of_a_drive_that_reads_saturate():
+    queue, order, gate = IoQueue(threads=1), [], threading.Event()
+    jobs = [queue.read(gate.wait), *(queue.write(lambda: order.append("w")) for _ in range(2))]
+    running = asyncio.gather(*jobs, *(queue.read(lambda: order.append("r")) for _ in range(40)))
+    await asyncio.sleep(0)
+    gate.set()
+    await running
+    queue.close()
+    assert [len(reads) for reads in "".join(order).split("w")] in ([14, 15, 11], [15, 15, 10])
+
+
 async def test_stalled_writes_leave_threads_for_reads():
     queue, gate = IoQueue(threads=4), threading.Event()
     writes = asyncio.gather(*(queue.write(gate.wait) for _ in range(8)))

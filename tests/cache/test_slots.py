@@ -1,6 +1,6 @@
 import random
 
-from kvgrid_cache.eviction import Rank
+from kvgrid_cache.eviction import rank_of
 from kvgrid_cache.slots import SlotTable
 from tests.support import chunk_of, keys_of
 
@@ -13,7 +13,7 @@ def table_of(pages):
 
 def fill(table, keys, used_at, pages=1):
     for depth in range(len(keys)):
-        if slot := table.allocate(pages * PAGE, Rank.of(used_at, depth)):
+        if slot := table.allocate(pages * PAGE, rank_of(used_at, depth)):
             table.publish(slot, chunk_of(keys, depth, pages * PAGE), used_at)
             table.unpin(slot)
 

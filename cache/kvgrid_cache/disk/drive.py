@@ -15,7 +15,7 @@ from kvgrid_cache.disk.io_queue import IoQueue
 from kvgrid_cache.disk.recovery import recover
 from kvgrid_cache.disk.slot_file import SlotFile, claim_directory
 from kvgrid_cache.errors import SetupError
-from kvgrid_cache.eviction import Rank
+from kvgrid_cache.eviction import rank_of
 from kvgrid_cache.extents import Extent
 from kvgrid_cache.slots import OnChange, SlotTable
 
@@ -81,7 +81,7 @@ class Drive:
 
     async def write(self, chunk: Chunk, used_at: int, buffer: memoryview) -> bool:
         """False if the drive failed, or holds only chunks that are worth more."""
-        slot = self.table.allocate(PAGE_BYTES + len(buffer), Rank.of(used_at, chunk.depth))
+        slot = self.table.allocate(PAGE_BYTES + len(buffer), rank_of(used_at, chunk.depth))
         if slot is None:
             return False
         self._sequence += 1

@@ -1,4 +1,4 @@
-"""The threads of one drive. Reads go first, because a request is waiting for each."""
+"""The threads of one drive. Reads go first, because a request is waiting for each, but do not starve writes."""
 
 import asyncio
 import threading
@@ -11,6 +11,8 @@ from typing import Any, TypeVar, cast
 from kvgrid_cache.tasks import outlast
 
 T = TypeVar("T")
+_READS_PER_WRITE = 15
+"""Agents store about one chunk for every 25 that they read."""
 
 
 @dataclass(slots=True, eq=False)
@@ -29,6 +31,7 @@ class IoQueue:
         self._writes: deque[_Job] = deque()
         self._ended: list[_Job] = []
         self._idle_writers = max(1, threads // 4)  # the other threads stay free for reads
+        self._overtakes = 0
         self._closed = False
         self._changed = threading.Condition(threading.Lock())
         self._threads = [threading.Thread(target=self._work, name="kvgrid-io", daemon=True) for _ in range(threads)]
@@ -75,7 +78,9 @@ class IoQueue:
                     self._changed.wait()
                 if self._closed:
                     return
-                writing = not self._reads
+                may_write = bool(self._writes and self._idle_writers)
+                writing = not self._reads or (may_write and self._overtakes >= _READS_PER_WRITE)
+                self._overtakes = 0 if writing else self._overtakes + bool(self._writes)
                 job = (self._writes if writing else self._reads).popleft()
                 work, job.work = job.work, None
                 if work is None:

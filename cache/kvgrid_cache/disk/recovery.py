@@ -44,7 +44,7 @@ def recover(file: SlotFile, manifest: Manifest, table: SlotTable, threads: int) 
 def promote_ancestors(tables: list[SlotTable]) -> None:
     """Hits are not written down, so a recovered chunk takes the last use of its newest descendant."""
     slots = [slot for table in tables for slot in table.published.values()]
-    for slot in sorted(slots, key=lambda slot: slot.rank.shallowness):
+    for slot in sorted(slots, key=lambda slot: slot.chunk.depth if slot.chunk else 0, reverse=True):
         assert slot.chunk is not None
         for table in tables:
             table.touch(slot.chunk.parent, slot.used_at)

@@ -33,6 +33,7 @@ class DiskTier:
                 self.drives.append(Drive(directory, budget // len(directories), threads, on_change))
                 opened.callback(self.drives[-1].close)
             self._opened = opened.pop_all()
+        self.capacity = sum(drive.table.capacity for drive in self.drives)
         promote_ancestors([drive.table for drive in self.drives])
 
     def __iter__(self) -> Iterator[bytes]:
@@ -40,10 +41,6 @@ class DiskTier:
 
     def __contains__(self, key: bytes) -> bool:
         return self.find(key) is not None
-
-    @property
-    def capacity(self) -> int:
-        return sum(drive.table.capacity for drive in self.drives)
 
     def find(self, key: bytes) -> tuple[Drive, Slot] | None:
         # Every drive is asked, so chunks survive a change to the list of directories.

@@ -93,6 +93,8 @@ class PooledPlacement:
         if self._mirror.error is not None:
             return await self._local.persist(slot)
         homes = self._new_homes(chunk.key)
+        if homes == [self._end.node]:
+            return await self._local.persist(slot) or self.is_kept(chunk.key)
         own = [self._local.persist(slot)] if self._end.node in homes else []
         theirs = [self._send(node, chunk, slot.used_at) for node in homes if node != self._end.node]
         results = await asyncio.gather(*own, *theirs, return_exceptions=True)

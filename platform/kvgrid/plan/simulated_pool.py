@@ -6,7 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from kvgrid_cache.chunk import Chunk, Tier
-from kvgrid_cache.eviction import Rank
+from kvgrid_cache.eviction import rank_of
 from kvgrid_cache.index.embedded_feed import EmbeddedFeed
 from kvgrid_cache.index.feed import Info, ReplicaInfo, ShardInfo, Update, shard_owner
 from kvgrid_cache.index.mirror import Mirror
@@ -110,7 +110,7 @@ class SimulatedPool:
 
 
 def keep(table: SlotTable, key: bytes, depth: int, used_at: int) -> bool:
-    slot = table.allocate(1, Rank.of(used_at, depth))
+    slot = table.allocate(1, rank_of(used_at, depth))
     if slot is not None:
         table.publish(slot, Chunk(key, NO_PARENT, depth, 1, b"", 0), used_at)
         table.unpin(slot)
