@@ -102,6 +102,22 @@ async def test_two_requests_that_arrived_together_store_their_prefix_once(node):
     assert (await node.store(first), await node.store(second)) == ([0, 1, 2, 3], [])
 
 
+async def test_a_newcomer_does_not_take_the_slots_that_came_for_an_earlier_request(node):
+    tickets = [await node.ticket(keys_of(name, 6)) for name in "ab"]
+    with node.session.lock:  # as in a step: no slot can arrive meanwhile
+        earlier = node.visit(tickets[0])
+        deferred = earlier.begin_store(range(6)).deferred
+    assert deferred == [2, 3, 4, 5]
+    await eventually(lambda: len(node.writes._free) >= 6)
+    with node.session.lock:
+        newcomer = node.visit(tickets[1])
+        newcomer.begin_store(range(6))
+        assert earlier.begin_store(deferred).depths == deferred
+        for visit in (earlier, newcomer):
+            visit.close()
+    assert node.writes.owed == 0
+
+
 async def test_slots_asked_for_a_long_prompt_go_back_when_it_is_abandoned(node):
     visit = node.visit(await node.ticket(keys_of("long", 20)))
     await eventually(lambda: node.status("write_slots") == 16)

@@ -84,12 +84,13 @@ class Visit:
             self._writes.dropped += len(depths)
             return plan
         expected = len(self._unstored)
+        self._writes.owed -= self._deferred
         for index, depth in enumerate(depths):
             key = keys[depth]
             if key not in self._held and not self._writes.stored_since(key, self._used_at):
                 parent = keys[depth - 1] if depth else NO_PARENT
                 chunk = Chunk(key, parent, depth, self._chunk_bytes, self._ticket.tenant, staged.epoch)
-                offset = self._writes.begin(chunk, self._used_at)
+                offset = self._writes.begin(chunk, self._used_at, is_owed=len(plan.depths) < self._deferred)
                 if offset is None:
                     plan.deferred.extend(depths[index:])
                     break
@@ -97,6 +98,7 @@ class Visit:
                 plan.offsets.append(offset)
             self._unstored.discard(depth)
         self._deferred = sum(keys[depth] not in self._held for depth in plan.deferred)
+        self._writes.owed += self._deferred
         self._unstored.update(depth for depth in plan.deferred if keys[depth] not in self._held)
         self._writes.expect(len(self._unstored) - expected, self._used_at)
         return plan
@@ -114,4 +116,5 @@ class Visit:
     def close(self) -> None:
         self.running()
         self._writes.dropped += self._deferred
+        self._writes.owed -= self._deferred
         self._writes.expect(-len(self._unstored), self._used_at)

@@ -25,6 +25,8 @@ class Writes:
         self._flushes: list[tuple[set[bytes], Future[bool]]] = []
         self.storing: dict[bytes, tuple[int, Stored]] = {}
         self.dropped = 0
+        self.owed = 0
+        """Chunks that found no slot. A request that has ended is offered just once more, so newer ones must wait."""
         session.on_new_arena(self._start_over)
 
     def expect(self, chunks: int, used_at: int) -> None:
@@ -37,9 +39,9 @@ class Writes:
         """Whether this engine stored `key` after the shard answered a request, which therefore does not know."""
         return key in self.storing or self._stored_at.get(key, 0) > used_at
 
-    def begin(self, chunk: Chunk, used_at: int) -> int | None:
+    def begin(self, chunk: Chunk, used_at: int, is_owed: bool) -> int | None:
         """An offset in the current arena, or None if no slot is at hand."""
-        if not self._free or self._session.arena is None:
+        if len(self._free) <= (0 if is_owed else self.owed) or self._session.arena is None:
             return None
         stored = Stored(self._free.pop(), chunk, used_at)
         self.storing[chunk.key] = self._session.arena.epoch, stored
