@@ -66,12 +66,15 @@ def make_tiny_llama(directory: Path, *, seed: int = 0, **config_overrides: Any) 
     config = LLAMA_CONFIG | config_overrides
     (directory / "config.json").write_text(json.dumps(config, indent=2))
     save_file(_llama_weights(config, seed), directory / "model.safetensors", metadata={"format": "pt"})
+    write_tokenizer(directory, config["max_position_embeddings"])
+    return directory
 
+
+def write_tokenizer(directory: Path, max_length: int, chat_template: str = CHAT_TEMPLATE) -> None:
     shutil.copyfile(_tokenizer_file("tokenizer.json"), directory / "tokenizer.json")
     tokenizer_config = json.loads(_tokenizer_file("tokenizer_config.json").read_text())
-    tokenizer_config |= {"chat_template": CHAT_TEMPLATE, "model_max_length": config["max_position_embeddings"]}
+    tokenizer_config |= {"chat_template": chat_template, "model_max_length": max_length}
     (directory / "tokenizer_config.json").write_text(json.dumps(tokenizer_config, indent=2))
-    return directory
 
 
 def _tokenizer_file(name: str) -> Path:
