@@ -8,6 +8,8 @@ from typing import Annotated, Any
 import typer
 
 from kvgrid.bench.command import bench
+from kvgrid.doctor.command import doctor
+from kvgrid.examples import configs
 from kvgrid.plan.command import plan
 from kvgrid_cache.errors import SetupError
 
@@ -21,8 +23,18 @@ class Restore(StrEnum):
     ALWAYS = "always"
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        typer.echo(f"kvgrid {version('kvgrid')}")
+        raise typer.Exit
+
+
 @app.callback()
-def _commands() -> None:
+def _commands(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
+) -> None:
     """LLM serving on Ray Serve and vLLM, with DRAM and NVMe pooled into one KV cache."""
 
 
@@ -69,6 +81,8 @@ def up(
 
 app.command(epilog="Flags after -- go to the vLLM of each arm.")(bench)
 app.command()(plan)
+app.command()(doctor)
+app.command()(configs)
 
 
 @cache.command()

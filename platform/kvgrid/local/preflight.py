@@ -23,10 +23,20 @@ def visible_gpus() -> list[str]:
     if (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) in ("", "-1"):
         return []
     try:
-        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=True).stdout
-    except (OSError, subprocess.CalledProcessError):
+        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=True, timeout=60).stdout
+    except (OSError, subprocess.SubprocessError):
         return []
     return chosen.split(",") if chosen else [str(index) for index in range(listing.count("GPU "))]
+
+
+def gpus_wanted(settings: Settings, present: int) -> int:
+    """By the replicas that start at once. `device: auto` wants a GPU only if one is present."""
+    on_gpu = [model for model in settings.models if model.device == "cuda" or (model.device == "auto" and present)]
+    return sum(model.flags.gpus * (model.autoscaling or {}).get("min_replicas", model.replicas) for model in on_gpu)
+
+
+def selects_nodes(settings: Settings) -> bool:
+    return bool(settings.cache.node_selector or any(model.node_selector for model in settings.models))
 
 
 def check_machine(settings: Settings, host: str, port: int, nodes: int) -> None:
@@ -43,13 +53,11 @@ def check_machine(settings: Settings, host: str, port: int, nodes: int) -> None:
     if settings.record_dir:
         make_record_directory(Path(settings.record_dir))
     gpus = len(visible_gpus())
-    on_gpu = [model for model in settings.models if model.device == "cuda" or (model.device == "auto" and gpus)]
-    wanted = sum(model.flags.gpus * (model.autoscaling or {}).get("min_replicas", model.replicas) for model in on_gpu)
-    if wanted > gpus:
+    if (wanted := gpus_wanted(settings, gpus)) > gpus:
         raise SetupError(
             f"The replicas need {wanted} GPU(s), and this machine has {gpus}. Use fewer, or `device: cpu`."
         )
-    if settings.cache.node_selector or any(model.node_selector for model in settings.models):
+    if selects_nodes(settings):
         raise SetupError("node_selector needs your own Ray cluster, with labelled nodes: use `serve deploy`.")
 
 

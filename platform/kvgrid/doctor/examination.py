@@ -1,0 +1,63 @@
+"""Runs every check against a config."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from kvgrid.config import Settings
+from kvgrid.doctor import drives, hardware, versions
+from kvgrid.doctor.findings import Finding, failure, ok, warning
+from kvgrid.doctor.redis_check import check_redis
+from kvgrid.local.config_file import read_config
+from kvgrid.local.overrides import override
+from kvgrid.local.preflight import selects_nodes
+from kvgrid.weights import fetch_model
+from kvgrid_cache.errors import SetupError
+
+
+def examine(config: Path | None, top: dict[str, Any], cache: dict[str, Any], model: dict[str, Any]) -> list[Finding]:
+    """`top`, `cache` and `model` override the file as in `kvgrid up`, except where a value is None."""
+    findings = list(versions.check_versions())
+    try:
+        arguments = read_config(config).arguments if config else {}
+        settings = override(arguments, top=_given(top), cache=_given(cache), model=_given(model), engine_flags=[])
+    except SetupError as error:
+        # urllib's complaints quote the part of a URL that they reject, which can be the password.
+        message = re.sub(r"""redis_url: [^;]*['"].*""", "redis_url: percent-encode its password", str(error))
+        return [*findings, failure("config", message, "Correct it and run this again: the other checks need it.")]
+    # This machine may be one that only stores, so what a replica needs is then not required of it.
+    clustered = settings.redis_url is not None or selects_nodes(settings)
+    directories = [Path(name) for name in settings.cache.dirs] if settings.cache.disk else []
+    return [
+        *findings,
+        versions.check_nixl(settings.cache.transport),
+        ok("config", f"{config} is valid." if config else "No file was given, so the defaults are checked."),
+        *_check_models(settings, clustered),
+        hardware.check_gpus(settings, clustered),
+        hardware.check_shared_memory(settings.cache.dram, any(map(drives.in_use, directories))),
+        hardware.check_locked_memory(settings.cache),
+        hardware.check_rdma(settings),
+        *drives.check_drives(directories, settings.cache.disk),
+        *([drives.check_record_directory(Path(settings.record_dir))] if settings.record_dir else []),
+        check_redis(settings.redis_url),
+    ]
+
+
+def _given(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _check_models(settings: Settings, clustered: bool) -> Iterator[Finding]:
+    for model in settings.models:
+        name = model.model
+        if "://" in name or not (name.startswith(("/", ".", "~")) or name.count("/") > 1):
+            yield ok("model", f"{name} is fetched at start, and was not looked up.")
+            continue
+        try:
+            fetch_model(model, weights=False)  # downloads nothing for a folder
+        except SetupError as error:
+            fix = "Name the folder that holds config.json. Every node with a replica or a gateway needs it."
+            yield (warning if clustered else failure)("model", str(error), fix)
+        else:
+            yield ok("model", f"{name} is here.")

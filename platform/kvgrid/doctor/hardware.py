@@ -1,0 +1,95 @@
+"""Checks the GPUs, the memory and the RDMA devices."""
+
+import re
+import resource
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from kvgrid.config import CacheSettings, Settings
+from kvgrid.doctor.findings import Finding, failure, ok, warning
+from kvgrid.local.preflight import gpus_wanted, visible_gpus
+from kvgrid.units import size
+from kvgrid_cache.arena import SHARED_MEMORY_DIR, require_shared_memory
+from kvgrid_cache.errors import SetupError
+
+RDMA_DEVICES = Path("/sys/class/infiniband")
+PROCESS_STATUS = Path("/proc/self/status")
+_CAP_IPC_LOCK = 14
+_SMALLEST_OBJECT_STORE = 1 << 30
+
+
+def check_gpus(settings: Settings, clustered: bool) -> Finding:
+    gpus = len(visible_gpus())
+    wanted = gpus_wanted(settings, gpus)
+    message = f"The replicas need {wanted} GPU(s), and this machine has {gpus}."
+    look = "check `nvidia-smi -L` and CUDA_VISIBLE_DEVICES"
+    if wanted > gpus and clustered:
+        return warning("gpu", message, f"Make sure that other nodes have the rest, or {look}.")
+    if wanted > gpus:
+        return failure("gpu", message, f"Use fewer replicas or `device: cpu`, or {look}.")
+    if not gpus and any(model.device == "auto" for model in settings.models):
+        return warning("gpu", "None found, so engines here run on the CPU.", f"Set `device: cpu`, or {look}.")
+    return ok("gpu", message)
+
+
+def check_shared_memory(dram: int, shard_running: bool) -> Finding:
+    fix = f"Lower cache.dram (--dram), or enlarge {SHARED_MEMORY_DIR} (--shm-size in Docker)."
+    try:
+        free = shutil.disk_usage(SHARED_MEMORY_DIR).free
+    except OSError as error:
+        return failure("shm", f"Cannot use {SHARED_MEMORY_DIR}: {error.strerror}.", "Mount a tmpfs there.")
+    message = f"{SHARED_MEMORY_DIR} has {size(free)} free, and cache.dram is {size(dram)}."
+    try:
+        require_shared_memory(dram)
+    except SetupError:
+        if shard_running and dram <= shutil.disk_usage(SHARED_MEMORY_DIR).total:
+            return warning("shm", f"{message} A running shard holds some.", "Stop it, and run this again.")
+        return failure("shm", message, fix)
+    if free - dram < _SMALLEST_OBJECT_STORE:
+        return warning("shm", f"{message} That leaves Ray's object store only {size(free - dram)}.", fix)
+    return ok("shm", message)
+
+
+def check_locked_memory(cache: CacheSettings) -> Finding:
+    """RDMA counts the registered arena against this limit."""
+    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    if limit == resource.RLIM_INFINITY or _may_lock_any_amount():
+        return ok("memlock", "No limit applies.")
+    if cache.transport == "ray" or not _active_rdma_ports():
+        return ok("memlock", f"The limit is {size(limit)}, which matters only with RDMA.")
+    message = f"The limit is {size(limit)}, and RDMA locks all {size(cache.dram)} of cache.dram."
+    if limit > cache.dram:
+        return ok("memlock", message)
+    fix = "Run `ulimit -l unlimited` before Ray starts (LimitMEMLOCK=infinity in systemd, IPC_LOCK in a container)."
+    return warning("memlock", message, fix)
+
+
+def check_rdma(settings: Settings) -> Finding:
+    ports, transport = ", ".join(_active_rdma_ports()), settings.cache.transport
+    if ports and transport == "ray" and settings.redis_url:
+        return warning("rdma", f"Active, but not used by `transport: ray`: {ports}.", "Set cache.transport to auto.")
+    if ports:
+        return ok("rdma", f"Active: {ports}.")
+    devices = ", ".join(sorted(device.name for device in RDMA_DEVICES.glob("*")))
+    found = f"No port of {devices} is active" if devices else "No device"
+    if transport == "ray":
+        return ok("rdma", f"{found}; `transport: ray` needs none.")
+    fix = "Bring a link up; `rdma link` lists them" if devices else "Load the adapter's RDMA driver"
+    return warning("rdma", f"{found}, so NIXL would use TCP.", f"{fix}. With no fabric, nothing needs to change.")
+
+
+def _active_rdma_ports() -> list[str]:
+    ports = []
+    for state in sorted(RDMA_DEVICES.glob("*/ports/*/state")):
+        with suppress(OSError):
+            if state.read_text().strip().endswith(" ACTIVE"):
+                ports.append(f"{state.parents[2].name}:{state.parent.name}")
+    return ports
+
+
+def _may_lock_any_amount() -> bool:
+    with suppress(OSError):
+        if found := re.search(r"^CapEff:\s*(\w+)", PROCESS_STATUS.read_text(), re.MULTILINE):
+            return bool(int(found[1], 16) >> _CAP_IPC_LOCK & 1)
+    return False

@@ -1,0 +1,263 @@
+import json
+import os
+import re
+import shutil
+import socket
+import subprocess
+import sys
+from importlib.metadata import PackageNotFoundError, version
+from types import SimpleNamespace
+
+import pytest
+from redis import Redis
+
+from kvgrid.doctor import hardware, redis_check
+from kvgrid.local.processes import free_port
+from kvgrid_cache.disk import format as disk_format
+from kvgrid_cache.disk.slot_file import SlotFile, claim_directory
+from tests.support import RedisServer
+
+MIB, GIB = 1 << 20, 1 << 30
+SMALL = ["--cache-dir", "cache", "--dram", "8MiB", "--disk", "8MiB"]
+PASSWORD = "hunter2"
+
+
+@pytest.fixture
+def doctor(kvgrid, monkeypatch, tmp_path):
+    """Returns each check's last finding as one line, having held what is true of every report."""
+    monkeypatch.setattr(hardware, "RDMA_DEVICES", tmp_path / "infiniband")
+
+    def run(*options, **config):
+        if config:
+            (tmp_path / "c.yaml").write_text(json.dumps(config))
+        status, printed = kvgrid("doctor", "--json", *SMALL, *options, *(["c.yaml"] if config else []))
+        report = json.loads(printed)
+        findings = report["findings"]
+        assert status == (report["status"] == "failure") == any(each["status"] == "failure" for each in findings)
+        assert all(bool(each["fix"]) == (each["status"] != "ok") for each in findings)
+        assert PASSWORD not in printed
+        return {each["check"]: f"{each['status']}: {each['message']} {each['fix']}" for each in findings}
+
+    return run
+
+
+@pytest.fixture
+def free_space(monkeypatch):
+    return lambda free: monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=free, total=GIB))
+
+
+@pytest.fixture
+def rdma_port(tmp_path):
+    def add(state):
+        (tmp_path / "infiniband/mlx5_0/ports/1").mkdir(parents=True, exist_ok=True)
+        (tmp_path / "infiniband/mlx5_0/ports/1/state").write_text(f"{state}\n")
+
+    return add
+
+
+def test_a_good_machine_passes_with_nothing_created_and_nothing_heavy_imported(tmp_path):
+    command = [sys.executable, "-X", "importtime", "-m", "kvgrid", "doctor", *SMALL]
+    result = subprocess.run(command, cwd=tmp_path, env=os.environ | {"HOME": str(tmp_path)}, capture_output=True)
+    assert result.returncode == 0, result.stdout
+    assert b"0 failure(s)" in result.stdout
+    assert not list(tmp_path.iterdir())
+    assert not re.findall(rb"\| +(vllm|torch|ray|nixl)$", result.stderr, re.MULTILINE)
+
+
+def test_the_text_gives_a_fix_under_its_finding(kvgrid):
+    status, printed = kvgrid("doctor", *SMALL, "--dram", "1PiB")
+    assert status == 1
+    assert re.search(r"^failure +shm .*1 PiB.*\n +Fix: Lower cache.dram", printed, re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    ("options", "check", "expected"),
+    [
+        (["absent.yaml"], "config", "failure: Cannot read absent.yaml"),
+        (["--disk", "plenty"], "config", "failure: .*'plenty' is not a size"),
+        (["--redis-url", f"redis://:{PASSWORD}/x@127.0.0.1"], "config", "failure: .*redis_url"),
+        (["--redis-url", f"redis://:[{PASSWORD}]@127.0.0.1:1"], "config", "failure: .*redis_url"),
+        (["--model", "./absent"], "model", "failure: .*does not exist"),
+        (["--model", "."], "model", "failure: .*has no config.json"),
+        (["--model", "org/model"], "model", "ok: .*not looked up"),
+        (["--cache-dir", "/dev/null/cache"], "cache_dir", "failure: .*Not a directory"),
+        (["--cache-dir", "/dev/null/cache", "--disk", "0"], "cache_dir", "ok"),
+    ],
+)
+def test_an_option_is_judged(doctor, options, check, expected):
+    assert re.match(expected, doctor(*options)[check])
+
+
+def test_a_record_directory_is_tried(doctor):
+    assert doctor(record_dir="traces")["record_dir"].startswith("ok")
+    assert doctor(record_dir="/dev/null/traces")["record_dir"].startswith("failure")
+
+
+@pytest.mark.parametrize(
+    ("package", "installed", "transport", "expected"),
+    [
+        ("vllm", "0.36.1", "ray", "failure: 0.36.1 is not supported. pip install 'vllm"),
+        ("vllm", None, "ray", "failure: Not installed"),
+        ("ray", "2.9.0", "ray", "failure: 2.9.0 is not supported. pip install 'ray[serve]"),
+        ("nixl", None, "ray", "ok"),
+        ("nixl", None, "auto", "warning"),
+        ("nixl", None, "nixl", "failure: Not installed. pip install 'nixl=="),
+        ("nixl", "0.1", "nixl", "warning"),
+    ],
+)
+def test_a_version_is_judged(doctor, monkeypatch, package, installed, transport, expected):
+    def pretend(name):
+        if name == package and installed is None:
+            raise PackageNotFoundError(name)
+        return installed if name == package else version(name)
+
+    monkeypatch.setattr("kvgrid.doctor.versions.version", pretend)
+    monkeypatch.setattr("kvgrid.engine.environment.version", pretend)
+    assert doctor(cache={"transport": transport})[package].startswith(expected)
+
+
+@pytest.mark.parametrize(
+    ("present", "model", "status"),
+    [
+        (0, {"device": "cpu"}, "ok"),
+        (0, {}, "warning"),
+        (0, {"device": "cuda"}, "failure"),
+        (0, {"device": "cuda", "node_selector": {"kind": "gpu"}}, "warning"),
+        (4, {"replicas": 2, "engine_args": {"tensor_parallel_size": 2}}, "ok"),
+        (3, {"replicas": 2, "engine_args": {"tensor_parallel_size": 2}}, "failure"),
+    ],
+)
+def test_too_few_gpus_fail_unless_other_nodes_may_have_them(doctor, monkeypatch, present, model, status):
+    monkeypatch.setattr(hardware, "visible_gpus", lambda: ["0"] * present)
+    assert doctor(models=[{"model": "m", **model}])["gpu"].startswith(status)
+
+
+@pytest.mark.parametrize(("free", "status"), [(2 * GIB, "ok"), (9 * MIB, "warning"), (7 * MIB, "failure")])
+def test_shared_memory_must_hold_the_arena_and_should_hold_rays_objects(doctor, free_space, free, status):
+    free_space(free)
+    assert doctor()["shm"].startswith(status)
+
+
+def test_a_running_shard_is_not_a_failure(doctor, free_space, tmp_path):
+    free_space(MIB)
+    claim = claim_directory(tmp_path / "cache")
+    found = doctor()
+    os.close(claim)
+    assert re.match("warning: .*running shard", found["cache_dir"])
+    assert re.match("warning: .*running shard", found["shm"])
+
+
+def test_rdma_ports_matter_only_to_nixl(doctor, rdma_port):
+    assert doctor()["rdma"].startswith("ok")
+    assert doctor(cache={"transport": "nixl"})["rdma"].startswith("warning: No device")
+    rdma_port("1: DOWN")
+    assert doctor(cache={"transport": "nixl"})["rdma"].startswith("warning: No port of mlx5_0")
+    rdma_port("4: ACTIVE")
+    assert doctor(cache={"transport": "nixl"})["rdma"].startswith("ok: Active: mlx5_0:1")
+
+
+@pytest.mark.parametrize(
+    ("limit", "capabilities", "transport", "status"),
+    [
+        (MIB, "0", "auto", "warning"),
+        (MIB, "0", "ray", "ok"),
+        (MIB, "4000", "auto", "ok"),
+        (GIB, "0", "auto", "ok"),
+        (-1, "0", "auto", "ok"),
+    ],
+)
+def test_rdma_must_be_able_to_lock_the_arena(
+    doctor, monkeypatch, tmp_path, rdma_port, limit, capabilities, transport, status
+):
+    rdma_port("4: ACTIVE")
+    (tmp_path / "status").write_text(f"CapEff:\t{capabilities}\n")
+    monkeypatch.setattr(hardware, "PROCESS_STATUS", tmp_path / "status")
+    monkeypatch.setattr("resource.getrlimit", lambda _: (limit, limit))
+    assert doctor(cache={"transport": transport})["memlock"].startswith(status)
+
+
+@pytest.mark.parametrize(("direct", "status"), [(True, "ok"), (False, "warning")])
+def test_direct_io_is_tried_as_a_shard_would(doctor, monkeypatch, direct, status):
+    monkeypatch.setattr(SlotFile, "_try_direct", lambda _: direct)
+    assert doctor()["o_direct"].startswith(status)
+
+
+def test_what_the_cache_holds_counts_as_room_and_its_holes_do_not(doctor, free_space, tmp_path):
+    free_space(5 * MIB)
+    chunks = tmp_path / "cache" / disk_format.SLOT_FILE
+    chunks.parent.mkdir()
+    chunks.touch()
+    os.truncate(chunks, 4 * MIB)
+    assert re.match("warning: .*Free 3 MiB", doctor()["disk_space"])
+    chunks.write_bytes(content := os.urandom(4 * MIB))
+    assert doctor()["disk_space"].startswith("ok")
+    assert list(chunks.parent.iterdir()) == [chunks]
+    assert chunks.read_bytes() == content
+
+
+def test_directories_on_one_file_system_share_its_free_space(doctor, free_space):
+    free_space(5 * MIB)
+    assert doctor("--cache-dir", "second")["disk_space"].startswith("warning")
+
+
+def test_a_cache_from_a_newer_kvgrid_fails(doctor, monkeypatch, tmp_path):
+    (tmp_path / "cache").mkdir()
+    with monkeypatch.context() as future:
+        future.setattr(disk_format, "FORMAT", 99)
+        disk_format.save_manifest(tmp_path / "cache", disk_format.Manifest.fresh())
+    assert re.match("failure: .*has format 99", doctor()["cache_dir"])
+
+
+def test_with_no_url_redis_server_is_looked_for(doctor, monkeypatch):
+    assert doctor()["redis"].startswith("ok")
+    monkeypatch.setenv("PATH", "")
+    assert doctor()["redis"].startswith("warning")
+
+
+def test_redis_is_asked_with_its_password_which_is_never_shown(doctor, redis_server):
+    def redis(credentials="", query=""):
+        return doctor("--redis-url", f"unix://{credentials}{redis_server.socket}{query}")["redis"]
+
+    assert re.match(r"ok: .* is version \d", redis())
+    with Redis.from_url(redis_server.url) as client:
+        client.execute_command("ACL", "SETUSER", "narrow", "on", f">{PASSWORD}", "+@all", "-info")
+        client.config_set("requirepass", PASSWORD)
+        assert client.dbsize() == 0
+    assert redis(f":{PASSWORD}@").startswith("ok")
+    assert redis(query=f"?password={PASSWORD}").startswith("ok")
+    assert redis(f"narrow:{PASSWORD}@").startswith("warning")
+    assert re.match("failure: .*password", redis())
+    assert re.match("failure: .*password", redis(f":{PASSWORD}0@"))
+    assert re.match("failure: .*database number", redis(f":{PASSWORD}@", "?db=99"))
+    assert re.match("failure: .*option", redis(query=f"?{PASSWORD}=1"))
+
+
+def test_a_redis_that_is_down_or_silent_fails(doctor, monkeypatch):
+    monkeypatch.setattr(redis_check, "TIMEOUT_S", 0.05)
+    url = f"redis://:{PASSWORD}@127.0.0.1"
+    assert re.match("failure: .*Connection refused", doctor("--redis-url", f"{url}:{free_port()}")["redis"])
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        assert re.match("failure: .*no answer", doctor("--redis-url", f"{url}:{silent.getsockname()[1]}")["redis"])
+
+
+def test_redis_cluster_fails(doctor, short_path):
+    bus = ["--bind", "127.0.0.1", "--cluster-port", str(free_port())]
+    server = RedisServer(short_path, "--cluster-enabled", "yes", *bus)
+    try:
+        assert re.match("failure: .*cluster mode", doctor("--redis-url", server.url)["redis"])
+    finally:
+        server.stop()
+
+
+@pytest.mark.parametrize(
+    ("info", "status"),
+    [
+        ({"redis_version": "6.0.20"}, "failure"),
+        ({"redis_version": "6.2.0"}, "ok"),
+        ({"redis_version": "10.0.0"}, "ok"),
+        ({"redis_version": "7.0.0", "role": "slave"}, "failure"),
+    ],
+)
+def test_redis_must_be_a_recent_primary(doctor, monkeypatch, info, status):
+    monkeypatch.setattr(redis_check, "_info", lambda _: info)
+    assert doctor("--redis-url", "unix:///unused")["redis"].startswith(status)
