@@ -1,5 +1,6 @@
 # SmolLM2 on the CPU of a one-node Ray cluster. Every key is in docs/configuration.md.
 #   serve deploy serve_configs/cpu.yaml      or      kvgrid up serve_configs/cpu.yaml
+# It has been run, on a 2-core machine.
 http_options:
   host: 127.0.0.1  # Serve's own default is every interface; set api_key and admin_key before you widen this
   port: 8000

@@ -1,5 +1,6 @@
 # One model on one GPU of a one-node Ray cluster. Every key is in docs/configuration.md.
 #   serve deploy serve_configs/gpu.yaml      or      kvgrid up serve_configs/gpu.yaml
+# It has not been run: it is only checked against the schemas of Ray Serve and kvgrid.
 http_options:
   host: 127.0.0.1  # Serve's own default is every interface; set api_key and admin_key before you widen this
   port: 8000

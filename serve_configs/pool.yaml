@@ -1,5 +1,13 @@
-# Several nodes that pool their DRAM and drives. Every key is in docs/configuration.md.
-# Nodes with no GPU get a shard too. Give one its own budget with: ray start --labels kvgrid/disk=30TB ...
+# GPU nodes and storage-only nodes that pool their DRAM and drives over RDMA. Every key is in docs/configuration.md.
+# Install kvgrid with its `rdma` extra on every node, and give all of them Ray's token. Then, on each:
+#   export RAY_worker_niceness=0; ulimit -l unlimited
+#   kvgrid doctor serve_configs/pool.yaml      (on a storage node, add its own --dram and --disk)
+#   ray start --head                                                           on the first GPU node
+#   ray start --address HEAD:6379                                              on the other GPU nodes
+#   ray start --address HEAD:6379 --labels kvgrid/dram=64GiB,kvgrid/disk=30TB  on the storage nodes
+# and on the head:
+#   serve deploy serve_configs/pool.yaml
+# It has not been run: it is only checked against the schemas of Ray Serve and kvgrid.
 http_options:
   host: 127.0.0.1  # Serve's own default is every interface; set api_key and admin_key before you widen this
   port: 8000
@@ -10,11 +18,15 @@ applications:
       redis_url: redis://redis.internal:6379  # one that every node can reach
       gateways: 2
       models:
-        - model: HuggingFaceTB/SmolLM2-135M-Instruct
-          replicas: 2
+        - model: Qwen/Qwen3-8B
+          device: cuda  # keeps replicas off the storage nodes, which get a shard all the same
+          replicas: 4
+          engine_args:
+            max_model_len: 32768
       cache:
-        dirs: [~/.cache/kvgrid]  # one directory per NVMe drive
-        dram: 8GiB
-        disk: 100GiB
-        transport: auto
-        copies: 1
+        dirs: [/nvme0/kvgrid, /nvme1/kvgrid]  # one directory per drive, the same on every node
+        dram: 128GiB  # of each node that has no kvgrid/dram label
+        disk: 4TB  # of each node that has no kvgrid/disk label
+        # NIXL's ports have no authentication, so use it only on a network that you trust.
+        transport: nixl  # auto would fall back to Ray objects on a link where NIXL does not work
+        copies: 2  # a node can then be lost without losing hits, for twice the disk

@@ -1,15 +1,11 @@
-from pathlib import Path
-
 import pytest
 import yaml
-from ray.serve.schema import ServeDeploySchema
 
 from kvgrid.config import Settings, parse_size
 from kvgrid.local.config_file import read_config
 from kvgrid.local.overrides import override
 from kvgrid_cache.errors import SetupError
 
-ROOT = Path(__file__).parents[2]
 MODELS = {"models": [{"model": "org/model"}]}
 CLEAN = "models:\n  - model: org/model\n\ncache:\n  dram: 1GiB\n"
 
@@ -98,9 +94,3 @@ def test_a_bad_file_is_explained(tmp_path, content, message):
     (tmp_path / "c.yaml").write_bytes(content)
     with pytest.raises(SetupError, match=message):
         read_config(tmp_path / "c.yaml")
-
-
-@pytest.mark.parametrize("path", sorted(ROOT.glob("serve_configs/*.yaml")), ids=lambda path: path.name)
-def test_shipped_configs_fit_rays_schema_and_ours(path):
-    config = ServeDeploySchema.model_validate(yaml.safe_load(path.read_text()))
-    assert Settings.parse(config.applications[0].args) == Settings.parse(read_config(path).arguments)

@@ -1,0 +1,24 @@
+# One node with 8 GPUs: two replicas, each spread over 4 by tensor parallelism. Every key is in docs/configuration.md.
+#   kvgrid doctor serve_configs/gpu-8.yaml
+#   serve deploy serve_configs/gpu-8.yaml      or      kvgrid up serve_configs/gpu-8.yaml
+# It has not been run: it is only checked against the schemas of Ray Serve and kvgrid.
+http_options:
+  host: 127.0.0.1  # Serve's own default is every interface; set api_key and admin_key before you widen this
+  port: 8000
+applications:
+  - name: kvgrid
+    import_path: kvgrid.app:build
+    args:
+      gateways: 2
+      models:
+        - model: Qwen/Qwen3-32B
+          device: cuda
+          replicas: 2  # times tensor_parallel_size is the number of GPUs
+          engine_args:
+            tensor_parallel_size: 4  # pipeline and data parallelism would bypass the cache
+            max_model_len: 32768
+            gpu_memory_utilization: 0.9
+      cache:
+        dirs: [/nvme0/kvgrid, /nvme1/kvgrid, /nvme2/kvgrid, /nvme3/kvgrid]  # one directory per drive
+        dram: 512GiB  # both replicas share it; must fit in /dev/shm beside Ray's object store
+        disk: 12TB  # of the four together

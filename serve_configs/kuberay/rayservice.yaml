@@ -1,0 +1,162 @@
+# kvgrid on Kubernetes: a head, two GPU workers that pool their caches, and Redis. It needs KubeRay 1.6 or later.
+#   1. Build the Dockerfile beside this file, push the image, and put its name at `&image` below.
+#   2. On each GPU machine, mount a drive at /nvme0 and make /nvme0/kvgrid, owned by user 1000.
+#   3. kubectl create secret generic kvgrid-keys \
+#        --from-literal=api-key="$(openssl rand -hex 32)" --from-literal=admin-key="$(openssl rand -hex 32)"
+#   4. kubectl apply -f serve_configs/kuberay/rayservice.yaml
+#   5. kubectl port-forward service/kvgrid-serve-svc 8000
+# It has not been run: only serveConfigV2 is checked, against the schemas of Ray Serve and kvgrid.
+apiVersion: ray.io/v1
+kind: RayService
+metadata:
+  name: kvgrid
+spec:
+  # A change here is a rolling update, which keeps the cache. A change to rayClusterConfig starts a second cluster
+  # beside the first, on other machines, and so with the chunks that their drives hold.
+  serveConfigV2: |
+    http_options:
+      host: 0.0.0.0  # the keys come from the Secret
+      port: 8000
+    applications:
+      - name: kvgrid
+        import_path: kvgrid.app:build
+        args:
+          redis_url: redis://kvgrid-redis:6379
+          gateways: 2
+          models:
+            - model: Qwen/Qwen3-8B
+              device: cuda  # auto would choose the CPU if no worker had joined yet
+              replicas: 2
+              engine_args:
+                max_model_len: 32768
+          cache:
+            node_selector: {kvgrid/shard: "true"}  # the head has no cache volume
+            dirs: [/cache]
+            dram: 32GiB
+            disk: 1TB
+  rayClusterConfig:
+    rayVersion: "2.61.0"
+    authOptions:
+      mode: token  # KubeRay makes the token, and gives it to every pod
+    headGroupSpec:
+      rayStartParams:
+        num-gpus: "0"
+        object-store-memory: "2147483648"
+      template:
+        metadata:
+          labels: {kvgrid/redis-client: "true"}
+        spec:
+          containers:
+            - name: ray-head
+              image: &image kvgrid:0.1.0
+              env: &env  # on every pod, since a gateway can run on any
+                - name: RAY_worker_niceness  # or the engines run at nice 15
+                  value: "0"
+                - name: KVGRID_API_KEY
+                  valueFrom:
+                    secretKeyRef: {name: kvgrid-keys, key: api-key}
+                - name: KVGRID_ADMIN_KEY
+                  valueFrom:
+                    secretKeyRef: {name: kvgrid-keys, key: admin-key}
+                - name: HF_TOKEN
+                  valueFrom:
+                    secretKeyRef: {name: kvgrid-keys, key: hf-token, optional: true}
+              ports:
+                - {name: gcs-server, containerPort: 6379}
+                - {name: dashboard, containerPort: 8265}
+                - {name: serve, containerPort: 8000}
+                - {name: metrics, containerPort: 8080}
+              resources:
+                requests: {cpu: "4", memory: 16Gi}
+                limits: {cpu: "4", memory: 16Gi}
+              volumeMounts:
+                - {name: shm, mountPath: /dev/shm}
+          volumes:
+            - name: shm
+              emptyDir: {medium: Memory, sizeLimit: 4Gi}
+    workerGroupSpecs:
+      - groupName: gpu
+        replicas: 2
+        minReplicas: 2
+        maxReplicas: 2
+        labels: {kvgrid/shard: "true"}
+        rayStartParams:
+          object-store-memory: "4294967296"  # Ray's default grows with the memory limit, and would crowd /dev/shm
+        template:
+          metadata:
+            labels: {kvgrid/redis-client: "true", kvgrid/drive: nvme0}
+          spec:
+            affinity:
+              podAntiAffinity:  # only one shard can use a directory at a time
+                requiredDuringSchedulingIgnoredDuringExecution:
+                  - topologyKey: kubernetes.io/hostname
+                    labelSelector:
+                      matchLabels: {kvgrid/drive: nvme0}
+            tolerations:
+              - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+            containers:
+              - name: ray-worker
+                image: *image
+                env: *env
+                resources:  # /dev/shm counts against the memory
+                  requests: {cpu: "8", memory: 72Gi, nvidia.com/gpu: 1}
+                  limits: {cpu: "8", memory: 72Gi, nvidia.com/gpu: 1}
+                volumeMounts:
+                  - {name: shm, mountPath: /dev/shm}
+                  - {name: cache, mountPath: /cache}
+            volumes:
+              - name: shm
+                emptyDir: {medium: Memory, sizeLimit: 40Gi}  # cache.dram, the object store, and some for vLLM
+              - name: cache
+                hostPath: {path: /nvme0/kvgrid, type: Directory}  # outlives the pod, so its successor has the chunks
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: kvgrid-redis
+spec:
+  replicas: 1
+  strategy: {type: Recreate}  # two at once would each hold part of the index
+  selector:
+    matchLabels: {app: kvgrid-redis}
+  template:
+    metadata:
+      labels: {app: kvgrid-redis}
+    spec:
+      containers:
+        - name: redis
+          image: redis:7.2
+          args: [--save, "", --appendonly, "no"]  # the shards publish the index again after a restart
+          ports:
+            - containerPort: 6379
+          readinessProbe:
+            tcpSocket: {port: 6379}
+          resources:
+            requests: {cpu: 500m, memory: 2Gi}
+            limits: {memory: 2Gi}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: kvgrid-redis
+spec:
+  selector: {app: kvgrid-redis}
+  ports:
+    - port: 6379
+---
+# A password in redis_url would show in Ray's dashboard, so this guards Redis instead.
+# It has no effect unless the cluster's network plugin enforces policies.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: kvgrid-redis
+spec:
+  podSelector:
+    matchLabels: {app: kvgrid-redis}
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels: {kvgrid/redis-client: "true"}
+      ports:
+        - port: 6379

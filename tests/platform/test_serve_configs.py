@@ -1,0 +1,80 @@
+"""The shipped configs, most of which need hardware that the tests do not have."""
+
+import re
+from importlib.metadata import version
+from itertools import takewhile
+
+import pytest
+import yaml
+from ray.serve.schema import ServeDeploySchema
+
+from kvgrid.config import Settings, parse_size
+from kvgrid.examples import configs_directory
+from kvgrid.local.config_file import read_config
+from kvgrid.local.preflight import gpus_wanted
+
+CONFIGS = configs_directory()
+SERVE_FILES = sorted(CONFIGS.glob("*.yaml"))
+RAY_SERVICE, DOCKERFILE = CONFIGS / "kuberay/rayservice.yaml", CONFIGS / "kuberay/Dockerfile"
+
+
+def head_comment(path):
+    return "\n".join(takewhile(lambda line: line.startswith("#"), path.read_text().splitlines()))
+
+
+def validate(text):
+    (application,) = ServeDeploySchema.model_validate(yaml.safe_load(text)).applications
+    assert application.import_path == "kvgrid.app:build"
+    return Settings.parse(application.args)
+
+
+@pytest.fixture
+def manifests():
+    return {manifest["kind"]: manifest for manifest in yaml.safe_load_all(RAY_SERVICE.read_text())}
+
+
+@pytest.mark.parametrize("path", SERVE_FILES, ids=lambda path: path.name)
+def test_a_config_fits_rays_schema_and_ours_given_the_variables_that_it_names(path, monkeypatch):
+    for name in re.findall(r"(\w+)=\.\.\.", head_comment(path)):
+        monkeypatch.setenv(name, f"key-of-{name}")
+    assert validate(path.read_text()) == Settings.parse(read_config(path).arguments)
+
+
+@pytest.mark.parametrize("path", [*SERVE_FILES, RAY_SERVICE, DOCKERFILE], ids=lambda path: path.name)
+def test_a_file_says_how_to_use_it_and_whether_it_has_been_run(path):
+    assert f"serve_configs/{path.relative_to(CONFIGS)}" in head_comment(path)
+    assert re.search("It has (not )?been run", head_comment(path))
+
+
+def test_the_config_for_eight_gpus_uses_them_all():
+    assert gpus_wanted(validate((CONFIGS / "gpu-8.yaml").read_text()), 8) == 8
+
+
+def test_the_ray_services_workers_have_what_its_config_needs(manifests):
+    spec = manifests["RayService"]["spec"]
+    settings = validate(spec["serveConfigV2"])
+    (group,) = spec["rayClusterConfig"]["workerGroupSpecs"]
+    pod = group["template"]["spec"]
+    (container,) = pod["containers"]
+    volumes = {volume["name"]: volume for volume in pod["volumes"]}
+    mounted = {mount["mountPath"]: volumes[mount["name"]] for mount in container["volumeMounts"]}
+    shm, limits = mounted["/dev/shm"]["emptyDir"], container["resources"]["limits"]
+    needed = settings.cache.dram + int(group["rayStartParams"]["object-store-memory"])
+    assert shm["medium"] == "Memory"
+    assert needed < parse_size(shm["sizeLimit"]) < parse_size(limits["memory"])
+    assert set(settings.cache.dirs) <= mounted.keys()
+    assert settings.cache.node_selector.items() <= group["labels"].items()
+    assert gpus_wanted(settings, 1) == group["replicas"] * limits["nvidia.com/gpu"]
+    assert settings.redis_url == f"redis://{manifests['Service']['metadata']['name']}:6379"
+
+
+def test_every_pod_of_the_ray_service_has_the_keys_and_may_reach_redis(manifests):
+    cluster = manifests["RayService"]["spec"]["rayClusterConfig"]
+    admitted = manifests["NetworkPolicy"]["spec"]["ingress"][0]["from"][0]["podSelector"]["matchLabels"]
+    assert cluster["authOptions"] == {"mode": "token"}
+    assert cluster["rayVersion"].split(".")[:2] == version("ray").split(".")[:2]
+    for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]):
+        variables = {entry["name"]: entry for entry in group["template"]["spec"]["containers"][0]["env"]}
+        assert variables["RAY_worker_niceness"]["value"] == "0"
+        assert all("secretKeyRef" in variables[name]["valueFrom"] for name in ("KVGRID_API_KEY", "KVGRID_ADMIN_KEY"))
+        assert admitted.items() <= group["template"]["metadata"]["labels"].items()
