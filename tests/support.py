@@ -12,6 +12,7 @@ from kvgrid_cache.arena import Arena
 from kvgrid_cache.chunk import Chunk, page_aligned
 from kvgrid_cache.disk.tier import DiskTier
 from kvgrid_cache.dram import DramTier
+from kvgrid_cache.ghosts import Ghosts
 from kvgrid_cache.keys import NO_PARENT, tenant_tag
 from kvgrid_cache.protocol import Grant, Stage
 from kvgrid_cache.store import LocalPlacement, Store
@@ -28,12 +29,12 @@ def payload(key, size=SIZE):
     return random.Random(key).randbytes(size)
 
 
-def chunk_of(keys, depth, size=SIZE, epoch=0):
-    return Chunk(keys[depth], keys[depth - 1] if depth else NO_PARENT, depth, size, tenant_tag("default"), epoch)
+def chunk_of(keys, depth, size=SIZE, epoch=0, tenant="default"):
+    return Chunk(keys[depth], keys[depth - 1] if depth else NO_PARENT, depth, size, tenant_tag(tenant), bytes(8), epoch)
 
 
-def stage_request(keys, size=SIZE, first=0, deadline_s=5.0, prefill=None):
-    return Stage(secrets.randbits(62), list(keys), first, size, 256, deadline_s, prefill)
+def stage_request(keys, size=SIZE, first=0, deadline_s=5.0, prefill=None, **options):
+    return Stage(secrets.randbits(62), list(keys), first, size, 256, deadline_s, prefill, **options)
 
 
 def open_store(directories, dram=MIB, disk=4 * MIB, daily_writes=None):
@@ -43,24 +44,25 @@ def open_store(directories, dram=MIB, disk=4 * MIB, daily_writes=None):
     except BaseException:
         dram_tier.arena.close()
         raise
-    return Store(dram_tier, disk_tier, LocalPlacement(dram_tier, disk_tier))
+    return Store(dram_tier, disk_tier, LocalPlacement(dram_tier, disk_tier), Ghosts())
 
 
-async def put(store, keys, size=SIZE):
+async def put(store, keys, size=SIZE, tenant="default"):
     """Stores a prefix as an engine would: asks what is held, then fills and commits one slot at a time."""
     staged, _ = await store.stage(stage_request(keys, size, first=len(keys)))
     for depth, tier in enumerate(staged.tiers):
         if tier is None:
             for slot in await store.grant(Grant(1, size, 1, staged.used_at)):
                 store.dram.buffer(slot)[:size] = payload(keys[depth], size)
-                store.commit(slot, chunk_of(keys, depth, size, staged.epoch), staged.used_at)
+                store.commit(slot, chunk_of(keys, depth, size, staged.epoch, tenant), staged.used_at)
 
 
 async def get(store, keys, size=SIZE, **options):
     """Restores a prefix, checks every byte that was called a hit, and returns the shard's answer."""
     staged, slots = await store.stage(stage_request(keys, size, **options))
     try:
-        for key, offset in zip(keys[staged.first :], staged.offsets, strict=False):
+        for position, offset in zip(staged.positions, staged.offsets, strict=True):
+            key = keys[position]
             assert bytes(store.dram.arena.view(offset, page_aligned(size))[:size]) == payload(key, size)
     finally:
         store.stager.release(slots)

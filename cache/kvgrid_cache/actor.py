@@ -6,16 +6,32 @@ import os
 from contextlib import suppress
 from typing import Any
 
+import ray
+
 from kvgrid_cache.chunk import Chunk
+from kvgrid_cache.epochs import Epochs
 from kvgrid_cache.index.address import IndexAddress
 from kvgrid_cache.index.publisher import Position
 from kvgrid_cache.named_actor import NamedActor, shard_name
+from kvgrid_cache.pins import Pin
 from kvgrid_cache.pool.lender import Borrow, Loan
+from kvgrid_cache.protocol import Stage, Staged
+from kvgrid_cache.quotas import Quota
 from kvgrid_cache.shard import Shard, ShardConfig
+from kvgrid_cache.shard_metrics import ShardMetrics
+from kvgrid_cache.tasks import Background
 
 _LAST_WRITES_S = 10.0
+_METRICS_INTERVAL_S = 2.0
 _OBJECTS_PER_COLLECTION = 100_000
 """At Python's 700, the chunks in flight look long-lived, and set off scans of every chunk held."""
+
+
+async def _export_metrics(shard: Shard) -> None:
+    metrics = ShardMetrics(shard.config.app, shard.config.node, shard.id)
+    while True:
+        metrics.record(shard.status())
+        await asyncio.sleep(_METRICS_INTERVAL_S)
 
 
 class CacheShard:
@@ -24,7 +40,8 @@ class CacheShard:
         self._running: Shard | None = None
         self._started_as: object = None
         self._starting = asyncio.Lock()
-        self._cleared_meanwhile: dict[str, int] = {}
+        self._cleared_meanwhile: Epochs = {}
+        self._background = Background()
 
     def __repr__(self) -> str:
         return f"CacheShard({self._running.id})" if self._running else "CacheShard"
@@ -36,8 +53,8 @@ class CacheShard:
         return self._running
 
     async def ensure(
-        self, config: ShardConfig, index: IndexAddress, code_version: str, epochs: dict[str, int]
-    ) -> dict[str, int] | None:
+        self, config: ShardConfig, index: IndexAddress, code_version: str, epochs: Epochs, quotas: dict[bytes, Quota]
+    ) -> Epochs | None:
         """Starts the shard if need be, and exchanges clear epochs. None if it runs as something else and must go."""
         async with self._starting:
             if self._running is None:
@@ -52,19 +69,30 @@ class CacheShard:
                     self._running = None
                     await shard.close()
                     raise
+                self._background.spawn(_export_metrics(shard))
         if self._started_as != (config, index, code_version):
             return None
+        self._shard.store.set_quotas(quotas)
         with suppress(OSError):
             await self._shard.catch_up(epochs)
         return self._shard.store.epochs
 
-    async def catch_up(self, epochs: dict[str, int]) -> Position | None:
+    async def catch_up(self, epochs: Epochs) -> Position | None:
         if self._running is None:  # starting takes long, and the epochs that it began with may be old by then
             self._cleared_meanwhile = epochs
         return await self._shard.catch_up(epochs)
 
     async def flush(self) -> tuple[int, Position | None]:
         return await self._shard.flush()
+
+    async def survey(self, request: Stage) -> tuple[str, Staged]:
+        return self._shard.config.node, self._shard.store.survey(request)
+
+    async def forget(self, keys: list[bytes]) -> tuple[int, Position | None]:
+        return await self._shard.forget(keys)
+
+    async def set_pin(self, name: str, pin: Pin | None) -> tuple[Pin | None, list[bool]]:
+        return await self._shard.set_pin(name, pin)
 
     async def reach(self, positions: list[Position], timeout_s: float) -> None:
         if self._shard.config.pool is not None:
@@ -91,10 +119,11 @@ class CacheShard:
             self._shard.store.dram.touch(key, when)
 
     async def status(self) -> dict[str, Any]:
-        return self._shard.status() | {"pid": os.getpid()}
+        return self._shard.status() | {"pid": os.getpid(), "address": ray.util.get_node_ip_address()}
 
     async def stop(self) -> None:
         """Saves what it can and frees the directories. The caller then kills the actor."""
+        await self._background.close()
         if self._running is not None:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._running.store.flush(), _LAST_WRITES_S)

@@ -23,6 +23,8 @@ class Chunk(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """How many chunks precede this one in its prefix."""
     size: int
     tenant: bytes
+    model: bytes
+    """This and `tenant` are tags of 8 bytes."""
     epoch: int
     """The newest clear that had happened when the request that stored it arrived."""
 

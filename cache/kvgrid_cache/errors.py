@@ -1,5 +1,9 @@
-"""The one error that is shown to users without a traceback."""
+"""The errors that cross module boundaries."""
 
 
 class SetupError(Exception):
-    """Something an operator must fix. The message names the cause and the fix."""
+    """Something an operator must fix. The message names the cause and the fix, and is shown without a traceback."""
+
+
+class CorruptChunk(OSError):
+    """A chunk's bytes could not be read, or failed their checksum."""

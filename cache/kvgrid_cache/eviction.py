@@ -3,6 +3,8 @@
 import heapq
 
 Rank = int
+KEPT: Rank = 1 << 100
+"""Added to the rank of a pinned prefix's chunks, which then go only when nothing else can."""
 
 
 def rank_of(used_at: int, depth: int) -> Rank:

@@ -78,6 +78,10 @@ class ExtentMap:
             else:
                 return []
 
+    def gaps(self) -> list[tuple[int, int]]:
+        spans = [self._span(index, index) for index in range(len(self._extents) + 1)]
+        return [(start, end) for start, end in spans if start < end]
+
     def _has_size(self, index: int, slot_bytes: int) -> bool:
         return 0 <= index < len(self._extents) and self._extents[index].slot_bytes == slot_bytes
 

@@ -24,10 +24,17 @@ def chunk_key(namespace: bytes, block_hash: bytes, group: int = 0) -> bytes:
     return hashlib.sha256(namespace + block_hash + group.to_bytes(4, "big")).digest()
 
 
-def engine_salt(tenant: str, client_salt: str | None) -> str:
-    """The salt that starts the engine's hash chain. No choice of `client_salt` reaches another tenant's chain."""
-    return _digest([tenant, client_salt]).hex()
+def engine_salt(tenant: str, client_salt: str | None, adapter: str | None = None) -> str:
+    """The salt that starts the engine's hash chain. No choice of `client_salt` reaches another tenant's chain.
+
+    `adapter` is the digest of a LoRA adapter's content.
+    """
+    return _digest([tenant, client_salt, adapter] if adapter else [tenant, client_salt]).hex()
 
 
 def tenant_tag(tenant: str) -> bytes:
-    return _digest(tenant)[:16]
+    return _digest(tenant)[:8]
+
+
+def model_tag(namespace: bytes) -> bytes:
+    return namespace[:8]

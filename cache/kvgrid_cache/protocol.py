@@ -11,9 +11,10 @@ import msgspec
 
 from kvgrid_cache.arena import ArenaRef
 from kvgrid_cache.chunk import Chunk, Tier
+from kvgrid_cache.groups import Groups
 from kvgrid_cache.rates import PrefillCost
 
-_WIRE_FORMAT = 1
+_WIRE_FORMAT = 2
 
 
 class Shortfall(StrEnum):
@@ -22,6 +23,8 @@ class Shortfall(StrEnum):
     ARENA_FULL = "arena_full"
     DEADLINE = "deadline"
     LOST = "lost"
+    CORRUPT = "corrupt"
+    QUOTA = "quota"
     CHEAPER_TO_RECOMPUTE = "cheaper_to_recompute"
     SPLIT = "split"
 
@@ -41,7 +44,7 @@ class Welcome(_Message, frozen=True):
 
 
 class Stage(_Message, frozen=True):
-    """Marks a prefix as used, and leases its chunks from `first` on. Answered by Staged."""
+    """Marks a prefix as used, and leases what takes the engine on from depth `first`. Answered by Staged."""
 
     lease: int
     keys: list[bytes]
@@ -54,6 +57,10 @@ class Stage(_Message, frozen=True):
     bystanders: int = 0
     """The engine's other requests, which recomputing would delay."""
     may_split: bool = False
+    groups: Groups = Groups()
+    limit: int | None = None
+    """The greatest depth that the engine can use, if that is not the last."""
+    tenant: bytes | None = None
 
 
 class Split(msgspec.Struct, frozen=True):
@@ -72,8 +79,14 @@ class Staged(_Message, frozen=True):
     tiers: list[Tier | None]
     """Where each key lay when the request arrived."""
     first: int
-    offsets: list[int]
-    shortfall: Shortfall | None
+    reach: int
+    """The depth to which the cache could have taken the engine."""
+    evicted: int
+    """How many depths after the held ones the cache once had."""
+    positions: list[int] = []
+    """Of the keys whose chunks are leased."""
+    offsets: list[int] = []
+    shortfall: Shortfall | None = None
     split: Split | None = None
 
 

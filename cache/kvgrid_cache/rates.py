@@ -3,11 +3,27 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Annotated
 
 import msgspec
 
 _HALF_LIFE_S = 2.0
 _STALL_S = 0.4
+
+
+@dataclass(slots=True)
+class Totals:
+    """Of the transfers that have ended. `seconds` includes their time in queues."""
+
+    transfers: int = 0
+    bytes: int = 0
+    seconds: float = 0.0
+
+    def add(self, size: int, seconds: float) -> None:
+        self.transfers += 1
+        self.bytes += size
+        self.seconds += seconds
 
 
 class Meter:
@@ -18,7 +34,7 @@ class Meter:
         self._bytes = self._busy_s = 0.0
         self.updated_at = clock()
         self.backlog_bytes = 0
-        self.total_bytes = 0
+        self.totals = Totals()
         self._has_stalled = False
 
     @contextmanager
@@ -26,16 +42,16 @@ class Meter:
         """Times one transfer. One that raises adds its time and no bytes, so a stalled source looks slow."""
         self._advance()
         self.backlog_bytes += size
-        began, done_before = self.updated_at, self.total_bytes
+        began, done_before = self.updated_at, self.totals.bytes
         try:
             yield
             self._advance()
             self._bytes += size
-            self.total_bytes += size
+            self.totals.add(size, self.updated_at - began)
         finally:
             self._advance()
             self.backlog_bytes -= size
-            if self.total_bytes == done_before and self.updated_at - began > _STALL_S:
+            if self.totals.bytes == done_before and self.updated_at - began > _STALL_S:
                 # Nothing at all came through, so the earlier speed no longer holds.
                 self._bytes, self._has_stalled = 0.0, True
 
@@ -43,7 +59,7 @@ class Meter:
     def rate(self) -> float | None:
         """Bytes per second; None before anything was measured."""
         busy_s = self._busy_s + (self._clock() - self.updated_at if self.backlog_bytes else 0.0)
-        if not (self.total_bytes or self._has_stalled or busy_s > _STALL_S):
+        if not (self.totals.bytes or self._has_stalled or busy_s > _STALL_S):
             return None
         return max(1.0, self._bytes / max(busy_s, 1e-9))
 
@@ -59,7 +75,7 @@ class PrefillCost(msgspec.Struct, frozen=True):
     """Prefill time: a cost per token, which doubles at the context length where attention equals the rest."""
 
     seconds_per_token: float
-    doubling_tokens: int
+    doubling_tokens: Annotated[int, msgspec.Meta(gt=0)]
 
     @classmethod
     def of(cls, seconds_per_token: float, hidden_size: int) -> "PrefillCost":

@@ -2,8 +2,11 @@
 
 import asyncio
 import secrets
+from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +16,12 @@ from kvgrid_cache.arena import Arena
 from kvgrid_cache.chunk import Tier
 from kvgrid_cache.disk.tier import DiskTier
 from kvgrid_cache.dram import DramTier
+from kvgrid_cache.epochs import Epochs
 from kvgrid_cache.errors import SetupError
+from kvgrid_cache.ghosts import Ghosts
 from kvgrid_cache.index.feed import Feed, ShardInfo, shard_owner
 from kvgrid_cache.index.publisher import Position, Publisher
+from kvgrid_cache.pins import Pin, Pins
 from kvgrid_cache.pool.member import PoolConfig, PoolMember
 from kvgrid_cache.pool.peer import Remote
 from kvgrid_cache.protocol import socket_address
@@ -38,11 +44,14 @@ class ShardConfig(msgspec.Struct, frozen=True):
     daily_writes: int | None = None
 
 
-def _fill(tables: list[SlotTable]) -> dict[str, int]:
+def _fill(tables: list[SlotTable]) -> dict[str, Any]:
+    by_tenant = sum((table.ledger.held for table in tables), Counter[bytes]())
     return {
         "capacity_bytes": sum(table.capacity for table in tables),
         "used_bytes": sum(table.used_bytes for table in tables),
         "chunks": sum(len(table.published) for table in tables),
+        "kept_bytes": sum(table.kept_bytes for table in tables),
+        "by_tenant": {tag.hex(): held for tag, held in by_tenant.items()},
         "evictions": sum(table.evictions for table in tables),
     }
 
@@ -50,13 +59,13 @@ def _fill(tables: list[SlotTable]) -> dict[str, int]:
 class Shard:
     def __init__(self, config: ShardConfig, feed: Feed, connect: Callable[[str], Remote]) -> None:
         """Blocks while it reserves the arena and reads the drives' headers."""
-        self.config = config
+        self.config, self._ghosts = config, Ghosts()
         self._publisher = Publisher(feed, shard_owner(config.node), self._info, self._holdings)
         disk = DiskTier(
             [Path(directory).expanduser() for directory in config.directories],
             config.disk_bytes,
             config.io_threads,
-            lambda key, held: self._publisher.note(Tier.DISK, key, held),
+            partial(self._note, Tier.DISK),
             config.daily_writes,
         )
         self.id = disk.drives[0].manifest.shard if disk.drives else secrets.token_hex(6)
@@ -64,14 +73,18 @@ class Shard:
             opened.callback(disk.close)
             arena = Arena.create(config.dram_bytes)
             opened.callback(arena.close)
-            dram = DramTier(arena, lambda key, held: self._publisher.note(Tier.DRAM, key, held))
-            self.pool = PoolMember(config.pool or PoolConfig(), config.node, self.id, (dram, disk), feed, connect)
+            dram = DramTier(arena, partial(self._note, Tier.DRAM))
+            self.pool = PoolMember(
+                config.pool or PoolConfig(), config.node, self.id, (dram, disk), self._ghosts, feed, connect
+            )
             opened.pop_all()
         self.store = self.pool.store
+        tables = [dram, *(drive.table for drive in disk.drives)]
+        self.pins, self._saving_pins = Pins(tables, disk.drives[0].directory if disk.drives else None), asyncio.Lock()
         self._server = EngineServer(self.store)
         self._background = Background()
 
-    async def serve(self, epochs: dict[str, int]) -> None:
+    async def serve(self, epochs: Epochs) -> None:
         """Catches up on the clears it missed, and only then lets anyone in."""
         self.store.advance_epochs(epochs)
         await self._server.listen(socket_address(self.config.app, self.config.node))
@@ -80,12 +93,21 @@ class Shard:
         if self.config.pool is not None:
             self.pool.join()
 
-    async def catch_up(self, epochs: dict[str, int]) -> Position | None:
+    async def catch_up(self, epochs: Epochs) -> Position | None:
         """Applies and saves clears. Raises OSError, and tries again next time, if a drive cannot record them."""
         self.store.advance_epochs(epochs)
-        if not all(drive.epochs_saved for drive in self.store.disk.drives):
-            await self.store.disk.sync()
+        await asyncio.gather(*(drive.settle() for drive in self.store.disk.drives))
         return await self._publisher.sync()
+
+    async def forget(self, keys: list[bytes]) -> tuple[int, Position | None]:
+        return await self.store.forget(keys), await self._publisher.sync()
+
+    async def set_pin(self, name: str, pin: Pin | None) -> tuple[Pin | None, list[bool]]:
+        """Returns the pin that had this name, and which of the new one's chunks are kept here."""
+        before = self.pins.set(name, pin)
+        async with self._saving_pins:
+            await asyncio.to_thread(self.pins.save)
+        return before, [self.pins.is_kept(key) for key in pin.keys] if pin else []
 
     async def flush(self) -> tuple[int, Position | None]:
         """Returns the writes dropped since this shard started, and how far the index must get to show the rest."""
@@ -112,6 +134,8 @@ class Shard:
         problems = [f"{drive.directory}: {drive.error}" for drive in drives if drive.error]
         if self._publisher.error:
             problems.append(f"index: {self._publisher.error}")
+        if store.writes.is_behind:
+            problems.append("writes are falling behind: a drive or a link is slow")
         return {
             "id": self.id,
             "node": self.config.node,
@@ -124,6 +148,12 @@ class Shard:
                 "writes_over_budget": store.disk.write_budget.refused,
                 "read_bytes_per_s": store.disk.meter.rate,
             },
+            "io": {
+                "disk_read": asdict(store.disk.meter.totals),
+                "disk_write": asdict(store.disk.written),
+                "remote_read": asdict(self.pool.inbound.totals),
+            },
+            "pins": {name: pin.until for name, pin in self.pins.by_name.items()},
             "writes": {"done": store.writes.written, "pending": store.dram.unwritten, "dropped": store.writes.dropped},
             "reads_in_flight": len(store.stager),
             "pinned_slots": store.dram.pinned - engines["write_slots"],
@@ -138,6 +168,11 @@ class Shard:
         await self.pool.close()
         await self.store.close()
 
+    def _note(self, tier: Tier, key: bytes, held: bool) -> None:
+        self._publisher.note(tier, key, held)
+        if not held:
+            self._ghosts.add([key])
+
     def _info(self) -> ShardInfo:
         meters = {Tier.DISK.value: self.store.disk.meter, Tier.REMOTE.value: self.pool.inbound}
         rates = {tier: rate for tier, meter in meters.items() if (rate := meter.rate)}
@@ -151,4 +186,5 @@ class Shard:
             await asyncio.sleep(_HOUSEKEEPING_S)
             self._server.reap()
             self.store.writes.shed()
+            self.pins.expire()
             self.pool.keep_house()

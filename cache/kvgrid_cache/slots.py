@@ -1,13 +1,14 @@
 """Allocation, pinning and eviction within one byte budget. The arena and every drive each have one table."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from statistics import median_low
 
 from kvgrid_cache.chunk import Chunk
-from kvgrid_cache.eviction import EvictionQueue, Rank, rank_of
+from kvgrid_cache.eviction import KEPT, EvictionQueue, Rank, rank_of
 from kvgrid_cache.extents import Extent, ExtentMap
+from kvgrid_cache.quotas import Ledger
 
 OnChange = Callable[[bytes, bool], None]
 """Told a key, and whether it is now held."""
@@ -23,11 +24,15 @@ class Slot:
     chunk: Chunk | None = None
     used_at: int = 0
     checksum: int | None = None
+    tenant: bytes | None = None
+    """Whose quota the place counts against."""
+    kept: bool = False
+    """Part of a prefix that an operator has pinned."""
 
     @property
     def rank(self) -> Rank:
         assert self.chunk is not None
-        return rank_of(self.used_at, self.chunk.depth)
+        return rank_of(self.used_at, self.chunk.depth) + (KEPT if self.kept else 0)
 
 
 class SlotTable:
@@ -35,19 +40,59 @@ class SlotTable:
         self.extents = ExtentMap(start, end)
         self.capacity = max(0, end - start)
         self.published: dict[bytes, Slot] = {}
-        self.used_bytes = self.pinned = self.pinned_bytes = self.evictions = 0
+        self.used_bytes = self.pinned = self.pinned_bytes = self.kept_bytes = self.evictions = 0
+        self.ledger = Ledger()
+        self._to_keep: Collection[bytes] = ()
         self._on_change = on_change
         self._occupants: dict[int, Slot] = {}
         self._with_room: defaultdict[int, dict[Extent, None]] = defaultdict(dict)
         self._evictable: defaultdict[int, EvictionQueue] = defaultdict(EvictionQueue)
 
-    def allocate(self, slot_bytes: int, worth: Rank | None = None) -> Slot | None:
+    def allocate(self, slot_bytes: int, worth: Rank | None = None, tenant: bytes | None = None) -> Slot | None:
         """Returns a pinned slot, or None. With `worth`, only chunks that rank lower are evicted for it."""
+        if tenant is not None and not self.fit_quota(tenant, slot_bytes, worth):
+            return None
         with_room = self._with_room[slot_bytes]
         if not (with_room or self._carve(slot_bytes) or self._make_room(slot_bytes, worth)):
             return None
         extent = next(iter(with_room))
-        return self._occupy(extent, extent.free.pop())
+        slot = self._occupy(extent, extent.free.pop())
+        self._charge(slot, tenant)
+        return slot
+
+    def fit_quota(self, tenant: bytes, size: int, worth: Rank | None = None) -> bool:
+        """Evicts the tenant's own chunks until it may hold `size` bytes more. False if that cannot be done."""
+        while not self.ledger.allows(tenant, size):
+            key = self.ledger.evictable[tenant].lowest()
+            if key is None or self.published[key].rank >= (KEPT if worth is None else worth):
+                return False
+            self._evict(self.published[key])
+        return True
+
+    def set_quotas(self, limits: dict[bytes, int]) -> None:
+        if limits != self.ledger.limits:
+            self.ledger.set_limits(limits)
+            for slot in self.published.values():
+                self._file(slot)
+            for tenant in limits:
+                self.fit_quota(tenant, 0)
+
+    def keep(self, keys: Collection[bytes]) -> None:
+        """Names the chunks to evict last, now or when they come. They get half of the budget, in the order given."""
+        for key in self._to_keep:
+            if key not in keys and (slot := self.published.get(key)):
+                self._set_kept(slot, False)
+        self._to_keep = keys
+        for slot in filter(None, map(self.published.get, keys)):
+            self._set_kept(slot, True)
+
+    def take_vacant(self) -> list[Slot]:
+        """Pins every free place."""
+        return [self._occupy(extent, extent.free.pop()) for extent in self.extents for _ in range(len(extent.free))]
+
+    def hidden(self) -> list[Slot]:
+        """The slots that are in use and cannot be found by key."""
+        return [slot for slot in self._occupants.values() if not self.is_published(slot)]
 
     def restore(self, extent: Extent, offsets: set[int]) -> dict[int, Slot]:
         """Pins the given places of a restored extent, and offers the others for allocation."""
@@ -62,6 +107,9 @@ class SlotTable:
             self.touch(chunk.key, used_at)
             return False
         self.used_bytes += slot.extent.slot_bytes
+        self._charge(slot, chunk.tenant)
+        if chunk.key in self._to_keep:
+            self._set_kept(slot, True)
         self._on_change(chunk.key, True)
         return True
 
@@ -72,14 +120,13 @@ class SlotTable:
         slot = self.published.get(key)
         if slot is not None and used_at > slot.used_at:
             slot.used_at = used_at
-            if not slot.pins:
-                self._evictable[slot.extent.slot_bytes].put(key, slot.rank)
+            self._file(slot)
         return slot
 
     def pin(self, slot: Slot) -> None:
         if not slot.pins:
             assert slot.chunk is not None and self.is_published(slot), "the slot's place may have been reused"
-            self._evictable[slot.extent.slot_bytes].remove(slot.chunk.key)
+            self._unfile(slot)
             self._count_pinned(slot.extent, 1)
         slot.pins += 1
 
@@ -89,8 +136,8 @@ class SlotTable:
         if slot.pins:
             return
         self._count_pinned(slot.extent, -1)
-        if slot.chunk is not None and self.is_published(slot):
-            self._evictable[slot.extent.slot_bytes].put(slot.chunk.key, slot.rank)
+        if self.is_published(slot):
+            self._file(slot)
         else:
             self._vacate(slot)
 
@@ -98,16 +145,43 @@ class SlotTable:
         """Hides the chunk at once. Whoever has the slot pinned may go on reading it."""
         if slot.chunk is None or not self.is_published(slot):
             return
+        self._set_kept(slot, False)
         del self.published[slot.chunk.key]
         self.used_bytes -= slot.extent.slot_bytes
-        self._evictable[slot.extent.slot_bytes].remove(slot.chunk.key)
+        self._unfile(slot)
         self._on_change(slot.chunk.key, False)
         if not slot.pins:
             self._vacate(slot)
 
-    def discard_all(self) -> None:
+    def discard_all(self, doomed: Callable[[Chunk], bool] = lambda _: True) -> None:
         for slot in list(self.published.values()):
-            self.discard(slot)
+            if slot.chunk is not None and doomed(slot.chunk):
+                self.discard(slot)
+
+    def _file(self, slot: Slot) -> None:
+        """Gives a published slot its place in the order of eviction, unless it is pinned."""
+        if not slot.pins and slot.chunk is not None:
+            self._evictable[slot.extent.slot_bytes].put(slot.chunk.key, rank := slot.rank)
+            if own := self.ledger.evictable.get(slot.chunk.tenant):
+                own.put(slot.chunk.key, rank)
+
+    def _unfile(self, slot: Slot) -> None:
+        assert slot.chunk is not None
+        self._evictable[slot.extent.slot_bytes].remove(slot.chunk.key)
+        if own := self.ledger.evictable.get(slot.chunk.tenant):
+            own.remove(slot.chunk.key)
+
+    def _charge(self, slot: Slot, tenant: bytes | None) -> None:
+        if slot.tenant is None and tenant is not None:
+            slot.tenant = tenant
+            self.ledger.held[tenant] += slot.extent.slot_bytes
+
+    def _set_kept(self, slot: Slot, kept: bool) -> None:
+        size = slot.extent.slot_bytes
+        if kept != slot.kept and not (kept and self.kept_bytes + size > self.capacity // 2):
+            slot.kept = kept
+            self.kept_bytes += size if kept else -size
+            self._file(slot)
 
     def _count_pinned(self, extent: Extent, change: int) -> None:
         self.pinned += change
@@ -122,6 +196,8 @@ class SlotTable:
 
     def _vacate(self, slot: Slot) -> None:
         del self._occupants[slot.offset]
+        if slot.tenant is not None:
+            self.ledger.held[slot.tenant] -= slot.extent.slot_bytes
         slot.extent.free.append(slot.offset)
         self._with_room[slot.extent.slot_bytes][slot.extent] = None
 
@@ -163,7 +239,7 @@ class SlotTable:
         """Gives `extent` to another slot size if most of it ranks below `bar`, so two busy models don't trade it."""
         extents = self.extents.neighbourhood(extent, slot_bytes)
         slots = [self._occupants[offset] for e in extents for offset in e.offsets if offset in self._occupants]
-        if not slots or any(slot.pins for slot in slots):
+        if not slots or any(slot.pins or slot.kept for slot in slots):
             return False
         if bar is not None and median_low(slot.rank for slot in slots) >= bar:
             return False

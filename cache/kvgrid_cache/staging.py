@@ -4,10 +4,11 @@ import asyncio
 from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from kvgrid_cache.chunk import Chunk, Tier, page_aligned
 from kvgrid_cache.dram import DramTier
+from kvgrid_cache.errors import CorruptChunk
 from kvgrid_cache.protocol import Shortfall
 from kvgrid_cache.rates import Meter
 from kvgrid_cache.slots import Slot
@@ -36,6 +37,14 @@ class _Load:
     slot: Slot
     task: asyncio.Task[None] = field(init=False)
     waiters: int = 0
+    corrupt: bool = False
+
+
+class _Order(NamedTuple):
+    size: int
+    used_at: int
+    in_turn: bool
+    tenant: bytes | None
 
 
 _Claim = tuple[Slot, _Load | None]
@@ -66,6 +75,7 @@ class Stager:
         room_timeout_s: float,
         read_timeout_s: float,
         in_turn: bool = True,
+        tenant: bytes | None = None,
     ) -> tuple[list[Slot], Shortfall | None]:
         """Returns the leading chunks that arrived, pinned until `release`, and why there are no more.
 
@@ -75,14 +85,14 @@ class Stager:
         claims: list[_Claim] = []
         arrived, shortfall = 0, None
         try:
-            shortfall = await self._reserve(keys, size, used_at, room_timeout_s, in_turn, claims)
+            shortfall = await self._reserve(keys, _Order(size, used_at, in_turn, tenant), room_timeout_s, claims)
             try:
                 async with asyncio.timeout(read_timeout_s):
                     for key, (slot, load) in zip(keys, claims, strict=False):
                         if load is not None and not load.task.done():
                             await asyncio.wait([load.task])
                         if slot.chunk is None or slot.chunk.key != key:  # a slot gets its chunk once verified
-                            shortfall = Shortfall.LOST
+                            shortfall = Shortfall.CORRUPT if load and load.corrupt else Shortfall.LOST
                             break
                         arrived += 1
             except TimeoutError:
@@ -97,7 +107,7 @@ class Stager:
                 if load is not None:
                     load.waiters -= 1
                     # After one bad chunk the rest are still read, so that one recompute mends them all.
-                    if not load.waiters and shortfall is not Shortfall.LOST:
+                    if not load.waiters and shortfall not in (Shortfall.LOST, Shortfall.CORRUPT):
                         load.task.cancel()
 
     def release(self, slots: Sequence[Slot]) -> None:
@@ -111,15 +121,17 @@ class Stager:
         self._loads.clear()
 
     async def _reserve(
-        self, keys: Sequence[bytes], size: int, used_at: int, timeout_s: float, in_turn: bool, claims: list[_Claim]
+        self, keys: Sequence[bytes], order: _Order, timeout_s: float, claims: list[_Claim]
     ) -> Shortfall | None:
         needs_room = not all(key in self._dram.published or self.is_loading(key) for key in keys)
         with suppress(TimeoutError):
-            async with asyncio.timeout(timeout_s), self._turn if in_turn and needs_room else nullcontext():
+            async with asyncio.timeout(timeout_s), self._turn if order.in_turn and needs_room else nullcontext():
                 for key in keys:
-                    while (claim := self._claim(key, size, used_at, in_turn)) is None:
+                    while (claim := self._claim(key, order)) is None:
                         if self._locate(key, ()) is None:
                             return Shortfall.LOST
+                        if order.tenant and not self._dram.fit_quota(order.tenant, page_aligned(order.size)):
+                            return Shortfall.QUOTA  # to wait here would hold up the other tenants
                         if self.leased == len(claims) and not self._dram.unwritten:
                             return Shortfall.ARENA_FULL
                         await self._dram.room.wait()
@@ -127,10 +139,10 @@ class Stager:
                 return None
         return Shortfall.ARENA_FULL
 
-    def _claim(self, key: bytes, size: int, used_at: int, in_turn: bool) -> _Claim | None:
+    def _claim(self, key: bytes, order: _Order) -> _Claim | None:
         slot, load = self._dram.published.get(key), None
         if slot is None:
-            load = self._loads[key] if self.is_loading(key) else self._begin_load(key, size, used_at, in_turn)
+            load = self._loads[key] if self.is_loading(key) else self._begin_load(key, order)
             if load is None:
                 return None
             load.waiters += 1
@@ -139,7 +151,8 @@ class Stager:
         self.leased += 1
         return slot, load
 
-    def _begin_load(self, key: bytes, size: int, used_at: int, in_turn: bool) -> _Load | None:
+    def _begin_load(self, key: bytes, order: _Order) -> _Load | None:
+        size, used_at, in_turn, tenant = order
         source, slot_bytes, capacity = self._locate(key, ()), page_aligned(size), self._dram.capacity
         spare = capacity - self._dram.pinned_bytes - slot_bytes
         if source is None:
@@ -147,14 +160,14 @@ class Stager:
         remote = source.tier is Tier.REMOTE
         if spare < max(slot_bytes, capacity // _KEPT_FOR_PEERS) and in_turn and (remote or self._remote_loads):
             return None
-        slot = self._dram.allocate(slot_bytes)
+        slot = self._dram.allocate(slot_bytes, tenant=tenant)
         if slot is None:
             return None
         load = self._loads[key] = _Load(slot)
         self._remote_loads += remote
 
         async def read() -> None:
-            if found := await self._read(key, size, slot):
+            if found := await self._read(key, size, load):
                 slot.chunk, slot.checksum = found
                 if self._loads.get(key) is load:
                     self._dram.publish(slot, found[0], used_at)
@@ -171,12 +184,16 @@ class Stager:
         load.task.add_done_callback(finish)
         return load
 
-    async def _read(self, key: bytes, size: int, slot: Slot) -> tuple[Chunk, int] | None:
+    async def _read(self, key: bytes, size: int, load: _Load) -> tuple[Chunk, int] | None:
         tried: list[str] = []
         while source := self._locate(key, tried):
             tried.append(source.name)
-            with suppress(OSError), source.meter.transfer(size):
-                found = await source.read(key, size, self._dram.buffer(slot))
-                if found is not None and found[0].size == size:
-                    return found
+            try:
+                with source.meter.transfer(size):
+                    found = await source.read(key, size, self._dram.buffer(load.slot))
+            except OSError as error:
+                load.corrupt |= isinstance(error, CorruptChunk)
+                continue
+            if found is not None and found[0].size == size:
+                return found
         return None

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from itertools import takewhile
 from typing import Protocol
 
 from msgspec.structs import replace
@@ -11,8 +12,11 @@ from msgspec.structs import replace
 from kvgrid_cache.chunk import Chunk, Tier, page_aligned
 from kvgrid_cache.disk.tier import DiskTier
 from kvgrid_cache.dram import DramTier
+from kvgrid_cache.epochs import Epochs, is_cleared
 from kvgrid_cache.eviction import rank_of
+from kvgrid_cache.ghosts import Ghosts
 from kvgrid_cache.protocol import Grant, Shortfall, Split, Stage, Staged
+from kvgrid_cache.quotas import Quota
 from kvgrid_cache.restore_plan import RestorePlan, plan_restore
 from kvgrid_cache.slots import Slot
 from kvgrid_cache.staging import Source, Stager
@@ -59,14 +63,18 @@ class LocalPlacement:
 
 class Store:
     def __init__(
-        self, dram: DramTier, disk: DiskTier, placement: Placement, clock: Callable[[], int] = time.time_ns
+        self,
+        dram: DramTier,
+        disk: DiskTier,
+        placement: Placement,
+        ghosts: Ghosts,
+        clock: Callable[[], int] = time.time_ns,
     ) -> None:
         self.dram, self.disk, self._placement, self._clock = dram, disk, placement, clock
-        self._background = Background()
+        self._ghosts, self._background = ghosts, Background()
         self.stager = Stager(dram, placement.locate, self._background)
         self.writes = WriteBehind(dram, placement.persist, self._background)
-        self.epochs: dict[str, int] = {}
-        """When each tier was last cleared."""
+        self.epochs: Epochs = {}
         self._last_use = 0
         for saved in [drive.manifest.epochs for drive in disk.drives]:  # read first, as advancing overwrites them
             self.advance_epochs(saved)
@@ -79,21 +87,36 @@ class Store:
 
     async def stage(self, request: Stage) -> tuple[Staged, list[Slot]]:
         """The slots stay pinned until `stager.release`."""
-        epoch = self.epoch
-        used_at = self._last_use = max(self._clock(), self._last_use + 1)
-        tiers = [self._use(key, used_at) for key in request.keys]
-        held = [*tiers, None].index(None, min(request.first, len(tiers)))
-        wanted = request.keys[request.first : held]
-        arena = self.dram.arena.ref.epoch
-        start, count, timeout_s = self._plan(request, wanted, used_at)
+        staged = self.survey(request)
+        self._use(request, staged)
+        end = self._fitting(request, staged.reach)
+        wanted = request.groups.needed(request.first, end)
+        keys = [request.keys[position] for position in wanted]
+        start, count, timeout_s = self._plan(request, keys, end, staged.used_at)
         if start:
             split = Split(request.first, request.first + start, timeout_s)
-            return Staged(request.lease, arena, epoch, used_at, tiers, request.first, [], Shortfall.SPLIT, split), []
-        slots, shortfall = await self.stager.stage(wanted[:count], request.chunk_bytes, used_at, timeout_s, timeout_s)
-        if shortfall is None and count < len(wanted):
+            return replace(staged, shortfall=Shortfall.SPLIT, split=split), []
+        slots, shortfall = await self.stager.stage(
+            keys[:count], request.chunk_bytes, staged.used_at, timeout_s, timeout_s, tenant=request.tenant
+        )
+        if shortfall is None and count < len(keys):
             shortfall = Shortfall.CHEAPER_TO_RECOMPUTE
+        elif shortfall is None and end < staged.reach:
+            shortfall = Shortfall.ARENA_FULL
         offsets = [slot.offset for slot in slots]
-        return Staged(request.lease, arena, epoch, used_at, tiers, request.first, offsets, shortfall), slots
+        return replace(staged, positions=list(wanted[: len(slots)]), offsets=offsets, shortfall=shortfall), slots
+
+    def survey(self, request: Stage) -> Staged:
+        """Says where a prefix lies, and changes nothing."""
+        groups, tiers = request.groups, [self._tier_of(key) for key in request.keys]
+        limit = len(tiers) // groups.count if request.limit is None else request.limit
+        reach = groups.reach(tiers, request.first, limit)
+        absent = groups.spine_keys(request.keys)[groups.unbroken(tiers, request.first) :]
+        evicted = sum(1 for _ in takewhile(self._ghosts.__contains__, absent))
+        used_at = self._last_use = max(self._clock(), self._last_use + 1)
+        return Staged(
+            request.lease, self.dram.arena.ref.epoch, self.epoch, used_at, tiers, request.first, reach, evicted
+        )
 
     async def grant(self, request: Grant) -> list[Slot]:
         """Pinned slots for an engine to fill. Waits briefly if there are none, so the engine need not poll."""
@@ -105,9 +128,11 @@ class Store:
     def commit(self, slot: Slot, chunk: Chunk, used_at: int) -> None:
         """Takes back a granted slot that now holds `chunk`."""
         # A request that arrived before a clear must not put back what the clear removed.
-        current = chunk.epoch >= self.epochs.get(Tier.DRAM, 0)
-        if current and self.dram.publish(slot, chunk, used_at) and self._placement.needs_write(chunk.key):
-            self.writes.add(slot)
+        if not is_cleared(chunk, Tier.DRAM, self.epochs):
+            if chunk.key not in self.dram.published and not self.dram.fit_quota(chunk.tenant, slot.extent.slot_bytes):
+                self.writes.dropped += 1
+            elif self.dram.publish(slot, chunk, used_at) and self._placement.needs_write(chunk.key):
+                self.writes.add(slot)
         self.dram.unpin(slot)
 
     async def flush(self) -> None:
@@ -115,15 +140,28 @@ class Store:
         with suppress(OSError):  # a failing drive has already counted its writes as dropped
             await self.disk.sync()
 
-    def advance_epochs(self, epochs: dict[str, int]) -> bool:
-        """Applies the clears that are news here, and says if there were any. `disk.sync` makes them last."""
+    def set_quotas(self, quotas: dict[bytes, Quota]) -> None:
+        self.dram.set_quotas({tenant: quota.dram for tenant, quota in quotas.items() if quota.dram is not None})
+        self.disk.set_quotas({tenant: quota.disk for tenant, quota in quotas.items() if quota.disk is not None})
+
+    async def forget(self, keys: list[bytes]) -> int:
+        """Removes chunks from this node, and says how many it held."""
+        await self.writes.drain()
+        held = sum(key in self.dram.published or key in self.disk for key in keys)
+        self.stager.disown_loads()
+        for slot in filter(None, map(self.dram.published.get, keys)):
+            self.dram.discard(slot)
+        await asyncio.gather(*(drive.forget(keys) for drive in self.disk.drives))
+        return held
+
+    def advance_epochs(self, epochs: Epochs) -> bool:
+        """Applies the clears that are news here, and says if there were any. `Drive.settle` makes them last."""
         newer = {scope: epoch for scope, epoch in epochs.items() if epoch > self.epochs.get(scope, 0)}
         if not newer:
             return False
         self.epochs = self.epochs | newer
         self.stager.disown_loads()
-        if Tier.DRAM in newer:
-            self.dram.discard_all()
+        self.dram.discard_all(lambda chunk: Tier.DRAM in newer or is_cleared(chunk, Tier.DRAM, newer))
         for drive in self.disk.drives:
             drive.set_epochs(self.epochs)
         return True
@@ -133,25 +171,43 @@ class Store:
         await asyncio.to_thread(self.disk.close)
         self.dram.arena.close()
 
-    def _use(self, key: bytes, used_at: int) -> Tier | None:
-        self._placement.touch(key, used_at)
-        slot = self.dram.touch(key, used_at)
-        if slot is None or slot.chunk is None:
-            source = self._placement.locate(key)
-            return source.tier if source else None
-        if self._placement.needs_write(key):  # its write was dropped, or the disk has lost it since
-            slot.chunk = replace(slot.chunk, epoch=self.epoch)
-            self.writes.add(slot)
-        return Tier.DRAM
+    def _tier_of(self, key: bytes) -> Tier | None:
+        if key in self.dram.published:
+            return Tier.DRAM
+        source = self._placement.locate(key)
+        return source.tier if source else None
 
-    def _plan(self, request: Stage, keys: list[bytes], used_at: int) -> RestorePlan:
-        """Which of `keys` to restore, and how long to wait for them."""
-        prefill = request.prefill
-        if prefill is None:
+    def _use(self, request: Stage, staged: Staged) -> None:
+        """Stamps the prefix. Of its windows and states only the newest is of use, so the earlier ones may age."""
+        groups = request.groups
+        newest = set(groups.needed(0, groups.reach(staged.tiers, 0, staged.reach))) if any(groups.windows) else ()
+        for position, key in enumerate(request.keys):
+            if staged.tiers[position] and (groups.windows[position % groups.count] is None or position in newest):
+                self._placement.touch(key, staged.used_at)
+                slot = self.dram.touch(key, staged.used_at)
+                if slot and slot.chunk and self._placement.needs_write(key):  # its write was dropped, or since lost
+                    slot.chunk = replace(slot.chunk, epoch=self.epoch)
+                    self.writes.add(slot)
+
+    def _fitting(self, request: Stage, reach: int) -> int:
+        """A restore that is of use only as a whole must end where it still fits in the arena."""
+        if request.groups.is_single:
+            return reach
+        room = min(self.dram.capacity * 7 // 8, self.dram.ledger.limits.get(request.tenant or b"", self.dram.capacity))
+        span = request.groups.depths_within(room // page_aligned(request.chunk_bytes))
+        if span is None or reach <= request.first + span:
+            return reach
+        return request.groups.reach([self._tier_of(key) for key in request.keys], request.first, request.first + span)
+
+    def _plan(self, request: Stage, keys: list[bytes], end: int, used_at: int) -> RestorePlan:
+        """Which of `keys`, which lead to depth `end`, to restore, and how long to wait for them."""
+        prefill, first = request.prefill, request.first
+        if prefill is None or all(key in self.dram.published for key in keys):
             return RestorePlan(0, len(keys), request.deadline_s)
 
         def compute_s(count: int) -> float:
-            return prefill.seconds(request.first * request.chunk_tokens, (request.first + count) * request.chunk_tokens)
+            depth = first + count if request.groups.is_single else end if count == len(keys) else first
+            return prefill.seconds(first * request.chunk_tokens, depth * request.chunk_tokens)
 
         sources = [None if key in self.dram.published else self._placement.locate(key) for key in keys]
         meters = {source.name: source.meter for source in sources if source}
@@ -172,7 +228,9 @@ class Store:
 
     async def _probe(self, key: bytes, request: Stage, used_at: int) -> None:
         """Reads one chunk that nobody waits for, or a source that was once slow would never be measured again."""
-        slots, _ = await self.stager.stage([key], request.chunk_bytes, used_at, 0, request.deadline_s)
+        slots, _ = await self.stager.stage(
+            [key], request.chunk_bytes, used_at, 0, request.deadline_s, tenant=request.tenant
+        )
         self.stager.release(slots)
 
     def _allocate(self, request: Grant) -> list[Slot]:

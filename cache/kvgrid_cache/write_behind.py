@@ -10,6 +10,7 @@ from kvgrid_cache.slots import Slot
 from kvgrid_cache.tasks import Background
 
 _PATIENCE_S = 1.0
+_BEHIND_S = 3.0
 
 
 class _Write(NamedTuple):
@@ -51,10 +52,18 @@ class WriteBehind:
         task.add_done_callback(finish)
         self._pending[key] = _Write(task, slot.extent.slot_bytes, time.monotonic())
 
+    @property
+    def is_behind(self) -> bool:
+        return self._longest_wait_s > _BEHIND_S
+
+    @property
+    def _longest_wait_s(self) -> float:
+        oldest = next(iter(self._pending.values()), None)
+        return time.monotonic() - oldest.since if oldest else 0.0
+
     def shed(self) -> None:
         """Drops the newest writes, which are the tails of their prefixes."""
-        oldest = next(iter(self._pending.values()), None)
-        if oldest is None or time.monotonic() - oldest.since < _PATIENCE_S:
+        if self._longest_wait_s < _PATIENCE_S:
             return
         backlog = 0
         for write in self._pending.values():

@@ -9,7 +9,8 @@ from pydantic import ValidationError
 from ray import serve
 from ray.serve.config import AutoscalingConfig, RequestRouterConfig
 
-from kvgrid.config import ModelSettings, Settings
+from kvgrid.config import ModelSettings, Settings, suggest
+from kvgrid.engine.environment import QUIET_SERVE
 from kvgrid.gateway.deployment import Gateway
 from kvgrid.replica.deployment import Replica
 from kvgrid_cache.errors import SetupError
@@ -20,14 +21,15 @@ __all__ = ["build"]
 _RANKED_ROUTER = "kvgrid_router.serve_adapter:RankedRouter"
 _AFFINITY_ROUTER = "kvgrid.gateway.affinity_router:AffinityRouter"
 _MAX_REQUESTS_PER_REPLICA = 1024
-_MAX_REQUESTS_PER_GATEWAY = 4096
+_MAX_REQUESTS_PER_GATEWAY = 65536
+"""Beyond it Serve would queue without a limit. The gateway's own limits refuse long before."""
 _FINISH_REQUESTS_S = 120
 """Serve's own 20 s would cut long answers off in an update. It is also how long a hung replica keeps its GPU."""
 # One event loop per process spares every token two thread hops, and makes routing and counting load one step.
 _ENVIRONMENT = {
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
-    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "2000",
+    **QUIET_SERVE,
 }
 
 
@@ -90,8 +92,9 @@ def _replica_deployment(name: str, model: ModelSettings, on_gpu: bool, routing: 
 def _scale(model: ModelSettings) -> dict[str, Any]:
     if model.autoscaling is None:
         return {"num_replicas": model.replicas}
-    if unknown := model.autoscaling.keys() - AutoscalingConfig.model_fields.keys():
-        raise SetupError(f"Invalid configuration: autoscaling: unknown key {min(unknown)!r}")
+    known = AutoscalingConfig.model_fields.keys()
+    for key in sorted(model.autoscaling.keys() - known):
+        raise SetupError(f"Invalid configuration: autoscaling: unknown key {key!r}; {suggest(key, known)}")
     try:
         return {"autoscaling_config": AutoscalingConfig(**{"target_ongoing_requests": 16, **model.autoscaling})}
     except ValidationError as error:

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+from kvgrid.admin.cache import cache
 from kvgrid.bench.command import bench
 from kvgrid.doctor.command import doctor
 from kvgrid.examples import configs
@@ -14,7 +15,6 @@ from kvgrid.plan.command import plan
 from kvgrid_cache.errors import SetupError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-cache = typer.Typer(no_args_is_help=True, help="Control the cache of a running server.")
 app.add_typer(cache, name="cache")
 
 
@@ -83,29 +83,6 @@ app.command(epilog="Flags after -- go to the vLLM of each arm.")(bench)
 app.command()(plan)
 app.command()(doctor)
 app.command()(configs)
-
-
-@cache.command()
-def drain(
-    node: Annotated[str, typer.Argument(help="A node id or its start, or a shard id, from /cache/status.")],
-    undo: Annotated[bool, typer.Option("--undo", help="Let the node take chunks again.")] = False,
-    url: Annotated[str, typer.Option(envvar="KVGRID_URL", help="The server.")] = "http://127.0.0.1:8000",
-    admin_key: Annotated[str | None, typer.Option(envvar="KVGRID_ADMIN_KEY")] = None,
-) -> None:
-    """Copy a node's chunks to the other nodes, so that it can be stopped without losing hits."""
-    from kvgrid.admin_client import post
-
-    result = post(url, admin_key, "/cache/drain", {"node": node, "undo": undo})
-    name = result["node"][:12]
-    if undo:
-        typer.echo(f"Node {name} takes chunks again.")
-    elif result["not_moved"]:
-        raise SetupError(
-            f"Moved {result['moved']} chunks from node {name}, but not {result['not_moved']}: the other disks are "
-            "failing, or full of chunks used more recently. Run it again, or stop the node and lose those."
-        )
-    else:
-        typer.echo(f"Moved {result['moved']} chunks. Node {name} can be stopped.")
 
 
 def _given(**options: Any) -> dict[str, Any]:

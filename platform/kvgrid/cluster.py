@@ -10,7 +10,9 @@ from ray import serve
 from kvgrid.config import DISK_LABEL, DRAM_LABEL, SUBDIR_LABEL, Settings, parse_size
 from kvgrid_cache.errors import SetupError
 from kvgrid_cache.index.address import IndexAddress
+from kvgrid_cache.keys import tenant_tag
 from kvgrid_cache.pool.member import MOST_BYTES_IN_FLIGHT, PoolConfig
+from kvgrid_cache.quotas import Quota
 from kvgrid_cache.shard import ShardConfig
 
 _OBJECT_STORE_SHARE = 1 / 8
@@ -51,3 +53,7 @@ def shard_config(deployed: Deployed, ray_node: dict[str, Any]) -> ShardConfig:
     in_flight = min(MOST_BYTES_IN_FLIGHT, int(ray_node["Resources"]["object_store_memory"] * _OBJECT_STORE_SHARE))
     pool = PoolConfig(cache.copies, cache.transport, in_flight) if deployed.index.redis_url else None
     return ShardConfig(deployed.index.app, node, directories, dram, disk, cache.io_threads, pool, cache.daily_writes)
+
+
+def tenant_quotas(settings: Settings) -> dict[bytes, Quota]:
+    return {tenant_tag(name): Quota(tenant.dram, tenant.disk) for name, tenant in settings.tenants.items()}

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
@@ -10,6 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from kvgrid.engine_flags import EngineFlags, check_flags, to_flags
 from kvgrid_cache.errors import SetupError
+from kvgrid_cache.keys import DEFAULT_TENANT
 from kvgrid_router.router import Policy
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -25,6 +26,11 @@ def parse_size(value: object) -> int:
         raise ValueError(f"{value!r} is not a size; write it like 512MiB, 20GiB or 2TB")
     number, unit, binary = match.groups()
     return int(float(number) * (1024 if binary else 1000) ** (" kmgtp".index(unit.lower()) if unit else 0))
+
+
+def suggest(name: str, known: Collection[str]) -> str:
+    near = difflib.get_close_matches(name.lower(), known, n=1)
+    return f"did you mean {near[0]!r}?" if near else f"the choices are {', '.join(known)}"
 
 
 def as_list(value: object) -> object:
@@ -45,6 +51,13 @@ Size = Annotated[int, BeforeValidator(parse_size)]
 Key = Annotated[str | None, Field(min_length=1, repr=False)]
 
 
+def problems_of(error: ValidationError) -> str:
+    return "; ".join(
+        ": ".join(filter(None, (".".join(map(str, problem["loc"])), problem["msg"].removeprefix("Value error, "))))
+        for problem in error.errors()
+    )
+
+
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
 
@@ -53,9 +66,7 @@ class Section(BaseModel):
     def _name_unknown_keys(cls, data: Any) -> Any:
         for key in data if isinstance(data, Mapping) else ():
             if key not in cls.model_fields:
-                near = difflib.get_close_matches(str(key).lower(), cls.model_fields, n=1)
-                hint = f"did you mean {near[0]!r}?" if near else f"the keys here are {', '.join(cls.model_fields)}"
-                raise ValueError(f"unknown key {key!r}; {hint}")
+                raise ValueError(f"unknown key {key!r}; {suggest(str(key), cls.model_fields)}")
         return data
 
     @classmethod
@@ -64,13 +75,7 @@ class Section(BaseModel):
         try:
             return cls.model_validate(arguments)
         except ValidationError as error:
-            problems = [
-                ": ".join(
-                    filter(None, (".".join(map(str, problem["loc"])), problem["msg"].removeprefix("Value error, ")))
-                )
-                for problem in error.errors()
-            ]
-            raise SetupError(f"Invalid configuration: {'; '.join(problems)}") from None
+            raise SetupError(f"Invalid configuration: {problems_of(error)}") from None
 
 
 class ModelSettings(Section):
@@ -81,6 +86,7 @@ class ModelSettings(Section):
     threads: int | None = Field(None, ge=1)
     node_selector: dict[str, str] = {}
     max_replicas_per_node: int | None = Field(None, ge=1, le=100)
+    caching: Literal["proved", "unproved", "none"] = "proved"
     engine_args: Annotated[list[str], BeforeValidator(to_flags)] = []
 
     @field_validator("engine_args")
@@ -127,6 +133,30 @@ class CacheSettings(Section):
         return self
 
 
+class TenantSettings(Section):
+    api_keys: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(as_list)] = Field([], repr=False)
+    api_keys_env: str | None = Field(None, min_length=1)
+    dram: Size | None = None
+    disk: Size | None = None
+    shares_with: str | None = None
+
+    @model_validator(mode="after")
+    def _check_quotas(self) -> Self:
+        for tier, quota in (("dram", self.dram), ("disk", self.disk)):
+            if quota is not None and self.shares_with is not None:
+                raise ValueError(f"{tier} cannot be set with shares_with, since that tenant's quotas apply")
+            if quota and quota < _MIB:
+                raise ValueError(f"{tier} is {quota} bytes, and must be 0 or at least 1MiB; is its unit missing?")
+        return self
+
+
+class Limits(Section):
+    body: Size = Field(64 << 20, ge=1024)
+    json_depth: int = Field(128, ge=8, le=512)
+    queued_requests: int = Field(1024, ge=1)
+    answer: Size = Field(128 << 20, ge=1024)
+
+
 class Settings(Section):
     models: list[ModelSettings] = Field(min_length=1)
     cache: CacheSettings = CacheSettings()
@@ -137,12 +167,32 @@ class Settings(Section):
     redis_url: str | None = Field(None, repr=False)
     api_key: Key = None
     admin_key: Key = None
+    tenants: dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]+$")], TenantSettings] = {}
+    limits: Limits = Limits()
+
+    @property
+    def caches(self) -> dict[str, str]:
+        """By tenant: the tenant whose cache it uses, which is itself unless it shares."""
+        return {DEFAULT_TENANT: DEFAULT_TENANT} | {name: t.shares_with or name for name, t in self.tenants.items()}
+
+    @model_validator(mode="after")
+    def _check_sharing(self) -> Self:
+        caches = self.caches
+        for name, owner in caches.items():
+            if owner not in caches:
+                raise ValueError(f"tenants.{name}.shares_with: unknown tenant {owner!r}; {suggest(owner, caches)}")
+            if caches[owner] != owner:
+                raise ValueError(f"tenants.{name}.shares_with: {owner!r} itself shares; name {caches[owner]!r}")
+        return self
 
     @field_validator("redis_url")
     @classmethod
     def _check_redis_url(cls, url: str | None) -> str | None:
         if url is not None:
-            parts = urlsplit(url)
+            try:
+                parts = urlsplit(url)
+            except ValueError:  # its message would quote the password
+                raise ValueError("is not a URL; percent-encode its password") from None
             if parts.scheme not in ("redis", "rediss", "unix"):
                 raise ValueError("must start with redis://, rediss:// or unix://")
             try:

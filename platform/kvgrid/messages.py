@@ -1,9 +1,12 @@
 """What gateway and replica send each other. Nothing here imports vLLM."""
 
 import hashlib
+import secrets
 from typing import NamedTuple
 
 from kvgrid.config import ModelSettings, Restore
+from kvgrid_cache.groups import Groups
+from kvgrid_cache.protocol import Stage
 
 
 class Geometry(NamedTuple):
@@ -13,6 +16,13 @@ class Geometry(NamedTuple):
     block_tokens: int
     chunk_tokens: int
     chunk_bytes: int
+    groups: Groups = Groups()
+
+    def stage(self, keys: list[bytes], tokens: int, first: int = 0, deadline_s: float = 0.0) -> Stage:
+        """The request to a shard for a prompt of so many tokens."""
+        limit = self.groups.restorable(tokens, self.chunk_tokens)
+        shape = self.chunk_bytes, self.chunk_tokens
+        return Stage(secrets.randbits(62), keys, first, *shape, deadline_s, groups=self.groups, limit=limit)
 
 
 class Rendered(NamedTuple):
@@ -23,8 +33,10 @@ class Rendered(NamedTuple):
     patch: bytes
     """JSON members that make vLLM take the token ids in place of the text."""
     namespace: bytes
+    tokens: int
     keys: list[bytes]
-    """Of the first prompt."""
+    """This and `tokens` are of the first prompt."""
+    adapter: str | None
 
 
 class Call(NamedTuple):
@@ -34,10 +46,12 @@ class Call(NamedTuple):
     headers: list[tuple[bytes, bytes]]
     body: bytes
     tenant: str
+    """Whose cache to use."""
     rendered: Rendered | None = None
     bypass: str | None = None
     restore: Restore | None = None
     """In place of the configured way."""
+    stores: bool = True
 
 
 class Accepted(NamedTuple):

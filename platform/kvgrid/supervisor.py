@@ -16,9 +16,9 @@ import ray
 from ray import serve
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from kvgrid.cluster import Deployed, shard_config
+from kvgrid.cluster import Deployed, shard_config, tenant_quotas
 from kvgrid_cache.actor import CacheShard
-from kvgrid_cache.chunk import Tier
+from kvgrid_cache.epochs import Epochs
 from kvgrid_cache.errors import SetupError
 from kvgrid_cache.index.embedded_feed import EmbeddedFeed
 from kvgrid_cache.index.feed import Feed
@@ -30,6 +30,7 @@ _ROUNDS_PER_SERVE_STATUS = 10
 """It takes Serve tens of milliseconds of CPU."""
 _STOP_TIMEOUT_S = 15.0
 _START_TRIES = 5
+_RETRY_SETUP_S = 10.0
 _STARTING = "starting"
 logger = logging.getLogger(__name__)
 
@@ -76,8 +77,8 @@ class ShardSupervisor:
         self._background = Background()
         self._background.spawn(self._watch())
 
-    async def configure(self, deployed: Deployed) -> None:
-        """The newest deployment wins."""
+    async def configure(self, deployed: Deployed) -> Epochs:
+        """The newest deployment wins. Returns the clears so far."""
         if self._deployed is None or deployed.generation > self._deployed.generation:
             if version("kvgrid") != self._code_version:
                 os._exit(0)  # Ray restarts the actor, from the code that is now installed
@@ -87,6 +88,7 @@ class ShardSupervisor:
                 for node in list(self._keepers):
                     self._keepers.pop(node).cancel()
                 await self._match_nodes(deployed)
+        return await self._embedded.merge_epochs({})
 
     async def wait_for_shards(self, node: str | None = None) -> dict[str, str | None]:
         """Waits until `node`'s shard, or else any shard, runs or all have failed. Returns each node's problem."""
@@ -101,15 +103,15 @@ class ShardSupervisor:
     async def shards(self) -> dict[str, str | None]:
         return self._states
 
-    async def begin_clear(self, tiers: list[Tier]) -> dict[str, int]:
-        """Opens a new epoch for `tiers`. Shards that are away apply it when they return."""
+    async def begin_clear(self, scopes: list[str]) -> Epochs:
+        """Opens a new epoch for `scopes`. Shards that are away apply it when they return."""
         epoch = max(time.time_ns() // 1000, max((await self._merge_epochs({})).values(), default=0) + 1)
-        return await self._merge_epochs({tier.value: epoch for tier in tiers})
+        return await self._merge_epochs(dict.fromkeys(scopes, epoch))
 
     async def feed(self, method: str, *arguments: object) -> Any:
         return await getattr(self._embedded, method)(*arguments)
 
-    async def _merge_epochs(self, epochs: dict[str, int]) -> dict[str, int]:
+    async def _merge_epochs(self, epochs: Epochs) -> Epochs:
         known = await self._embedded.merge_epochs(epochs)
         with suppress(ConnectionError):
             known = await self._embedded.merge_epochs(await self._feed.merge_epochs(known))
@@ -155,13 +157,14 @@ class ShardSupervisor:
         actor = ray.remote(num_cpus=0, scheduling_strategy=placement, **options)(CacheShard)
         tries_left = _START_TRIES
         while True:
-            problem = self._states.get(node)
+            problem, pause_s = self._states.get(node), _ROUND_S
             try:
                 config = shard_config(deployed, ray_node)
                 if problem is not None:
                     await asyncio.to_thread(actor.remote)
                 epochs = await (self._merge_epochs({}) if problem else self._embedded.merge_epochs({}))
-                theirs = await shard.call("ensure", config, deployed.index, self._code_version, epochs, timeout_s=None)
+                order = config, deployed.index, self._code_version, epochs, tenant_quotas(deployed.settings)
+                theirs = await shard.call("ensure", *order, timeout_s=None)
                 if theirs is None:
                     await self._stop(node)
                     continue
@@ -174,9 +177,12 @@ class ShardSupervisor:
                 tries_left -= 1  # the name may still belong to a shard that is just leaving
                 if problem != _STARTING or isinstance(error, SetupError) or not tries_left:
                     problem = str(error)
+                pause_s = _RETRY_SETUP_S if isinstance(error, SetupError) else pause_s
             self._states[node] = problem
             self._changed.fire()
-            await asyncio.sleep(_ROUND_S)
+            if pause_s == _RETRY_SETUP_S:
+                await self._stop(node)  # so that Ray's dashboard does not show it alive
+            await asyncio.sleep(pause_s)
 
     async def _retire(self, node: str) -> None:
         if keeper := self._keepers.pop(node, None):

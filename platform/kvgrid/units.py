@@ -1,4 +1,15 @@
-"""Numbers as people read them."""
+"""Numbers as people read and write them."""
+
+import re
+
+_SECONDS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400}
+
+
+def parse_seconds(value: object) -> float:
+    match = re.fullmatch(r"(\d+(?:\.\d*)?|\.\d+)\s*([a-z]*)", str(value).strip().lower())
+    if match is None or match[2] not in _SECONDS:
+        raise ValueError(f"{value!r} is not a length of time; write it like 90s, 15m, 12h or 7d")
+    return float(match[1]) * _SECONDS[match[2]]
 
 
 def size(count: float) -> str:

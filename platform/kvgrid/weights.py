@@ -11,7 +11,10 @@ from kvgrid.config import ModelSettings
 from kvgrid_cache.errors import SetupError
 
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
-_COMPANIONS = (".py", ".index.json", "quant_config.json", "quantize_config.json")
+_COMPANIONS = (
+    *(".py", ".index.json", "quant_config.json", "quantize_config.json"),
+    *("processor_config.json", "adapter_config.json"),
+)
 """Files that change what the weights compute, and are not part of the resolved model config."""
 _MEMO_FILE = "weights-1.json"
 _MEMO_ENTRIES = 512
@@ -56,6 +59,11 @@ def model_files(settings: ModelSettings) -> list[Path]:
         root = Path(config).parent
         if flags.download_dir is not None:
             root = Path(flags.download_dir, *root.parts[-3:])
+    return files_in(root)
+
+
+def files_in(root: Path) -> list[Path]:
+    """Of a model or an adapter. Empty if no weights are among them."""
     files = sorted(path for path in root.glob("*") if path.name.endswith(_WEIGHTS + _COMPANIONS) and path.is_file())
     return files if any(path.name.endswith(_WEIGHTS) for path in files) else []
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from kvgrid_cache.chunk import Tier
 from kvgrid_cache.index.feed import ReplicaInfo, ShardInfo
-from kvgrid_cache.index.mirror import Mirror
+from kvgrid_cache.index.mirror import Mirror, bits_of
 from kvgrid_cache.rates import PrefillCost
 
 _UNMEASURED_PREFILL = PrefillCost(seconds_per_token=1e-4, doubling_tokens=32768)
@@ -91,14 +91,11 @@ def _model_rates(infos: Sequence[ReplicaInfo]) -> tuple[PrefillCost, float | Non
 
 def _hbm_depths(masks: Sequence[int], replica_bits: int) -> dict[int, int]:
     """How many leading chunks each replica's bit is set for."""
-    depths = {}
+    depths: dict[int, int] = {}
     for depth, mask in enumerate([*masks, 0]):
         if dropped := replica_bits & ~mask:
             replica_bits &= mask
-            while dropped:
-                bit = dropped & -dropped
-                depths[bit] = depth
-                dropped ^= bit
+            depths |= dict.fromkeys(bits_of(dropped), depth)
             if not replica_bits:
                 break
     return depths

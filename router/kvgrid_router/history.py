@@ -40,24 +40,26 @@ class History:
         self._branches: OrderedDict[bytes, int] = OrderedDict()
         self._news: deque[tuple[bytes, str]] = deque(maxlen=_LONGEST_NEWS)
 
-    def home(self, prompt: Prompt, cached_chunks: int) -> Home | None:
-        """Where the turn before this one was served. Counts that turn as picked up."""
+    def home(self, prompt: Prompt, cached_chunks: int, counts: bool = True) -> Home | None:
+        """Where the turn before this one was served. If this one `counts`, that turn has been picked up."""
         found = None
         cached_blocks = cached_chunks * prompt.chunk_tokens // prompt.block_tokens
         start = max(0, cached_blocks - _SEARCHED_BLOCKS)
         near = prompt.block_hashes[start : cached_blocks + _SEARCHED_BLOCKS]
         if end := next(filter(self._homes.__contains__, reversed(near)), None):
             replica, uses = self._homes[end]
-            self._homes[end] = replica, uses + 1
+            self._homes[end] = replica, uses + counts
             if uses < _CONTINUATIONS:
                 found = Home(replica, (start + near.index(end) + 1) * prompt.block_tokens)
         named = self._homes.get(_session_key(prompt.session)) if prompt.session is not None else None
         return Home(named[0], 0) if named and not (found and found.replica == named[0]) else found
 
-    def branch(self, key: bytes) -> int:
+    def branch(self, key: bytes, counts: bool = True) -> int:
         """Counts one more unrelated request whose cached prefix ends at `key`, and returns the count."""
-        _remember(self._branches, key, self._branches.get(key, 0) + 1)
-        return self._branches[key]
+        count = self._branches.get(key, 0) + 1
+        if counts:
+            _remember(self._branches, key, count)
+        return count
 
     def record(self, prompt: Prompt, replica: str) -> None:
         keys = [*prompt.block_hashes[-1:], *([] if prompt.session is None else [_session_key(prompt.session)])]

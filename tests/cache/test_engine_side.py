@@ -11,7 +11,7 @@ from kvgrid_cache import link as link_module
 from kvgrid_cache.arena import Arena
 from kvgrid_cache.engine_side.reads import Reads
 from kvgrid_cache.engine_side.session import Session
-from kvgrid_cache.engine_side.ticket import Ticket
+from kvgrid_cache.engine_side.ticket import Shape, Ticket
 from kvgrid_cache.engine_side.visit import Answer, Visit
 from kvgrid_cache.engine_side.writes import Writes
 from kvgrid_cache.index.embedded_feed import EmbeddedFeed
@@ -34,7 +34,7 @@ class Node:
         self.frontend = ShardLink(address, self.number)
         self.running = asyncio.create_task(self.frontend.run())
         self.session = Session(address, self.number)
-        self.reads, self.writes = Reads(self.session, SIZE, 256, 5), Writes(self.session, SIZE, 8)
+        self.reads, self.writes = Reads(self.session, Shape(SIZE, 256), 5), Writes(self.session, SIZE, 8)
         await eventually(lambda: self.frontend.usable and self.status("write_slots") == 2)
 
     async def start_shard(self):
@@ -45,23 +45,23 @@ class Node:
         return self.shard.status()[name]
 
     async def ticket(self, keys, first=0):
-        return Ticket(b"", bytes(16), keys, await self.frontend.stage(stage_request(keys, first=first)))
+        return Ticket(bytes(32), bytes(8), keys, await self.frontend.stage(stage_request(keys, first=first)))
 
     def visit(self, ticket, keys=None):
         with self.session.lock:
-            return Visit(ticket, lambda: keys or ticket.keys, SIZE, self.reads, self.writes)
+            return Visit(ticket, lambda: keys or ticket.keys, self.reads, self.writes)
 
     async def store(self, visit):
         depths, stored = list(range(len(visit.keys()))), []
         while depths:
             with self.session.lock:
                 plan = visit.begin_store(depths)
-                keys = [visit.keys()[depth] for depth in plan.depths]
+                keys = [visit.keys()[depth] for depth in plan.positions]
                 for key, offset in zip(keys, plan.offsets, strict=True):
                     self.shard.store.dram.arena.view(offset, SIZE)[:] = payload(key)
                 if keys:
                     self.writes.end(keys, success=True)
-            depths, stored = plan.deferred, stored + plan.depths
+            depths, stored = plan.deferred, stored + plan.positions
             await asyncio.sleep(0.005)
         with self.session.lock:
             visit.close()
@@ -112,7 +112,7 @@ async def test_a_newcomer_does_not_take_the_slots_that_came_for_an_earlier_reque
     with node.session.lock:
         newcomer = node.visit(tickets[1])
         newcomer.begin_store(range(6))
-        assert earlier.begin_store(deferred).depths == deferred
+        assert earlier.begin_store(deferred).positions == deferred
         for visit in (earlier, newcomer):
             visit.close()
     assert node.writes.owed == 0

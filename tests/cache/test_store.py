@@ -71,7 +71,7 @@ async def test_a_flipped_bit_ends_the_hit_there_and_is_mended_by_the_next_store(
         byte = os.pread(file.fileno(), 1, slot.offset + 5000)
         os.pwrite(file.fileno(), bytes([byte[0] ^ 1]), slot.offset + 5000)
     staged = await get(store, KEYS)
-    assert (len(staged.offsets), staged.shortfall) == (depth, Shortfall.LOST)
+    assert (len(staged.offsets), staged.shortfall) == (depth, Shortfall.CORRUPT)
     assert drive.corrupt == 1
     await put(store, KEYS)
     await store.flush()
@@ -105,7 +105,7 @@ async def test_requests_for_the_same_chunks_share_one_read(stores):
     store = await on_disk_only(stores)
     results = await asyncio.gather(get(store, KEYS), get(store, KEYS))
     assert results[0].offsets == results[1].offsets
-    assert store.disk.meter.total_bytes == 8 * SIZE
+    assert store.disk.meter.totals.bytes == 8 * SIZE
 
 
 async def test_at_the_deadline_a_slot_that_is_still_being_read_into_stays_out_of_use(stores, frozen_drive):

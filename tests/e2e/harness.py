@@ -36,6 +36,10 @@ def tiers(**counts):
     return {"hbm": 0, "dram": 0, "disk": 0, "remote": 0} | counts
 
 
+def hits(answer):
+    return sum(answer["kvgrid"]["cached"].values())
+
+
 def assert_same(answer, reference):
     for choice, expected in zip(answer["choices"], reference["choices"], strict=True):
         assert choice["text"] == expected["text"]
@@ -53,17 +57,21 @@ class Client:
         assert response.status_code == 200, response.text
         return response.json()
 
-    def complete(self, prompt, replica=None, session=None, restore=None, **fields):
+    def complete(self, prompt, replica=None, session=None, restore=None, headers=None, **fields):
         body = {"model": "tiny", "prompt": prompt, "max_tokens": 4, "temperature": 0, "logprobs": 1} | fields
-        headers = {"x-kvgrid-replica": replica, "x-session-id": session, "x-kvgrid-restore": restore}
+        headers = {"x-kvgrid-replica": replica, "x-session-id": session, "x-kvgrid-restore": restore} | (headers or {})
         answer = self.post("/v1/completions", body, headers={name: value for name, value in headers.items() if value})
         if "kvgrid" in answer:
             assert sum(answer["kvgrid"]["cached"].values()) == answer["usage"]["prompt_tokens_details"]["cached_tokens"]
+            if not fields.get("use_beam_search"):
+                assert hits(answer) + sum(answer["kvgrid"]["missed"].values()) == answer["usage"]["prompt_tokens"]
         return answer
 
     def uncached(self, prompt, **fields):
         """A fresh salt shares no block with any earlier request."""
-        return self.complete(prompt, cache_salt=secrets.token_hex(), **fields)
+        answer = self.complete(prompt, cache_salt=secrets.token_hex(), headers={"x-kvgrid-store": "false"}, **fields)
+        assert "kvgrid" not in answer or not hits(answer)
+        return answer
 
     def healthy(self):
         try:
@@ -150,7 +158,9 @@ class Server(Client):
 
 
 def kvgrid_up(model, cache_dir, *options, key=None, environment=None, engine_flags=ENGINE_FLAGS):
-    command = [BIN / "kvgrid", "up", "--model", model, "--port", "{port}", "--cache-dir", cache_dir, "--no-dashboard"]
+    """`model` is None if `options` name a config file with models."""
+    command = [BIN / "kvgrid", "up", "--port", "{port}", "--cache-dir", cache_dir, "--no-dashboard"]
+    command += ["--model", model] if model else []
     return Server([*command, *options, "--", *engine_flags], key, {"CUDA_VISIBLE_DEVICES": ""} | (environment or {}))
 
 

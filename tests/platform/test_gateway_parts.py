@@ -2,10 +2,17 @@ import json
 
 import pytest
 
+from kvgrid.config import Settings
 from kvgrid.gateway.access import Access
 from kvgrid.gateway.body import inspect_body
 from kvgrid.gateway.errors import Refusal
+from kvgrid.gateway.waiting_room import WaitingRoom
 from kvgrid.replica.usage import annotate_events
+from kvgrid_cache.errors import SetupError
+
+
+def access_with(loopback=True, environment=None, **settings):
+    return Access(Settings.parse({"models": [{"model": "m"}], **settings}), environment or {}, loopback)
 
 
 @pytest.mark.parametrize(
@@ -23,7 +30,7 @@ from kvgrid.replica.usage import annotate_events
 )
 @pytest.mark.parametrize("header", ["authorization", "x-api-key"])
 def test_who_may_call_what(api_key, admin_key, loopback, offered, user, admin, header):
-    access = Access(api_key, admin_key, loopback)
+    access = access_with(loopback, api_key=api_key, admin_key=admin_key)
     headers = {header: f"Bearer {offered}" if header == "authorization" else offered} if offered else {}
 
     def status(require):
@@ -33,13 +40,13 @@ def test_who_may_call_what(api_key, admin_key, loopback, offered, user, admin, h
             return refusal.status
         return 200
 
-    assert (status(access.require_user), status(access.require_admin)) == (user, admin)
+    assert (status(access.tenant), status(access.require_admin)) == (user, admin)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("name", ["kv_transfer_params", r"kv\u005ftransfer_params"])
 def test_the_connectors_field_is_stripped_however_it_is_spelt(encoding, name):
-    body = inspect_body(f'{{"model": "m", "{name}": 1, "vllm_xargs": {{"{name}": 1}}}}'.encode(encoding))
+    body = inspect_body(f'{{"model": "m", "{name}": 1, "vllm_xargs": {{"{name}": 1}}}}'.encode(encoding), 8)
     assert (body.model, json.loads(body.content.decode())) == ("m", {"model": "m", "vllm_xargs": {}})
 
 
@@ -53,3 +60,67 @@ def test_only_the_usage_event_of_a_stream_is_changed():
         "usage": {"prompt_tokens": 300, "prompt_tokens_details": {"cached_tokens": 272}},
         "kvgrid": report,
     }
+
+
+def test_keys_name_their_tenants_and_open_nothing_else():
+    tenants = {"a": {"api_keys": ["a1", "a2"]}, "b": {"api_keys_env": "B_KEYS", "shares_with": "a"}}
+    access = access_with(environment={"B_KEYS": "b1, b2", "KVGRID_ADMIN_KEY": "root"}, tenants=tenants)
+    assert [access.tenant({"x-api-key": key}) for key in ("a2", "b2", "root")] == ["a", "b", "default"]
+    assert [access.cache_of(name) for name in ("a", "b", "default")] == ["a", "a", "default"]
+    assert access.tenant({"x-api-key": "root", "x-kvgrid-tenant": "b"}) == "b"
+    for headers, status in [({}, 401), ({"x-api-key": ""}, 401), ({"x-api-key": "b1", "x-kvgrid-tenant": "a"}, 403)]:
+        with pytest.raises(Refusal) as refusal:
+            access.tenant(headers)
+        assert refusal.value.status == status
+
+
+@pytest.mark.parametrize(
+    ("settings", "complaint"),
+    [
+        ({"tenants": {"a": {"api_keys": "secret"}}}, "set admin_key"),
+        ({"admin_key": "secret", "tenants": {"a": {"api_keys": "secret"}}}, "also the admin key"),
+        ({"admin_key": "r", "api_key": "secret", "tenants": {"a": {"api_keys": "secret"}}}, "default and a have a key"),
+        ({"admin_key": "r", "tenants": {"a": {"api_keys_env": "ABSENT"}}}, "ABSENT, which is not set"),
+        ({"tenants": {"acme": {}, "b": {"shares_with": "acm"}}}, "did you mean 'acme'"),
+        ({"tenants": {"a": {"shares_with": "b"}, "b": {"shares_with": "a"}}}, "itself shares"),
+        ({"tenants": {"a": {"shares_with": "default", "disk": "1GB"}}}, "disk cannot be set with shares_with"),
+        ({"tenants": {"a": {"dram": 8}}}, "unit missing"),
+    ],
+)
+def test_tenants_that_would_not_be_kept_apart_are_refused(settings, complaint):
+    with pytest.raises(SetupError, match=complaint) as raised:
+        access_with(**settings)
+    assert "secret" not in str(raised.value)
+
+
+def test_a_page_of_another_site_cannot_control_a_cache_that_has_no_key():
+    with pytest.raises(Refusal, match="other sites"):
+        access_with().require_admin({"sec-fetch-site": "cross-site"})
+
+
+@pytest.mark.parametrize(("depth", "refused"), [(8, False), (9, True), (100_000, True)])
+def test_json_may_be_nested_up_to_the_limit_and_brackets_in_text_do_not_count(depth, refused):
+    content = b'{"text": "%s", "x": %s%s}' % (b"[" * 50, b"[" * (depth - 1), b"]" * (depth - 1))
+    if refused:
+        with pytest.raises(Refusal, match="json_depth"):
+            inspect_body(content, 8)
+    else:
+        assert inspect_body(content, 8).is_object
+
+
+def test_a_chat_with_an_image_is_known_by_its_turns():
+    turns = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:"}}]}, {"content": "Yes"}]
+    first, second = (inspect_body(json.dumps({"messages": turns[:n]}).encode(), 8).media_turns for n in (1, 2))
+    assert (second[:1], len(second)) == (first, 2)
+    assert inspect_body(b'{"messages": [{"type": {}, "content": "image_url"}]}', 8).media_turns is None
+
+
+def test_one_tenants_queue_is_not_anothers_and_a_forgotten_seat_frees_itself():
+    room = WaitingRoom(2)
+    seats = [room.enter("a"), room.enter("a"), room.enter("b")]
+    with pytest.raises(Refusal) as refusal:
+        room.enter("a")
+    assert (refusal.value.status, refusal.value.response().headers["retry-after"]) == (429, "1")
+    seats[0].leave()
+    del seats[1]
+    assert len(room) == 1

@@ -38,11 +38,11 @@ def namespace(folder, layout=LAYOUT, **flags):
     return namespace_digest(cache_identity(engine_arguments(folder, flags).create_engine_config(), layout, weights))
 
 
-def bypass(folder, **flags):
+def bypass(folder, caching="proved", **flags):
     from kvgrid.engine.eligibility import engine_bypass
 
     arguments = engine_arguments(folder, flags)
-    return engine_bypass(arguments, arguments.create_model_config())
+    return engine_bypass(arguments, arguments.create_model_config(), caching)
 
 
 def test_each_thing_that_decides_the_bytes_changes_the_namespace(model, tmp_path):
@@ -53,6 +53,7 @@ def test_each_thing_that_decides_the_bytes_changes_the_namespace(model, tmp_path
         namespace(model, hf_overrides={"rope_parameters": {"rope_type": "default", "rope_theta": 5e5}}),
         namespace(model, dtype="bfloat16"),
         namespace(model, tensor_parallel_size=2),
+        namespace(model, mamba_ssm_cache_dtype="float16"),
         namespace(model, LAYOUT | {"slot": [32, 8, 32768, 1]}),
         namespace(model, load_format="dummy", seed=1),
         namespace(model, load_format="dummy", seed=2),
@@ -67,7 +68,13 @@ def test_a_path_a_name_and_scheduling_flags_do_not(model, tmp_path):
 
 def test_what_is_not_proved_bypasses_the_cache(model, tmp_path):
     assert bypass(model) is bypass(model, tensor_parallel_size=2) is None
-    assert "sliding-window" in bypass(make_tiny_llama(tmp_path, **SLIDING))
+    assert bypass(make_tiny_llama(tmp_path, **SLIDING)) is None
     assert "quantised KV" in bypass(model, kv_cache_dtype="fp8")
     assert "parallelism" in bypass(model, pipeline_parallel_size=2)
     assert "speculative" in bypass(model, speculative_config={"method": "ngram", "num_speculative_tokens": 2})
+
+
+def test_the_user_may_opt_in_to_what_is_unproved_but_not_to_what_cannot_work(model):
+    assert bypass(model, "unproved", kv_cache_dtype="fp8") is None
+    assert "cannot cache" in bypass(model, "unproved", pipeline_parallel_size=2)
+    assert "`caching` is none" in bypass(model, "none")

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from jinja2 import Template
 from tokenizers import AddedToken, Tokenizer, pre_tokenizers
 
-from kvgrid.gateway import pieces
-from kvgrid.gateway.pieces import PieceTokenizer
-from kvgrid.gateway.token_cache import TokenCache
+from kvgrid.engine import pieces
+from kvgrid.engine.pieces import PieceTokenizer
+from kvgrid.engine.token_cache import TokenCache
 from tests.models import CHAT_TEMPLATE, TOKENIZER_REPO
 
 MARKS = ["<|im_start|>", "<|im_end|>", "<|endoftext|>", "<s>", "</s>", "<mask>", "[SEP]", "[CLS]", "<extra_id_1>"]

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -14,11 +14,13 @@ from kvgrid_cache.disk.format import Manifest, Record, pack_record, payload_chec
 from kvgrid_cache.disk.io_queue import IoQueue
 from kvgrid_cache.disk.recovery import recover
 from kvgrid_cache.disk.slot_file import SlotFile, claim_directory
-from kvgrid_cache.errors import SetupError
+from kvgrid_cache.epochs import Epochs, is_cleared, last_purge
+from kvgrid_cache.errors import CorruptChunk, SetupError
 from kvgrid_cache.eviction import rank_of
 from kvgrid_cache.extents import Extent
-from kvgrid_cache.slots import OnChange, SlotTable
+from kvgrid_cache.slots import OnChange, Slot, SlotTable
 
+_POLL_S = 0.02
 logger = logging.getLogger(__name__)
 
 
@@ -26,6 +28,15 @@ def _slot_file_limit(budget: int) -> int:
     """Leaves room for two manifests and the file system's own blocks, so that `du` stays within the budget."""
     limit = budget - 8 * PAGE_BYTES - budget // 4096
     return max(PAGE_BYTES, limit - limit % PAGE_BYTES)
+
+
+def _runs(slots: list[Slot]) -> list[tuple[int, int]]:
+    """The slots' byte ranges, with neighbours joined."""
+    runs: list[tuple[int, int]] = []
+    for slot in sorted(slots, key=lambda slot: slot.offset):
+        start = runs.pop()[0] if runs and runs[-1][1] == slot.offset else slot.offset
+        runs.append((start, slot.offset + slot.extent.slot_bytes))
+    return runs
 
 
 class Drive:
@@ -52,10 +63,10 @@ class Drive:
             self._resources = resources.pop_all()
         self._saved = self.manifest
         self._saved_changes = -1
-        self._saving = asyncio.Lock()
+        self._saving, self._erasing = asyncio.Lock(), asyncio.Lock()
 
     async def read(self, key: bytes, buffer: memoryview) -> tuple[Chunk, int] | None:
-        """Fills `buffer` and returns the chunk with its checksum. A chunk that fails to verify is forgotten."""
+        """Fills `buffer` and returns the chunk with its checksum. One that fails to verify is forgotten."""
         slot = self.table.published.get(key)
         if slot is None or slot.chunk is None or slot.extent.slot_bytes != PAGE_BYTES + len(buffer):
             return None
@@ -75,13 +86,15 @@ class Drive:
                 return chunk, checksum
             self.corrupt += 1
             self.table.discard(slot)
-            return None
+            raise CorruptChunk(f"a chunk in {self.directory} is damaged")
         finally:
             self.table.unpin(slot)
 
     async def write(self, chunk: Chunk, used_at: int, buffer: memoryview) -> bool:
         """False if the drive failed, or holds only chunks that are worth more."""
-        slot = self.table.allocate(PAGE_BYTES + len(buffer), rank_of(used_at, chunk.depth))
+        if is_cleared(chunk, Tier.DISK, self.manifest.epochs):
+            return True
+        slot = self.table.allocate(PAGE_BYTES + len(buffer), rank_of(used_at, chunk.depth), chunk.tenant)
         if slot is None:
             return False
         self._sequence += 1
@@ -97,7 +110,7 @@ class Drive:
                 await self._save_manifest()
             slot.checksum = await self._io.write(sum_and_write)
             self.error = None
-            if chunk.epoch >= self.manifest.epochs.get(Tier.DISK, 0):
+            if not is_cleared(chunk, Tier.DISK, self.manifest.epochs):
                 self.table.publish(slot, chunk, used_at)
             return True
         except OSError as error:
@@ -108,16 +121,27 @@ class Drive:
         finally:
             self.table.unpin(slot)
 
-    def set_epochs(self, epochs: dict[str, int]) -> None:
-        """Forgets what the epochs clear. `sync` makes that last."""
+    def set_epochs(self, epochs: Epochs) -> None:
+        """Forgets what the epochs clear. `settle` makes that last."""
         self.manifest = replace(self.manifest, epochs=dict(epochs))
-        for slot in list(self.table.published.values()):
-            if slot.chunk is not None and slot.chunk.epoch < epochs.get(Tier.DISK, 0):
-                self.table.discard(slot)
+        self.table.discard_all(lambda chunk: is_cleared(chunk, Tier.DISK, epochs))
 
-    @property
-    def epochs_saved(self) -> bool:
-        return self.manifest.epochs == self._saved.epochs
+    async def settle(self) -> None:
+        """Records new clears, and erases what purged tenants have left."""
+        if not self._clears_saved:
+            await self.sync()
+        async with self._erasing:
+            if (purge := last_purge(self.manifest.epochs)) > self.manifest.erased:
+                await self._erase_free_space()
+                self.manifest = replace(self.manifest, erased=purge)
+                await self.sync()
+
+    async def forget(self, keys: list[bytes]) -> None:
+        """Removes chunks so that they do not come back with a restart either."""
+        for slot in filter(None, map(self.table.published.get, keys)):
+            self.table.discard(slot)
+        async with self._erasing:
+            await self._erase_free_space()
 
     async def sync(self) -> None:
         await self._save_manifest()
@@ -126,10 +150,39 @@ class Drive:
     def close(self) -> None:
         self._resources.close()
 
+    @property
+    def _clears_saved(self) -> bool:
+        return (self.manifest.epochs, self.manifest.erased) == (self._saved.epochs, self._saved.erased)
+
+    async def _erase_free_space(self) -> None:
+        """All of it, since an evicted chunk's bytes stay in its slot until that is used again."""
+        in_flight = self.table.hidden()
+        vacant = self.table.take_vacant()
+        try:
+            for slot in in_flight:
+                self.table.pin(slot)
+            vacant += in_flight
+            for gap in self.table.extents.gaps():  # on this thread, or one could be given to a new extent meanwhile
+                self.file.erase(*gap)
+            while any(slot.pins > 1 and not self.table.is_published(slot) for slot in in_flight):
+                await asyncio.sleep(_POLL_S)
+            runs = _runs([slot for slot in vacant if not self.table.is_published(slot)])
+            await self._io.write(lambda: self._erase(runs))
+        finally:
+            for slot in vacant:
+                self.table.unpin(slot)
+
+    def _erase(self, runs: list[tuple[int, int]]) -> None:
+        for run in runs:
+            self.file.erase(*run)
+            with suppress(OSError):
+                self.file.reserve(*run)
+        self.file.sync()
+
     async def _save_manifest(self) -> None:
         async with self._saving:
             changes = self.table.extents.changes
-            if changes == self._saved_changes and self.epochs_saved:
+            if changes == self._saved_changes and self._clears_saved:
                 return
             rows = {(extent.start, extent.slot_bytes, extent.count): extent for extent in self.table.extents}
             added = [rows[row] for row in rows.keys() - set(self._saved.extents)]

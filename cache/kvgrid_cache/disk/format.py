@@ -18,7 +18,7 @@ MANIFEST_FILE = "manifest.kvg"
 
 _FILE_MAGIC = b"KVGRID\r\n"
 _FILE_HEADER = struct.Struct("<8sI")
-_RECORD = struct.Struct("<32s32sIQ16sQQQQ")
+_RECORD = struct.Struct("<32s32sIQ8s8sQQQQ")
 _SEAL_BYTES = 8
 
 
@@ -36,6 +36,8 @@ class Manifest(msgspec.Struct, frozen=True):
     epochs: dict[str, int] = {}
     extents: list[tuple[int, int, int]] = []
     """Start, slot size and slot count."""
+    erased: int = 0
+    """The newest purge of a tenant after which the free space was erased."""
 
     @classmethod
     def fresh(cls) -> "Manifest":
@@ -91,18 +93,25 @@ def load_manifest(directory: Path) -> Manifest | None:
         return None
     check_file_header(content, path)
     body = _unseal(content[len(file_header()) :])
-    return msgspec.json.decode(body, type=Manifest) if body else None
+    try:
+        return msgspec.json.decode(body or b"", type=Manifest)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return None
 
 
 def save_manifest(directory: Path, manifest: Manifest) -> None:
-    """Replaces the manifest atomically and durably."""
-    draft = directory / f"{MANIFEST_FILE}.new"
+    replace_file(directory / MANIFEST_FILE, file_header() + _seal(msgspec.json.encode(manifest)))
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    """Atomically and durably, and for the owner's eyes alone."""
+    draft = path.with_name(f"{path.name}.new")
     with open(draft, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-        file.write(file_header() + _seal(msgspec.json.encode(manifest)))
+        file.write(content)
         file.flush()
         os.fsync(file.fileno())
-    draft.replace(directory / MANIFEST_FILE)
-    fd = os.open(directory, os.O_RDONLY)
+    draft.replace(path)
+    fd = os.open(path.parent, os.O_RDONLY)
     try:
         os.fsync(fd)
     finally:

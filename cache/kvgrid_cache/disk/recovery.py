@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from kvgrid_cache.chunk import PAGE_BYTES, Tier, page_aligned
 from kvgrid_cache.disk.format import Manifest, Record, unpack_record
 from kvgrid_cache.disk.slot_file import SlotFile
+from kvgrid_cache.epochs import is_cleared
 from kvgrid_cache.extents import Extent
 from kvgrid_cache.slots import SlotTable
 
@@ -21,7 +22,7 @@ def recover(file: SlotFile, manifest: Manifest, table: SlotTable, threads: int) 
                 continue
             # A header can be left over from when this place belonged to another slot size.
             fits = record is not None and PAGE_BYTES + page_aligned(record.chunk.size) == extent.slot_bytes
-            if record is not None and fits and record.chunk.epoch >= manifest.epochs.get(Tier.DISK, 0):
+            if record is not None and fits and not is_cleared(record.chunk, Tier.DISK, manifest.epochs):
                 found[offset] = record
         return found
 

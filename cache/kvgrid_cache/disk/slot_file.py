@@ -1,5 +1,6 @@
 """Blocking I/O on one slot file. Any thread may call it."""
 
+import ctypes
 import errno
 import fcntl
 import mmap
@@ -12,6 +13,9 @@ from kvgrid_cache.disk.format import SLOT_FILE, check_file_header, file_header
 from kvgrid_cache.errors import SetupError
 
 _local = threading.local()
+_PUNCH_HOLE_KEEPING_SIZE = 3
+_fallocate = ctypes.CDLL(None).fallocate
+_fallocate.argtypes = ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64
 
 
 def claim_directory(directory: Path) -> int:
@@ -88,6 +92,13 @@ class SlotFile:
     def reserve(self, start: int, end: int) -> None:
         """Allocates ahead, since a write that extends the file locks readers out."""
         os.posix_fallocate(self._fd, start, end - start)
+
+    def erase(self, start: int, end: int) -> None:
+        """Makes a range read as zeros."""
+        end = min(end, os.fstat(self._fd).st_size)
+        if start < end and _fallocate(self._fd, _PUNCH_HOLE_KEEPING_SIZE, start, end - start):
+            for offset in range(start, end, PAGE_BYTES):
+                os.pwritev(self._fd, [_page()], offset)
 
     def sync(self) -> None:
         os.fdatasync(self._fd)

@@ -1,16 +1,21 @@
 """A node's drives as one tier, striped by key."""
 
 import asyncio
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from kvgrid_cache.chunk import PAGE_BYTES, Chunk, Tier
+from kvgrid_cache.chunk import PAGE_BYTES, Chunk, Tier, page_aligned
 from kvgrid_cache.disk.drive import Drive
 from kvgrid_cache.disk.recovery import promote_ancestors
 from kvgrid_cache.disk.write_budget import WriteBudget
-from kvgrid_cache.rates import Meter
+from kvgrid_cache.rates import Meter, Totals
 from kvgrid_cache.slots import OnChange, Slot
+
+
+def _slot_bytes(chunk: Chunk) -> int:
+    return PAGE_BYTES + page_aligned(chunk.size)
 
 
 class DiskTier:
@@ -26,7 +31,7 @@ class DiskTier:
         daily_writes: int | None = None,
     ) -> None:
         """Blocks while it reads every record header."""
-        self.meter, self.write_budget = Meter(), WriteBudget(daily_writes)
+        self.meter, self.written, self.write_budget = Meter(), Totals(), WriteBudget(daily_writes)
         self.drives: list[Drive] = []
         with ExitStack() as opened:
             for directory in directories if budget else ():
@@ -60,15 +65,25 @@ class DiskTier:
     async def write(self, chunk: Chunk, used_at: int, buffer: memoryview) -> bool:
         if self.touch(chunk.key, used_at):
             return True
-        size, written = PAGE_BYTES + len(buffer), False
-        if not (self.drives and self.write_budget.allows(size)):
+        if not self.may_write(chunk):
             return False
+        size, written = _slot_bytes(chunk), False
         self.write_budget.spend(size)
         try:
-            written = await self.drives[int.from_bytes(chunk.key[:4]) % len(self.drives)].write(chunk, used_at, buffer)
+            drive, began = self.drives[int.from_bytes(chunk.key[:4]) % len(self.drives)], time.monotonic()
+            written = await drive.write(chunk, used_at, buffer)
         finally:
             self.write_budget.spend(0 if written else -size)
+        if written:
+            self.written.add(size, time.monotonic() - began)
         return written
+
+    def may_write(self, chunk: Chunk) -> bool:
+        return bool(self.drives) and self.write_budget.allows(_slot_bytes(chunk))
+
+    def set_quotas(self, limits: dict[bytes, int]) -> None:
+        for drive in self.drives:
+            drive.table.set_quotas({tenant: limit // len(self.drives) for tenant, limit in limits.items()})
 
     async def sync(self) -> None:
         await asyncio.gather(*(drive.sync() for drive in self.drives))

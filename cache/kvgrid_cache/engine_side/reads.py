@@ -5,10 +5,11 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from kvgrid_cache.engine_side.session import Session
-from kvgrid_cache.engine_side.ticket import Ticket
+from kvgrid_cache.engine_side.ticket import Shape, Ticket
 from kvgrid_cache.protocol import Release, Stage, Staged
-from kvgrid_cache.rates import PrefillCost
 
 _REMEMBERED_ENDS = 4096
 
@@ -24,15 +25,16 @@ class Lease:
 
     def fill(self, keys: Sequence[bytes], staged: Staged) -> None:
         self.arena = staged.arena
-        self.offsets = dict(zip(keys[staged.first :], staged.offsets, strict=False))
+        self.offsets = {
+            keys[position]: offset for position, offset in zip(staged.positions, staged.offsets, strict=True)
+        }
 
 
 class Reads:
     """Every lease that may have reached the engine ends here, as only the scheduler knows when its copies are done."""
 
-    def __init__(self, session: Session, chunk_bytes: int, chunk_tokens: int, deadline_s: float) -> None:
-        self._session = session
-        self._chunk_bytes, self._chunk_tokens, self._deadline_s = chunk_bytes, chunk_tokens, deadline_s
+    def __init__(self, session: Session, shape: Shape, deadline_s: float) -> None:
+        self._session, self.shape, self._deadline_s = session, shape, deadline_s
         self._leases: dict[int, Lease] = {}
         self._ended: OrderedDict[int, None] = OrderedDict()
         self.loads = self.restages = 0
@@ -50,12 +52,14 @@ class Reads:
             self._leases[staged.lease].fill(ticket.keys, staged)
         return self._leases[staged.lease]
 
-    def restage(self, keys: list[bytes], first: int, prefill: PrefillCost | None) -> Lease:
+    def restage(self, keys: list[bytes], first: int, limit: int | None, ticket: Ticket) -> Lease:
         """A lease that stays `pending` until the shard answers or the deadline passes."""
         self.restages += 1
         lease = Lease(secrets.randbits(62), pending=True)
         self._leases[lease.number] = lease
-        request = Stage(lease.number, keys, first, self._chunk_bytes, self._chunk_tokens, self._deadline_s, prefill)
+        chunk_bytes, chunk_tokens, groups = self.shape
+        request = Stage(lease.number, keys, first, chunk_bytes, chunk_tokens, self._deadline_s, ticket.prefill)
+        request = replace(request, groups=groups, limit=limit, tenant=ticket.tenant)
         self._session.run(self._restage(lease, request))
         return lease
 

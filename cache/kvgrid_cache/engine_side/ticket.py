@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from kvgrid_cache.groups import Groups
 from kvgrid_cache.protocol import Staged
 from kvgrid_cache.rates import PrefillCost
 
@@ -19,6 +20,15 @@ class Ticket(msgspec.Struct, frozen=True):
     """None if the shard could not be asked."""
     prefill: PrefillCost | None = None
     """For staging again, if the request is preempted."""
+    stores: bool = True
+
+
+class Shape(NamedTuple):
+    """What one engine's chunks look like."""
+
+    chunk_bytes: int
+    chunk_tokens: int
+    groups: Groups = Groups()
 
 
 class Places(NamedTuple):

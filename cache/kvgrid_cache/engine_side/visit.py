@@ -1,6 +1,5 @@
-"""One request's dealings with the cache, by chunk depth. Callers hold the session's lock."""
+"""One request's dealings with the cache, by its keys' positions. Callers hold the session's lock."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
@@ -9,7 +8,8 @@ from kvgrid_cache.chunk import Chunk, Tier
 from kvgrid_cache.engine_side.reads import Lease, Reads
 from kvgrid_cache.engine_side.ticket import Places, Ticket
 from kvgrid_cache.engine_side.writes import Writes
-from kvgrid_cache.keys import NO_PARENT
+from kvgrid_cache.keys import NO_PARENT, model_tag
+from kvgrid_cache.protocol import Staged
 
 
 class Answer(Enum):
@@ -19,18 +19,16 @@ class Answer(Enum):
 
 
 class StorePlan(NamedTuple):
-    depths: list[int]
+    positions: list[int]
     offsets: list[int]
     deferred: list[int]
-    """Depths to offer again, because the slots ran out."""
+    """Positions to offer again, because the slots ran out."""
 
 
 class Visit:
-    def __init__(
-        self, ticket: Ticket, engine_keys: Callable[[], list[bytes]], chunk_bytes: int, reads: Reads, writes: Writes
-    ) -> None:
+    def __init__(self, ticket: Ticket, engine_keys: Callable[[], list[bytes]], reads: Reads, writes: Writes) -> None:
         """`engine_keys` gives the keys of the request's full chunks so far, from the engine's own hashes."""
-        self._ticket, self.keys, self._chunk_bytes = ticket, engine_keys, chunk_bytes
+        self._ticket, self.keys, self._groups = ticket, engine_keys, reads.shape.groups
         self._reads, self._writes = reads, writes
         self._lease = reads.adopt(ticket)
         self._own_lease: Lease | None = None
@@ -38,70 +36,92 @@ class Visit:
         self._preempted = False
         self._deferred = 0
         staged = ticket.staged
-        tiers, restored = (staged.tiers, staged.first + len(staged.offsets)) if staged else ([], 0)
-        # A chunk that lies below the arena and was not fetched gets computed, and that copy is worth keeping.
-        front = range(staged.split.first, staged.split.meeting) if staged and staged.split else ()
-        held = [
-            tier is Tier.DRAM or (tier is not None and depth < restored and depth not in front)
-            for depth, tier in enumerate(tiers)
-        ]
-        self._held = set(itertools.compress(ticket.keys, held))
-        self._unstored = {depth for depth, is_held in enumerate(held) if not is_held}
+        held = self._held_positions(staged) if staged else set()
+        self._held = {ticket.keys[position] for position in held}
+        to_store = self._groups.needed(0, len(staged.tiers) // self._groups.count) if staged and ticket.stores else ()
+        self._unstored = set(to_store) - held
         self._used_at = staged.used_at if staged else 0
         writes.expect(len(self._unstored), self._used_at)
 
-    def lookup(self, depth: int) -> Answer:
-        key, lease = self.keys()[depth], self._own_lease or self._lease
+    @property
+    def shared_depth(self) -> int:
+        """How far earlier prompts went along with this one. Later ones may part from it there too."""
+        staged = self._ticket.staged
+        return self._groups.unbroken(staged.tiers) if staged and self._groups.spine is not None else 0
+
+    def lookup(self, position: int, limit: int | None = None) -> Answer:
+        """`limit` is the greatest depth that the engine can use now."""
+        key, lease, depth = self.keys()[position], self._own_lease or self._lease, position // self._groups.count
         if lease is not None and lease.pending:
             return Answer.WAIT
         if lease is not None and self._reads.holds(lease, key):
             return Answer.HIT
         # The frontend leased nothing that the engine then had, but the engine may have evicted it since.
         staged = self._ticket.staged
-        evicted = staged is not None and depth < staged.first and staged.tiers[depth] is not None
+        evicted = staged is not None and depth < staged.first and staged.tiers[position] is not None
         if self._own_lease is None and (self._preempted or evicted):
-            self._own_lease = self._reads.restage(list(self.keys()), depth, self._ticket.prefill)
+            first = 0 if self._groups.spine is None else depth  # windows are looked up from their end
+            self._own_lease = self._reads.restage(list(self.keys()), first, limit, self._ticket)
             return Answer.WAIT
         return Answer.MISS
 
-    def begin_load(self, depths: Sequence[int]) -> Places:
+    def begin_load(self, positions: Sequence[int]) -> Places:
         """For chunks that `lookup` called hits. If their lease has gone since, the places name no arena and fail."""
         lease, keys = self._own_lease or self._lease, self.keys()
-        if lease is None or not all(self._reads.holds(lease, keys[depth]) for depth in depths):
+        if lease is None or not all(self._reads.holds(lease, keys[position]) for position in positions):
             return Places(0, [])
         self._loading = lease
         self._reads.begin_load(lease)
-        return Places(lease.arena, [lease.offsets[keys[depth]] for depth in depths])
+        return Places(lease.arena, [lease.offsets[keys[position]] for position in positions])
 
     def end_load(self) -> None:
         if self._loading is not None:
             self._reads.end_load(self._loading)
             self._loading = None
 
-    def begin_store(self, depths: Sequence[int]) -> StorePlan:
-        plan, keys, staged = StorePlan([], [], []), self.keys(), self._ticket.staged
-        if staged is None:  # with no clear epoch, the shard could not tell whether these chunks are still wanted
-            self._writes.dropped += len(depths)
-            return plan
-        expected = len(self._unstored)
+    def begin_store(self, positions: Sequence[int]) -> StorePlan:
+        """For chunks that the engine offers again if they are deferred."""
         self._writes.owed -= self._deferred
-        for index, depth in enumerate(depths):
-            key = keys[depth]
-            if key not in self._held and not self._writes.stored_since(key, self._used_at):
-                parent = keys[depth - 1] if depth else NO_PARENT
-                chunk = Chunk(key, parent, depth, self._chunk_bytes, self._ticket.tenant, staged.epoch)
-                offset = self._writes.begin(chunk, self._used_at, is_owed=len(plan.depths) < self._deferred)
-                if offset is None:
-                    plan.deferred.extend(depths[index:])
-                    break
-                plan.depths.append(depth)
-                plan.offsets.append(offset)
-            self._unstored.discard(depth)
-        self._deferred = sum(keys[depth] not in self._held for depth in plan.deferred)
+        plan, keys = self._take_slots(positions, owed=self._deferred), self.keys()
+        self._deferred = sum(keys[position] not in self._held for position in plan.deferred)
         self._writes.owed += self._deferred
-        self._unstored.update(depth for depth in plan.deferred if keys[depth] not in self._held)
+        return plan
+
+    def begin_last_store(self, positions: Sequence[int]) -> StorePlan:
+        """For a recurrent state, which is offered once, and without which the rest of its prefix is of no use."""
+        plan = self._take_slots(positions, owed=len(positions))
+        self._writes.dropped += len(plan.deferred)
+        return plan._replace(deferred=[])
+
+    def _take_slots(self, positions: Sequence[int], owed: int) -> StorePlan:
+        plan, keys, ticket = StorePlan([], [], []), self.keys(), self._ticket
+        if not ticket.stores:
+            return plan
+        if ticket.staged is None:  # with no clear epoch, the shard could not tell whether these are still wanted
+            self._writes.dropped += len(positions)
+            return plan
+        expected, count, size = len(self._unstored), self._groups.count, self._reads.shape.chunk_bytes
+        for index, position in enumerate(positions):
+            key, depth = keys[position], position // count
+            if key not in self._held and not self._writes.stored_since(key, self._used_at):
+                parent = keys[position - count] if depth else NO_PARENT
+                chunk = Chunk(key, parent, depth, size, ticket.tenant, model_tag(ticket.namespace), ticket.staged.epoch)
+                offset = self._writes.begin(chunk, self._used_at, is_owed=len(plan.positions) < owed)
+                if offset is None:
+                    plan.deferred.extend(positions[index:])
+                    break
+                plan.positions.append(position)
+                plan.offsets.append(offset)
+            self._unstored.discard(position)
+        self._unstored.update(position for position in plan.deferred if keys[position] not in self._held)
         self._writes.expect(len(self._unstored) - expected, self._used_at)
         return plan
+
+    def _held_positions(self, staged: Staged) -> set[int]:
+        """A chunk that lies below the arena and was not fetched gets computed, and that copy is worth keeping."""
+        in_hbm = (staged.split.first if staged.split else staged.first) * self._groups.count
+        held = {p for p, tier in enumerate(staged.tiers) if tier is Tier.DRAM or (tier is not None and p < in_hbm)}
+        return held.union(staged.positions)
 
     def running(self) -> None:
         """The request is computing, and has no more use for what was staged."""

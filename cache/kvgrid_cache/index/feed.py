@@ -1,6 +1,6 @@
 """What the index carries, and the interface of its two carriers."""
 
-from typing import NamedTuple, Protocol
+from typing import Annotated, NamedTuple, Protocol
 
 import msgspec
 
@@ -18,9 +18,9 @@ READ_WAIT_S = 0.5
 class ShardInfo(msgspec.Struct, frozen=True, tag="shard"):
     node: str
     shard: str
-    disk_bytes: int
+    disk_bytes: Annotated[int, msgspec.Meta(ge=0)]
     """The shard's weight when chunks are placed: zero while it drains."""
-    rates: dict[str, float] = {}
+    rates: dict[str, Annotated[float, msgspec.Meta(gt=0)]] = {}
     """Bytes per second into its arena, from `disk` and from `remote` shards."""
 
 
@@ -59,6 +59,7 @@ class Update(msgspec.Struct, frozen=True):
     """None when the owner leaves."""
     added: dict[Tier, bytes] = {}
     removed: dict[Tier, bytes] = {}
+    sent_at: float = 0.0
 
 
 class Snapshot(NamedTuple):

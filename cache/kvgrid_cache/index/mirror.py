@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import repeat, takewhile
 
@@ -14,6 +14,12 @@ from kvgrid_cache.tasks import Signal
 SILENCE_S = 5 * HEARTBEAT_S
 _SLICE_KEYS = 8192
 _TIERS: dict[type, tuple[Tier, ...]] = {ShardInfo: (Tier.DRAM, Tier.DISK), ReplicaInfo: (Tier.HBM,)}
+
+
+def bits_of(mask: int) -> Iterator[int]:
+    while mask:
+        yield (bit := mask & -mask)
+        mask ^= bit
 
 
 @dataclass(slots=True, eq=False)
@@ -44,6 +50,9 @@ class Mirror:
         self.resyncs = 0
         self.on_info: Callable[[Owner], None] = lambda _: None
         """Told of each update, since an owner's `info` shows only the last."""
+        self.on_removed: Callable[[list[bytes]], None] = lambda _: None
+        self.lag_s = 0.0
+        """How old the last update was when it arrived, by the two nodes' clocks."""
 
     def __len__(self) -> int:
         return len(self._masks)
@@ -97,18 +106,26 @@ class Mirror:
             if owner is not None and known:
                 self._forget(owner)
             return
-        if owner is None or not known or update.version > owner.version + 1:
+        if (
+            owner is None
+            or not known
+            or type(update.info) is not type(owner.info)
+            or update.version > owner.version + 1
+        ):
             owner = await self._resynchronise(update, update.info)
             if owner is None:
                 return
         owner.info, owner.heard_at = update.info, self._clock()
+        if update.sent_at:
+            self.lag_s = max(0.0, time.time() - update.sent_at)
         self.on_info(owner)
         if update.version > owner.version:
             owner.version = update.version
             for tier, keys in update.added.items():
                 self._set(split_keys(keys), owner.bits.get(tier, 0))
             for tier, keys in update.removed.items():
-                self._unset(split_keys(keys), owner.bits.get(tier, 0))
+                self._unset(removed := split_keys(keys), owner.bits.get(tier, 0))
+                self.on_removed(removed)
 
     async def _resynchronise(self, update: Update, info: Info) -> Owner | None:
         version, held = Snapshot(0, {})

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import logging
 import secrets
+import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import NamedTuple
@@ -91,7 +92,7 @@ class Publisher:
             removed, added = ({tier: b"".join(keys) for tier, keys in side.items()} for side in sorted_keys)
             self._version += 1
             if not await self._feed.append(
-                Update(self._owner, self._boot, self._version, self._info(), added, removed)
+                Update(self._owner, self._boot, self._version, self._info(), added, removed, time.time())
             ):
                 return False
             if len(batch) < _BATCH_KEYS:

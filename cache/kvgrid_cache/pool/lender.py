@@ -33,6 +33,7 @@ class Loan(NamedTuple):
     offer: Any
     ask_again: list[int]
     """Positions of chunks that are on the lender's disk, and for which its arena has no room just now."""
+    corrupt: list[int]
 
 
 class _Pinned(NamedTuple):
@@ -76,8 +77,10 @@ class Lender:
         finally:
             self._loans[number] = pinned._replace(since=time.monotonic())
         lent = [Lent(s.chunk, s.checksum or 0, s.offset) if s is not None and s.chunk else None for s in slots]
-        ask_again = [position for position in range(1, len(outcomes)) if outcomes[position] is Shortfall.ARENA_FULL]
-        return Loan(number, lent, transport.offer(lent, request.greeting), ask_again)
+        no_room = (Shortfall.ARENA_FULL, Shortfall.QUOTA)
+        ask_again = [position for position in range(1, len(outcomes)) if outcomes[position] in no_room]
+        corrupt = [position for position, outcome in enumerate(outcomes) if outcome is Shortfall.CORRUPT]
+        return Loan(number, lent, transport.offer(lent, request.greeting), ask_again, corrupt)
 
     def take_back(self, loans: Sequence[int]) -> None:
         for number in loans:
@@ -95,7 +98,8 @@ class Lender:
         if on_disk is None and key not in store.dram.published:
             return Shortfall.LOST
         used_at = on_disk[1].used_at if on_disk else 0
-        slots, shortfall = await store.stager.stage([key], size, used_at, room_timeout_s, PEER_TIMEOUT_S, in_turn=False)
+        tenant = on_disk[1].tenant if on_disk else None
+        slots, shortfall = await store.stager.stage([key], size, used_at, room_timeout_s, PEER_TIMEOUT_S, False, tenant)
         pinned += slots
         return slots[0] if slots else shortfall
 

@@ -10,6 +10,7 @@ from kvgrid_cache.arena import Arena
 from kvgrid_cache.disk.tier import DiskTier
 from kvgrid_cache.dram import DramTier
 from kvgrid_cache.errors import SetupError
+from kvgrid_cache.ghosts import Ghosts
 from kvgrid_cache.index.feed import Feed, shard_owner
 from kvgrid_cache.index.mirror import Mirror
 from kvgrid_cache.index.publisher import Position
@@ -42,6 +43,7 @@ class PoolMember:
         node: str,
         shard: str,
         tiers: tuple[DramTier, DiskTier],
+        ghosts: Ghosts,
         feed: Feed,
         connect: Callable[[str], Remote],
     ) -> None:
@@ -50,6 +52,7 @@ class PoolMember:
         self._nixl_error: str | None = None
         self._transports = self._open_transports(tiers[0].arena)
         self._mirror = Mirror(feed, lambda update: self._is_peer(update.owner))
+        self._mirror.on_removed = ghosts.add
         self.inbound = Meter()
         end = LocalEnd(
             node,
@@ -60,7 +63,7 @@ class PoolMember:
             self._background,
         )
         self.placement = PooledPlacement(LocalPlacement(*tiers), shard, config.copies, self._mirror, end, connect)
-        self.store: Store = Store(*tiers, self.placement)
+        self.store: Store = Store(*tiers, self.placement, ghosts)
         self.lender = Lender(self.store, self._transports, config.in_flight_bytes)
         self.mover = Mover(self.store, self.placement)
 

@@ -70,7 +70,7 @@ class Mover:
         dram, disk = self._store.dram, self._store.disk
         if disk.touch(chunk.key, used_at):
             return True
-        if not (self._placement.weight and disk.write_budget.allows(chunk.size)):
+        if not (self._placement.weight and disk.may_write(chunk)):
             return False
         deadline = time.monotonic() + _ROOM_TIMEOUT_S
         while (slot := dram.allocate(page_aligned(chunk.size))) is None:

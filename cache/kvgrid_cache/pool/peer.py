@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol
 
 from kvgrid_cache.chunk import Chunk, Tier
 from kvgrid_cache.disk.format import payload_checksum
+from kvgrid_cache.errors import CorruptChunk
 from kvgrid_cache.pool.batching import Batcher, ByteBudget, Parcel
 from kvgrid_cache.pool.lender import PEER_TIMEOUT_S, Borrow, Loan
 from kvgrid_cache.pool.transport import Fetch, Lent, Transport, TransportError, in_thread
@@ -82,7 +83,9 @@ class Peer:
     async def read(self, key: bytes, size: int, buffer: memoryview) -> tuple[Chunk, int] | None:
         self._fit_window()
         with self._local.inbound.transfer(size):
-            lent: Lent | None = await self._fetches.submit(Fetch(size, key, buffer))
+            lent: Lent | None = await self._fetches.submit(fetch := Fetch(size, key, buffer))
+        if fetch.corrupt:
+            raise CorruptChunk(f"a chunk from node {self.name} is damaged")
         return (lent.chunk, lent.checksum) if lent else None
 
     async def keep(self, chunk: Chunk, used_at: int) -> bool:
@@ -174,10 +177,15 @@ class Peer:
         self.transport_used, lent, ask_again = transport.name, loan.lent, loan.ask_again
         if transport is self._local.transports[0]:
             self.transport_error = None
+        for position in loan.corrupt:
+            batch[position].corrupt = True
         del loan  # frees the Ray object
         arrived = [item if fetch.claimed else None for item, fetch in zip(lent, batch, strict=True)]
         verified = await in_thread(lambda: list(map(_verified, arrived, batch)))
-        self.corrupt += verified.count(None) - arrived.count(None)
+        for fetch, item, sound in zip(batch, arrived, verified, strict=True):
+            if item is not None and sound is None:
+                fetch.corrupt = True
+                self.corrupt += 1
         return _Round(verified, ask_again)
 
 

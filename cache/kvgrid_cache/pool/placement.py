@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from kvgrid_cache.chunk import Chunk, Tier
 from kvgrid_cache.index.feed import ShardInfo
-from kvgrid_cache.index.mirror import SILENCE_S, Mirror
+from kvgrid_cache.index.mirror import SILENCE_S, Mirror, bits_of
 from kvgrid_cache.pool.homes import Home, choose_homes
 from kvgrid_cache.pool.peer import LocalEnd, Peer, Remote
 from kvgrid_cache.slots import Slot
@@ -115,17 +115,15 @@ class PooledPlacement:
                 "transport": peer.transport_used,
                 "transport_error": peer.transport_error,
                 "bytes_per_s": peer.meter.rate,
-                "bytes_fetched": peer.meter.total_bytes,
+                "bytes_fetched": peer.meter.totals.bytes,
                 "corrupt_chunks": peer.corrupt,
+                "failing": peer.failing,
             }
             for peer in self._peers.values()
         ]
 
     def _holders(self, key: bytes) -> Iterator[tuple[ShardInfo, Tier]]:
-        mask = self._mirror.holders(key)
-        while mask:
-            bit = mask & -mask
-            mask ^= bit
+        for bit in bits_of(self._mirror.holders(key)):
             owner, tier = self._mirror.by_bit[bit]
             if isinstance(owner.info, ShardInfo):
                 yield owner.info, tier

@@ -29,6 +29,7 @@ class Lent(NamedTuple):
 class Fetch(Parcel):
     key: bytes
     buffer: memoryview
+    corrupt: bool = False
 
 
 class Transport(Protocol):

@@ -1,6 +1,5 @@
 """Runs every check against a config."""
 
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -23,9 +22,7 @@ def examine(config: Path | None, top: dict[str, Any], cache: dict[str, Any], mod
         arguments = read_config(config).arguments if config else {}
         settings = override(arguments, top=_given(top), cache=_given(cache), model=_given(model), engine_flags=[])
     except SetupError as error:
-        # urllib's complaints quote the part of a URL that they reject, which can be the password.
-        message = re.sub(r"""redis_url: [^;]*['"].*""", "redis_url: percent-encode its password", str(error))
-        return [*findings, failure("config", message, "Correct it and run this again: the other checks need it.")]
+        return [*findings, failure("config", str(error), "Correct it and run this again: the other checks need it.")]
     # This machine may be one that only stores, so what a replica needs is then not required of it.
     clustered = settings.redis_url is not None or selects_nodes(settings)
     directories = [Path(name) for name in settings.cache.dirs] if settings.cache.disk else []

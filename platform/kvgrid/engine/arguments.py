@@ -9,6 +9,9 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 from kvgrid.config import ModelSettings
 from kvgrid_cache.errors import SetupError
 
+_NO_HOST = "none, unless engine_args.allowed_media_domains names some"
+"""vLLM takes an empty list to allow every host. This one shows in its refusal."""
+
 
 class _Parser(FlexibleArgumentParser):
     def error(self, message: str) -> NoReturn:
@@ -31,4 +34,5 @@ def parse_arguments(settings: ModelSettings) -> Namespace:
     except (TypeError, ValueError) as error:
         parser.error(str(error))
     init_parser_plugin(arguments)
+    arguments.allowed_media_domains = arguments.allowed_media_domains or [_NO_HOST]
     return arguments

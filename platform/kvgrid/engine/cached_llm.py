@@ -10,13 +10,18 @@ from vllm import SamplingParams
 from vllm.inputs.engine import tokens_input
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from kvgrid.engine.connector.options import CONTROL_METHOD, TICKET_FIELD
+from kvgrid.engine.adapters import Adapter
+from kvgrid.engine.connector.options import ADAPTER_FIELD, CONTROL_METHOD, TICKET_FIELD
 from kvgrid.engine.eligibility import prompt_bypass
-from kvgrid.engine.hashing import block_hashes, chunk_keys
-from kvgrid.replica.admission import Admission, Prompt, PromptRecord, current_admission
+from kvgrid.engine.hashing import Media, block_hashes, chunk_keys
+from kvgrid.engine.media import name_media_by_content
+from kvgrid.messages import Geometry
+from kvgrid.replica.admission import Prompt, current_admission
 from kvgrid.replica.prefill_meter import PrefillMeter
+from kvgrid.replica.record import PromptRecord
 from kvgrid_cache.keys import engine_salt
 
+_UNKNOWN_ADAPTER = "kvgrid caches only the adapters that lora_modules names"
 _current_prompt: ContextVar[PromptRecord | None] = ContextVar("kvgrid_prompt", default=None)
 
 
@@ -26,7 +31,10 @@ class CachedLLM(AsyncLLM):
         self.prefill_meter = PrefillMeter(self.model_config.get_hidden_size())
         self.keeps_prefixes = bool(self.vllm_config.cache_config.enable_prefix_caching)
         self._awaiting_prefill: dict[str, PromptRecord] = {}
+        self.caching = "proved"
+        self.adapters: dict[str, Adapter] = {}
         self._observe(self.output_processor)
+        name_media_by_content(self.renderer, lambda: admission.tenant if (admission := current_admission.get()) else "")
 
     async def control(self, method: str, *arguments: object) -> Any:
         """Calls a method of the connector's Control."""
@@ -36,21 +44,33 @@ class CachedLLM(AsyncLLM):
         admission = current_admission.get()
         if admission is None or not isinstance(prompt, dict) or not isinstance(params, SamplingParams):
             return await super().add_request(request_id, prompt, params, *args, **kwargs)
-        salt = engine_salt(admission.tenant, prompt.get("cache_salt"))
-        token_ids = prompt.get("prompt_token_ids") or []
+        lora, token_ids = kwargs.get("lora_request"), prompt.get("prompt_token_ids") or []
+        adapter = None
+        if lora is not None and lora.lora_name in self.adapters:
+            adapter, lora = self.adapters[lora.lora_name].digest, self._from_copy(lora)
+            kwargs["lora_request"] = lora
+        salt, media = engine_salt(admission.tenant, prompt.get("cache_salt"), adapter), self._media(prompt, lora)
+
+        def derive_keys(geometry: Geometry) -> list[bytes]:
+            return chunk_keys(block_hashes(token_ids, geometry.block_tokens, salt, media=media), geometry)
+
+        async def compute_front(tokens: int) -> range:
+            return await self._compute_front(token_ids[:tokens], salt, kwargs.get("priority", 0))
+
         record = await admission.admit(
             Prompt(
                 len(token_ids),
                 samples=params.n,
-                bypass=prompt_bypass(prompt, kwargs.get("lora_request")),
+                bypass=_UNKNOWN_ADAPTER if lora and not adapter else prompt_bypass(prompt, self.caching),
                 reads=not params.skip_reading_prefix_cache,
-                derive_keys=lambda geometry: chunk_keys(block_hashes(token_ids, geometry.block_tokens, salt), geometry),
-                compute_front=lambda tokens: self._compute_front(token_ids[:tokens], salt, kwargs.get("priority", 0)),
+                derive_keys=derive_keys,
+                compute_front=None if lora or media else compute_front,
             )
         )
         extra = {name: value for name, value in (params.extra_args or {}).items() if name != "kv_transfer_params"}
         if record.ticket is not None:
-            extra["kv_transfer_params"] = {TICKET_FIELD: msgspec.msgpack.encode(record.ticket)}
+            ticket = msgspec.msgpack.encode(record.ticket)
+            extra["kv_transfer_params"] = {TICKET_FIELD: ticket, ADAPTER_FIELD: bool(adapter)}
         params = copy.copy(params)
         params.extra_args = extra or None
         scope = _current_prompt.set(record)
@@ -59,18 +79,32 @@ class CachedLLM(AsyncLLM):
         finally:
             _current_prompt.reset(scope)
 
-    async def dismiss(self, admission: Admission) -> None:
-        """Stops whatever a finished or abandoned call still has in the engine."""
-        request_ids = [request_id for record in admission.prompts for request_id in record.request_ids]
+    async def add_lora(self, lora_request: Any) -> Any:
+        known = lora_request.lora_name in self.adapters
+        return await super().add_lora(self._from_copy(lora_request) if known else lora_request)
+
+    async def dismiss(self, records: list[PromptRecord]) -> None:
+        """Stops whatever finished or abandoned prompts still have in the engine."""
+        request_ids = [request_id for record in records for request_id in record.request_ids]
         for request_id in request_ids:
             self._awaiting_prefill.pop(request_id, None)
         running = [request_id for request_id in request_ids if self.output_processor.has_request(request_id)]
         if running and not self.errored:
             await self.abort(running, internal=True)
 
+    def _from_copy(self, lora: Any) -> Any:
+        return msgspec.structs.replace(lora, lora_path=self.adapters[lora.lora_name].folder)
+
+    def _media(self, prompt: dict[str, Any], lora: object) -> list[Media]:
+        return sorted(
+            Media(place.offset, place.offset + place.length, self.input_processor._get_mm_identifier(name, lora))
+            for kind, names in prompt.get("mm_hashes", {}).items()
+            for name, place in zip(names, prompt["mm_placeholders"][kind], strict=True)
+        )
+
     async def _compute_front(self, token_ids: list[int], salt: str, priority: int) -> range:
         """Run it as a task of its own. With no admission the request has no ticket, so it neither loads nor stores."""
-        record = PromptRecord(None, 1, lambda _: None)
+        record = PromptRecord(len(token_ids), None, 1, lambda _: None)
         current_admission.set(None)
         _current_prompt.set(record)
         prompt, params = tokens_input(token_ids, cache_salt=salt), SamplingParams(max_tokens=1, temperature=0)
@@ -78,8 +112,7 @@ class CachedLLM(AsyncLLM):
             async for _ in self.generate(prompt, params, f"front-{secrets.token_hex(8)}", priority=priority):
                 pass
         finally:
-            for request_id in record.request_ids:
-                self._awaiting_prefill.pop(request_id, None)
+            await self.dismiss([record])
         return range(record.hits[0] if record.hits else 0, len(token_ids))
 
     def _observe(self, processor: Any) -> None:

@@ -10,6 +10,8 @@ from multiprocessing import resource_tracker
 from kvgrid_cache.errors import SetupError
 
 SUPPORTED_VLLM = "0.35"
+QUIET_SERVE = {"RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "2000"}
+"""Serve's default of ten exports a second takes CPU from the engines."""
 
 
 def check_vllm_version() -> None:
@@ -28,6 +30,7 @@ def prepare_process(
     environment.pop("PYTHONHASHSEED", None)  # vLLM would seed its block hashes with it
     environment.pop("VLLM_API_KEY", None)  # the gateway checks keys, and passes none on
     environment.setdefault("VLLM_NO_USAGE_STATS", "1")
+    environment.setdefault("VLLM_MEDIA_URL_ALLOW_REDIRECTS", "0")  # a redirect could leave the allowed hosts
     # An engine's processes share a node, so they need no other interface.
     environment.setdefault("VLLM_HOST_IP", "127.0.0.1")
     environment.setdefault("GLOO_SOCKET_IFNAME", "lo")

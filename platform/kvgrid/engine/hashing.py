@@ -1,12 +1,13 @@
-"""The engine's chained block hashes, for text with no LoRA adapter."""
+"""The engine's chained block hashes."""
 
 from array import array
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from vllm.utils.hashing import sha256_cbor
 from vllm.v1.core.kv_cache_utils import DEFAULT_NONE_HASH_SEED, hash_block_tokens
 
-from kvgrid.gateway.token_cache import Memo
+from kvgrid.engine.token_cache import Memo
 from kvgrid.messages import Geometry
 from kvgrid_cache.index.feed import split_keys
 from kvgrid_cache.keys import chunk_key
@@ -14,8 +15,16 @@ from kvgrid_cache.keys import chunk_key
 _RUN_BLOCKS = 64
 
 
-def block_hashes(token_ids: Sequence[int], block_tokens: int, salt: str, memo: Memo | None = None) -> list[bytes]:
-    """`memo` must be one for this salt and block size alone."""
+class Media(NamedTuple):
+    start: int
+    end: int
+    name: str
+
+
+def block_hashes(
+    token_ids: Sequence[int], block_tokens: int, salt: str, memo: Memo | None = None, media: Sequence[Media] = ()
+) -> list[bytes]:
+    """`memo` must be one for this salt and block size alone, and is not for prompts with `media`."""
     hashes, run_tokens = [sha256_cbor(DEFAULT_NONE_HASH_SEED)], _RUN_BLOCKS * block_tokens
     for first in range(0, len(token_ids), run_tokens):
         run = token_ids[first : first + run_tokens]
@@ -24,8 +33,10 @@ def block_hashes(token_ids: Sequence[int], block_tokens: int, salt: str, memo: M
             hashes += split_keys(known)
             continue
         for start in range(0, len(run) - block_tokens + 1, block_tokens):
-            extra = None if first or start else (("cache_salt", salt),)
-            hashes.append(hash_block_tokens(sha256_cbor, hashes[-1], run[start : start + block_tokens], extra))
+            at, block = first + start, run[start : start + block_tokens]
+            extra: list[object] = [("mm", m.name, m.start - at) for m in media if m.start - block_tokens < at < m.end]
+            extra += [] if at else [("cache_salt", salt)]
+            hashes.append(hash_block_tokens(sha256_cbor, hashes[-1], block, tuple(extra) or None))
         if memo and key:
             memo.put(key, b"".join(hashes[-_RUN_BLOCKS:]))
     return hashes[1:]
@@ -33,4 +44,5 @@ def block_hashes(token_ids: Sequence[int], block_tokens: int, salt: str, memo: M
 
 def chunk_keys(hashes: Sequence[bytes], geometry: Geometry) -> list[bytes]:
     stride = geometry.chunk_tokens // geometry.block_tokens
-    return [chunk_key(geometry.namespace, last) for last in hashes[stride - 1 :: stride]]
+    groups = range(geometry.groups.count)
+    return [chunk_key(geometry.namespace, last, group) for last in hashes[stride - 1 :: stride] for group in groups]

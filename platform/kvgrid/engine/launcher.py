@@ -1,8 +1,7 @@
 """Starts one replica's engine and vLLM's own HTTP application in front of it."""
 
 import asyncio
-import math
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, ExitStack
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -12,14 +11,17 @@ from vllm.config import KVTransferConfig
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.app import build_app
 from vllm.usage.usage_lib import UsageContext
+from vllm.v1.metrics.ray_wrappers import RayPrometheusStatLogger
 
 from kvgrid.config import CacheSettings, ModelSettings
+from kvgrid.engine.adapters import copy_adapters
 from kvgrid.engine.arguments import parse_arguments
 from kvgrid.engine.cached_llm import CachedLLM
 from kvgrid.engine.connector.options import ConnectorOptions, SlotLayout
 from kvgrid.engine.eligibility import cache_identity, engine_bypass, layout_bypass
 from kvgrid.messages import Geometry
 from kvgrid.weights import digest_files, file_stamp, model_files
+from kvgrid_cache.groups import Groups
 from kvgrid_cache.keys import namespace_digest
 
 _CONNECTOR_MODULE = "kvgrid.engine.connector.spec"
@@ -39,7 +41,7 @@ async def launch(model: ModelSettings, cache: CacheSettings, address: str, engin
     engine_arguments = AsyncEngineArgs.from_cli_args(arguments)
     if engine_arguments.distributed_executor_backend is None and model.flags.gpus > 1:
         engine_arguments.distributed_executor_backend = "mp"  # Serve has given this replica all its GPUs
-    bypass = engine_bypass(engine_arguments, engine_arguments.create_model_config())
+    bypass = engine_bypass(engine_arguments, engine_arguments.create_model_config(), model.caching)
     if bypass is None:
         engine_arguments.kv_transfer_config = _connector_config(engine_arguments, cache, address, engine)
     config = engine_arguments.create_engine_config(usage_context=UsageContext.OPENAI_API_SERVER)
@@ -51,8 +53,13 @@ async def launch(model: ModelSettings, cache: CacheSettings, address: str, engin
             usage_context=UsageContext.OPENAI_API_SERVER,
             enable_log_requests=engine_arguments.enable_log_requests,
             disable_log_stats=engine_arguments.disable_log_stats,
+            stat_loggers=None if engine_arguments.disable_log_stats else [RayPrometheusStatLogger],
         )
         resources.callback(llm.shutdown)
+        llm.caching = model.caching
+        if bypass is None and config.lora_config is not None:
+            modules, copies = arguments.lora_modules or [], resources.enter_context(ExitStack())
+            llm.adapters = await asyncio.to_thread(copy_adapters, modules, config.lora_config, copies)
         tasks = await llm.get_supported_tasks()
         app = build_app(arguments, tasks, llm.model_config)
         await init_app_state(llm, app.state, arguments, tasks)
@@ -64,8 +71,7 @@ async def launch(model: ModelSettings, cache: CacheSettings, address: str, engin
 
 
 def _connector_config(arguments: Any, cache: CacheSettings, address: str, engine: int) -> Any:
-    chunk_tokens = math.lcm(cache.chunk_tokens, arguments.block_size or 1)
-    chunks_per_step = -(-(arguments.max_num_batched_tokens or 8192) // chunk_tokens)
+    step = arguments.max_num_batched_tokens or 8192
     return KVTransferConfig(
         kv_connector="ArenaConnector",
         kv_connector_module_path=_CONNECTOR_MODULE,
@@ -74,9 +80,8 @@ def _connector_config(arguments: Any, cache: CacheSettings, address: str, engine
         kv_connector_extra_config={
             "spec_name": "ArenaSpec",
             "spec_module_path": _CONNECTOR_MODULE,
-            "block_size": chunk_tokens,
             "offload_prompt_only": False,
-            "kvgrid": list(ConnectorOptions(address, engine, cache.restore_deadline_s, chunks_per_step)),
+            "kvgrid": list(ConnectorOptions(address, engine, cache.restore_deadline_s, cache.chunk_tokens, step)),
         },
     )
 
@@ -86,11 +91,11 @@ async def _geometry(
 ) -> Geometry | str:
     """The engine's geometry, or why it must bypass the cache after all."""
     layout = await llm.control("layout")
-    if reason := layout_bypass(layout):
+    if reason := layout_bypass(layout, model.caching):
         return reason
-    slot = SlotLayout(*layout["slot"])
-    if slot.chunk_bytes * 2 > cache.dram:
-        return f"cache.dram must hold at least two chunks, and one takes {slot.chunk_bytes / 2**20:.1f} MiB"
+    slot, groups = SlotLayout(*layout["slot"]), Groups(tuple(layout["windows"]))
+    if slot.chunk_bytes * (least := 2 * groups.count) > cache.dram:
+        return f"cache.dram must hold at least {least} chunks, and one takes {slot.chunk_bytes / 2**20:.1f} MiB"
     weights: dict[str, str] = {}
     if model.flags.load_format != "dummy":
         files = model_files(model)
@@ -101,4 +106,4 @@ async def _geometry(
         if stamps and stamps != {path: file_stamp(path) for path in files}:
             return "the weight files changed while the engine was loading them"
     namespace = namespace_digest(cache_identity(llm.vllm_config, layout, weights))
-    return Geometry(namespace, slot.block_tokens, slot.chunk_tokens, slot.chunk_bytes)
+    return Geometry(namespace, slot.block_tokens, slot.chunk_tokens, slot.chunk_bytes, groups)

@@ -9,8 +9,8 @@ from tokenizers import Tokenizer
 from transformers import TokenizersBackend
 from vllm.renderers.hf import BaseHfRenderer
 
-from kvgrid.gateway.pieces import PieceTokenizer
-from kvgrid.gateway.token_cache import Memo
+from kvgrid.engine.pieces import PieceTokenizer
+from kvgrid.engine.token_cache import Memo
 
 current_memo: ContextVar[Memo] = ContextVar("kvgrid_memo")
 

@@ -18,11 +18,12 @@ from kvgrid.config import ModelSettings
 from kvgrid.engine.arguments import parse_arguments
 from kvgrid.engine.hashing import block_hashes, chunk_keys
 from kvgrid.engine.piecewise import current_memo, tokenise_by_pieces
-from kvgrid.gateway.token_cache import TokenCache
-from kvgrid.messages import Geometry
+from kvgrid.engine.token_cache import TokenCache
+from kvgrid.messages import Call, Geometry
 from kvgrid_cache.keys import engine_salt
 
 _NEEDS_PROMPT_TEXT = ("echo", "suffix", "prompt_embeds", "return_token_offsets", "return_prompt_text")
+_FORGETFUL = TokenCache(0)
 logger = logging.getLogger(__name__)
 
 
@@ -58,17 +59,25 @@ class Renderer:
         await init_render_app_state(VllmConfig(model_config=model, structured_outputs_config=outputs), state, arguments)
         return cls(state.serving_render, settings.names[0], cache)
 
-    async def tokenise(self, path: str, body: bytes, tenant: str, geometry: Geometry) -> Tokenised | None:
-        """None if the request has no prompt or vLLM objects to it. The replica then answers as plain vLLM would."""
-        if path not in self._routes:
+    async def tokenise(self, call: Call, geometry: Geometry, adapter: str | None) -> Tokenised | None:
+        """None if the request has no prompt, has media, or vLLM objects to it. It is then left to the replica.
+
+        `adapter` is the digest of the LoRA adapter that the request names.
+        """
+        if call.path not in self._routes:
             return None
-        schema, render = self._routes[path]
+        schema, render = self._routes[call.path]
         try:
-            request = schema.model_validate(json.loads(body))
-            salt = engine_salt(tenant, request.cache_salt)
-            current_memo.set(memo := self._cache.memo(tenant, self._model, salt, geometry.block_tokens))
-            result = await render(request)
-            prompts = [prompt.token_ids for prompt in (result if isinstance(result, list) else [result])]
+            request = schema.model_validate(json.loads(call.body) | ({"model": self._model} if adapter else {}))
+            salt, cache = (
+                engine_salt(call.tenant, request.cache_salt, adapter),
+                self._cache if call.stores else _FORGETFUL,
+            )
+            current_memo.set(memo := cache.memo(call.tenant, self._model, salt, geometry.block_tokens))
+            results = result if isinstance(result := await render(request), list) else [result]
+            if any(prompt.features for prompt in results):
+                return None
+            prompts = [prompt.token_ids for prompt in results]
             first = prompts[0]
             hashes = block_hashes(first, geometry.block_tokens, salt, memo)
         except Exception as error:

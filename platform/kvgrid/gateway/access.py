@@ -1,11 +1,18 @@
-"""Who may call what."""
+"""Who may call what, and as which tenant."""
 
+import hashlib
 import hmac
 import ipaddress
 from collections.abc import Mapping
 from http import HTTPStatus
 
+from kvgrid.config import Settings, suggest
 from kvgrid.gateway.errors import Refusal
+from kvgrid_cache.errors import SetupError
+from kvgrid_cache.keys import DEFAULT_TENANT
+
+_ADMIN = "<admin>"
+"""No tenant can have this name."""
 
 
 def is_loopback(host: str | None) -> bool:
@@ -15,26 +22,71 @@ def is_loopback(host: str | None) -> bool:
         return False
 
 
-def _presents(headers: Mapping[str, str], key: str | None) -> bool:
-    """OpenAI's clients send a bearer token, and Anthropic's an x-api-key header."""
-    scheme, _, token = headers.get("authorization", "").partition(" ")
-    offered = [headers.get("x-api-key", ""), token.strip() if scheme.lower() == "bearer" else ""]
-    return key is not None and any(hmac.compare_digest(value.encode("latin-1"), key.encode()) for value in offered)
+def _digest(key: bytes) -> bytes:
+    """Keys are compared as digests, so that not even their length shows in the time taken."""
+    return hashlib.sha256(key).digest()
+
+
+def _key_holders(settings: Settings, environment: Mapping[str, str]) -> list[tuple[str, str]]:
+    holders = [(DEFAULT_TENANT, settings.api_key or environment.get("KVGRID_API_KEY", ""))]
+    for name, tenant in settings.tenants.items():
+        listed = environment.get(tenant.api_keys_env or "", "").replace(",", " ").split()
+        if tenant.api_keys_env and not listed:
+            raise SetupError(f"tenants.{name}.api_keys_env names {tenant.api_keys_env}, which is not set.")
+        holders += [(name, key) for key in (*tenant.api_keys, *listed)]
+    owners: dict[str, str] = {}
+    for name, key in holders:
+        if key and owners.setdefault(key, name) != name:
+            raise SetupError(f"The tenants {owners[key]} and {name} have a key in common.")
+    return [(name, key) for key, name in owners.items()]
 
 
 class Access:
-    def __init__(self, api_key: str | None, admin_key: str | None, loopback: bool) -> None:
-        self._api_key, self._admin_key, self._loopback = api_key, admin_key, loopback
+    def __init__(self, settings: Settings, environment: Mapping[str, str], loopback: bool) -> None:
+        holders, admin_key = (
+            _key_holders(settings, environment),
+            settings.admin_key or environment.get("KVGRID_ADMIN_KEY"),
+        )
+        if settings.tenants and not admin_key:
+            raise SetupError("With tenants, set admin_key (KVGRID_ADMIN_KEY), or each could control the others' cache.")
+        if any(key == admin_key and name != DEFAULT_TENANT for name, key in holders):
+            raise SetupError("A tenant's key is also the admin key.")
+        self._caches, self._loopback = settings.caches, loopback
+        self._open, self._has_admin = not (holders or settings.tenants), bool(admin_key)
+        holders += [(_ADMIN, admin_key)] if admin_key else []
+        self._holders = [(name, _digest(key.encode())) for name, key in holders]
 
-    def require_user(self, headers: Mapping[str, str]) -> None:
-        if self._api_key and not (_presents(headers, self._api_key) or _presents(headers, self._admin_key)):
+    def tenant(self, headers: Mapping[str, str]) -> str:
+        """Refuses a stranger. The admin is the default tenant, or the one that `x-kvgrid-tenant` names."""
+        holder = self._holder(headers)
+        if holder is None and not self._open:
             raise Refusal(HTTPStatus.UNAUTHORIZED, "A valid API key is required.")
+        if (named := headers.get("x-kvgrid-tenant")) is not None:
+            self.require_admin(headers)
+            return named
+        return DEFAULT_TENANT if holder in (None, _ADMIN) else holder
+
+    def cache_of(self, tenant: str) -> str:
+        if tenant not in self._caches:
+            raise Refusal(HTTPStatus.NOT_FOUND, f"There is no tenant {tenant!r}; {suggest(tenant, self._caches)}")
+        return self._caches[tenant]
 
     def require_admin(self, headers: Mapping[str, str]) -> None:
-        if self._admin_key is None:
-            if not self._loopback:
-                raise Refusal(HTTPStatus.FORBIDDEN, "Set admin_key: this server listens beyond loopback.")
-            self.require_user(headers)
-        elif not _presents(headers, self._admin_key):
-            known = _presents(headers, self._api_key)
-            raise Refusal(HTTPStatus.FORBIDDEN if known else HTTPStatus.UNAUTHORIZED, "The admin key is required.")
+        holder = self._holder(headers)
+        if self._has_admin:
+            if holder != _ADMIN:
+                raise Refusal(HTTPStatus.FORBIDDEN if holder else HTTPStatus.UNAUTHORIZED, "The admin key is required.")
+        elif not self._loopback:
+            raise Refusal(HTTPStatus.FORBIDDEN, "Set admin_key: this server listens beyond loopback.")
+        elif holder is None and not self._open:
+            raise Refusal(HTTPStatus.UNAUTHORIZED, "A valid API key is required.")
+        elif headers.get("sec-fetch-site") in ("cross-site", "same-site"):
+            raise Refusal(HTTPStatus.FORBIDDEN, "With no admin_key, pages of other sites may not control the cache.")
+
+    def _holder(self, headers: Mapping[str, str]) -> str | None:
+        """OpenAI's clients send a bearer token, and Anthropic's an x-api-key header. Every key is always compared."""
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        offered = [headers.get("x-api-key", ""), token.strip() if scheme.lower() == "bearer" else ""]
+        digests = [_digest(value.encode("latin-1")) for value in offered]
+        matches = [name for name, key in self._holders for digest in digests if hmac.compare_digest(digest, key)]
+        return matches[-1] if matches else None

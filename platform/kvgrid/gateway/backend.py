@@ -1,9 +1,11 @@
 """One model's replicas, as a gateway reaches them."""
 
 import asyncio
+import hashlib
 import logging
+import time
 from collections.abc import AsyncGenerator
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from contextvars import Context
 from http import HTTPStatus
 from typing import TYPE_CHECKING, Any
@@ -14,7 +16,9 @@ from ray.serve.exceptions import RayServeException
 from kvgrid.config import ModelSettings
 from kvgrid.gateway.body import Body
 from kvgrid.gateway.errors import Refusal
+from kvgrid.gateway.metrics import GatewayMetrics
 from kvgrid.gateway.recorder import Recorder
+from kvgrid.gateway.waiting_room import Seat
 from kvgrid.messages import Accepted, Call, Geometry, Head, Prefilled, Rendered, settings_digest
 from kvgrid_cache.tasks import Background
 from kvgrid_router.cost import Prompt
@@ -26,10 +30,16 @@ if TYPE_CHECKING:
     from kvgrid.engine.renderer import Renderer
 
 _ATTEMPTS = 3
-_CHARACTERS_PER_TOKEN = 4
+_CHARACTERS_PER_TOKEN, _TOKENS_PER_TURN = 4, 256
 _ABORT_TIMEOUT_S = 10.0
 _PINNED_TIMEOUT_S = 30.0
 logger = logging.getLogger("ray.serve")
+
+
+def _has_token(call: Call, head: Head | None, part: bytes) -> bool:
+    if head is None or head.status != HTTPStatus.OK or not call.path.startswith("/v1/"):
+        return False
+    return call.path != "/v1/responses" or b".delta" in part or b'"usage":{' in part  # it streams before its first
 
 
 class Backend:
@@ -41,21 +51,35 @@ class Backend:
         renderer: "Renderer",
         router: Router,
         recorder: Recorder | None,
+        metrics: GatewayMetrics,
     ) -> None:
-        self.recorder = recorder
-        self._deployment, self._handle, self._renderer, self._router = deployment, handle, renderer, router
+        self.recorder, self.router, self._metrics = recorder, router, metrics
+        self._deployment, self._handle, self._renderer = deployment, handle, renderer
         self._http = handle.options(method_name="http", stream=True)
         self._settings_digest = settings_digest(settings)
         self._background = Background()
         self.names, self.reuses_tokens = settings.names, renderer.reuses_tokens
-        self.scales_to_zero = (settings.autoscaling or {}).get("min_replicas") == 0
+        self.least_replicas: int = (
+            settings.autoscaling.get("min_replicas", 1) if settings.autoscaling else settings.replicas
+        )
 
     @property
     def roster(self) -> Roster:
         return get_roster(self._deployment)
 
+    @property
+    def geometry(self) -> Geometry | None:
+        return next((meta.get("geometry") for meta in self.roster.metadata.values()), None)
+
+    @property
+    def adapters(self) -> dict[str | None, str | None]:
+        """Content digests by name; None for one that bypasses the cache."""
+        return {
+            name: digest for meta in self.roster.metadata.values() for name, digest in meta.get("adapters", {}).items()
+        }
+
     def serves(self, model: str | None) -> bool:
-        return model in self.names or any(model in meta.get("adapters", ()) for meta in self.roster.metadata.values())
+        return model in self.names or model in self.adapters
 
     async def call(self, replica: str, method: str, *arguments: object, timeout_s: float) -> Any:
         # In a context of its own: Serve's router mixes up, and spins on, concurrent calls that share a request's id.
@@ -70,23 +94,47 @@ class Backend:
             raise
 
     async def render(self, call: Call, body: Body, session: str | None) -> tuple[Call, Prompt]:
-        geometry: Geometry | None = next((meta.get("geometry") for meta in self.roster.metadata.values()), None)
-        tokenised = None
-        if geometry is not None and body.is_object:
-            tokenised = await self._renderer.tokenise(call.path, body.content, call.tenant, geometry)
+        geometry, adapter, tokenised = self.geometry, self.adapters.get(body.model), None
+        session = f"{call.tenant}/{named}" if (named := session or body.session) else None
+        if body.media_turns is not None:  # the turns stand in for blocks, so that a chat still finds its replica
+            turns = [hashlib.sha256(call.tenant.encode() + turn).digest() for turn in body.media_turns]
+            return call, Prompt(len(turns) * _TOKENS_PER_TURN, block_hashes=turns, session=session)
+        if geometry is not None and body.is_object and (adapter or body.model not in self.adapters):
+            tokenised = await self._renderer.tokenise(call, geometry, adapter)
         if geometry is None or tokenised is None:
             return call, Prompt(len(body.content) // _CHARACTERS_PER_TOKEN, session=session)
         patch, tokens, hashes, keys = tokenised
-        prompt = Prompt(
-            tokens, keys, geometry.chunk_tokens, geometry.chunk_bytes, hashes, session, geometry.block_tokens
+        spine, chunk_bytes = (
+            geometry.groups.spine_keys(keys),
+            geometry.chunk_bytes * geometry.groups.windows.count(None),
         )
-        return call._replace(rendered=Rendered(self._settings_digest, patch, geometry.namespace, keys)), prompt
+        prompt = Prompt(tokens, spine, geometry.chunk_tokens, chunk_bytes, hashes, session, geometry.block_tokens)
+        rendered = Rendered(self._settings_digest, patch, geometry.namespace, tokens, keys, adapter)
+        return call._replace(rendered=rendered), prompt
 
-    async def relay(self, call: Call, prompt: Prompt, pinned: str | None = None) -> AsyncGenerator[Head | bytes, None]:
+    async def relay(
+        self, call: Call, prompt: Prompt, pinned: str | None = None, seat: Seat | None = None
+    ) -> AsyncGenerator[Head | bytes, None]:
         """Yields the head and then the body. A replica that dies before its first byte is replaced by another."""
+        try:
+            async with aclosing(self._relay(call, prompt, pinned, seat)) as parts:
+                async for part in parts:
+                    yield part
+        finally:
+            if seat is not None:
+                seat.leave()
+
+    async def fetch(self, call: Call, prompt: Prompt) -> tuple[Head, bytes]:
+        head, *pieces = [part async for part in self.relay(call, prompt)]
+        assert isinstance(head, Head)
+        return head, b"".join(piece for piece in pieces if isinstance(piece, bytes))
+
+    async def _relay(
+        self, call: Call, prompt: Prompt, pinned: str | None, seat: Seat | None
+    ) -> AsyncGenerator[Head | bytes, None]:
         failed: set[str] = set()
         for _ in range(_ATTEMPTS):
-            attempt = _Attempt(self._router, prompt, self.roster, failed, pinned)
+            attempt = _Attempt(self.router, prompt, self.roster, failed, pinned)
             reply = self._http.remote(call, prefer=attempt.preference)
             head: Head | None = None
             answering = complete = False
@@ -97,11 +145,10 @@ class Backend:
                     if isinstance(part, Head):
                         head = part
                         continue
+                    if attempt.queued and (isinstance(part, Prefilled) or _has_token(call, head, part)):
+                        self._first_token(attempt, seat)
                     if isinstance(part, Prefilled):
-                        attempt.prefilled()
                         continue
-                    if call.path != "/v1/responses" or b".delta" in part:  # that API streams before its first token
-                        attempt.prefilled()
                     if head is not None and not answering:
                         answering = True
                         yield head
@@ -124,6 +171,12 @@ class Backend:
             call = call._replace(id=f"{call.id}+")
         raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, f"No replica of {self.names[0]} could answer. Try again.")
 
+    def _first_token(self, attempt: "_Attempt", seat: Seat | None) -> None:
+        error_s = attempt.prefilled()
+        if seat is not None:
+            seat.leave()
+            self._metrics.first_token(self.names[0], attempt.decision.reason, time.monotonic() - seat.since, error_s)
+
     def _abort(self, call_id: str, replica: str | None) -> None:
         async def abort(name: str) -> None:
             with suppress(Exception):
@@ -142,25 +195,27 @@ class _Attempt:
         self.replica: str | None = None
         candidates = [c for c in replicas.candidates if c.replica not in failed and pinned in (None, c.replica)]
         try:
-            self._decision = router.decide(prompt, candidates)
+            self.decision = router.decide(prompt, router.heard_from(candidates))
         except Exception:
             logger.exception("The router failed, so Serve picks the replica")
-            self._decision = NO_DECISION
-        ranking = [pinned] if pinned else self._decision.ranking
+            self.decision = NO_DECISION
+        ranking = [pinned] if pinned else self.decision.ranking
         self.preference = Preference(ranking, strict=pinned is not None)
-        self._booking = router.book(prompt, self._decision, ranking[0]) if ranking else None
-        self._queued = True
+        self._booking = router.book(prompt, self.decision, ranking[0]) if ranking else None
+        self.queued, self._began = True, time.monotonic()
 
     def accepted(self, accepted: Accepted) -> None:
         self.replica = accepted.replica
         if self._booking is None or self._booking.replica != self.replica:
             self.finished()
-            self._booking = self._router.book(self._prompt, self._decision, self.replica)
+            self._booking = self._router.book(self._prompt, self.decision, self.replica)
 
-    def prefilled(self) -> None:
-        if self._queued and self._booking is not None:
-            self._queued = False
+    def prefilled(self) -> float | None:
+        """Returns how far off the prediction was."""
+        self.queued, predicted_s = False, self.decision.predicted_s(self.replica or "")
+        if self._booking is not None:
             self._router.loads.prefilled(self._booking)
+        return None if predicted_s is None else abs(time.monotonic() - self._began - predicted_s)
 
     def finished(self) -> None:
         if self._booking is not None:

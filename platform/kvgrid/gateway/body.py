@@ -1,10 +1,21 @@
-"""The little that the gateway reads of a request's body. vLLM judges the rest."""
+"""The little that the gateway reads of a request's body, and the limits on it. vLLM judges the rest."""
 
+import hashlib
 import json
-from typing import NamedTuple
+from http import HTTPStatus
+from typing import Any, NamedTuple
+
+from starlette.requests import ClientDisconnect, Request
+
+from kvgrid import units
+from kvgrid.gateway.errors import Refusal
 
 _ENGINE_ONLY = "kv_transfer_params"
 """It can replace the prompt and steer the connector, so no client may set it."""
+_MEDIA_TYPES = (
+    *("image_url", "input_image", "image", "image_embeds"),
+    *("audio_url", "input_audio", "audio_embeds", "video_url", "video_embeds"),
+)
 
 
 class Body(NamedTuple):
@@ -13,13 +24,37 @@ class Body(NamedTuple):
     """If so, `content` is UTF-8 and ends with the object's closing brace, so that members can be appended."""
     model: str | None = None
     bypass: str | None = None
+    session: str | None = None
+    media_turns: list[bytes] | None = None
+    """Only if the request has media, which the gateway leaves alone: a chained digest of each message."""
 
 
-def inspect_body(content: bytes) -> Body:
+async def read_body(request: Request, limit: int) -> bytes:
+    declared, content = request.headers.get("content-length", ""), bytearray()
+    too_large = Refusal(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, f"The body exceeds limits.body, {units.size(limit)}.")
+    if declared.isdigit() and int(declared) > limit:
+        raise too_large
+    try:
+        async for piece in request.stream():
+            content += piece
+            if len(content) > limit:
+                raise too_large
+    except ClientDisconnect:
+        raise Refusal(HTTPStatus.BAD_REQUEST, "The body ends early.") from None
+    return bytes(content)
+
+
+def inspect_body(content: bytes, most_depth: int) -> Body:
+    too_deep = Refusal(HTTPStatus.BAD_REQUEST, f"The JSON is nested deeper than limits.json_depth, {most_depth}.")
     try:
         fields = json.loads(content)  # vLLM's parser too, so that both see the same fields
-    except (ValueError, RecursionError):
+    except RecursionError:
+        raise too_deep from None
+    except ValueError:
         return Body(content)
+    depth, has_media = _survey(fields)
+    if depth > most_depth:
+        raise too_deep
     if not isinstance(fields, dict):
         return Body(content)
     forged = [part for part in (fields, fields.get("vllm_xargs")) if isinstance(part, dict) and _ENGINE_ONLY in part]
@@ -27,6 +62,28 @@ def inspect_body(content: bytes) -> Body:
         del part[_ENGINE_ONLY]
     if forged or json.detect_encoding(content) != "utf-8":
         content = json.dumps(fields).encode()
-    model = fields.get("model")
-    bypass = "caching is not yet proved correct for beam search" if fields.get("use_beam_search") else None
-    return Body(content, True, model if isinstance(model, str) else None, bypass)
+    model, session = (
+        value if isinstance(value := fields.get(name), str) else None for name in ("model", "prompt_cache_key")
+    )
+    bypass = "kvgrid cannot cache beam search" if fields.get("use_beam_search") else None
+    return Body(content, True, model, bypass, session, _turn_digests(fields) if has_media else None)
+
+
+def _survey(value: object) -> tuple[int, bool]:
+    """How deeply a value is nested, and whether it has a content part that is no text."""
+    depth, has_media = 0, False
+    level: list[Any] = [value] if isinstance(value, dict | list) else []
+    while level:
+        depth += 1
+        has_media |= any(type(part) is dict and part.get("type") in _MEDIA_TYPES for part in level)
+        members = (part.values() if type(part) is dict else part for part in level)
+        level = [member for each in members for member in each if type(member) in (dict, list)]
+    return depth, has_media
+
+
+def _turn_digests(fields: dict[str, Any]) -> list[bytes]:
+    turns, chain, digests = fields.get("messages") or fields.get("input"), hashlib.sha256(), []
+    for turn in turns if isinstance(turns, list) else ():
+        chain.update(json.dumps(turn).encode())
+        digests.append(chain.digest())
+    return digests

@@ -10,7 +10,11 @@ class Refusal(Exception):
         super().__init__(message)
         self.status = status
 
-    def response(self) -> JSONResponse:
+    @property
+    def content(self) -> dict[str, object]:
         kind = self.status.phrase.replace(" ", "").removesuffix("Error") + "Error"
-        error = {"message": str(self), "type": kind, "param": None, "code": self.status.value}
-        return JSONResponse({"error": error}, self.status)
+        return {"error": {"message": str(self), "type": kind, "param": None, "code": self.status.value}}
+
+    def response(self) -> JSONResponse:
+        may_pass = self.status in (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE)
+        return JSONResponse(self.content, self.status, {"retry-after": "1"} if may_pass else None)

@@ -1,12 +1,15 @@
 """Sends a replica's answer to the client as it comes, and stops it when the client goes."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+import json
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
+from http import HTTPStatus
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from kvgrid import units
 from kvgrid.gateway.errors import Refusal
 from kvgrid.messages import Head
 
@@ -14,9 +17,10 @@ from kvgrid.messages import Head
 class RelayResponse(Response):
     """Unlike a StreamingResponse, it also notices a disconnect while it is waiting for the status line."""
 
-    def __init__(self, parts: AsyncGenerator[Head | bytes, None]) -> None:
+    def __init__(self, parts: AsyncGenerator[Head | bytes, None], limit: int, on_status: Callable[[int], None]) -> None:
+        """Serve takes a stream however slowly its client reads, so `limit` is what bounds the memory that one costs."""
         super().__init__()
-        self._parts = parts
+        self._parts, self._limit, self._on_status = parts, limit, on_status
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def disconnected() -> None:
@@ -36,14 +40,24 @@ class RelayResponse(Response):
             listening.cancel()
 
     async def _relay(self, scope: Scope, receive: Receive, send: Send) -> None:
+        sent, is_stream = 0, False
         try:
             async with aclosing(self._parts):
                 async for part in self._parts:
                     if isinstance(part, Head):
+                        self._on_status(part.status)
+                        is_stream = b"content-length" not in dict(part.headers)
                         await send({"type": "http.response.start", "status": part.status, "headers": part.headers})
-                    else:
-                        await send({"type": "http.response.body", "body": part, "more_body": True})
+                        continue
+                    if is_cut := is_stream and (sent := sent + len(part)) > self._limit:
+                        message = f"The stream exceeds limits.answer, {units.size(self._limit)}."
+                        error = json.dumps({"type": "error"} | Refusal(HTTPStatus.BAD_REQUEST, message).content)
+                        part = f"event: error\ndata: {error}\n\n".encode()
+                    await send({"type": "http.response.body", "body": part, "more_body": True})
+                    if is_cut:
+                        break
         except Refusal as refusal:
+            self._on_status(refusal.status)
             await refusal.response()(scope, receive, send)
         else:
             await send({"type": "http.response.body", "body": b""})

@@ -1,63 +1,48 @@
-"""The HTTP routes, as docs/api.md describes them. No other route of vLLM's is exposed."""
+"""The model routes, as docs/api.md describes them. No other route of vLLM's is exposed."""
 
 import asyncio
 import json
 import secrets
-from collections.abc import Sequence
+from collections.abc import AsyncGenerator
 from http import HTTPStatus
-from typing import Literal, TypeVar, cast, get_args
+from typing import cast, get_args
 
 from fastapi import FastAPI, Request
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from starlette.responses import JSONResponse, Response
 
-from kvgrid.config import Restore
+from kvgrid.config import Limits, Restore
 from kvgrid.gateway.access import Access
 from kvgrid.gateway.backend import Backend
-from kvgrid.gateway.body import inspect_body
-from kvgrid.gateway.cache_control import CacheControl
+from kvgrid.gateway.body import inspect_body, read_body
 from kvgrid.gateway.errors import Refusal
+from kvgrid.gateway.fleet import QUICK_S, Fleet
+from kvgrid.gateway.metrics import GatewayMetrics
 from kvgrid.gateway.relay import RelayResponse
-from kvgrid.messages import Call
-from kvgrid_cache.chunk import Tier
+from kvgrid.gateway.waiting_room import Seat, WaitingRoom
+from kvgrid.messages import Call, Head
 from kvgrid_cache.keys import DEFAULT_TENANT
 from kvgrid_router.cost import Prompt
 
 _MODEL_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", "/tokenize", "/detokenize")
 _WITHHELD_HEADERS = {b"authorization", b"x-api-key", b"content-length", b"transfer-encoding", b"connection"}
-_HEALTH_TIMEOUT_S = 5.0
-M = TypeVar("M", bound=BaseModel)
 
 
-class _Clear(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-    tiers: list[Literal["hbm", "dram", "disk"]] = Field(min_length=1)
-
-
-class _Drain(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-    node: str = Field(min_length=1)
-    undo: bool = False
-
-
-async def _read(request: Request, schema: type[M]) -> M:
-    try:
-        return schema.model_validate_json(await request.body())
-    except ValidationError as error:
-        problem = error.errors()[0]
-        where = ".".join(map(str, problem["loc"])) or "The body"
-        raise Refusal(HTTPStatus.BAD_REQUEST, f"{where}: {problem['msg']}") from None
-
-
-def _new_call(request: Request, body: bytes = b"", bypass: str | None = None) -> Call:
+def _new_call(request: Request, body: bytes = b"", tenant: str = DEFAULT_TENANT) -> Call:
     headers = [(name, value) for name, value in request.headers.raw if name not in _WITHHELD_HEADERS]
     path = request.scope["route"].path  # without the application's route prefix
-    return Call(secrets.token_hex(12), request.method, path, headers, body, DEFAULT_TENANT, bypass=bypass)
+    return Call(secrets.token_hex(12), request.method, path, headers, body, tenant)
+
+
+def _choice(request: Request, header: str, choices: tuple[str, ...]) -> str | None:
+    if (value := request.headers.get(header)) is not None and value.lower() not in choices:
+        raise Refusal(HTTPStatus.BAD_REQUEST, f"{header} must be {' or '.join(choices)}.")
+    return value and value.lower()
 
 
 class Routes:
-    def __init__(self, backends: Sequence[Backend], cache: CacheControl, access: Access) -> None:
-        self._backends, self._cache, self._access = backends, cache, access
+    def __init__(self, fleet: Fleet, access: Access, limits: Limits, metrics: GatewayMetrics) -> None:
+        self._fleet, self._access, self._limits, self._metrics = fleet, access, limits, metrics
+        self.waiting = WaitingRoom(limits.queued_requests)
 
     def app(self) -> FastAPI:
         app = FastAPI(openapi_url=None, exception_handlers={Refusal: self._refuse, ConnectionError: self._refuse})
@@ -67,82 +52,70 @@ class Routes:
             app.add_api_route(path, self.preflight, methods=["OPTIONS"])
         app.add_api_route("/v1/models", self.models)
         app.add_api_route("/health", self.health)
-        app.add_api_route("/cache/status", self.status)
-        app.add_api_route("/cache/flush", self.flush, methods=["POST"])
-        app.add_api_route("/cache/clear", self.clear, methods=["POST"])
-        app.add_api_route("/cache/drain", self.drain, methods=["POST"])
         return app
 
     async def generate(self, request: Request) -> Response:
-        self._access.require_user(request.headers)
-        pinned, restore = request.headers.get("x-kvgrid-replica"), request.headers.get("x-kvgrid-restore")
-        if pinned is not None or restore is not None:
-            self._access.require_admin(request.headers)
-        if restore not in (None, *get_args(Restore)):
-            raise Refusal(HTTPStatus.BAD_REQUEST, "x-kvgrid-restore must be auto or always.")
-        body = inspect_body(await request.body())
-        # An unknown model goes to the first, whose vLLM words the error.
-        backend = next((backend for backend in self._backends if backend.serves(body.model)), self._backends[0])
-        if pinned is not None and all(pinned != replica for replica, _ in backend.roster.candidates):
-            raise Refusal(HTTPStatus.NOT_FOUND, f"{backend.names[0]} has no replica {pinned!r}. See /cache/status.")
-        call = _new_call(request, body.content, body.bypass)._replace(restore=cast(Restore | None, restore))
-        call, prompt = await backend.render(call, body, request.headers.get("x-session-id") or None)
-        parts = backend.relay(call, prompt, pinned)
-        return RelayResponse(backend.recorder.watch(prompt, parts) if backend.recorder and call.rendered else parts)
+        tenant = self._access.tenant(request.headers)
+        cache, seat = self._access.cache_of(tenant), self.waiting.enter(tenant)
+        try:
+            return RelayResponse(await self._send(request, cache, seat), self._limits.answer, self._metrics.answered)
+        except BaseException:
+            seat.leave()
+            raise
 
     async def preflight(self, request: Request) -> Response:
         """Browsers send no key with these. vLLM answers by its own CORS settings."""
-        return RelayResponse(self._backends[0].relay(_new_call(request), Prompt(0)))
+        head, body = await self._fleet.backends[0].fetch(_new_call(request), Prompt(0))
+        return Response(body, head.status, _headers(head))
 
     async def models(self, request: Request) -> Response:
-        self._access.require_user(request.headers)
+        self._access.tenant(request.headers)
         listed, headers = [], {}
-        for backend in self._backends:
-            if backend.scales_to_zero and not backend.roster.candidates:
+        for backend in self._fleet.backends:
+            if not backend.least_replicas and not backend.roster.candidates:
                 listed += [{"id": name, "object": "model", "created": 0, "owned_by": "vllm"} for name in backend.names]
                 continue
-            head, *pieces = [part async for part in backend.relay(_new_call(request), Prompt(0))]
-            listed += json.loads(b"".join(piece for piece in pieces if isinstance(piece, bytes)))["data"]
-            if not isinstance(head, bytes):
-                headers = {name.decode(): value.decode() for name, value in head.headers if name != b"content-length"}
+            head, body = await backend.fetch(_new_call(request), Prompt(0))
+            listed, headers = listed + json.loads(body)["data"], _headers(head)
         return JSONResponse({"object": "list", "data": listed}, headers=headers)
 
     async def health(self) -> Response:
         async def answers(backend: Backend) -> bool:
-            for replica, _ in backend.roster.candidates:
+            for replica, _ in backend.router.heard_from(backend.roster.candidates):
                 try:
-                    await backend.call(replica, "ping", timeout_s=_HEALTH_TIMEOUT_S)
+                    await backend.call(replica, "ping", timeout_s=QUICK_S)
                 except Exception:
                     continue
                 return True
-            return backend.scales_to_zero
+            return not backend.least_replicas
 
-        for backend, able in zip(self._backends, await asyncio.gather(*map(answers, self._backends)), strict=True):
+        backends = self._fleet.backends
+        for backend, able in zip(backends, await asyncio.gather(*map(answers, backends)), strict=True):
             if not able:
                 raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, f"No replica of {backend.names[0]} is running.")
         return Response()
 
-    async def status(self, request: Request) -> Response:
-        self._access.require_admin(request.headers)
-        return JSONResponse(await self._cache.status())
+    async def _send(self, request: Request, tenant: str, seat: Seat) -> AsyncGenerator[Head | bytes, None]:
+        pinned = request.headers.get("x-kvgrid-replica")
+        if pinned is not None or "x-kvgrid-restore" in request.headers:
+            self._access.require_admin(request.headers)
+        restore = cast(Restore | None, _choice(request, "x-kvgrid-restore", get_args(Restore)))
+        stores = _choice(request, "x-kvgrid-store", ("true", "false")) != "false"
+        body = inspect_body(await read_body(request, self._limits.body), self._limits.json_depth)
+        backend = self._fleet.backend_for(body.model)
+        if pinned is not None and all(pinned != replica for replica, _ in backend.roster.candidates):
+            raise Refusal(HTTPStatus.NOT_FOUND, f"{backend.names[0]} has no replica {pinned!r}. See /cache/status.")
+        call = _new_call(request, body.content, tenant)._replace(bypass=body.bypass, restore=restore, stores=stores)
+        call, prompt = await backend.render(call, body, request.headers.get("x-session-id"))
+        parts = backend.relay(call, prompt, pinned, seat)
+        return backend.recorder.watch(prompt, parts) if backend.recorder and call.rendered and stores else parts
 
-    async def flush(self, request: Request) -> Response:
-        self._access.require_admin(request.headers)
-        for recorder in filter(None, (backend.recorder for backend in self._backends)):
-            await recorder.save()
-        return JSONResponse(await self._cache.flush())
-
-    async def clear(self, request: Request) -> Response:
-        self._access.require_admin(request.headers)
-        tiers = (await _read(request, _Clear)).tiers
-        return JSONResponse(await self._cache.clear([Tier(tier) for tier in dict.fromkeys(tiers)]))
-
-    async def drain(self, request: Request) -> Response:
-        self._access.require_admin(request.headers)
-        order = await _read(request, _Drain)
-        return JSONResponse(await self._cache.drain(order.node, order.undo))
-
-    @staticmethod
-    async def _refuse(request: Request, error: Exception) -> Response:
+    async def _refuse(self, request: Request, error: Exception) -> Response:
         refusal = error if isinstance(error, Refusal) else Refusal(HTTPStatus.SERVICE_UNAVAILABLE, str(error))
+        if request.scope["route"].path in _MODEL_ROUTES:
+            self._metrics.answered(refusal.status)
         return refusal.response()
+
+
+def _headers(head: Head) -> dict[str, str]:
+    return {name.decode(): value.decode("latin-1") for name, value in head.headers if name != b"content-length"}

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 from kvgrid.config import SUBDIR_LABEL
+from kvgrid.engine.environment import QUIET_SERVE
 from kvgrid.local.preflight import subdirectory, visible_gpus
 from kvgrid.local.processes import Processes, free_port
 
@@ -34,14 +35,14 @@ def ray_environment(run_directory: Path) -> dict[str, str]:
     (run_directory / "ray_bootstrap_config.yaml").write_text("{}\n")
     inherited = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
     return {
-        "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "NCCL_SOCKET_IFNAME": "lo",
         "UCX_NET_DEVICES": "lo",
         "UCX_TLS": "tcp",
         "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
-        "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "2000",
+        **QUIET_SERVE,
         **inherited,
+        "RAY_AUTH_MODE": "token",  # or Ray's ports would lead around the API key
         "HOME": str(run_directory),
         "PYTHONUSERBASE": site.getuserbase(),
         "PYTHONUNBUFFERED": "1",

@@ -1,6 +1,7 @@
 """Runs a local cluster until Ctrl-C, and leaves nothing behind but the cache directory."""
 
 import json
+import os
 import re
 import shlex
 import shutil
@@ -16,6 +17,8 @@ import httpx
 from rich.console import Console
 
 from kvgrid.config import Settings
+from kvgrid.gateway.access import Access
+from kvgrid.local.monitoring import prometheus_command
 from kvgrid.local.preflight import check_machine
 from kvgrid.local.processes import Processes
 from kvgrid.local.services import RAY_HEAD, ray_environment, start_ray, start_redis
@@ -54,6 +57,7 @@ class LocalCluster:
         for stop in _STOP_SIGNALS:
             signal.signal(stop, signal.default_int_handler)
         check_machine(self._settings, self._listen.host, self._listen.port, self._nodes)
+        Access(self._settings, os.environ, loopback=True)  # its complaints should not wait for the gateway to start
         if self._nodes > 1 and not self._settings.redis_url and not shutil.which("redis-server"):
             raise SetupError("Several nodes need Redis: install redis-server, or pass --redis-url.")
         for model in self._settings.models:
@@ -125,12 +129,14 @@ class LocalCluster:
                 self._console.print(f"Warning: {warning}", style="yellow")
         messages = [{"role": "user", "content": "Name three colours."}]
         body = json.dumps({"model": self._settings.models[0].names[0], "messages": messages, "max_tokens": 32})
-        key = ' -H "Authorization: Bearer $KVGRID_API_KEY"' if self._settings.api_key else ""
+        key = ' -H "Authorization: Bearer $KVGRID_API_KEY"' if self._settings.api_key or self._settings.tenants else ""
         self._console.print(f"kvgrid is serving at {self._listen.url}. Ctrl-C stops it. Try:", style="bold green")
         self._console.print(
             f"  curl {self._listen.url}/v1/chat/completions -H 'Content-Type: application/json'{key} "
             f"-d {shlex.quote(body)}"
         )
+        self._console.print(f"Live page: {self._listen.url}/cache/")
+        self._console.print(f"Metrics: {shlex.join(prometheus_command(directory))}")
         if port := self._listen.dashboard_port:
             self._console.print(f"Ray dashboard: http://127.0.0.1:{port}, with the token in {directory / 'token'}")
 

@@ -28,7 +28,7 @@ class KvShape(NamedTuple):
     """Of the layers that keep only the last `window_tokens` of a sequence."""
     window_tokens: int | None
     bypassed: bool
-    """kvgrid serves such a model without its tiers."""
+    """kvgrid serves such a model without its tiers, unless told otherwise."""
     notes: list[str]
 
     @property
@@ -114,8 +114,7 @@ def kv_shape(whole: dict[str, Any], kv_dtype: str = "auto", tensor_parallel: int
         raise SetupError("The model has no attention layers, so its cache does not grow with tokens.")
     if others := sum(kind in _RECURRENT_KINDS for kind in kinds):
         notes.append(f"{others} recurrent layers keep a fixed state per prefix, which is not counted.")
-    multimodal = "vision_config" in whole or "audio_config" in whole
-    bypassed = bool(attention == "MLA" or windowed or others or dtype == "fp8" or multimodal)
+    bypassed = dtype == "fp8" or "attention_chunk_size" in config.keys or "index_topk" in config.keys
     sizes = full * full_values * _DTYPE_BYTES[dtype], windowed * values * _DTYPE_BYTES[dtype]
     return KvShape(attention, dtype, hidden, *sizes, window if windowed else None, bypassed, notes)
 

@@ -63,7 +63,7 @@ class Planner:
         advice = self._advise(demand, speeds, min(question.nodes, default=1))
         if shape.bypassed and advice.offloading_pays:
             verdict = (
-                f"kvgrid serves this model without its tiers, so it gains nothing. If it did not: {advice.verdict}"
+                f"kvgrid serves this model without its tiers unless `caching` is unproved. With them: {advice.verdict}"
             )
             advice = advice._replace(offloading_pays=False, verdict=verdict)
         plan["advice"] = advice._asdict()

@@ -112,6 +112,6 @@ class SimulatedPool:
 def keep(table: SlotTable, key: bytes, depth: int, used_at: int) -> bool:
     slot = table.allocate(1, rank_of(used_at, depth))
     if slot is not None:
-        table.publish(slot, Chunk(key, NO_PARENT, depth, 1, b"", 0), used_at)
+        table.publish(slot, Chunk(key, NO_PARENT, depth, 1, b"", b"", 0), used_at)
         table.unpin(slot)
     return slot is not None

@@ -1,18 +1,20 @@
-"""One HTTP call's prompts on their way into the engine: their leases, and where their cached tokens lay."""
+"""One HTTP call's prompts on their way into the engine, and their leases."""
 
 import asyncio
-import time
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+from msgspec.structs import replace
 
 from kvgrid.messages import Call, Geometry
 from kvgrid.replica.cache_client import CacheClient
+from kvgrid.replica.record import Account, PromptRecord
 from kvgrid_cache.chunk import Tier
 from kvgrid_cache.engine_side.ticket import Ticket
 from kvgrid_cache.keys import tenant_tag
-from kvgrid_cache.protocol import Staged
+from kvgrid_cache.protocol import Stage, Staged
 
 
 class Prompt(NamedTuple):
@@ -21,102 +23,68 @@ class Prompt(NamedTuple):
     bypass: str | None
     reads: bool
     derive_keys: Callable[[Geometry], list[bytes]]
-    compute_front: Callable[[int], Awaitable[range]]
+    compute_front: Callable[[int], Awaitable[range]] | None
     """Brings so many leading tokens into the engine's own cache, and returns those that it had to compute."""
-
-
-@dataclass(slots=True, eq=False)
-class PromptRecord:
-    ticket: Ticket | None
-    samples: int
-    on_prefilled: Callable[["PromptRecord"], None]
-    front: range = range(0)
-    """The tokens that a split computed ahead. The engine then finds them in HBM, but they are no hits."""
-    submitted_at: float = field(default_factory=time.monotonic)
-    request_ids: list[str] = field(default_factory=list)
-    hits: tuple[int, int] | None = None
-    """Tokens found in HBM, and tokens loaded after them."""
-    settled: bool = False
-
-    def front_within(self, hbm_tokens: int) -> int:
-        return len(range(self.front.start, min(self.front.stop, hbm_tokens)))
-
-    def prefilled(self, hbm_tokens: int, loaded_tokens: int) -> None:
-        # Of parallel samples, the one that found least shows what was there before this request.
-        self.hits = min(
-            self.hits or (hbm_tokens, loaded_tokens), (hbm_tokens, loaded_tokens), key=lambda hit: (sum(hit), hit)
-        )
-        self.samples -= 1
-        if not self.samples:
-            self.on_prefilled(self)
 
 
 class Admission:
     def __init__(self, cache: CacheClient, call: Call, bypass: str | None, on_first_token: Callable[[], None]) -> None:
         self._cache, self._on_first_token = cache, on_first_token
-        self.tenant, self._bypass = call.tenant, bypass or call.bypass
-        self._counted = self._bypass is None or cache.geometry is None
+        self.tenant, self._stores, self._bypass = call.tenant, call.stores, bypass or call.bypass
+        self._beam_search = call.bypass is not None
         self._cost_to_beat = cache.cost_to_beat(call.restore)
         cache.calls += 1
-        self._prefetch: tuple[list[bytes], asyncio.Task[Staged | None]] | None = None
+        self._prefetch: tuple[Stage, asyncio.Task[Staged | None]] | None = None
         self._computing_front: list[asyncio.Future[range]] = []
         self._closed = False
         self.prompts: list[PromptRecord] = []
 
-    def prefetch(self, keys: list[bytes]) -> None:
+    def prefetch(self, keys: list[bytes], tokens: int, may_split: bool) -> None:
         """Starts on the first prompt, with the gateway's keys, while vLLM is still parsing the request."""
         if self._bypass is None:
-            self._prefetch = keys, asyncio.create_task(self._cache.stage(keys, self._cost_to_beat))
+            self._prefetch = self._begin_staging(keys, tokens, True, may_split)
 
     async def admit(self, prompt: Prompt) -> PromptRecord:
         self._bypass = self._bypass or prompt.bypass
         geometry, ticket, front = self._cache.geometry, None, range(0)
         if geometry is not None and self._bypass is None:
-            if self._prefetch and prompt.reads and len(self._prefetch[0]) == prompt.tokens // geometry.chunk_tokens:
-                (keys, staging), self._prefetch = self._prefetch, None
-            else:
-                self._drop_prefetch()
-                keys = prompt.derive_keys(geometry)
-                staging = asyncio.create_task(self._cache.stage(keys, self._cost_to_beat, prompt.reads))
+            request, staging = self._take_prefetch(prompt, geometry) or self._begin_staging(
+                prompt.derive_keys(geometry), prompt.tokens, prompt.reads, prompt.compute_front is not None
+            )
             try:
                 staged = await staging
-                if staged is not None and staged.split is not None and not self._closed:
-                    staging = asyncio.create_task(self._cache.stage_tail(keys, staged))
-                    computing = asyncio.ensure_future(
-                        prompt.compute_front(staged.split.meeting * geometry.chunk_tokens)
-                    )
-                    self._computing_front.append(computing)
-                    front = await computing
+                if staged is not None and staged.split is not None and prompt.compute_front and not self._closed:
+                    staging = asyncio.create_task(self._cache.stage_tail(request, staged))
+                    computing = prompt.compute_front(staged.split.meeting * geometry.chunk_tokens)
+                    self._computing_front.append(asyncio.ensure_future(computing))
+                    front = await self._computing_front[-1]
                     staged = await staging
             except BaseException:
                 self._abandon(staging)
                 raise
-            ticket = Ticket(geometry.namespace, tenant_tag(self.tenant), keys, staged, self._cost_to_beat)
-        record = PromptRecord(ticket, prompt.samples, self._on_prefilled, front)
+            tenant = tenant_tag(self.tenant)
+            ticket = Ticket(geometry.namespace, tenant, request.keys, staged, self._cost_to_beat, self._stores)
+        record = PromptRecord(prompt.tokens, ticket, prompt.samples, self._on_prefilled, front, prompt.reads)
         self.prompts.append(record)
         if self._closed:  # nobody is left to read an answer, or to end this lease later
             self._settle(record)
             raise asyncio.CancelledError
         return record
 
+    def accounts(self) -> list[Account]:
+        """Of the prompts that have been prefilled."""
+        if self._beam_search:  # it sends its prompt again for every beam and step
+            return [Account(Counter(), Counter(bypassed=record.tokens)) for record in self.prompts[:1]]
+        return [record.account(self._cache.geometry) for record in self.prompts if record.hits is not None]
+
     def report(self) -> dict[str, Any]:
         """The `kvgrid` member of an answer, but for the replica's own identity."""
-        cached = dict.fromkeys(Tier, 0)
-        shortfall: str | None = None
-        for record in self.prompts if self._counted else ():
-            hbm, loaded = record.hits or (0, 0)
-            cached[Tier.HBM] += hbm - record.front_within(hbm)
-            staged = record.ticket.staged if record.ticket else None
-            if staged is not None and self._cache.geometry is not None:
-                shortfall = shortfall or staged.shortfall
-                size = self._cache.geometry.chunk_tokens
-                for depth in range(hbm // size, -(-(hbm + loaded) // size)):
-                    tier = (staged.tiers[depth] if depth < len(staged.tiers) else None) or Tier.DRAM
-                    cached[tier] += min(hbm + loaded, (depth + 1) * size) - max(hbm, depth * size)
-            elif record.ticket is not None:
-                shortfall = shortfall or "shard_unavailable"
+        accounts = self.accounts()
+        cached = {tier.value: sum(account.cached[tier] for account in accounts) for tier in Tier}
+        missed = sum((account.missed for account in accounts), Counter[str]())
+        shortfall = next(filter(None, (record.shortfall for record in self.prompts)), None)
         notes = {"bypass": self._bypass, "shortfall": shortfall}
-        return {"cached": cached} | {name: note for name, note in notes.items() if note}
+        return {"cached": cached, "missed": dict(missed)} | {name: note for name, note in notes.items() if note}
 
     def close(self) -> None:
         self._closed = True
@@ -126,6 +94,24 @@ class Admission:
         self._drop_prefetch()
         for record in self.prompts:
             self._settle(record)
+
+    def _begin_staging(
+        self, keys: list[bytes], tokens: int, reads: bool, may_split: bool
+    ) -> tuple[Stage, asyncio.Task[Staged | None]]:
+        request = self._cache.request(keys, tokens, reads, may_split)
+        request = replace(request, prefill=self._cost_to_beat, tenant=tenant_tag(self.tenant))
+        return request, asyncio.create_task(self._cache.stage(request))
+
+    def _take_prefetch(self, prompt: Prompt, geometry: Geometry) -> tuple[Stage, asyncio.Task[Staged | None]] | None:
+        """None if there is none that suits the prompt as vLLM has made it."""
+        if self._prefetch is not None and prompt.reads:
+            request, limit = self._prefetch[0], geometry.groups.restorable(prompt.tokens, geometry.chunk_tokens)
+            chunks = len(request.keys) // geometry.groups.count
+            if (chunks, request.limit) == (prompt.tokens // geometry.chunk_tokens, limit):
+                taken, self._prefetch = self._prefetch, None
+                return taken
+        self._drop_prefetch()
+        return None
 
     def _on_prefilled(self, record: PromptRecord) -> None:
         self._settle(record)

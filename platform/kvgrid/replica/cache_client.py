@@ -2,7 +2,6 @@
 
 import secrets
 import time
-from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, Protocol
@@ -12,6 +11,7 @@ from msgspec.structs import replace
 from kvgrid.config import CacheSettings, Restore
 from kvgrid.messages import Geometry
 from kvgrid.replica.prefill_meter import PrefillMeter
+from kvgrid.replica.tally import Tally
 from kvgrid_cache.chunk import Tier
 from kvgrid_cache.index.feed import Feed, ReplicaInfo
 from kvgrid_cache.index.publisher import Publisher
@@ -36,15 +36,14 @@ class CacheClient:
         settings: CacheSettings,
         link: ShardLink,
         feed: Feed,
+        tally: Tally,
     ) -> None:
         self.geometry, self.link = geometry, link
-        self._engine, self._settings = engine, settings
+        self._engine, self._settings, self._tally = engine, settings, tally
         self._load_rate: float | None = None
         self.hbm: set[bytes] = set()
         self.calls = 0
         """Admissions that are open."""
-        self.waited_s = 0.0
-        self.shortfalls: Counter[str] = Counter()
         self.publisher = Publisher(
             feed, replica, lambda: ReplicaInfo(engine.prefill_meter.cost, self._load_rate), lambda: {Tier.HBM: self.hbm}
         )
@@ -57,27 +56,31 @@ class CacheClient:
         """None if every hit is to be taken."""
         return self._engine.prefill_meter.cost if (restore or self._settings.restore) == "auto" else None
 
-    async def stage(self, keys: list[bytes], cost_to_beat: PrefillCost | None, reads: bool = True) -> Staged | None:
-        """Leases the part of a prefix that the engine lacks, or says to split. Without `reads` it leases nothing."""
-        first = next((depth for depth, key in enumerate(keys) if key not in self.hbm), len(keys))
-        request = self._request(keys, first if reads else len(keys), self._settings.restore_deadline_s)
-        options = {"prefill": cost_to_beat, "bystanders": self.calls - 1, "may_split": self._engine.keeps_prefixes}
-        return await self._ask(replace(request, **options))
+    def request(self, keys: list[bytes], tokens: int, reads: bool, may_split: bool) -> Stage:
+        """For the part of a prefix that the engine lacks. Without `reads` it leases nothing."""
+        assert self.geometry is not None
+        groups = self.geometry.groups
+        spine = groups.spine_keys(keys)
+        first = next((depth for depth, key in enumerate(spine) if reads and key not in self.hbm), len(spine))
+        request = self.geometry.stage(keys, tokens, first, self._settings.restore_deadline_s)
+        may_split = may_split and groups.is_single and self._engine.keeps_prefixes
+        return replace(request, bystanders=self.calls - 1, may_split=may_split)
 
-    async def stage_tail(self, keys: list[bytes], advised: Staged) -> Staged | None:
+    async def stage(self, request: Stage) -> Staged | None:
+        began = time.monotonic()
+        staged = await self.link.stage(request)
+        self._tally.waited(time.monotonic() - began)
+        return staged
+
+    async def stage_tail(self, request: Stage, advised: Staged) -> Staged | None:
         """The second half of a split. The tiers stay those in which the chunks lay when the request arrived."""
         assert advised.split is not None
-        tail = await self._ask(self._request(keys, advised.split.meeting, advised.split.deadline_s))
+        rest = replace(request, lease=secrets.randbits(62), prefill=None, may_split=False)
+        tail = await self.stage(replace(rest, first=advised.split.meeting, deadline_s=advised.split.deadline_s))
         if tail is None:
             return None
-        return replace(
-            advised,
-            lease=tail.lease,
-            arena=tail.arena,
-            first=tail.first,
-            offsets=tail.offsets,
-            shortfall=tail.shortfall or advised.shortfall,
-        )
+        as_arrived = {name: getattr(advised, name) for name in ("epoch", "used_at", "tiers", "reach", "split")}
+        return replace(tail, shortfall=tail.shortfall or advised.shortfall, **as_arrived)
 
     def release(self, staged: Staged | None, reached_engine: bool) -> None:
         """A lease that the engine may know of is ended through the engine, which could still be copying from it."""
@@ -97,20 +100,6 @@ class CacheClient:
     async def close(self) -> None:
         await self.background.close()
         await self.publisher.leave()
-
-    def _request(self, keys: list[bytes], first: int, deadline_s: float) -> Stage:
-        assert self.geometry is not None
-        return Stage(
-            secrets.randbits(62), keys, first, self.geometry.chunk_bytes, self.geometry.chunk_tokens, deadline_s
-        )
-
-    async def _ask(self, request: Stage) -> Staged | None:
-        began = time.monotonic()
-        staged = await self.link.stage(request)
-        self.waited_s += time.monotonic() - began
-        if staged is None or staged.shortfall:
-            self.shortfalls[staged.shortfall.value if staged and staged.shortfall else "shard_unavailable"] += 1
-        return staged
 
     async def _end_lease(self, staged: Staged) -> None:
         with suppress(Exception):  # the shard takes a dead engine's leases back by itself

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import secrets
+import time
 from collections import OrderedDict
 from collections.abc import AsyncIterator
 from contextlib import suppress
@@ -19,6 +20,7 @@ from kvgrid.messages import Accepted, Call, Part, settings_digest
 from kvgrid.replica.admission import Admission, current_admission
 from kvgrid.replica.cache_client import CacheClient
 from kvgrid.replica.exchange import Exchange
+from kvgrid.replica.tally import Tally
 from kvgrid.supervisor import ensure_supervisor
 from kvgrid.weights import fetch_model
 from kvgrid_cache.errors import SetupError
@@ -28,6 +30,8 @@ from kvgrid_cache.protocol import socket_address
 
 _REMEMBERED_ABORTS = 4096
 _RESET_TRIES = 50
+_ENGINE_PING_S, _ENGINE_STALL_S = 5.0, 300.0
+"""vLLM notices a dead engine but not a hung one. One step of a long prompt on a CPU can take minutes."""
 logger = logging.getLogger("ray.serve")
 
 
@@ -57,15 +61,22 @@ class Replica:
         if self._engine.bypass:
             logger.warning("%s bypasses the cache: %s", self._model, self._engine.bypass)
         link, feed = ShardLink(address, engine), deployed.index.open()
-        self._cache = CacheClient(self._id, self._engine.llm, self._engine.geometry, settings.cache, link, feed)
+        self._tally, self._engine_heard_at = Tally(deployed.index.app, self._model, self._id), time.monotonic()
+        llm, geometry = self._engine.llm, self._engine.geometry
+        self._cache = CacheClient(self._id, llm, geometry, settings.cache, link, feed, self._tally)
         self._cache.background.spawn(link.run())
+        self._cache.background.spawn(self._ping_engine())
 
     def record_replica_metadata(self) -> dict[str, Any]:
         models = self._engine.app.state.openai_serving_models
-        return {"geometry": self._engine.geometry, "adapters": list(models.lora_requests)}
+        digests = {name: adapter.digest for name, adapter in self._engine.llm.adapters.items()}
+        adapters = dict.fromkeys(models.lora_requests) | digests
+        return {"geometry": self._engine.geometry, "adapters": adapters}
 
     async def check_health(self) -> None:
         await self._engine.llm.check_health()
+        if time.monotonic() - self._engine_heard_at > _ENGINE_STALL_S:
+            raise RuntimeError(f"the engine has not answered for {_ENGINE_STALL_S:g} s")
 
     async def ping(self, prefer: object = None) -> None:
         await self.check_health()
@@ -79,7 +90,7 @@ class Replica:
         exchange = self._exchanges[call.id] = Exchange(call, body)
         admission = Admission(self._cache, call, self._engine.bypass, exchange.first_token)
         if rendered and self._engine.geometry and rendered.namespace == self._engine.geometry.namespace:
-            admission.prefetch(rendered.keys)
+            admission.prefetch(rendered.keys, rendered.tokens, may_split=rendered.adapter is None)
         self._cache.background.spawn(self._play(call, exchange, admission))
         try:
             yield Accepted(self._id)
@@ -110,6 +121,7 @@ class Replica:
         status = {
             "id": self._id,
             "node": self._node,
+            "address": ray.util.get_node_ip_address(),
             "model": self._model,
             "pid": os.getpid(),
             "problems": problems,
@@ -117,6 +129,7 @@ class Replica:
             "requests_served": self._served,
             "requests_running": self._engine.llm.get_num_unfinished_requests(),
             "prefill_tokens_per_s": cost and 1 / cost.seconds_per_token,
+            **self._tally.status(),
         }
         if geometry is None:
             return status
@@ -125,8 +138,6 @@ class Replica:
             "chunk_tokens": geometry.chunk_tokens,
             "chunk_bytes": geometry.chunk_bytes,
             "hbm_chunks": len(self._cache.hbm),
-            "waited_for_shard_s": self._cache.waited_s,
-            "shortfalls": dict(self._cache.shortfalls),
             **await self._engine.llm.control("status"),
         }
 
@@ -148,6 +159,12 @@ class Replica:
             await asyncio.sleep(0.1)
         raise RuntimeError("the engine kept loading, and would not reset its cache")
 
+    async def evict(self, block_hashes: list[bytes], prefer: object = None) -> Position | None:
+        if self._engine.geometry is not None:
+            await self._engine.llm.control("evict", block_hashes)
+            await self._engine.llm.control("flush")  # by then the changes to HBM have come in
+        return await self._cache.publisher.sync()
+
     async def __del__(self) -> None:
         if hasattr(self, "_cache"):
             await self._cache.close()
@@ -161,4 +178,12 @@ class Replica:
             del self._exchanges[call.id]
             self._served += bool(admission.prompts)
             admission.close()
-            await self._engine.llm.dismiss(admission)
+            await self._engine.llm.dismiss(admission.prompts)
+            for account in admission.accounts():
+                self._tally.count(account, self._engine.llm.prefill_meter.cost)
+
+    async def _ping_engine(self) -> None:
+        while True:
+            await self._engine.llm.is_sleeping()
+            self._engine_heard_at = time.monotonic()
+            await asyncio.sleep(_ENGINE_PING_S)

@@ -79,7 +79,7 @@ async def test_bytes_damaged_on_the_way_are_a_miss(pool, monkeypatch):
 
     monkeypatch.setattr(RayTransport, "receive", damage)
     staged = await get(reader, KEYS)
-    assert (len(staged.offsets), staged.shortfall) == (5, Shortfall.LOST)
+    assert (len(staged.offsets), staged.shortfall) == (5, Shortfall.CORRUPT)
     assert peers(pool, "reader")["a"]["corrupt_chunks"] == 1
     await eventually(pool.idle)
 

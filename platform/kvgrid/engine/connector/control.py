@@ -43,6 +43,10 @@ class Control:
     def forget_hbm(self) -> None:
         self._manager.hbm.forget()
 
+    def evict(self, block_hashes: list[bytes]) -> None:
+        self._manager.hbm.evict(block_hashes)
+        self._answer_poll()
+
     def flush(self) -> Future[bool]:
         """Waits a step first, since vLLM offers a request's last chunks in the step after it finishes."""
         done: Future[bool] = Future()

@@ -4,11 +4,14 @@ from typing import Any
 
 from vllm.v1.kv_offload.base import get_offload_block_hash
 
+from kvgrid_cache.groups import Groups
+
 
 class HbmTracker:
     """vLLM evicts a prefix from its tail, so a chunk is whole for as long as its last block is cached."""
 
-    def __init__(self) -> None:
+    def __init__(self, groups: Groups) -> None:
+        self._groups = groups
         self._pool: Any = None
         self._chunks: dict[bytes, bytes] = {}
         self.changes: dict[bytes, bool] = {}
@@ -35,9 +38,15 @@ class HbmTracker:
             self._chunks[last_block] = key
             self.changes[key] = True
 
+    def evict(self, block_hashes: list[bytes]) -> None:
+        for block_hash in block_hashes:
+            for group in range(self._groups.count):
+                while blocks := self._pool.get_cached_block(block_hash, [group]):  # there can be copies
+                    self._pool.evict_blocks({blocks[0].block_id})
+
     def forget(self) -> None:
         self._chunks.clear()
         self.changes.clear()
 
     def _is_cached(self, block: bytes) -> bool:
-        return self._pool.get_cached_block(get_offload_block_hash(block), [0]) is not None
+        return self._pool.get_cached_block(get_offload_block_hash(block), [self._groups.spine]) is not None

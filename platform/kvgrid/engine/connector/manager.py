@@ -12,9 +12,10 @@ from kvgrid.engine.connector.hbm import HbmTracker
 from kvgrid.engine.connector.options import TICKET_FIELD, ConnectorOptions, SlotLayout
 from kvgrid_cache.engine_side.reads import Reads
 from kvgrid_cache.engine_side.session import Session
-from kvgrid_cache.engine_side.ticket import Places, Ticket
+from kvgrid_cache.engine_side.ticket import Places, Shape, Ticket
 from kvgrid_cache.engine_side.visit import Answer, Visit
 from kvgrid_cache.engine_side.writes import Writes
+from kvgrid_cache.groups import Groups
 from kvgrid_cache.keys import chunk_key
 from kvgrid_cache.rates import Meter
 
@@ -23,6 +24,7 @@ _RESULTS = {
     Answer.MISS: base.LookupResult.MISS,
     Answer.WAIT: base.LookupResult.RETRY,
 }
+_NULL_BLOCK = 0
 _tickets = msgspec.msgpack.Decoder(Ticket)
 
 
@@ -38,12 +40,13 @@ class _Request:
 
 
 class ArenaManager(base.OffloadingManager):
-    def __init__(self, options: ConnectorOptions, layout: SlotLayout) -> None:
-        self.layout = layout
+    def __init__(self, options: ConnectorOptions, layout: SlotLayout, groups: Groups) -> None:
+        self.layout, self.groups = layout, groups
         self.session = Session(options.address, options.engine)
-        self.reads = Reads(self.session, layout.chunk_bytes, layout.chunk_tokens, options.deadline_s)
-        self.writes = Writes(self.session, layout.chunk_bytes, options.chunks_per_step)
-        self.hbm = HbmTracker()
+        self.reads = Reads(self.session, Shape(layout.chunk_bytes, layout.chunk_tokens, groups), options.deadline_s)
+        chunks_per_step = len(groups.needed(0, -(-options.tokens_per_step // layout.chunk_tokens)))
+        self.writes = Writes(self.session, layout.chunk_bytes, chunks_per_step)
+        self.hbm = HbmTracker(groups)
         self.load_meter = Meter()
         self.after_next_step: list[Callable[[], None]] = []
         self.after_every_step: Callable[[], None] = lambda: None
@@ -58,16 +61,16 @@ class ArenaManager(base.OffloadingManager):
         encoded = (request.kv_transfer_params or {}).get(TICKET_FIELD)
         if not isinstance(encoded, bytes):
             return
-        ticket, stride = _tickets.decode(encoded), self.layout.blocks_per_chunk
+        ticket, stride, count = _tickets.decode(encoded), self.layout.blocks_per_chunk, self.groups.count
         keys: list[bytes] = []
 
         def engine_keys() -> list[bytes]:
-            new = request.block_hashes[(len(keys) + 1) * stride - 1 :: stride]
-            keys.extend(chunk_key(ticket.namespace, last) for last in new)
+            new = request.block_hashes[(len(keys) // count + 1) * stride - 1 :: stride]
+            keys.extend(chunk_key(ticket.namespace, last, group) for last in new for group in range(count))
             return keys
 
         with self.lock:
-            visit = Visit(ticket, engine_keys, self.layout.chunk_bytes, self.reads, self.writes)
+            visit = Visit(ticket, engine_keys, self.reads, self.writes)
             self.open_requests[request.request_id] = _Request(visit)
 
     def on_new_request(self, req_context: Any) -> Any:
@@ -78,12 +81,21 @@ class ArenaManager(base.OffloadingManager):
 
     def lookup(self, key: bytes, req_context: Any) -> Any:
         request = req_context.get_state(_Request)
-        return _RESULTS[request.visit.lookup(self._depth(key, req_context)) if request else Answer.MISS]
+        if request is None:
+            return base.LookupResult.MISS
+        limit = self.groups.restorable(req_context.num_tokens, self.layout.chunk_tokens)
+        return _RESULTS[request.visit.lookup(self._position(key, req_context), limit)]
+
+    def shared_tokens(self, request: Any) -> int:
+        if self.groups.is_single or (known := self.open_requests.get(request.request_id)) is None:
+            return 0
+        limit = self.groups.restorable(request.num_prompt_tokens, self.layout.chunk_tokens)
+        return min(known.visit.shared_depth, limit) * self.layout.chunk_tokens
 
     def prepare_load(self, keys: Collection[bytes], req_context: Any) -> ArenaPlaces:
         request: _Request = req_context.get_state(_Request)
         request.load_timer.enter_context(self.load_meter.transfer(len(keys) * self.layout.chunk_bytes))
-        return ArenaPlaces(request.visit.begin_load([self._depth(key, req_context) for key in keys]))
+        return ArenaPlaces(request.visit.begin_load([self._position(key, req_context) for key in keys]))
 
     def complete_load(self, keys: Collection[bytes], req_context: Any) -> None:
         request: _Request = req_context.get_state(_Request)
@@ -94,17 +106,21 @@ class ArenaManager(base.OffloadingManager):
         request: _Request | None = req_context.get_state(_Request)
         if request is None:
             return base.PrepareStoreOutput([], base.LoadStoreSpec(), [])
-        offered, own_keys = {self._depth(key, req_context): key for key in keys}, request.visit.keys()
-        for depth, key in offered.items():
-            self.hbm.computed(key, own_keys[depth])
-        plan = request.visit.begin_store(list(offered))
+        offered, own_keys = {self._position(key, req_context): key for key in keys}, request.visit.keys()
+        for position, key in offered.items():
+            if position % self.groups.count == self.groups.spine:
+                self.hbm.computed(key, own_keys[position])
+        if trigger is base.StoreTrigger.ON_HANDOFF:
+            plan = request.visit.begin_last_store(list(offered))
+        else:
+            plan = request.visit.begin_store([p for p in offered if self._is_whole(p, req_context)])
         places = Places(self.session.arena.epoch if self.session.arena else 0, plan.offsets)
-        deferred = [offered[depth] for depth in plan.deferred]
-        return base.PrepareStoreOutput([offered[depth] for depth in plan.depths], ArenaPlaces(places), [], deferred)
+        again = list(keys)[list(offered).index(plan.deferred[0]) :] if plan.deferred else []
+        return base.PrepareStoreOutput([offered[p] for p in plan.positions], ArenaPlaces(places), [], again)
 
     def complete_store(self, keys: Collection[bytes], req_context: Any, *, trigger: Any, success: bool = True) -> None:
         own_keys = req_context.get_state(_Request).visit.keys()
-        self.writes.end([own_keys[self._depth(key, req_context)] for key in keys], success)
+        self.writes.end([own_keys[self._position(key, req_context)] for key in keys], success)
 
     def on_running(self, request_id: str) -> None:
         with self.lock:
@@ -130,5 +146,14 @@ class ArenaManager(base.OffloadingManager):
     def shutdown(self) -> None:
         self.session.close()
 
-    def _depth(self, key: bytes, req_context: Any) -> int:
-        return int(req_context.get_offload_key_position(key)) // self.layout.chunk_tokens - 1
+    def _position(self, key: bytes, req_context: Any) -> int:
+        depth = req_context.get_offload_key_position(key) // self.layout.chunk_tokens - 1
+        return int(depth * self.groups.count + base.get_offload_group_idx(key))
+
+    def _is_whole(self, position: int, req_context: Any) -> bool:
+        """vLLM offers a window's chunk with only the blocks that one hit needs. A shorter hit would load the rest."""
+        depth, group = divmod(position, self.groups.count)
+        if self.groups.windows[group] in (None, 1):  # a window within one chunk serves only the hit that ends with it
+            return True
+        blocks = req_context._scheduler._req_status[req_context.req_id].group_states[group].block_ids
+        return _NULL_BLOCK not in blocks[depth * self.layout.blocks_per_chunk :][: self.layout.blocks_per_chunk]

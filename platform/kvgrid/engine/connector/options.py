@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 TICKET_FIELD = "kvgrid"
+ADAPTER_FIELD = "kvgrid_adapter_in_salt"
 CONTROL_METHOD = "kvgrid_control"
 
 
@@ -10,7 +11,9 @@ class ConnectorOptions(NamedTuple):
     address: str
     engine: int
     deadline_s: float
-    chunks_per_step: int
+    chunk_tokens: int
+    """As configured. The model decides what a chunk really holds."""
+    tokens_per_step: int
 
 
 class SlotLayout(NamedTuple):
@@ -19,7 +22,7 @@ class SlotLayout(NamedTuple):
     block_tokens: int
     blocks_per_chunk: int
     block_bytes: int
-    """One block of all layers, on one rank."""
+    """One block of a KV group's layers, on one rank. vLLM pads all groups to one size."""
     ranks: int
 
     @property

@@ -1,19 +1,21 @@
 """The OffloadingSpec that vLLM loads by name, and the connector that adds what a spec is not told."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.utils import get_current_attn_backends
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorHandshakeMetadata
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import OffloadingConnector
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
-from vllm.v1.kv_cache_interface import AttentionSpec
+from vllm.v1.core.kv_cache_utils import is_mamba_group
 from vllm.v1.kv_offload.base import OffloadingSpec
 
 from kvgrid.engine.connector.control import Control
+from kvgrid.engine.connector.hooks import fence_block_reuse, hash_adapters_by_salt
 from kvgrid.engine.connector.manager import ArenaManager
 from kvgrid.engine.connector.options import ConnectorOptions, SlotLayout
 from kvgrid.engine.connector.worker import ArenaWorker
+from kvgrid_cache.groups import Groups
 
 
 class ArenaSpec(OffloadingSpec):
@@ -28,7 +30,8 @@ class ArenaSpec(OffloadingSpec):
         )
 
     def get_manager(self) -> ArenaManager:
-        return ArenaManager(self._options, self.layout)
+        groups = Groups(tuple(group.sliding_window_size_in_chunks for group in self.config.groups))
+        return ArenaManager(self._options, self.layout, groups)
 
     def get_worker(self, kv_caches: Any) -> ArenaWorker:
         return ArenaWorker(self._options, self.layout, self.config.parallel.rank, kv_caches)
@@ -36,39 +39,54 @@ class ArenaSpec(OffloadingSpec):
 
 @dataclass
 class _PageFormat(KVConnectorHandshakeMetadata):
-    """How a worker arranges the bytes within a page, which only the worker knows."""
+    """What only a worker knows: above all, how it arranges the bytes within a page."""
 
     description: list[str]
     slot: SlotLayout
+    usable: bool
 
 
 class ArenaConnector(OffloadingConnector):
+    def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
+        extra, groups = vllm_config.kv_transfer_config.kv_connector_extra_config, kv_cache_config.kv_cache_groups
+        block, wanted = groups[0].block_size, ConnectorOptions(*extra["kvgrid"]).chunk_tokens
+        # vLLM hands a recurrent state over as one block, and makes such a model's blocks large.
+        extra["blocks_per_chunk"] = 1 if any(map(is_mamba_group, groups)) else math.lcm(wanted, block) // block
+        super().__init__(vllm_config, role, kv_cache_config)
+
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
         super().register_kv_caches(kv_caches)
         backends = {backend.get_name() for backend in get_current_attn_backends(self._vllm_config)}
         pages = {f"{tuple(pages.shape[1:])} {pages.stride()[1:]} {pages.dtype}" for pages in kv_caches.values()}
-        self._page_format = _PageFormat(sorted(backends | pages), self.connector_worker.spec.layout)
+        usable = fence_block_reuse(self.handle_preemptions) and self.connector_worker.worker.pages_fit
+        self._page_format = _PageFormat(sorted(backends | pages), self.connector_worker.spec.layout, usable)
 
     def get_handshake_metadata(self) -> _PageFormat:
         return self._page_format
 
     def set_xfer_handshake_metadata(self, metadata: dict[int, _PageFormat]) -> None:
-        config, manager = self._vllm_config, self.scheduler.manager
-        groups = self._kv_cache_config.kv_cache_groups
-        specs = [spec for group in groups for spec in group.kv_cache_specs.values()]
-        plain = [group.manager_cls for group in groups] == [FullAttentionManager] and all(
-            type(spec) is AttentionSpec for spec in specs
+        config, manager, offloading = self._vllm_config, self.scheduler.manager, self.scheduler.config
+        groups, kv_dtype = self._kv_cache_config.kv_cache_groups, config.cache_config.cache_dtype
+        block_sizes = [group.tokens_per_block for group in offloading.kv_group_configs]
+        regular = (
+            block_sizes == [offloading.tokens_per_hash] * len(groups)
+            and not offloading.supports_partial_tail
+            and all(worker.usable and worker.slot == manager.layout for worker in metadata.values())
         )
-        agreed = all(page_format.slot == manager.layout for page_format in metadata.values())
-        kv_dtype = config.cache_config.cache_dtype
+        kinds = {group.manager_cls.__name__ for group in groups}
+        kinds.update(type(spec).__name__ for group in groups for spec in group.kv_cache_specs.values())
         layout = {
+            "regular": regular,
+            "kinds": sorted(kinds),
             "slot": list(manager.layout),
-            "plain_attention": plain and agreed and config.speculative_config is None,
+            "windows": list(manager.groups.windows),
+            "layers": [list(group.layer_names) for group in groups],
             "kv_dtype": str(config.model_config.dtype if kv_dtype == "auto" else kv_dtype).removeprefix("torch."),
             "order": str(config.cache_config.kv_cache_layout),
             "pages": metadata[0].description,
         }
         Control(manager, layout).install()
+        hash_adapters_by_salt()
 
     def bind_gpu_block_pool(self, gpu_block_pool: Any) -> None:
         self.scheduler.manager.hbm.watch(gpu_block_pool)
@@ -76,6 +94,14 @@ class ArenaConnector(OffloadingConnector):
     def on_new_request(self, request: Any) -> None:
         self.scheduler.manager.admit(request)
         super().on_new_request(request)
+
+    def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> Any:
+        """Has vLLM keep the windows and states where this prompt parts from earlier ones, as after a system prompt."""
+        loadable, is_async = super().get_num_new_matched_tokens(request, num_computed_tokens)
+        shared = self.scheduler.manager.shared_tokens(request)
+        if loadable is not None and shared > num_computed_tokens + loadable:
+            request.shared_prefix_boundary = max(request.shared_prefix_boundary, shared)
+        return loadable, is_async
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         super().update_state_after_alloc(request, blocks, num_external_tokens)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from vllm.v1.kv_offload.base import OffloadingWorker, TransferResult
+from vllm.v1.kv_offload.pointer_utils import iter_pointer_groups
 
 from kvgrid.engine.connector.copiers import Completion, Copier, CpuCopier, CudaCopier
 from kvgrid.engine.connector.copy_plan import CopyPlan, plan_copies
@@ -31,8 +32,10 @@ class ArenaWorker(OffloadingWorker):
 
     def __init__(self, options: ConnectorOptions, layout: SlotLayout, rank: int, kv_caches: Any) -> None:
         self._engine, self._layout, self._rank = options.engine, layout, rank
-        self._page_bytes = np.array([page.page_size_bytes for page in kv_caches.group_data_refs[0]], np.int64)
-        self._fits = len(kv_caches.group_data_refs) == 1 and self._page_bytes.sum() <= layout.block_bytes
+        self._page_bytes = [
+            np.array([page.page_size_bytes for page in group], np.int64) for group in kv_caches.group_data_refs
+        ]
+        self.pages_fit = all(pages.sum() <= layout.block_bytes for pages in self._page_bytes)
         device = kv_caches.tensors[0].tensor.device
         self._copier: Copier = CpuCopier() if device.type == "cpu" else CudaCopier(device)
         self._jobs: dict[int, _Job] = {}
@@ -66,19 +69,23 @@ class ArenaWorker(OffloadingWorker):
     def _submit(self, job_id: int, pointers: Any, spec: Any, load: bool) -> bool:
         with self._arena_lock:
             arena = self._arena
-            if arena is None or arena.ref.epoch != spec.places.arena or not self._fits:
+            if arena is None or arena.ref.epoch != spec.places.arena:
                 self._jobs[job_id] = _Job(None, success=False)
                 return True
             start = arena.address + self._rank * self._layout.rank_bytes
-            plan = plan_copies(
-                pointers.ptrs.astype(np.int64).reshape(len(self._page_bytes), -1),
-                self._page_bytes,
-                [start + offset for offset in spec.places.offsets],
-                pointers.block_indices[0],
-                self._layout.blocks_per_chunk,
-            )
+            plan = self._plan(pointers, [start + offset for offset in spec.places.offsets])
             self._jobs[job_id] = _Job(*self._copier.copy(plan, load), plan)
         return True
+
+    def _plan(self, pointers: Any, slices: list[int]) -> CopyPlan:
+        """Both the pointers and the slices are ordered by KV group."""
+        plans, addresses = [], pointers.ptrs.astype(np.int64)
+        for group in iter_pointer_groups(pointers, self._layout.blocks_per_chunk):
+            pages = addresses[group.dev_ptr_offset :][: group.n_data_refs * group.group_size]
+            own, slices = slices[: group.n_chunks], slices[group.n_chunks :]
+            page_bytes, per_chunk = self._page_bytes[group.group_idx], self._layout.blocks_per_chunk
+            plans.append(plan_copies(pages.reshape(group.n_data_refs, -1), page_bytes, own, group.skip, per_chunk))
+        return CopyPlan(*map(np.concatenate, zip(*plans, strict=True)))
 
     def _remap(self, ref: ArenaRef | None) -> None:
         """Runs on the link's thread. A dead shard's arena is let go at once, as its successor needs the memory."""

@@ -13,7 +13,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from kvgrid.gateway.token_cache import Memo
+from kvgrid.engine.token_cache import Memo
 
 _SHORTEST_PIECE = 1024
 """In characters. Each piece costs a lookup and an entry."""

@@ -41,3 +41,6 @@ class TokenCache:
     def memo(self, tenant: str, *scope: object) -> Memo:
         """Nothing is shared between tenants or scopes, so no one can time another's prompts."""
         return Memo(self._tenants[tenant], self._lock, hashlib.sha256(repr(scope).encode()).digest())
+
+    def forget(self, tenant: str) -> None:
+        self._tenants.pop(tenant, None)

@@ -1,0 +1,27 @@
+"""What each tenant holds of one byte budget, and which of its chunks goes first when that is too much."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from kvgrid_cache.eviction import EvictionQueue
+
+
+class Quota(NamedTuple):
+    """Bytes on one node; None for no limit."""
+
+    dram: int | None
+    disk: int | None
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.held: Counter[bytes] = Counter()
+        self.limits: dict[bytes, int] = {}
+        self.evictable: dict[bytes, EvictionQueue] = {}
+        """Only for the tenants that have a limit."""
+
+    def set_limits(self, limits: dict[bytes, int]) -> None:
+        self.limits, self.evictable = limits, {tenant: EvictionQueue() for tenant in limits}
+
+    def allows(self, tenant: bytes, size: int) -> bool:
+        return tenant not in self.limits or self.held[tenant] + size <= self.limits[tenant]
