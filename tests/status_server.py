@@ -1,0 +1,100 @@
+"""Samples of /cache/status, and a loopback server that gives them and the live page under a route prefix."""
+
+import json
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from importlib.resources import files
+from typing import Any
+
+PAGE_POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'"
+MARKUP = "<img src=x onerror=\"document.title='ran'\"> [bold]x[/nope]"
+_GIB = 1 << 30
+
+
+def healthy() -> dict[str, Any]:
+    now = int(time.time())
+    counts = {
+        "cached": {"hbm": 400_000, "dram": 200_000, "disk": 120_000, "remote": 30_000},
+        "missed": {"evicted": 40_000, "new": 200_000, "deadline": 10_000},
+        "prefill_saved_s": 1234.5,
+    }
+    place = {"node": "1f3a" * 14, "address": "10.0.0.7", "problems": []}
+    fills = {
+        "dram": {"capacity_bytes": 64 * _GIB, "used_bytes": 48 * _GIB},
+        "disk": {"capacity_bytes": 2048 * _GIB, "used_bytes": 512 * _GIB},
+    }
+    return {
+        "degraded": [],
+        "replicas": [{"id": "k3v9x2ab", "model": "llama", "bypass": None, "requests_running": 17, **place, **counts}],
+        "shards": [{"id": "5e1f0c9a77b2", "draining": False, **place, **fills}],
+        "totals": counts,
+        "history": [
+            {"at": (now // 10 - 89 + i) * 10, "hbm": 40 * i, "dram": 900, "disk": i % 9 * 200, "remote": 0}
+            | {"computed": 2000 - 20 * i}
+            for i in range(90)
+        ],
+        "tenants": {"acme": {"dram_bytes": 3 * _GIB, "disk_bytes": 300 * _GIB}},
+        "pins": {"9c41d7e0": now + 3 * 3600},
+    }
+
+
+def degraded() -> dict[str, Any]:
+    status, silent = healthy(), {"node": "b7c2" * 14, "problems": ["it did not answer in time"]}
+    status["shards"][0] |= {"draining": True, "problems": [MARKUP]}
+    status["replicas"][0]["bypass"] = "its attention is not supported"
+    status["shards"].append({"id": None, **silent})
+    status["replicas"].append({"id": "q8m1z5cd", "model": "qwen", **silent})
+    status["degraded"] = [
+        "replica q8m1z5cd: it did not answer in time",
+        f"shard on 1f3a1f3a1f3a: {MARKUP}",
+        "shard on b7c2b7c2b7c2: it did not answer in time",
+    ]
+    return status
+
+
+def idle() -> dict[str, Any]:
+    status = healthy()
+    nothing = {"cached": dict.fromkeys(status["totals"]["cached"], 0), "missed": {}, "prefill_saved_s": 0.0}
+    status["replicas"][0] |= nothing | {"requests_running": 0}
+    status["shards"][0]["disk"] = {"capacity_bytes": 0, "used_bytes": 0}
+    history = [dict.fromkeys(step, 0) | {"at": step["at"]} for step in status["history"]]
+    return status | {"totals": nothing, "history": history, "pins": {}}
+
+
+class StatusServer(ThreadingHTTPServer):
+    def __init__(self) -> None:
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}/llm"
+        self.status: dict[str, Any] | None = healthy()
+        """With None, it hangs up on whoever asks."""
+        self.key: str | None = None
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def close(self) -> None:
+        self.shutdown()
+        self.server_close()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: StatusServer
+
+    def do_GET(self) -> None:
+        if self.path in ("/llm/cache", "/llm/cache/"):
+            self._answer(200, files("kvgrid.gateway").joinpath("page.html").read_text(), "text/html")
+        elif self.path != "/llm/cache/status":
+            self._answer(404, "{}")
+        elif self.server.key and self.headers["authorization"] != f"Bearer {self.server.key}":
+            self._answer(401, json.dumps({"error": {"message": "The admin key is required."}}))
+        elif self.server.status is not None:
+            self._answer(200, json.dumps(self.server.status))
+
+    def _answer(self, code: int, body: str, kind: str = "application/json") -> None:
+        self.send_response(code)
+        self.send_header("content-type", kind)
+        self.send_header("content-security-policy", PAGE_POLICY)
+        self.end_headers()
+        self.wfile.write(body.encode())
+
+    def log_message(self, *_: Any) -> None:
+        pass
