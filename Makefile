@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: setup run test check lint
+.PHONY: setup run test check lint soak
 
 setup: .venv/installed
 
@@ -31,4 +31,8 @@ check: lint
 
 test: lint
 	@scripts/install-test-tools
-	$(BIN)/pytest
+	$(BIN)/pytest -m 'not long'
+
+soak: setup
+	@scripts/install-test-tools
+	$(BIN)/pytest -m long -s

@@ -145,6 +145,7 @@ class Shard:
             | {
                 "direct_io": all(drive.file.direct for drive in drives),
                 "corrupt_chunks": sum(drive.corrupt for drive in drives),
+                "last_corrupt_at": max((drive.corrupt_at for drive in drives), default=0.0) or None,
                 "writes_over_budget": store.disk.write_budget.refused,
                 "read_bytes_per_s": store.disk.meter.rate,
             },

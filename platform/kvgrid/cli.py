@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from kvgrid.admin.cache import cache
+from kvgrid.admin.status import status
 from kvgrid.bench.command import bench
 from kvgrid.doctor.command import doctor
 from kvgrid.examples import configs
@@ -81,6 +82,7 @@ def up(
 
 app.command(epilog="Flags after -- go to the vLLM of each arm.")(bench)
 app.command()(plan)
+app.command()(status)
 app.command()(doctor)
 app.command()(configs)
 

@@ -102,6 +102,16 @@ class Network:
         host.run("ip link set eth0 up")
         return host
 
+    @contextmanager
+    def cut_off(self, host):
+        """Its packets vanish, in both directions."""
+        port = f"port{self.hosts.index(host) + 1}"
+        self.switch.run(f"ip link set {port} nomaster")
+        try:
+            yield
+        finally:
+            self.switch.run(f"ip link set {port} master hub")
+
     def close(self):
         for host in (*self.hosts, self.switch):
             host.close()

@@ -8,12 +8,15 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import redis
 import yaml
 
 from kvgrid.local.services import ray_environment
 from tests.e2e.harness import BIN, START_TIMEOUT_S, Client
 from tests.e2e.network import FromHost, Network
 from tests.support import wait_for
+
+_DRIVE_FAULTS = Path(__file__).with_name("drive_faults")
 
 
 class RayCluster(Client):
@@ -30,11 +33,21 @@ class RayCluster(Client):
             "CUDA_VISIBLE_DEVICES": "",
             "HF_HOME": os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface")),
             "HF_HUB_OFFLINE": "1",
+            "KVT_DRIVE_FAULTS": str(self.directory),
+            "PYTHONPATH": os.pathsep.join(filter(None, (str(_DRIVE_FAULTS), os.environ.get("PYTHONPATH")))),
         }
         self.hosts = {}
-        password, switch = secrets.token_hex(), self.network.switch
-        self.redis_url = f"redis://:{password}@{switch.address}"
-        self._start(switch, "redis", ["redis-server", "--requirepass", password, "--save", ""], "Ready to accept")
+        self._password = secrets.token_hex()
+        self.redis_url = f"redis://:{self._password}@{self.network.switch.address}"
+        self.start_redis()
+
+    def start_redis(self):
+        command = ["redis-server", "--requirepass", self._password, "--save", ""]
+        self.redis = self._start(self.network.switch, "redis", command, "Ready to accept")
+
+    def ask_redis(self, *command):
+        with self.network.switch.inside(), redis.Redis.from_url(self.redis_url, socket_timeout=2) as client:
+            return client.execute_command(*command)
 
     def add_node(self, name, *options, **labels):
         """The first node is the head. Each keeps its chunks in a folder of its name."""
@@ -104,3 +117,4 @@ class RayCluster(Client):
             process = host.start(command, env=self.environment, cwd=self.directory, stdout=file, stderr=file)
         wait_for(lambda: process.poll() is not None or when_ready in log.read_text(), 180)
         assert process.poll() is None, log.read_text()
+        return process

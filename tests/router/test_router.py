@@ -176,3 +176,18 @@ def test_finished_work_leaves_no_trace():
     loads.finished(loads.book("a", 1.5, DOCUMENT))
     now[0] += 3600
     assert (loads.own(), loads.computing) == ({}, {})
+
+
+async def test_a_decision_names_its_reason_and_one_that_does_not_count_leaves_no_trace():
+    cluster = await Cluster().start()
+    await cluster.publish("b", hbm=PREAMBLE)
+    prompt = Prompt(9 * 256, [*PREAMBLE, DOCUMENT[0]], 256, CHUNK_BYTES)
+    previews = [cluster.router.decide(prompt, cluster.candidates, counts=False) for _ in range(5)]
+    assert {(decision.ranking[0], decision.reason) for decision in previews} == {("b", "soonest")}
+    assert [cluster.router.decide(prompt, cluster.candidates).reason for _ in range(3)][-1] == "spreading_prefix"
+
+
+async def test_a_silent_replica_is_passed_over_unless_all_are():
+    cluster, silent = await Cluster().start(), Candidate("c", "C")
+    assert cluster.router.heard_from([silent, *cluster.candidates]) == cluster.candidates
+    assert cluster.router.heard_from([silent]) == [silent]

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -43,7 +44,7 @@ class Drive:
     def __init__(self, directory: Path, budget: int, threads: int, on_change: OnChange) -> None:
         self.directory = directory
         self.table = SlotTable(PAGE_BYTES, _slot_file_limit(budget), on_change)
-        self.corrupt = 0
+        self.corrupt, self.corrupt_at = 0, 0.0
         self.error: str | None = None
         """Why the last write failed, until one succeeds."""
         with ExitStack() as resources:
@@ -84,7 +85,7 @@ class Drive:
             checksum = await self._io.read(read_and_sum)
             if checksum is not None and checksum == slot.checksum:
                 return chunk, checksum
-            self.corrupt += 1
+            self.corrupt, self.corrupt_at = self.corrupt + 1, time.time()
             self.table.discard(slot)
             raise CorruptChunk(f"a chunk in {self.directory} is damaged")
         finally:

@@ -12,6 +12,8 @@ from kvgrid_cache.chunk import Tier
 from kvgrid_cache.index.feed import GatewayInfo
 from kvgrid_cache.keys import tenant_tag
 
+_LATELY_S = 60
+
 
 async def gather_status(fleet: Fleet, settings: Settings) -> dict[str, Any]:
     replicas, shards = await asyncio.gather(fleet.ask_replicas("status", QUICK_S), fleet.ask_shards("status", QUICK_S))
@@ -37,6 +39,9 @@ async def gather_status(fleet: Fleet, settings: Settings) -> dict[str, Any]:
 def _degraded(status: dict[str, Any], fleet: Fleet, settings: Settings) -> list[str]:
     found = [f"replica {part['id']}: {problem}" for part in status["replicas"] for problem in part["problems"]]
     found += [f"shard on {part['node'][:12]}: {problem}" for part in status["shards"] for problem in part["problems"]]
+    for shard in status["shards"]:
+        if time.time() - (shard.get("disk", {}).get("last_corrupt_at") or 0) < _LATELY_S:
+            found.append(f"shard on {shard['node'][:12]}: corrupt chunks were found on its drives in the last minute")
     found += [f"index: {problem}" for problem in status["index"]["problems"]]
     found += [f"supervisor: {fleet.supervisor_error}"] if fleet.supervisor_error else []
     for backend in fleet.backends:

@@ -113,6 +113,7 @@ class LocalCluster:
             if progress and progress[-1] != shown:
                 shown = progress[-1]
                 self._console.print(f"  {time.monotonic() - began:3.0f} s  running: {shown}")
+        (directory / "order.json").unlink()  # it has the keys, and the folder is kept if this fails
         if deploying.returncode:
             traceback = failure.read_text() if failure.exists() else processes.output("deploy")
             raise SetupError(_cause(traceback, directory))

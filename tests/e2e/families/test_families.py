@@ -84,15 +84,32 @@ def test_a_windows_chunk_with_blocks_missing_is_not_served_to_a_shorter_hit(grid
     assert_same(answer, grid.uncached(short, **options))
 
 
-@pytest.mark.parametrize("model", ENGINE_ARGS)
-def test_what_is_stored_while_blocks_are_scarce_and_reused_at_once_is_right(grid, model):
-    prompts = [tokens(6 * CHUNK + 2, f"{model}{seed}") for seed in range(10)]
-    grid.complete(prompts[:6], model=model, max_tokens=1)
-    options = {"model": model, "max_tokens": 66, "ignore_eos": True}
-    assert_same(grid.complete(prompts[6:], **options), grid.uncached(prompts[6:], **options))
+@pytest.mark.parametrize("model", WINDOWED)
+def test_a_block_that_is_reused_in_the_very_next_step_is_stored_before_it_is_zeroed(grid, model):
+    """Each prompt ends in the step that computes its last chunk, and the one behind it needs those blocks."""
+    prompts = [tokens(14 * CHUNK, f"{model}{seed}") for seed in range(3)]
+    grid.complete(prompts, model=model, max_tokens=1)
+    for prompt in prompts[:2]:
+        for _ in range(2):  # the first stores the state that lets the second use the last chunk
+            grid.flush()
+            grid.clear("hbm")
+            answer = grid.complete([*prompt, 100, 101], model=model)
+        assert answer["kvgrid"]["cached"] == tiers(dram=14 * CHUNK)
+        assert_same(answer, grid.uncached([*prompt, 100, 101], model=model))
+
+
+@pytest.mark.parametrize("model", WINDOWED)
+def test_preempted_requests_are_restored_and_what_they_stored_is_right(grid, model):
+    def restaged():
+        return sum(replica["late_lookups"] for replica in grid.status()["replicas"])
+
+    prompts, before = [tokens(6 * CHUNK - 10, f"{model}/{seed}") for seed in range(6)], restaged()
+    options = {"model": model, "max_tokens": 80, "ignore_eos": True}
+    answer = grid.complete(prompts, **options)
+    assert restaged() > before
+    assert_same(answer, grid.uncached(prompts, **options))
     grid.flush()
     grid.clear("hbm")
-    replays = [grid.complete(prompt, model=model) for prompt in prompts]
-    assert sum(replay["kvgrid"]["cached"] == tiers(dram=6 * CHUNK) for replay in replays) >= 8
-    for prompt, replay in zip(prompts, replays, strict=True):
+    for prompt in prompts[-2:]:
+        assert (replay := grid.complete(prompt, model=model))["kvgrid"]["cached"] == tiers(dram=5 * CHUNK)
         assert_same(replay, grid.uncached(prompt, model=model))

@@ -1,3 +1,5 @@
+import json
+import re
 import shutil
 from pathlib import Path
 from typing import NamedTuple
@@ -8,6 +10,11 @@ from tests.e2e.harness import kvgrid_up
 from tests.support import wait_for
 
 BUDGETS = ("--dram", "64MiB", "--disk", "128MiB")
+KEYS = {name: f"key-of-{name}-8f3a" for name in ("acme", "rival", "partner", "small")}
+TENANTS = {name: {"api_keys": key} for name, key in KEYS.items()}
+TENANTS["partner"]["shares_with"] = "acme"
+TENANTS["small"] |= {"dram": "4MiB", "disk": "8MiB"}
+LIMITS = {"body": "1MiB", "queued_requests": 12, "answer": "256KiB"}
 
 
 class Leftovers(NamedTuple):
@@ -35,11 +42,14 @@ def record_dir(tmp_path_factory):
 
 
 @pytest.fixture(scope="package")
-def running_grid(tiny_model, cache_dir, record_dir, before_start):
-    options = ["--replicas", "2", *BUDGETS, "--restore", "always", "--record-dir", record_dir]
+def running_grid(tiny_model, cache_dir, record_dir, before_start, tmp_path_factory):
+    config = tmp_path_factory.mktemp("config") / "config.yaml"
+    config.write_text(json.dumps({"tenants": TENANTS, "limits": LIMITS}))
+    options = [config, "--dashboard", "--replicas", "2", *BUDGETS, "--restore", "always", "--record-dir", record_dir]
     server = kvgrid_up(tiny_model, cache_dir, *options, "--api-key", "user", "--admin-key", "admin", key="admin")
     server.ready()
     wait_for(lambda: "is serving" in server.output, 300)
+    server.run_directory = Path(wait_for(lambda: re.search(r"the token in (.+)/token", server.output))[1])
     yield server
     server.stop()
 

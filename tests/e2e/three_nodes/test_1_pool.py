@@ -1,8 +1,11 @@
+import random
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.e2e.chaos import Chaos
+from tests.e2e.faults import all_faults
 from tests.e2e.harness import BIN, assert_same, tiers, tokens
 from tests.e2e.three_nodes.conftest import CHUNK_BYTES, DISK_BYTES, by_node
 from tests.support import disk_usage, wait_for
@@ -139,3 +142,19 @@ def test_a_drained_node_leaves_without_a_miss_and_returns_with_its_identity(pool
     wait_for(lambda: not pool.busy() and by_node(pool, "shards").get("store"))
     after = by_node(pool, "shards")["store"]
     assert (after["id"], after["disk"]["chunks"], after["draining"]) == (before["id"], before["disk"]["chunks"], False)
+
+
+def test_under_load_and_faults_every_request_succeeds_and_hits_return(pool, plain):
+    """The short form of the soak, without the faults after which an engine must start again."""
+    chaos, brief = (
+        Chaos(pool, plain, prompts=30, seed=1),
+        ("shard killed", "Redis restarted", "network cut", "drive corrupt"),
+    )
+    with chaos.under_load(clients=3):
+        for fault in all_faults(pool, random.Random(1)):
+            if fault.name in (*brief, "Redis emptied", "drive full"):
+                pool.clear("hbm", "dram", *["disk"] * (fault.name == "drive full"))  # so that the drives have work
+                chaos.suffer(fault, at_least_s=1)
+    chaos.assert_unharmed()
+    assert len(chaos.faults) == 6
+    assert min(chaos.counts["right"], chaos.counts["cancelled"], chaos.tokens["remote"], chaos.tokens["corrupt"]) > 0

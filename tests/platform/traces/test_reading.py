@@ -10,6 +10,7 @@ from kvgrid.traces.files import TraceError
 from kvgrid.traces.reader import Trace
 from kvgrid.traces.reuse import Reuse
 from kvgrid.traces.session import take_turns
+from tests.fuzz import mutate
 from tests.trace_samples import lines, row, session, turn
 
 ROWS = lines(row(0, [0, 1], 1000), row(5, [0, 1, 2]), row(9, [0, 3], 600))
@@ -129,19 +130,6 @@ def test_a_file_beside_its_compressed_copy_is_refused(tmp_path):
         Trace(tmp_path)
 
 
-def test_damage_anywhere_gives_an_error_or_a_result_and_never_a_crash(tmp_path):
-    rng, outcomes = random.Random(0), set()
-    for _ in range(600):
-        content = bytearray(rng.choice(list(WAYS_TO_SAVE.values()))(rng.choice([ROWS, SESSION])))
-        start = rng.randrange(len(content))
-        content[start : start + rng.randrange(4)] = rng.choice([rng.randbytes(2), b"", b"-", b"9" * 30, b"[", b"1e9"])
-        try:
-            outcomes.add(type(reused(write(tmp_path / "t", bytes(content)))))
-        except TraceError:
-            outcomes.add(TraceError)
-    assert outcomes == {list, TraceError}
-
-
 def test_memory_does_not_grow_with_rows_that_bring_no_new_block(tmp_path):
     path, reuse = write(tmp_path / "t", lines(row(1, list(range(10**6, 10**6 + 200)))) * 1500), Reuse()
     tracemalloc.start()
@@ -153,3 +141,19 @@ def test_memory_does_not_grow_with_rows_that_bring_no_new_block(tmp_path):
         tracemalloc.stop()
     assert (reuse.requests, reuse.distinct_blocks) == (1500, 200)
     assert peak < path.stat().st_size / 10
+
+
+@pytest.mark.parametrize("sample", [ROWS, SESSION, lines(HEADER, row(0, [5, 6], 600))], ids=["rows", "session", "own"])
+def test_a_damaged_trace_is_read_or_refused_and_never_crashes(tmp_path, sample):
+    rng, path, outcomes = random.Random(0), tmp_path / "trace", set()
+    for _ in range(600):
+        path.write_bytes(mutate(rng.choice(list(WAYS_TO_SAVE.values()))(sample), rng))
+        try:
+            trace, reuse = Trace(path), Reuse()
+            for request in take_turns(trace.sessions(), 2) if trace.has_sessions else trace.rows():
+                assert reuse.add(request) is not None
+            outcomes.add("read")
+        except TraceError as error:
+            assert str(path) in str(error)
+            outcomes.add("refused")
+    assert outcomes == {"read", "refused"}

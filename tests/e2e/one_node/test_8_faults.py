@@ -18,7 +18,8 @@ pytestmark = pytest.mark.e2e
 
 
 @pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
-def test_a_disconnect_at_any_moment_stops_generation(grid, stream):
+@pytest.mark.parametrize("batches", [1, pytest.param(10, marks=pytest.mark.long)])
+def test_a_disconnect_at_any_moment_stops_generation(grid, stream, batches):
     """Left running, these would generate for minutes, far past the wait for an idle cluster."""
     rng, prompt = random.Random(1), tokens(600)
     grid.complete(prompt)
@@ -35,9 +36,12 @@ def test_a_disconnect_at_any_moment_stops_generation(grid, stream):
             time.sleep(delay_s)
 
     before = sum(replica["requests_served"] for replica in grid.status()["replicas"])
-    with ThreadPoolExecutor(3) as pool:
-        list(pool.map(hang_up, [rng.choice((0.01, 0.05, 0.5)) * rng.random() for _ in range(90)]))
-    grid.assert_idle()
+    for _ in range(batches):
+        with ThreadPoolExecutor(3) as pool:
+            list(pool.map(hang_up, [rng.choice((0.01, 0.05, 0.5)) * rng.random() for _ in range(50)]))
+        last = time.monotonic()
+        grid.assert_idle()
+        print(f"50 disconnects: idle {time.monotonic() - last:.2f} s after the last")
     assert sum(replica["requests_served"] for replica in grid.status()["replicas"]) > before + 10
 
 
@@ -49,7 +53,8 @@ def test_a_corrupt_drive_is_a_miss_and_is_written_anew(grid, plain, cache_dir):
         for offset in range(10_000, os.fstat(file.fileno()).st_size, 65536):
             os.pwrite(file.fileno(), b"damage", offset)
     answer = grid.complete(prompt)
-    assert (answer["kvgrid"]["cached"], answer["kvgrid"]["shortfall"]) == (tiers(), "lost")
+    assert (answer["kvgrid"]["cached"], answer["kvgrid"]["shortfall"]) == (tiers(), "corrupt")
+    assert "corrupt chunks" in str(grid.status()["degraded"])
     assert_same(answer, plain.uncached(prompt))
     grid.clear("hbm", "dram")
     assert grid.complete(prompt)["kvgrid"]["cached"] == tiers(disk=768)

@@ -1,0 +1,69 @@
+import pytest
+
+from kvgrid_cache.groups import Groups
+from kvgrid_cache.protocol import Shortfall
+from kvgrid_cache.rates import PrefillCost
+from tests.support import MIB, SIZE, get, keys_of, put
+
+HYBRID = Groups((2, None))
+KEYS = keys_of("hybrid", 2 * 10)
+FULL = KEYS[1::2]
+
+
+def windows(*depths):
+    return [KEYS[2 * depth] for depth in depths]
+
+
+@pytest.mark.parametrize(
+    ("full", "window", "first", "limit", "reach"),
+    [
+        (10, (2, 3, 7, 8), 0, 10, 9),
+        (10, (2, 3, 7, 8), 0, 8, 4),
+        (6, (2, 3, 7, 8), 0, 10, 4),
+        (10, (3, 8), 0, 10, 0),
+        (10, (0,), 0, 10, 1),
+        (10, (3, 8), 8, 10, 9),
+        (10, (), 10, 9, 10),
+    ],
+)
+def test_a_hit_ends_where_the_full_groups_are_unbroken_and_a_whole_window_is_held(full, window, first, limit, reach):
+    held = {*FULL[:full], *windows(*window)}
+    assert HYBRID.reach([key in held or None for key in KEYS], first, limit) == reach
+
+
+def test_a_model_with_only_a_recurrent_state_needs_one_chunk():
+    state = Groups((1,))
+    assert (state.reach([None, True, None], 0, 3), state.needed(0, 2), state.restorable(512, 256)) == (2, [1], 1)
+
+
+async def test_only_the_newest_window_is_leased_and_kept_young(stores):
+    store = await stores()
+    await put(store, [*FULL, *windows(2, 3, 7, 8)])
+    staged = await get(store, KEYS, groups=HYBRID)
+    assert {KEYS[position] for position in staged.positions} == {*FULL[:9], *windows(7, 8)}
+    assert {key for key, slot in store.dram.published.items() if slot.used_at < staged.used_at} == {*windows(2, 3)}
+
+
+async def test_a_prefix_too_long_for_the_arena_ends_at_an_earlier_window(stores):
+    store = await stores()
+    await put(store, [*FULL, *windows(2, 3, 7, 8)])
+    await store.flush()
+    staged = await get(await stores(dram=10 * SIZE, disk=4 * MIB), KEYS, groups=HYBRID)
+    assert ({KEYS[p] for p in staged.positions}, staged.shortfall) == (
+        {*FULL[:4], *windows(2, 3)},
+        Shortfall.ARENA_FULL,
+    )
+
+
+async def test_from_a_slow_disk_a_hybrids_prefix_is_restored_whole_or_not_at_all(stores):
+    store = await stores()
+    await put(store, [*FULL, *windows(8, 9)])
+    await store.flush()
+    counts = set()
+    for seconds_per_token in (1e-9, 1e-7, 1e-6, 1e-5, 1.0):
+        await get(store, KEYS, groups=HYBRID)
+        store.dram.discard_all()
+        await get(store, FULL[:3])
+        staged = await get(store, KEYS, groups=HYBRID, prefill=PrefillCost(seconds_per_token, 10**6))
+        counts.add(len(staged.offsets) if len(staged.offsets) > 3 else 0)  # what is in DRAM costs nothing to lease
+    assert counts == {0, 12}

@@ -1,0 +1,54 @@
+import json
+
+import pytest
+
+from kvgrid.admin.request_files import read_lines, read_one
+from kvgrid.units import parse_seconds
+
+CHAT = {"messages": [{"role": "user", "content": "Grüß dich\u2028und tschüss"}]}
+LINES = [CHAT, {"custom_id": "1", "method": "POST", "url": "/v1/completions", "body": {"prompt": "Hello"}}]
+TEXT = "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in LINES)
+SAVED = {
+    "plain": TEXT.encode(),
+    "crlf": TEXT.replace("\n", "\r\n").encode(),
+    "cr": TEXT.replace("\n", "\r").encode(),
+    "bom": TEXT.encode("utf-8-sig"),
+    "a bom on each line": TEXT.replace("\n", "\n\ufeff").encode("utf-8-sig"),
+    "utf-16": TEXT.encode("utf-16"),
+    "blank lines": ("\n \n" + TEXT.replace("\n", "\n\n")).rstrip().encode(),
+}
+
+
+@pytest.mark.parametrize("way", SAVED)
+def test_a_warm_up_file_reads_the_same_however_it_was_saved(tmp_path, way):
+    (tmp_path / "f").write_bytes(SAVED[way])
+    assert [entry.order for entry in read_lines(tmp_path / "f")] == [
+        {"request": CHAT},
+        {"request": {"prompt": "Hello"}, "path": "/v1/completions"},
+    ]
+
+
+def test_one_request_may_span_lines(tmp_path):
+    (tmp_path / "f").write_text(json.dumps(CHAT, indent=2), "utf-8-sig")
+    assert read_one(tmp_path / "f") == {"request": CHAT}
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (TEXT.encode() + b'\n{"prompt": ', "line 4 is not valid JSON"),
+        (TEXT.encode() + b'["a"]', "line 3 must be an object"),
+        (b'{"prompt": NaN}', "NaN is no number"),
+        (b'{"prompt": "\xe9t\xe9"}', "not text in UTF-8"),
+        (b"\n\n", "holds no request"),
+    ],
+)
+def test_a_bad_warm_up_file_is_named_before_anything_is_sent(complaint, tmp_path, content, cause):
+    (tmp_path / "f").write_bytes(content)
+    assert cause in complaint("cache", "warm", "f", "--url", "not even a url")
+
+
+def test_lifetimes_read_as_people_type_them():
+    assert [parse_seconds(text) for text in (90, "90s", "1.5 M", "2h", "7d")] == [90, 90, 90, 7200, 604_800]
+    with pytest.raises(ValueError, match="like 90s"):
+        parse_seconds("soon")
