@@ -13,7 +13,7 @@ from pathlib import Path
 import ray
 
 from benchmarks.shards import Reader, driving, fill_directory, reading_from, running_shard
-from kvgrid.config import parse_size
+from kvgrid.units import parse_size
 from kvgrid_cache.chunk import Tier
 from kvgrid_cache.disk.format import SLOT_FILE
 from kvgrid_cache.shard import ShardConfig

@@ -13,7 +13,7 @@ from typing import Any, Literal
 import ray
 
 from benchmarks.shards import driving, fill_directory, reading_from, running_shard
-from kvgrid.config import parse_size
+from kvgrid.units import parse_size
 from kvgrid_cache.chunk import Tier
 from kvgrid_cache.pool.member import PoolConfig
 from kvgrid_cache.shard import ShardConfig

@@ -100,7 +100,9 @@ class Shard:
         return await self._publisher.sync()
 
     async def forget(self, keys: list[bytes]) -> tuple[int, Position | None]:
-        return await self.store.forget(keys), await self._publisher.sync()
+        held = await self.store.forget(keys)
+        self.pool.placement.forget(keys)
+        return held, await self._publisher.sync()
 
     async def set_pin(self, name: str, pin: Pin | None) -> tuple[Pin | None, list[bool]]:
         """Returns the pin that had this name, and which of the new one's chunks are kept here."""

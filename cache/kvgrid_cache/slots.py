@@ -86,13 +86,12 @@ class SlotTable:
         for slot in filter(None, map(self.published.get, keys)):
             self._set_kept(slot, True)
 
-    def take_vacant(self) -> list[Slot]:
-        """Pins every free place."""
-        return [self._occupy(extent, extent.free.pop()) for extent in self.extents for _ in range(len(extent.free))]
-
-    def hidden(self) -> list[Slot]:
-        """The slots that are in use and cannot be found by key."""
-        return [slot for slot in self._occupants.values() if not self.is_published(slot)]
+    def take_unpublished(self, extent: Extent) -> list[Slot]:
+        """Pins every place of an extent that is free, or is in use and cannot be found by key."""
+        hidden = [slot for slot in map(self._occupants.get, extent.offsets) if slot and not self.is_published(slot)]
+        for slot in hidden:
+            self.pin(slot)
+        return hidden + [self._occupy(extent, extent.free.pop()) for _ in range(len(extent.free))]
 
     def restore(self, extent: Extent, offsets: set[int]) -> dict[int, Slot]:
         """Pins the given places of a restored extent, and offers the others for allocation."""

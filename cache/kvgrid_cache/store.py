@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from kvgrid_cache.chunk import Chunk, Tier, page_aligned
 from kvgrid_cache.disk.tier import DiskTier
 from kvgrid_cache.dram import DramTier
-from kvgrid_cache.epochs import Epochs, is_cleared
+from kvgrid_cache.epochs import Epochs, cleared_by
 from kvgrid_cache.eviction import rank_of
 from kvgrid_cache.ghosts import Ghosts
 from kvgrid_cache.protocol import Grant, Shortfall, Split, Stage, Staged
@@ -75,6 +75,8 @@ class Store:
         self.stager = Stager(dram, placement.locate, self._background)
         self.writes = WriteBehind(dram, placement.persist, self._background)
         self.epochs: Epochs = {}
+        self._is_cleared = cleared_by(self.epochs, Tier.DRAM)
+        self._kept_off_disk: set[bytes] = set()
         self._last_use = 0
         for saved in [drive.manifest.epochs for drive in disk.drives]:  # read first, as advancing overwrites them
             self.advance_epochs(saved)
@@ -107,7 +109,7 @@ class Store:
         return replace(staged, positions=list(wanted[: len(slots)]), offsets=offsets, shortfall=shortfall), slots
 
     def survey(self, request: Stage) -> Staged:
-        """Says where a prefix lies, and changes nothing."""
+        """Says where a prefix lies, and neither stamps nor stages it."""
         groups, tiers = request.groups, [self._tier_of(key) for key in request.keys]
         limit = len(tiers) // groups.count if request.limit is None else request.limit
         reach = groups.reach(tiers, request.first, limit)
@@ -128,10 +130,12 @@ class Store:
     def commit(self, slot: Slot, chunk: Chunk, used_at: int) -> None:
         """Takes back a granted slot that now holds `chunk`."""
         # A request that arrived before a clear must not put back what the clear removed.
-        if not is_cleared(chunk, Tier.DRAM, self.epochs):
+        if not self._is_cleared(chunk):
+            padding = self.dram.buffer(slot)[chunk.size :]  # it goes to disk too, and may hold another tenant's bytes
+            padding[:] = bytes(len(padding))
             if chunk.key not in self.dram.published and not self.dram.fit_quota(chunk.tenant, slot.extent.slot_bytes):
                 self.writes.dropped += 1
-            elif self.dram.publish(slot, chunk, used_at) and self._placement.needs_write(chunk.key):
+            elif self.dram.publish(slot, chunk, used_at) and self._needs_write(chunk):
                 self.writes.add(slot)
         self.dram.unpin(slot)
 
@@ -141,6 +145,7 @@ class Store:
             await self.disk.sync()
 
     def set_quotas(self, quotas: dict[bytes, Quota]) -> None:
+        self._kept_off_disk = {tenant for tenant, quota in quotas.items() if quota.disk == 0}
         self.dram.set_quotas({tenant: quota.dram for tenant, quota in quotas.items() if quota.dram is not None})
         self.disk.set_quotas({tenant: quota.disk for tenant, quota in quotas.items() if quota.disk is not None})
 
@@ -161,7 +166,8 @@ class Store:
             return False
         self.epochs = self.epochs | newer
         self.stager.disown_loads()
-        self.dram.discard_all(lambda chunk: Tier.DRAM in newer or is_cleared(chunk, Tier.DRAM, newer))
+        self._is_cleared = cleared_by(self.epochs, Tier.DRAM)
+        self.dram.discard_all(lambda chunk: Tier.DRAM in newer or self._is_cleared(chunk))
         for drive in self.disk.drives:
             drive.set_epochs(self.epochs)
         return True
@@ -170,6 +176,9 @@ class Store:
         await self._background.close()
         await asyncio.to_thread(self.disk.close)
         self.dram.arena.close()
+
+    def _needs_write(self, chunk: Chunk) -> bool:
+        return chunk.tenant not in self._kept_off_disk and self._placement.needs_write(chunk.key)
 
     def _tier_of(self, key: bytes) -> Tier | None:
         if key in self.dram.published:
@@ -185,7 +194,7 @@ class Store:
             if staged.tiers[position] and (groups.windows[position % groups.count] is None or position in newest):
                 self._placement.touch(key, staged.used_at)
                 slot = self.dram.touch(key, staged.used_at)
-                if slot and slot.chunk and self._placement.needs_write(key):  # its write was dropped, or since lost
+                if slot and slot.chunk and self._needs_write(slot.chunk):  # its write was dropped, or since lost
                     slot.chunk = replace(slot.chunk, epoch=self.epoch)
                     self.writes.add(slot)
 

@@ -7,7 +7,8 @@ from typing import Any
 import ray
 from ray import serve
 
-from kvgrid.config import DISK_LABEL, DRAM_LABEL, SUBDIR_LABEL, Settings, parse_size
+from kvgrid.config import DISK_LABEL, DRAM_LABEL, SUBDIR_LABEL, Settings
+from kvgrid.units import parse_size
 from kvgrid_cache.errors import SetupError
 from kvgrid_cache.index.address import IndexAddress
 from kvgrid_cache.keys import tenant_tag

@@ -9,23 +9,14 @@ from urllib.parse import urlsplit
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from kvgrid.engine_flags import EngineFlags, check_flags, to_flags
+from kvgrid.units import parse_size
 from kvgrid_cache.errors import SetupError
 from kvgrid_cache.keys import DEFAULT_TENANT
 from kvgrid_router.router import Policy
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DRAM_LABEL, DISK_LABEL, SUBDIR_LABEL = "kvgrid/dram", "kvgrid/disk", "kvgrid/subdir"
-_SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:([kmgtp])(i?))?b?", re.IGNORECASE)
 _MIB = 1 << 20
-
-
-def parse_size(value: object) -> int:
-    """Bytes from `4096`, `20GB` (powers of 1000) or `1.5 GiB` (powers of 1024)."""
-    match = _SIZE.fullmatch(str(value).strip())
-    if match is None:
-        raise ValueError(f"{value!r} is not a size; write it like 512MiB, 20GiB or 2TB")
-    number, unit, binary = match.groups()
-    return int(float(number) * (1024 if binary else 1000) ** (" kmgtp".index(unit.lower()) if unit else 0))
 
 
 def suggest(name: str, known: Collection[str]) -> str:
@@ -45,10 +36,18 @@ def _split_commas(value: object) -> object:
     return [value] if isinstance(value, int | float) else value
 
 
+def _check_key(value: object) -> str:
+    if not isinstance(value, str):
+        raise ValueError("must be text; put it in quotes, or YAML reads it as a number")
+    if not re.fullmatch(r"[ -~]+", value.strip()):
+        raise ValueError("must be one or more printable ASCII characters, as it travels in a header")
+    return value.strip()
+
+
 Restore = Literal["auto", "always"]
 Commas = BeforeValidator(_split_commas)
 Size = Annotated[int, BeforeValidator(parse_size)]
-Key = Annotated[str | None, Field(min_length=1, repr=False)]
+Key = Annotated[str, BeforeValidator(_check_key)]
 
 
 def problems_of(error: ValidationError) -> str:
@@ -66,7 +65,8 @@ class Section(BaseModel):
     def _name_unknown_keys(cls, data: Any) -> Any:
         for key in data if isinstance(data, Mapping) else ():
             if key not in cls.model_fields:
-                raise ValueError(f"unknown key {key!r}; {suggest(str(key), cls.model_fields)}")
+                name = "with no value (does a list lack its brackets?)" if data[key] is None else repr(key)  # a secret?
+                raise ValueError(f"unknown key {name}; {suggest(str(key), cls.model_fields)}")
         return data
 
     @classmethod
@@ -134,7 +134,7 @@ class CacheSettings(Section):
 
 
 class TenantSettings(Section):
-    api_keys: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(as_list)] = Field([], repr=False)
+    api_keys: Annotated[list[Key], BeforeValidator(as_list)] = Field([], repr=False)
     api_keys_env: str | None = Field(None, min_length=1)
     dram: Size | None = None
     disk: Size | None = None
@@ -145,8 +145,8 @@ class TenantSettings(Section):
         for tier, quota in (("dram", self.dram), ("disk", self.disk)):
             if quota is not None and self.shares_with is not None:
                 raise ValueError(f"{tier} cannot be set with shares_with, since that tenant's quotas apply")
-            if quota and quota < _MIB:
-                raise ValueError(f"{tier} is {quota} bytes, and must be 0 or at least 1MiB; is its unit missing?")
+            if quota is not None and quota < _MIB and (quota or tier == "dram"):  # every chunk passes through DRAM
+                raise ValueError(f"{tier} is {quota} bytes, and must be at least 1MiB; is its unit missing?")
         return self
 
 
@@ -154,7 +154,7 @@ class Limits(Section):
     body: Size = Field(64 << 20, ge=1024)
     json_depth: int = Field(128, ge=8, le=512)
     queued_requests: int = Field(1024, ge=1)
-    answer: Size = Field(128 << 20, ge=1024)
+    stream: Size = Field(128 << 20, ge=1024)
 
 
 class Settings(Section):
@@ -165,8 +165,8 @@ class Settings(Section):
     token_cache: Size = 256 << 20
     record_dir: str | None = Field(None, min_length=1)
     redis_url: str | None = Field(None, repr=False)
-    api_key: Key = None
-    admin_key: Key = None
+    api_key: Key | None = Field(None, repr=False)
+    admin_key: Key | None = Field(None, repr=False)
     tenants: dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]+$")], TenantSettings] = {}
     limits: Limits = Limits()
 

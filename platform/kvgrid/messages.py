@@ -33,6 +33,7 @@ class Rendered(NamedTuple):
     patch: bytes
     """JSON members that make vLLM take the token ids in place of the text."""
     namespace: bytes
+    prompts: int
     tokens: int
     keys: list[bytes]
     """This and `tokens` are of the first prompt."""
@@ -48,7 +49,7 @@ class Call(NamedTuple):
     tenant: str
     """Whose cache to use."""
     rendered: Rendered | None = None
-    bypass: str | None = None
+    beam_search: bool = False
     restore: Restore | None = None
     """In place of the configured way."""
     stores: bool = True

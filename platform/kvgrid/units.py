@@ -3,6 +3,16 @@
 import re
 
 _SECONDS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400}
+_SIZE = re.compile(r"(\d{1,20}(?:\.\d*)?|\.\d+)\s*(?:([kmgtp])(i?))?b?", re.IGNORECASE)
+
+
+def parse_size(value: object) -> int:
+    """Bytes from `4096`, `20GB` (powers of 1000) or `1.5 GiB` (powers of 1024)."""
+    match = _SIZE.fullmatch(str(value).strip())
+    if match is None:
+        raise ValueError(f"{value!r} is not a size; write it like 512MiB, 20GiB or 2TB")
+    number, unit, binary = match.groups()
+    return int(float(number) * (1024 if binary else 1000) ** (" kmgtp".index(unit.lower()) if unit else 0))
 
 
 def parse_seconds(value: object) -> float:

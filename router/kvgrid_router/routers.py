@@ -22,12 +22,14 @@ class Routers:
         self._loads = LoadBook(self._tell_others)
         self._others_heard_at = -inf
 
-    def add(self, model: str) -> Router:
-        router = self._routers[model] = Router(self._policy, self.mirror, self._loads, self._always_restore)
+    def add(self, deployment: str) -> Router:
+        router = self._routers[deployment] = Router(self._policy, self.mirror, self._loads, self._always_restore)
         return router
 
     def _info(self) -> GatewayInfo:
-        homes = {model: news for model, router in self._routers.items() if (news := router.history.take_news())}
+        homes = {
+            deployment: news for deployment, router in self._routers.items() if (news := router.history.take_news())
+        }
         return GatewayInfo(self._loads.own(), homes)
 
     def _tell_others(self) -> None:
@@ -39,6 +41,6 @@ class Routers:
         if not isinstance(owner.info, GatewayInfo):
             return
         self._others_heard_at = time.monotonic()
-        for model, news in owner.info.homes.items():
-            if model in self._routers:
-                self._routers[model].history.learn(news)
+        for deployment, news in owner.info.homes.items():
+            if deployment in self._routers:
+                self._routers[deployment].history.learn(news)

@@ -140,3 +140,22 @@ async def test_a_prompt_half_as_long_again_as_the_cache_reuses_most_of_it(stores
     store, long = await stores(disk=0), keys_of("long", 96)
     await put(store, long)
     assert len((await get(store, long)).offsets) >= 0.8 * MIB / SIZE
+
+
+async def test_a_purge_that_is_learnt_after_a_newer_one_is_erased_too(stores, tmp_path):
+    store = await stores()
+    await put(store, QUIET, tenant="b")
+    await store.flush()
+    for epochs in ({tenant_scope(A): 100}, {tenant_scope(B): 50}):
+        store.advance_epochs(epochs)
+        await store.disk.drives[0].settle()
+    assert bytes_on_disk(tmp_path, QUIET) == 0
+
+
+async def test_a_tenant_with_no_disk_quota_stays_in_dram_and_drops_nothing(stores):
+    store = await stores()
+    store.set_quotas({A: Quota(None, 0)})
+    await put(store, QUIET, tenant="a")
+    assert len((await get(store, QUIET)).offsets) == 16
+    await store.flush()
+    assert (list(store.disk), store.writes.dropped) == ([], 0)

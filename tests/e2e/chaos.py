@@ -66,7 +66,8 @@ class Chaos:
         prompt, (first, second) = tokens(1300), self._cluster.replicas()
         self._cluster.complete(prompt, first)
         self._cluster.clear("hbm", "dram")
-        assert hits(answer := self._cluster.complete(prompt, second)) == 1280
+        answer = self._cluster.complete(prompt, second)
+        assert hits(answer) == 1280
         assert_same(answer, self._plain.uncached(prompt))
         self._cluster.assert_idle()
 

@@ -74,9 +74,8 @@ def test_soak(cluster, plain):
             for name, size in sizes(cluster, processes).items():
                 samples[name].append(size / 2**20)
     print(f"{(time.monotonic() - began) / 60:.1f} minutes, {chaos.counts.total()} requests: {dict(chaos.counts)}")
-    print(
-        f"slowest {chaos.slowest_s:.1f} s; tokens {dict(chaos.tokens)}\n{chaos.faults.total()} faults: {dict(chaos.faults)}"
-    )
+    print(f"slowest {chaos.slowest_s:.1f} s; tokens {dict(chaos.tokens)}")
+    print(f"{chaos.faults.total()} faults: {dict(chaos.faults)}")
     quarters = {
         name: [median(series[n * len(series) // 4 : (n + 1) * len(series) // 4]) for n in range(4)]
         for name, series in samples.items()

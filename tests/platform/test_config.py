@@ -1,9 +1,10 @@
 import pytest
 import yaml
 
-from kvgrid.config import Settings, parse_size
+from kvgrid.config import Settings
 from kvgrid.local.config_file import read_config
 from kvgrid.local.overrides import override
+from kvgrid.units import parse_size
 from kvgrid_cache.errors import SetupError
 
 MODELS = {"models": [{"model": "org/model"}]}

@@ -4,11 +4,20 @@ import pytest
 
 from kvgrid.config import Settings
 from kvgrid.gateway.access import Access
+from kvgrid.gateway.attempt import Attempt
 from kvgrid.gateway.body import inspect_body
 from kvgrid.gateway.errors import Refusal
 from kvgrid.gateway.waiting_room import WaitingRoom
+from kvgrid.messages import Accepted
 from kvgrid.replica.usage import annotate_events
 from kvgrid_cache.errors import SetupError
+from kvgrid_cache.index.embedded_feed import EmbeddedFeed
+from kvgrid_cache.index.mirror import Mirror
+from kvgrid_router.cost import Candidate, Prompt
+from kvgrid_router.loads import LoadBook
+from kvgrid_router.roster import Roster
+from kvgrid_router.router import Router
+from kvgrid_router.serve_adapter import Preference
 
 
 def access_with(loopback=True, environment=None, **settings):
@@ -80,10 +89,16 @@ def test_keys_name_their_tenants_and_open_nothing_else():
         ({"tenants": {"a": {"api_keys": "secret"}}}, "set admin_key"),
         ({"admin_key": "secret", "tenants": {"a": {"api_keys": "secret"}}}, "also the admin key"),
         ({"admin_key": "r", "api_key": "secret", "tenants": {"a": {"api_keys": "secret"}}}, "default and a have a key"),
-        ({"admin_key": "r", "tenants": {"a": {"api_keys_env": "ABSENT"}}}, "ABSENT, which is not set"),
+        (
+            {"admin_key": "r", "tenants": {"a": {"api_keys_env": "ABSENT"}}},
+            "a.api_keys_env names a variable that is not set",
+        ),
         ({"tenants": {"acme": {}, "b": {"shares_with": "acm"}}}, "did you mean 'acme'"),
         ({"tenants": {"a": {"shares_with": "b"}, "b": {"shares_with": "a"}}}, "itself shares"),
         ({"tenants": {"a": {"shares_with": "default", "disk": "1GB"}}}, "disk cannot be set with shares_with"),
+        ({"tenants": {"a": {"api_keys": "k", "secret": None}}}, "lack its brackets"),
+        ({"api_key": 42798}, "put it in quotes"),
+        ({"tenants": {"a": {"dram": 0}}}, "at least 1MiB"),
         ({"tenants": {"a": {"dram": 8}}}, "unit missing"),
     ],
 )
@@ -93,9 +108,11 @@ def test_tenants_that_would_not_be_kept_apart_are_refused(settings, complaint):
     assert "secret" not in str(raised.value)
 
 
-def test_a_page_of_another_site_cannot_control_a_cache_that_has_no_key():
+@pytest.mark.parametrize("headers", [{"sec-fetch-site": "cross-site"}, {"host": "rebound.example:8000"}])
+def test_a_page_of_another_site_cannot_control_a_cache_that_has_no_key(headers):
+    access_with().require_admin({"host": "[::1]:8000"})
     with pytest.raises(Refusal, match="other sites"):
-        access_with().require_admin({"sec-fetch-site": "cross-site"})
+        access_with().require_admin(headers)
 
 
 @pytest.mark.parametrize(("depth", "refused"), [(8, False), (9, True), (100_000, True)])
@@ -112,7 +129,9 @@ def test_a_chat_with_an_image_is_known_by_its_turns():
     turns = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:"}}]}, {"content": "Yes"}]
     first, second = (inspect_body(json.dumps({"messages": turns[:n]}).encode(), 8).media_turns for n in (1, 2))
     assert (second[:1], len(second)) == (first, 2)
-    assert inspect_body(b'{"messages": [{"type": {}, "content": "image_url"}]}', 8).media_turns is None
+    assert (
+        inspect_body(b'{"messages": [{"type": {}, "content": [{"input": {"type": "image"}}]}]}', 8).media_turns is None
+    )
 
 
 def test_one_tenants_queue_is_not_anothers_and_a_forgotten_seat_frees_itself():
@@ -124,3 +143,26 @@ def test_one_tenants_queue_is_not_anothers_and_a_forgotten_seat_frees_itself():
     seats[0].leave()
     del seats[1]
     assert len(room) == 1
+
+
+def test_a_body_that_would_take_seconds_to_parse_is_refused_unparsed():
+    with pytest.raises(Refusal, match="opening brackets"):
+        inspect_body(b"[" + b"[]," * 10**6, 8)
+
+
+def test_the_default_body_limit_is_far_above_a_chat_of_a_million_tokens():
+    chat = json.dumps({"messages": [{"role": "user", "content": "\u4e16\u754c " * 100}] * 10_000}).encode()
+    limits = Settings.parse({"models": [{"model": "m"}]}).limits
+    assert 4 * len(chat) < limits.body
+    assert inspect_body(chat, limits.json_depth).is_object
+
+
+def test_a_router_that_raises_leaves_the_choice_to_serve(monkeypatch):
+    router = Router("cache_aware", Mirror(EmbeddedFeed()), LoadBook(), always_restore=False)
+    monkeypatch.setattr(router, "decide", lambda *_: 1 / 0)
+    attempt = Attempt(router, Prompt(10), Roster([Candidate("a", "A")], {}), set(), None)
+    assert attempt.preference == Preference([], strict=False)
+    attempt.accepted(Accepted("a"))
+    attempt.prefilled()
+    attempt.finished()
+    assert router.loads.own()["a"].active == 0

@@ -38,7 +38,7 @@ def test_one_request_may_span_lines(tmp_path):
     [
         (TEXT.encode() + b'\n{"prompt": ', "line 4 is not valid JSON"),
         (TEXT.encode() + b'["a"]', "line 3 must be an object"),
-        (b'{"prompt": NaN}', "NaN is no number"),
+        (b'{"prompt": NaN}', "line 1 is not valid JSON"),
         (b'{"prompt": "\xe9t\xe9"}', "not text in UTF-8"),
         (b"\n\n", "holds no request"),
     ],

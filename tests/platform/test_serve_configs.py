@@ -8,10 +8,11 @@ import pytest
 import yaml
 from ray.serve.schema import ServeDeploySchema
 
-from kvgrid.config import Settings, parse_size
+from kvgrid.config import Settings
 from kvgrid.examples import configs_directory
 from kvgrid.local.config_file import read_config
 from kvgrid.local.preflight import gpus_wanted
+from kvgrid.units import parse_size
 
 CONFIGS = configs_directory()
 SERVE_FILES = sorted(CONFIGS.glob("*.yaml"))

@@ -15,7 +15,7 @@ from kvgrid_cache.disk.format import Manifest, Record, pack_record, payload_chec
 from kvgrid_cache.disk.io_queue import IoQueue
 from kvgrid_cache.disk.recovery import recover
 from kvgrid_cache.disk.slot_file import SlotFile, claim_directory
-from kvgrid_cache.epochs import Epochs, is_cleared, last_purge
+from kvgrid_cache.epochs import Epochs, cleared_by, purges
 from kvgrid_cache.errors import CorruptChunk, SetupError
 from kvgrid_cache.eviction import rank_of
 from kvgrid_cache.extents import Extent
@@ -62,7 +62,7 @@ class Drive:
             self._io = IoQueue(threads)
             resources.callback(self._io.close)
             self._resources = resources.pop_all()
-        self._saved = self.manifest
+        self._saved, self._is_cleared = self.manifest, cleared_by(self.manifest.epochs, Tier.DISK)
         self._saved_changes = -1
         self._saving, self._erasing = asyncio.Lock(), asyncio.Lock()
 
@@ -93,7 +93,7 @@ class Drive:
 
     async def write(self, chunk: Chunk, used_at: int, buffer: memoryview) -> bool:
         """False if the drive failed, or holds only chunks that are worth more."""
-        if is_cleared(chunk, Tier.DISK, self.manifest.epochs):
+        if self._is_cleared(chunk):
             return True
         slot = self.table.allocate(PAGE_BYTES + len(buffer), rank_of(used_at, chunk.depth), chunk.tenant)
         if slot is None:
@@ -111,7 +111,7 @@ class Drive:
                 await self._save_manifest()
             slot.checksum = await self._io.write(sum_and_write)
             self.error = None
-            if not is_cleared(chunk, Tier.DISK, self.manifest.epochs):
+            if not self._is_cleared(chunk):
                 self.table.publish(slot, chunk, used_at)
             return True
         except OSError as error:
@@ -124,25 +124,31 @@ class Drive:
 
     def set_epochs(self, epochs: Epochs) -> None:
         """Forgets what the epochs clear. `settle` makes that last."""
-        self.manifest = replace(self.manifest, epochs=dict(epochs))
-        self.table.discard_all(lambda chunk: is_cleared(chunk, Tier.DISK, epochs))
+        news = {scope for scope, _ in epochs.items() - self.manifest.epochs.items()}
+        self.manifest, self._is_cleared = replace(self.manifest, epochs=dict(epochs)), cleared_by(epochs, Tier.DISK)
+        if news - {Tier.DRAM}:
+            self.table.discard_all(self._is_cleared)
 
     async def settle(self) -> None:
         """Records new clears, and erases what purged tenants have left."""
         if not self._clears_saved:
             await self.sync()
         async with self._erasing:
-            if (purge := last_purge(self.manifest.epochs)) > self.manifest.erased:
+            if (purged := purges(self.manifest.epochs)) != self.manifest.erased:
                 await self._erase_free_space()
-                self.manifest = replace(self.manifest, erased=purge)
+                await self._io.write(self.file.sync)
+                self.manifest = replace(self.manifest, erased=purged)
                 await self.sync()
 
     async def forget(self, keys: list[bytes]) -> None:
         """Removes chunks so that they do not come back with a restart either."""
-        for slot in filter(None, map(self.table.published.get, keys)):
-            self.table.discard(slot)
         async with self._erasing:
-            await self._erase_free_space()
+            slots = list(filter(None, map(self.table.published.get, keys)))
+            for slot in slots:
+                self.table.pin(slot)
+                self.table.discard(slot)
+            await self._erase_slots(slots)
+        await self._io.write(self.file.sync)
 
     async def sync(self) -> None:
         await self._save_manifest()
@@ -157,20 +163,25 @@ class Drive:
 
     async def _erase_free_space(self) -> None:
         """All of it, since an evicted chunk's bytes stay in its slot until that is used again."""
-        in_flight = self.table.hidden()
-        vacant = self.table.take_vacant()
+        done: set[Extent] = set()
+        while due := [extent for extent in self.table.extents if extent not in done]:
+            for extent in due:  # one at a time, or writes would meanwhile find no free slot and evict
+                done.add(extent)
+                if extent in self.table.extents:
+                    await self._erase_slots(self.table.take_unpublished(extent))
+                await asyncio.sleep(0)
+        for gap in self.table.extents.gaps():  # on this thread, or one could be given to a new extent meanwhile
+            self.file.erase(*gap)
+
+    async def _erase_slots(self, slots: list[Slot]) -> None:
+        """Ends the caller's pins. It outwaits the reads and writes under way, and spares what those publish."""
         try:
-            for slot in in_flight:
-                self.table.pin(slot)
-            vacant += in_flight
-            for gap in self.table.extents.gaps():  # on this thread, or one could be given to a new extent meanwhile
-                self.file.erase(*gap)
-            while any(slot.pins > 1 and not self.table.is_published(slot) for slot in in_flight):
+            while any(slot.pins > 1 and not self.table.is_published(slot) for slot in slots):
                 await asyncio.sleep(_POLL_S)
-            runs = _runs([slot for slot in vacant if not self.table.is_published(slot)])
-            await self._io.write(lambda: self._erase(runs))
+            if runs := _runs([slot for slot in slots if not self.table.is_published(slot)]):
+                await self._io.write(lambda: self._erase(runs))
         finally:
-            for slot in vacant:
+            for slot in slots:
                 self.table.unpin(slot)
 
     def _erase(self, runs: list[tuple[int, int]]) -> None:
@@ -178,7 +189,6 @@ class Drive:
             self.file.erase(*run)
             with suppress(OSError):
                 self.file.reserve(*run)
-        self.file.sync()
 
     async def _save_manifest(self) -> None:
         async with self._saving:

@@ -37,7 +37,7 @@ class Manifest(msgspec.Struct, frozen=True):
     extents: list[tuple[int, int, int]] = []
     """Start, slot size and slot count."""
     erased: int = 0
-    """The newest purge of a tenant after which the free space was erased."""
+    """The sum of the tenants' clear epochs when the free space was last erased."""
 
     @classmethod
     def fresh(cls) -> "Manifest":

@@ -5,13 +5,14 @@ from concurrent.futures import ThreadPoolExecutor
 from kvgrid_cache.chunk import PAGE_BYTES, Tier, page_aligned
 from kvgrid_cache.disk.format import Manifest, Record, unpack_record
 from kvgrid_cache.disk.slot_file import SlotFile
-from kvgrid_cache.epochs import is_cleared
+from kvgrid_cache.epochs import cleared_by
 from kvgrid_cache.extents import Extent
 from kvgrid_cache.slots import SlotTable
 
 
 def recover(file: SlotFile, manifest: Manifest, table: SlotTable, threads: int) -> int:
     """Fills `table`, and returns the highest sequence number seen."""
+    is_cleared = cleared_by(manifest.epochs, Tier.DISK)
 
     def scan(extent: Extent) -> dict[int, Record]:
         found = {}
@@ -22,7 +23,7 @@ def recover(file: SlotFile, manifest: Manifest, table: SlotTable, threads: int) 
                 continue
             # A header can be left over from when this place belonged to another slot size.
             fits = record is not None and PAGE_BYTES + page_aligned(record.chunk.size) == extent.slot_bytes
-            if record is not None and fits and not is_cleared(record.chunk, Tier.DISK, manifest.epochs):
+            if record is not None and fits and not is_cleared(record.chunk):
                 found[offset] = record
         return found
 

@@ -41,7 +41,7 @@ class Load(msgspec.Struct, array_like=True):
 class GatewayInfo(msgspec.Struct, frozen=True, tag="gateway"):
     loads: dict[str, Load] = {}
     homes: dict[str, list[tuple[bytes, str]]] = {}
-    """By model: the sessions and prompt ends routed since the last update, with their replicas. Losing some is fine."""
+    """By deployment: the sessions and prompt ends routed since the last update, and where to. Losing some is fine."""
 
 
 Info = ShardInfo | ReplicaInfo | GatewayInfo

@@ -82,6 +82,10 @@ class PooledPlacement:
     def needs_write(self, key: bytes) -> bool:
         return not self._was_just_placed(key) and len(self._keepers(key)) < min(self._copies, len(self._homes))
 
+    def forget(self, keys: Collection[bytes]) -> None:
+        for key in keys:
+            self._just_placed.pop(key, None)
+
     def is_kept(self, key: bytes) -> bool:
         """Whether some disk that is staying holds `key`."""
         return self._was_just_placed(key) or bool(self._keepers(key))

@@ -1,6 +1,7 @@
 """`kvgrid cache`: one command for each /cache route."""
 
 import json
+import re
 import time
 from enum import StrEnum
 from pathlib import Path
@@ -90,7 +91,7 @@ def unpin(
     admin_key: AdminKey = None,
 ) -> None:
     """End a pin early. Its chunks stay until they are evicted like any others."""
-    is_file = pinned == "-" or Path(pinned).exists()
+    is_file = Path(pinned).exists() or not re.fullmatch("[0-9a-f]{16}", pinned)
     order = read_one(Path(pinned)) | {"tenant": tenant} if is_file else {"pin": pinned}
     answer = request(url, admin_key, "/cache/unpin", order)
     _finish(f"Unpinned {answer['pin']}.", answer, "There the pin lasts until it expires.")
@@ -105,7 +106,10 @@ def evict(
     url: Url = DEFAULT_URL,
     admin_key: AdminKey = None,
 ) -> None:
-    """Remove a prompt, a tenant or a model from every tier."""
+    """Remove a prompt, a tenant or a model from every tier.
+
+    Purging a tenant also purges those that share its cache, and empties the engines' own caches for everyone.
+    """
     if (model is not None) == (file is not None or tenant is not None):
         raise SetupError("Give a request's file, or --tenant, or --model.")
     order = (read_one(file) if file else {}) | {"tenant": tenant, "model": model, "force": force}

@@ -1,6 +1,7 @@
 """Calls a running server's /cache routes. It imports nothing slow until it does."""
 
 from typing import Annotated, Any
+from urllib.parse import urlsplit
 
 import typer
 
@@ -10,7 +11,12 @@ DEFAULT_URL = "http://127.0.0.1:8000"
 _CONNECT_TIMEOUT_S, _STATUS_TIMEOUT_S = 10.0, 60.0
 
 Url = Annotated[str, typer.Option("--url", envvar="KVGRID_URL", help="The server.")]
-AdminKey = Annotated[str | None, typer.Option("--admin-key", envvar="KVGRID_ADMIN_KEY", help="If the server has one.")]
+AdminKey = Annotated[
+    str | None,
+    typer.Option(
+        "--admin-key", envvar=["KVGRID_ADMIN_KEY", "KVGRID_API_KEY"], help="Or its API key, if it has no other."
+    ),
+]
 
 
 class Refused(SetupError):
@@ -28,11 +34,12 @@ def request(url: str, key: str | None, path: str, body: dict[str, Any] | None = 
             "GET" if body is None else "POST",
             url.rstrip("/") + path,
             json=body,
-            headers={b"authorization": f"Bearer {key}".encode()} if key else {},
+            headers={b"authorization": f"Bearer {key.strip()}".encode()} if key else {},
             timeout=httpx.Timeout(_STATUS_TIMEOUT_S if body is None else None, connect=_CONNECT_TIMEOUT_S),
+            trust_env=urlsplit(url).hostname not in ("127.0.0.1", "localhost", "::1"),  # or a proxy would get the key
             verify=not url.startswith("http://"),  # loading the certificates takes longer than a call
         )
-    except (httpx.HTTPError, httpx.InvalidURL) as error:
+    except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
         cause = "the key cannot be sent in a header" if isinstance(error, httpx.LocalProtocolError) else error
         raise SetupError(f"Cannot reach {url}: {cause}. Name the server with --url.") from None
     try:

@@ -43,7 +43,8 @@ def _open(path: Path) -> Iterator[TextIO]:
 def _parse(text: str, path: Path, first_line: int) -> dict[str, Any]:
     """Takes a request's body, or a line of an OpenAI batch file."""
     try:
-        fields = json.loads(text, parse_constant=_no_constant)
+        fields = json.loads(text)
+        json.dumps(fields, ensure_ascii=False, allow_nan=False).encode()  # or sending it would fail
     except json.JSONDecodeError as error:
         raise SetupError(f"{path}, line {first_line + error.lineno - 1} is not valid JSON: {error.msg}.") from None
     except (ValueError, RecursionError) as error:
@@ -53,7 +54,3 @@ def _parse(text: str, path: Path, first_line: int) -> dict[str, Any]:
     if not (isinstance(order["request"], dict) and order["request"].keys() & {"messages", "prompt", "input"}):
         raise SetupError(f"{path}, line {first_line} must be an object with `messages`, `prompt` or `input`.")
     return order
-
-
-def _no_constant(name: str) -> None:
-    raise ValueError(f"{name} is no number")

@@ -36,10 +36,9 @@ def warm_from(path: Path, send: Callable[[dict[str, Any]], dict[str, Any]], conc
             line = pending.pop(done)
             try:
                 answer = done.result()
-                counts.update(tokens=answer["prompt_tokens"], cached=sum(answer["cached"].values()))
                 if "bypass" in answer:
                     raise Refused(answer["bypass"], HTTPStatus.CONFLICT)
-                counts["warmed"] += 1
+                counts.update(warmed=1, tokens=answer["prompt_tokens"], cached=sum(answer["cached"].values()))
             except Refused as refusal:
                 if refusal.status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
                     raise

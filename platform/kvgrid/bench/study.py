@@ -54,7 +54,7 @@ class Study(Section):
     windows: int = Field(8, ge=1, le=1000)
 
     url: str | None = None
-    api_key: Key = Field(None, exclude=True)
+    api_key: Key | None = Field(None, exclude=True, repr=False)
     model: str | None = Field(None, min_length=1)
     api: Literal["completions", "chat"] = "completions"
     ignore_eos: bool = True

@@ -16,7 +16,7 @@ from kvgrid.engine.eligibility import prompt_bypass
 from kvgrid.engine.hashing import Media, block_hashes, chunk_keys
 from kvgrid.engine.media import name_media_by_content
 from kvgrid.messages import Geometry
-from kvgrid.replica.admission import Prompt, current_admission
+from kvgrid.replica.admission import EnginePrompt, current_admission
 from kvgrid.replica.prefill_meter import PrefillMeter
 from kvgrid.replica.record import PromptRecord
 from kvgrid_cache.keys import engine_salt
@@ -58,7 +58,7 @@ class CachedLLM(AsyncLLM):
             return await self._compute_front(token_ids[:tokens], salt, kwargs.get("priority", 0))
 
         record = await admission.admit(
-            Prompt(
+            EnginePrompt(
                 len(token_ids),
                 samples=params.n,
                 bypass=_UNKNOWN_ADAPTER if lora and not adapter else prompt_bypass(prompt, self.caching),

@@ -29,6 +29,7 @@ def prepare_process(
     check_vllm_version()
     environment.pop("PYTHONHASHSEED", None)  # vLLM would seed its block hashes with it
     environment.pop("VLLM_API_KEY", None)  # the gateway checks keys, and passes none on
+    environment.pop("VLLM_ENABLE_RESPONSES_API_STORE", None)  # that store knows no tenants, and lives in one replica
     environment.setdefault("VLLM_NO_USAGE_STATS", "1")
     environment.setdefault("VLLM_MEDIA_URL_ALLOW_REDIRECTS", "0")  # a redirect could leave the allowed hosts
     # An engine's processes share a node, so they need no other interface.

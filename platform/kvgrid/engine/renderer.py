@@ -28,9 +28,10 @@ logger = logging.getLogger(__name__)
 
 
 class Tokenised(NamedTuple):
-    """`patch` covers all of a request's prompts, and the rest its first."""
+    """`patch` covers all of a request's `prompts`, and the rest its first."""
 
     patch: bytes
+    prompts: int
     tokens: int
     block_hashes: list[bytes]
     keys: list[bytes]
@@ -91,4 +92,4 @@ class Renderer:
             patch = b'"prompt":' + msgspec.json.encode(first if len(prompts) == 1 else prompts)
         else:
             patch = b'"kv_transfer_params":' + msgspec.json.encode({"prompt_token_ids": first})
-        return Tokenised(patch, len(first), hashes, chunk_keys(hashes, geometry))
+        return Tokenised(patch, len(prompts), len(first), hashes, chunk_keys(hashes, geometry))

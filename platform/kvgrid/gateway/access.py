@@ -3,6 +3,7 @@
 import hashlib
 import hmac
 import ipaddress
+import re
 from collections.abc import Mapping
 from http import HTTPStatus
 
@@ -22,17 +23,23 @@ def is_loopback(host: str | None) -> bool:
         return False
 
 
+def _is_from_another_site(headers: Mapping[str, str]) -> bool:
+    """A browser says so, unless that site's name has been pointed at loopback."""
+    host = re.sub(r":\d+$", "", headers.get("host", "localhost")).strip("[]")
+    return headers.get("sec-fetch-site") in ("cross-site", "same-site") or not is_loopback(host)
+
+
 def _digest(key: bytes) -> bytes:
     """Keys are compared as digests, so that not even their length shows in the time taken."""
     return hashlib.sha256(key).digest()
 
 
 def _key_holders(settings: Settings, environment: Mapping[str, str]) -> list[tuple[str, str]]:
-    holders = [(DEFAULT_TENANT, settings.api_key or environment.get("KVGRID_API_KEY", ""))]
+    holders = [(DEFAULT_TENANT, settings.api_key or environment.get("KVGRID_API_KEY", "").strip())]
     for name, tenant in settings.tenants.items():
         listed = environment.get(tenant.api_keys_env or "", "").replace(",", " ").split()
         if tenant.api_keys_env and not listed:
-            raise SetupError(f"tenants.{name}.api_keys_env names {tenant.api_keys_env}, which is not set.")
+            raise SetupError(f"tenants.{name}.api_keys_env names a variable that is not set.")
         holders += [(name, key) for key in (*tenant.api_keys, *listed)]
     owners: dict[str, str] = {}
     for name, key in holders:
@@ -45,7 +52,7 @@ class Access:
     def __init__(self, settings: Settings, environment: Mapping[str, str], loopback: bool) -> None:
         holders, admin_key = (
             _key_holders(settings, environment),
-            settings.admin_key or environment.get("KVGRID_ADMIN_KEY"),
+            settings.admin_key or environment.get("KVGRID_ADMIN_KEY", "").strip(),
         )
         if settings.tenants and not admin_key:
             raise SetupError("With tenants, set admin_key (KVGRID_ADMIN_KEY), or each could control the others' cache.")
@@ -80,8 +87,11 @@ class Access:
             raise Refusal(HTTPStatus.FORBIDDEN, "Set admin_key: this server listens beyond loopback.")
         elif holder is None and not self._open:
             raise Refusal(HTTPStatus.UNAUTHORIZED, "A valid API key is required.")
-        elif headers.get("sec-fetch-site") in ("cross-site", "same-site"):
-            raise Refusal(HTTPStatus.FORBIDDEN, "With no admin_key, pages of other sites may not control the cache.")
+        elif holder is None and _is_from_another_site(headers):
+            raise Refusal(
+                HTTPStatus.FORBIDDEN,
+                "With no admin_key, the cache is controlled from localhost alone, and not by other sites.",
+            )
 
     def _holder(self, headers: Mapping[str, str]) -> str | None:
         """OpenAI's clients send a bearer token, and Anthropic's an x-api-key header. Every key is always compared."""

@@ -14,16 +14,17 @@ from ray.exceptions import RayActorError
 from ray.serve.exceptions import RayServeException
 
 from kvgrid.config import ModelSettings
+from kvgrid.gateway.attempt import Attempt
 from kvgrid.gateway.body import Body
 from kvgrid.gateway.errors import Refusal
 from kvgrid.gateway.metrics import GatewayMetrics
 from kvgrid.gateway.recorder import Recorder
 from kvgrid.gateway.waiting_room import Seat
-from kvgrid.messages import Accepted, Call, Geometry, Head, Prefilled, Rendered, settings_digest
+from kvgrid.messages import Call, Geometry, Head, Prefilled, Rendered, settings_digest
 from kvgrid_cache.tasks import Background
 from kvgrid_router.cost import Prompt
 from kvgrid_router.roster import Roster, get_roster
-from kvgrid_router.router import NO_DECISION, Router
+from kvgrid_router.router import Router
 from kvgrid_router.serve_adapter import Preference
 
 if TYPE_CHECKING:
@@ -32,7 +33,7 @@ if TYPE_CHECKING:
 _ATTEMPTS = 3
 _CHARACTERS_PER_TOKEN, _TOKENS_PER_TURN = 4, 256
 _ABORT_TIMEOUT_S = 10.0
-_PINNED_TIMEOUT_S = 30.0
+_NAMED_REPLICA_TIMEOUT_S = 30.0
 logger = logging.getLogger("ray.serve")
 
 
@@ -95,7 +96,7 @@ class Backend:
 
     async def render(self, call: Call, body: Body, session: str | None) -> tuple[Call, Prompt]:
         geometry, adapter, tokenised = self.geometry, self.adapters.get(body.model), None
-        session = f"{call.tenant}/{named}" if (named := session or body.session) else None
+        session = ascii((call.tenant, named)) if (named := session or body.session) else None
         if body.media_turns is not None:  # the turns stand in for blocks, so that a chat still finds its replica
             turns = [hashlib.sha256(call.tenant.encode() + turn).digest() for turn in body.media_turns]
             return call, Prompt(len(turns) * _TOKENS_PER_TURN, block_hashes=turns, session=session)
@@ -103,21 +104,24 @@ class Backend:
             tokenised = await self._renderer.tokenise(call, geometry, adapter)
         if geometry is None or tokenised is None:
             return call, Prompt(len(body.content) // _CHARACTERS_PER_TOKEN, session=session)
-        patch, tokens, hashes, keys = tokenised
+        patch, prompts, tokens, hashes, keys = tokenised
         spine, chunk_bytes = (
             geometry.groups.spine_keys(keys),
             geometry.chunk_bytes * geometry.groups.windows.count(None),
         )
         prompt = Prompt(tokens, spine, geometry.chunk_tokens, chunk_bytes, hashes, session, geometry.block_tokens)
-        rendered = Rendered(self._settings_digest, patch, geometry.namespace, tokens, keys, adapter)
+        rendered = Rendered(self._settings_digest, patch, geometry.namespace, prompts, tokens, keys, adapter)
         return call._replace(rendered=rendered), prompt
 
     async def relay(
-        self, call: Call, prompt: Prompt, pinned: str | None = None, seat: Seat | None = None
+        self, call: Call, prompt: Prompt, only: str | None = None, seat: Seat | None = None
     ) -> AsyncGenerator[Head | bytes, None]:
-        """Yields the head and then the body. A replica that dies before its first byte is replaced by another."""
+        """Yields the head and then the body. A replica that dies before its first byte is replaced by another.
+
+        With `only`, no other replica will do.
+        """
         try:
-            async with aclosing(self._relay(call, prompt, pinned, seat)) as parts:
+            async with aclosing(self._relay(call, prompt, only, seat)) as parts:
                 async for part in parts:
                     yield part
         finally:
@@ -130,16 +134,16 @@ class Backend:
         return head, b"".join(piece for piece in pieces if isinstance(piece, bytes))
 
     async def _relay(
-        self, call: Call, prompt: Prompt, pinned: str | None, seat: Seat | None
+        self, call: Call, prompt: Prompt, only: str | None, seat: Seat | None
     ) -> AsyncGenerator[Head | bytes, None]:
         failed: set[str] = set()
         for _ in range(_ATTEMPTS):
-            attempt = _Attempt(self.router, prompt, self.roster, failed, pinned)
+            attempt = Attempt(self.router, prompt, self.roster, failed, only)
             reply = self._http.remote(call, prefer=attempt.preference)
             head: Head | None = None
             answering = complete = False
             try:
-                async with asyncio.timeout(_PINNED_TIMEOUT_S if pinned else None):
+                async with asyncio.timeout(_NAMED_REPLICA_TIMEOUT_S if only else None):
                     attempt.accepted(await anext(reply))
                 async for part in reply:
                     if isinstance(part, Head):
@@ -165,13 +169,13 @@ class Backend:
                 if not complete:
                     reply.cancel()
                     self._abort(call.id, attempt.replica)
-            if pinned:
+            if only:
                 break
             failed.add(attempt.replica or "")
             call = call._replace(id=f"{call.id}+")
         raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, f"No replica of {self.names[0]} could answer. Try again.")
 
-    def _first_token(self, attempt: "_Attempt", seat: Seat | None) -> None:
+    def _first_token(self, attempt: Attempt, seat: Seat | None) -> None:
         error_s = attempt.prefilled()
         if seat is not None:
             seat.leave()
@@ -185,39 +189,3 @@ class Backend:
         for candidate in self.roster.candidates:
             if replica in (None, candidate.replica):
                 self._background.spawn(abort(candidate.replica))
-
-
-class _Attempt:
-    """The routing decision for one try at a request, and the load it stands for."""
-
-    def __init__(self, router: Router, prompt: Prompt, replicas: Roster, failed: set[str], pinned: str | None) -> None:
-        self._router, self._prompt = router, prompt
-        self.replica: str | None = None
-        candidates = [c for c in replicas.candidates if c.replica not in failed and pinned in (None, c.replica)]
-        try:
-            self.decision = router.decide(prompt, router.heard_from(candidates))
-        except Exception:
-            logger.exception("The router failed, so Serve picks the replica")
-            self.decision = NO_DECISION
-        ranking = [pinned] if pinned else self.decision.ranking
-        self.preference = Preference(ranking, strict=pinned is not None)
-        self._booking = router.book(prompt, self.decision, ranking[0]) if ranking else None
-        self.queued, self._began = True, time.monotonic()
-
-    def accepted(self, accepted: Accepted) -> None:
-        self.replica = accepted.replica
-        if self._booking is None or self._booking.replica != self.replica:
-            self.finished()
-            self._booking = self._router.book(self._prompt, self.decision, self.replica)
-
-    def prefilled(self) -> float | None:
-        """Returns how far off the prediction was."""
-        self.queued, predicted_s = False, self.decision.predicted_s(self.replica or "")
-        if self._booking is not None:
-            self._router.loads.prefilled(self._booking)
-        return None if predicted_s is None else abs(time.monotonic() - self._began - predicted_s)
-
-    def finished(self) -> None:
-        if self._booking is not None:
-            self._router.loads.finished(self._booking)
-            self._booking = None

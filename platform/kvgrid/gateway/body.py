@@ -12,6 +12,8 @@ from kvgrid.gateway.errors import Refusal
 
 _ENGINE_ONLY = "kv_transfer_params"
 """It can replace the prompt and steer the connector, so no client may set it."""
+_MOST_BRACKETS = 1_000_000
+"""Each can cost an object, and every tenant waits while a body is parsed."""
 _MEDIA_TYPES = (
     *("image_url", "input_image", "image", "image_embeds"),
     *("audio_url", "input_audio", "audio_embeds", "video_url", "video_embeds"),
@@ -23,7 +25,7 @@ class Body(NamedTuple):
     is_object: bool = False
     """If so, `content` is UTF-8 and ends with the object's closing brace, so that members can be appended."""
     model: str | None = None
-    bypass: str | None = None
+    beam_search: bool = False
     session: str | None = None
     media_turns: list[bytes] | None = None
     """Only if the request has media, which the gateway leaves alone: a chained digest of each message."""
@@ -46,14 +48,15 @@ async def read_body(request: Request, limit: int) -> bytes:
 
 def inspect_body(content: bytes, most_depth: int) -> Body:
     too_deep = Refusal(HTTPStatus.BAD_REQUEST, f"The JSON is nested deeper than limits.json_depth, {most_depth}.")
+    if content.count(b"[") + content.count(b"{") > _MOST_BRACKETS:
+        raise Refusal(HTTPStatus.BAD_REQUEST, f"The body has more than {_MOST_BRACKETS:,} opening brackets.")
     try:
         fields = json.loads(content)  # vLLM's parser too, so that both see the same fields
     except RecursionError:
         raise too_deep from None
     except ValueError:
         return Body(content)
-    depth, has_media = _survey(fields)
-    if depth > most_depth:
+    if _depth(fields) > most_depth:
         raise too_deep
     if not isinstance(fields, dict):
         return Body(content)
@@ -65,20 +68,24 @@ def inspect_body(content: bytes, most_depth: int) -> Body:
     model, session = (
         value if isinstance(value := fields.get(name), str) else None for name in ("model", "prompt_cache_key")
     )
-    bypass = "kvgrid cannot cache beam search" if fields.get("use_beam_search") else None
-    return Body(content, True, model, bypass, session, _turn_digests(fields) if has_media else None)
+    beam_search = bool(fields.get("use_beam_search"))
+    return Body(content, True, model, beam_search, session, _turn_digests(fields) if _has_media(fields) else None)
 
 
-def _survey(value: object) -> tuple[int, bool]:
-    """How deeply a value is nested, and whether it has a content part that is no text."""
-    depth, has_media = 0, False
+def _depth(value: object) -> int:
+    depth = 0
     level: list[Any] = [value] if isinstance(value, dict | list) else []
     while level:
         depth += 1
-        has_media |= any(type(part) is dict and part.get("type") in _MEDIA_TYPES for part in level)
         members = (part.values() if type(part) is dict else part for part in level)
         level = [member for each in members for member in each if type(member) in (dict, list)]
-    return depth, has_media
+    return depth
+
+
+def _has_media(part: dict[str, Any]) -> bool:
+    lists = [part[name] for name in ("messages", "input", "content", "output") if isinstance(part.get(name), list)]
+    inner = (each for parts in lists for each in parts if isinstance(each, dict))
+    return part.get("type") in _MEDIA_TYPES or any(map(_has_media, inner))
 
 
 def _turn_digests(fields: dict[str, Any]) -> list[bytes]:

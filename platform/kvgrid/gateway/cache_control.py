@@ -54,10 +54,10 @@ class CacheControl:
         backends = {served: backend for backend in self._fleet.backends for served in backend.names}
         if name not in backends:
             raise Refusal(HTTPStatus.NOT_FOUND, f"There is no model {name!r}; {suggest(name, backends)}")
-        if (geometry := backends[name].geometry) is None:
+        geometries = [meta.get("geometry") for meta in backends[name].roster.metadata.values()]  # an update runs two
+        if not (scopes := {model_scope(model_tag(geometry.namespace)) for geometry in filter(None, geometries)}):
             raise Refusal(HTTPStatus.CONFLICT, f"No replica of {name} uses the cache, so its chunks cannot be told.")
-        scope = model_scope(model_tag(geometry.namespace))
-        return {"model": name, "unreachable": await self._clear([scope], True, backends[name])}
+        return {"model": name, "unreachable": await self._clear(list(scopes), True, backends[name])}
 
     async def drain(self, name: str, undo: bool) -> dict[str, Any]:
         """Copies a node's chunks to the other nodes' disks, and sends it no more. It may take as long as it needs."""

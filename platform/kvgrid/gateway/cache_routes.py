@@ -40,7 +40,7 @@ class _Drain(Section):
 class _OfPrompt(Section):
     request: dict[str, Any] | None = None
     path: Literal["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"] | None = None
-    tenant: str | None = None
+    tenant: str | None = Field(None, min_length=1)
 
 
 class _Pin(_OfPrompt):
@@ -140,4 +140,5 @@ class CacheRoutes:
         paths = [path for member, path in _PATHS.items() if member in (order.request or ())]
         if order.request is None or not paths:
             raise Refusal(HTTPStatus.BAD_REQUEST, "request: must be a body with `messages`, `prompt` or `input`")
-        return Subject(order.path or paths[0], order.request, self._access.cache_of(order.tenant or DEFAULT_TENANT))
+        path = order.path or ("/v1/messages" if order.request.keys() >= {"system", "messages"} else paths[0])
+        return Subject(path, order.request, self._access.cache_of(order.tenant or DEFAULT_TENANT))

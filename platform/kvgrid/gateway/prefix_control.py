@@ -22,6 +22,8 @@ from kvgrid_router.router import REASONS
 
 _OF_THE_ANSWER = ("stream", "stream_options", "n", "min_tokens", "max_tokens", "max_completion_tokens")
 _SHORTEST_RESPONSE = 16
+_WARMING_S = 3600
+"""A pin that is still being computed lasts no longer than this."""
 
 
 class Subject(NamedTuple):
@@ -74,10 +76,9 @@ class PrefixControl:
     async def warm(self, subject: Subject) -> dict[str, Any]:
         backend, call, prompt = await self._render(subject)
         head, body = await backend.fetch(call._replace(restore="always"), prompt)
-        answer = json.loads(body)
         if head.status != HTTPStatus.OK:
-            raise Refusal(HTTPStatus(head.status), answer["error"]["message"])
-        report = answer["kvgrid"]
+            raise Refusal(HTTPStatus(head.status), _message_of(body))
+        report = json.loads(body)["kvgrid"]
         return {"prompt_tokens": sum(report["cached"].values()) + sum(report["missed"].values()), **report}
 
     async def pin(self, subject: Subject, ttl_s: float) -> dict[str, Any]:
@@ -85,24 +86,25 @@ class PrefixControl:
         prefix = await self._whole_chunks(subject)
         request = prefix.geometry.stage(prefix.keys, prefix.prompt.tokens)
         earlier = await self._fleet.ask_shards(
-            "set_pin", WORK_S, prefix.name, Pin(prefix.keys, time.time() + WORK_S + ttl_s)
+            "set_pin", WORK_S, prefix.name, Pin(prefix.keys, time.time() + min(ttl_s + WORK_S, _WARMING_S))
         )
         try:
-            await self.warm(subject)
+            if bypass := (await self.warm(subject)).get("bypass"):
+                raise Refusal(HTTPStatus.CONFLICT, f"Nothing was pinned: {bypass}")
             await self._cache.flush()
             pin = Pin(prefix.keys, time.time() + ttl_s)
             shards = await self._fleet.ask_shards("set_pin", WORK_S, prefix.name, pin, leave_out=earlier.failures)
             kept = [any(flags[position] for _, flags in shards.answers) or None for position in range(len(pin.keys))]
             depth, size = request.groups.reach(kept, 0, request.limit or 0), request.chunk_tokens
             if depth < (wanted := request.limit or 0):
-                raise Refusal(
-                    HTTPStatus.CONFLICT,
-                    f"Only {depth * size} of {wanted * size} tokens could be kept, so nothing was pinned. Pins get half "
-                    "of each tier, within the tenant's quota: unpin something, and see /cache/status for problems.",
+                cause = "a shard does not answer" if shards.failures else "pins get half a tier, within the quota"
+                message = (
+                    f"Nothing was pinned: only {depth * size} of {wanted * size} tokens could be kept, as {cause}."
                 )
+                raise Refusal(HTTPStatus.CONFLICT, message)
         except BaseException:
             before = next((pin for pin, _ in earlier.answers if pin is not None), None)
-            await self._fleet.ask_shards("set_pin", WORK_S, prefix.name, before, leave_out=earlier.failures)
+            await self._fleet.ask_shards("set_pin", WORK_S, prefix.name, before)
             raise
         return {"pin": prefix.name, "tokens": depth * size, "until": pin.until, "unreachable": shards.failures}
 
@@ -114,9 +116,11 @@ class PrefixControl:
         return {"pin": name, "unreachable": shards.failures}
 
     async def evict(self, subject: Subject) -> dict[str, Any]:
-        backend, _, prompt, keys = await self._prefix(subject)
-        await self._cache.flush()
-        shards = await self._fleet.ask_shards("forget", WORK_S, keys)
+        backend, _, prompt, keys = prefix = await self._prefix(subject)
+        away = (await self._cache.flush())["unreachable"]
+        if keys:
+            await self._fleet.ask_shards("set_pin", WORK_S, prefix.name, None, leave_out=away)
+        shards = await self._fleet.ask_shards("forget", WORK_S, keys, leave_out=away)
         replicas = await self._fleet.ask_replicas("evict", WORK_S, list(prompt.block_hashes), of=backend)
         unreachable = shards.failures + replicas.failures
         await self._fleet.reach([position for _, position in shards.answers] + replicas.answers, unreachable)
@@ -136,7 +140,13 @@ class PrefixControl:
         body = inspect_body(json.dumps(fields).encode(), self._most_depth)
         headers = [(b"content-type", b"application/json")]
         call = Call(
-            secrets.token_hex(12), "POST", subject.path, headers, body.content, subject.tenant, bypass=body.bypass
+            secrets.token_hex(12),
+            "POST",
+            subject.path,
+            headers,
+            body.content,
+            subject.tenant,
+            beam_search=body.beam_search,
         )
         backend = self._fleet.backend_for(body.model)
         return backend, *await backend.render(call, body, None)
@@ -149,6 +159,8 @@ class PrefixControl:
                 "The request's keys cannot be derived: it has media, vLLM would refuse it, or no running replica "
                 "caches its model. Sending it as a request shows which.",
             )
+        if call.rendered.prompts > 1:
+            raise Refusal(HTTPStatus.BAD_REQUEST, "The request has several prompts. Give one at a time.")
         return _Prefix(backend, geometry, prompt, call.rendered.keys)
 
     async def _whole_chunks(self, subject: Subject) -> _Prefix:
@@ -157,6 +169,13 @@ class PrefixControl:
         if not prefix.geometry.groups.restorable(tokens, size):
             raise Refusal(HTTPStatus.BAD_REQUEST, f"The prompt has {tokens} tokens, too few for a chunk of {size}.")
         return prefix
+
+
+def _message_of(error: bytes) -> str:
+    try:
+        return str(json.loads(error)["error"]["message"])
+    except (ValueError, LookupError, TypeError):
+        return error.decode(errors="replace")
 
 
 def _route(backend: Backend, prompt: Prompt) -> dict[str, Any]:

@@ -50,7 +50,7 @@ class RelayResponse(Response):
                         await send({"type": "http.response.start", "status": part.status, "headers": part.headers})
                         continue
                     if is_cut := is_stream and (sent := sent + len(part)) > self._limit:
-                        message = f"The stream exceeds limits.answer, {units.size(self._limit)}."
+                        message = f"The stream exceeds limits.stream, {units.size(self._limit)}."
                         error = json.dumps({"type": "error"} | Refusal(HTTPStatus.BAD_REQUEST, message).content)
                         part = f"event: error\ndata: {error}\n\n".encode()
                     await send({"type": "http.response.body", "body": part, "more_body": True})

@@ -58,7 +58,7 @@ class Routes:
         tenant = self._access.tenant(request.headers)
         cache, seat = self._access.cache_of(tenant), self.waiting.enter(tenant)
         try:
-            return RelayResponse(await self._send(request, cache, seat), self._limits.answer, self._metrics.answered)
+            return RelayResponse(await self._send(request, cache, seat), self._limits.stream, self._metrics.answered)
         except BaseException:
             seat.leave()
             raise
@@ -96,18 +96,20 @@ class Routes:
         return Response()
 
     async def _send(self, request: Request, tenant: str, seat: Seat) -> AsyncGenerator[Head | bytes, None]:
-        pinned = request.headers.get("x-kvgrid-replica")
-        if pinned is not None or "x-kvgrid-restore" in request.headers:
+        only = request.headers.get("x-kvgrid-replica")
+        if only is not None or "x-kvgrid-restore" in request.headers:
             self._access.require_admin(request.headers)
         restore = cast(Restore | None, _choice(request, "x-kvgrid-restore", get_args(Restore)))
         stores = _choice(request, "x-kvgrid-store", ("true", "false")) != "false"
         body = inspect_body(await read_body(request, self._limits.body), self._limits.json_depth)
         backend = self._fleet.backend_for(body.model)
-        if pinned is not None and all(pinned != replica for replica, _ in backend.roster.candidates):
-            raise Refusal(HTTPStatus.NOT_FOUND, f"{backend.names[0]} has no replica {pinned!r}. See /cache/status.")
-        call = _new_call(request, body.content, tenant)._replace(bypass=body.bypass, restore=restore, stores=stores)
+        if only is not None and all(only != replica for replica, _ in backend.roster.candidates):
+            raise Refusal(HTTPStatus.NOT_FOUND, f"{backend.names[0]} has no replica {only!r}. See /cache/status.")
+        call = _new_call(request, body.content, tenant)._replace(
+            beam_search=body.beam_search, restore=restore, stores=stores
+        )
         call, prompt = await backend.render(call, body, request.headers.get("x-session-id"))
-        parts = backend.relay(call, prompt, pinned, seat)
+        parts = backend.relay(call, prompt, only, seat)
         return backend.recorder.watch(prompt, parts) if backend.recorder and call.rendered and stores else parts
 
     async def _refuse(self, request: Request, error: Exception) -> Response:

@@ -7,6 +7,13 @@ from kvgrid.config import DEFAULT_MODEL, Settings
 from kvgrid_cache.errors import SetupError
 
 
+def _absolute(name: str) -> str:
+    try:
+        return name and str(Path(name).expanduser().resolve())
+    except RuntimeError as error:
+        raise SetupError(f"Cannot use {name}: {error}") from None
+
+
 def override(
     arguments: dict[str, Any],
     top: dict[str, Any],
@@ -20,9 +27,9 @@ def override(
     if "model" in model and len(merged["models"]) > 1:
         raise SetupError("--model cannot choose among the config's several models.")
     merged["cache"] |= cache
-    merged["cache"]["dirs"] = [str(Path(name).expanduser().resolve()) for name in merged["cache"]["dirs"]]
+    merged["cache"]["dirs"] = [_absolute(name) for name in merged["cache"]["dirs"]]
     if merged["record_dir"]:
-        merged["record_dir"] = str(Path(merged["record_dir"]).expanduser().resolve())
+        merged["record_dir"] = _absolute(merged["record_dir"])
     for entry in merged["models"]:
         entry |= model | ({"autoscaling": None} if "replicas" in model else {})
         entry["engine_args"] += engine_flags

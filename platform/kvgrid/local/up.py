@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import secrets
 import shlex
 import shutil
 import signal
@@ -17,7 +18,7 @@ import httpx
 from rich.console import Console
 
 from kvgrid.config import Settings
-from kvgrid.gateway.access import Access
+from kvgrid.gateway.access import Access, is_loopback
 from kvgrid.local.monitoring import prometheus_command
 from kvgrid.local.preflight import check_machine
 from kvgrid.local.processes import Processes
@@ -46,6 +47,10 @@ class Listen(NamedTuple):
 
 class LocalCluster:
     def __init__(self, settings: Settings, listen: Listen, nodes: int) -> None:
+        # Beyond loopback the /cache routes need a key, and so does the last flush.
+        self._own_admin_key = not (is_loopback(listen.host) or settings.admin_key or settings.tenants)
+        if self._own_admin_key:
+            settings = settings.model_copy(update={"admin_key": secrets.token_hex(16)})
         self._settings, self._listen, self._nodes = settings, listen, nodes
         self._console = Console(highlight=False, markup=False, soft_wrap=True)
         key = settings.admin_key or settings.api_key
@@ -136,6 +141,13 @@ class LocalCluster:
             f"  curl {self._listen.url}/v1/chat/completions -H 'Content-Type: application/json'{key} "
             f"-d {shlex.quote(body)}"
         )
+        if not (is_loopback(self._listen.host) or key):
+            self._console.print(
+                "Warning: with no --api-key, whoever reaches this port can use the model.", style="yellow"
+            )
+        if self._own_admin_key:
+            (directory / "admin-key").write_text(self._settings.admin_key or "")
+            self._console.print(f"The admin key is in {directory / 'admin-key'}")
         self._console.print(f"Live page: {self._listen.url}/cache/")
         self._console.print(f"Metrics: {shlex.join(prometheus_command(directory))}")
         if port := self._listen.dashboard_port:

@@ -29,7 +29,7 @@ class Question(Section):
     measure: bool = False
     cache_dir: str | None = None
     url: str | None = None
-    api_key: Key = None
+    api_key: Key | None = Field(None, repr=False)
     disk_rate: Rate | None = None
     prefill_tokens_per_s: PositiveFloat | None = None
 

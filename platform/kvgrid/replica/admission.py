@@ -17,7 +17,7 @@ from kvgrid_cache.keys import tenant_tag
 from kvgrid_cache.protocol import Stage, Staged
 
 
-class Prompt(NamedTuple):
+class EnginePrompt(NamedTuple):
     tokens: int
     samples: int
     bypass: str | None
@@ -30,8 +30,8 @@ class Prompt(NamedTuple):
 class Admission:
     def __init__(self, cache: CacheClient, call: Call, bypass: str | None, on_first_token: Callable[[], None]) -> None:
         self._cache, self._on_first_token = cache, on_first_token
-        self.tenant, self._stores, self._bypass = call.tenant, call.stores, bypass or call.bypass
-        self._beam_search = call.bypass is not None
+        self.tenant, self._stores, self._beam_search = call.tenant, call.stores, call.beam_search
+        self._bypass = "kvgrid cannot cache beam search" if call.beam_search else bypass
         self._cost_to_beat = cache.cost_to_beat(call.restore)
         cache.calls += 1
         self._prefetch: tuple[Stage, asyncio.Task[Staged | None]] | None = None
@@ -44,7 +44,7 @@ class Admission:
         if self._bypass is None:
             self._prefetch = self._begin_staging(keys, tokens, True, may_split)
 
-    async def admit(self, prompt: Prompt) -> PromptRecord:
+    async def admit(self, prompt: EnginePrompt) -> PromptRecord:
         self._bypass = self._bypass or prompt.bypass
         geometry, ticket, front = self._cache.geometry, None, range(0)
         if geometry is not None and self._bypass is None:
@@ -102,7 +102,9 @@ class Admission:
         request = replace(request, prefill=self._cost_to_beat, tenant=tenant_tag(self.tenant))
         return request, asyncio.create_task(self._cache.stage(request))
 
-    def _take_prefetch(self, prompt: Prompt, geometry: Geometry) -> tuple[Stage, asyncio.Task[Staged | None]] | None:
+    def _take_prefetch(
+        self, prompt: EnginePrompt, geometry: Geometry
+    ) -> tuple[Stage, asyncio.Task[Staged | None]] | None:
         """None if there is none that suits the prompt as vLLM has made it."""
         if self._prefetch is not None and prompt.reads:
             request, limit = self._prefetch[0], geometry.groups.restorable(prompt.tokens, geometry.chunk_tokens)

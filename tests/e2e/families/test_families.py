@@ -111,5 +111,6 @@ def test_preempted_requests_are_restored_and_what_they_stored_is_right(grid, mod
     grid.flush()
     grid.clear("hbm")
     for prompt in prompts[-2:]:
-        assert (replay := grid.complete(prompt, model=model))["kvgrid"]["cached"] == tiers(dram=5 * CHUNK)
+        replay = grid.complete(prompt, model=model)
+        assert replay["kvgrid"]["cached"] == tiers(dram=5 * CHUNK)
         assert_same(replay, grid.uncached(prompt, model=model))

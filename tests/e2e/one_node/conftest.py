@@ -14,7 +14,7 @@ KEYS = {name: f"key-of-{name}-8f3a" for name in ("acme", "rival", "partner", "sm
 TENANTS = {name: {"api_keys": key} for name, key in KEYS.items()}
 TENANTS["partner"]["shares_with"] = "acme"
 TENANTS["small"] |= {"dram": "4MiB", "disk": "8MiB"}
-LIMITS = {"body": "1MiB", "queued_requests": 12, "answer": "256KiB"}
+LIMITS = {"body": "1MiB", "queued_requests": 12, "stream": "256KiB"}
 
 
 class Leftovers(NamedTuple):

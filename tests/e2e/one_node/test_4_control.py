@@ -47,7 +47,8 @@ def test_warm_stores_each_request_of_a_file_and_names_those_it_could_not(grid, p
     output = run("cache", "warm", "file", requests=requests, fails=True)
     assert ("Warmed 4 requests" in output, "file, line 2: " in output, "5 of 5" in output) == (True, True, True)
     grid.clear("hbm", "dram")
-    assert (answer := grid.complete(prompt))["kvgrid"]["cached"] == tiers(disk=512)
+    answer = grid.complete(prompt)
+    assert answer["kvgrid"]["cached"] == tiers(disk=512)
     assert_same(answer, plain.uncached(prompt))
     assert hits(grid.post("/v1/chat/completions", chat | {"stream": False, "max_tokens": 1})) >= 512
 
@@ -93,7 +94,8 @@ def test_a_pin_can_be_ended_and_one_that_cannot_hold_is_refused(grid, run):
         for _ in range(4)
     ]
     assert (statuses[0], statuses[-1]) == (200, 409)
-    assert len(pins := grid.status()["pins"]) == statuses.count(200)
+    pins = grid.status()["pins"]
+    assert len(pins) == statuses.count(200)
     for name in pins:
         run("cache", "unpin", name)
 

@@ -30,7 +30,8 @@ def test_a_tenant_hits_only_its_own_prefixes_and_those_it_shares(grid, plain, te
     send("acme")
     strangers = [send("rival"), send("default"), send("small", cache_salt="acme")]
     assert [answer["kvgrid"]["missed"] for answer in strangers] == [{"new": 520}] * 3
-    assert hits(shared := send("partner")) == hits(tenant["rival"].complete(prompt)) == 512
+    shared = send("partner")
+    assert hits(shared) == hits(tenant["rival"].complete(prompt)) == 512
     assert_same(shared, plain.uncached(prompt))
 
 

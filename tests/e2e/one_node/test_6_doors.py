@@ -3,6 +3,7 @@
 import json
 import socket
 import stat
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -37,7 +38,7 @@ def listening(grid, kind):
 def grpc_status(port, method):
     with grpc.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)]) as channel:
         try:
-            channel.unary_unary(method)(b"", timeout=1)
+            channel.unary_unary(method)(b"", timeout=4)
         except grpc.RpcError as error:
             return error.code().name
     return "OK"
@@ -46,7 +47,7 @@ def grpc_status(port, method):
 def http_status(port, path, body):
     try:
         return httpx.post(
-            f"http://127.0.0.1:{port}{path}", json=body, timeout=1, trust_env=False, verify=False
+            f"http://127.0.0.1:{port}{path}", json=body, timeout=4, trust_env=False, verify=False
         ).status_code
     except httpx.TransportError:
         return None
@@ -55,7 +56,8 @@ def http_status(port, path, body):
 def test_no_listening_port_reaches_a_model_without_the_key(grid):
     sockets, guarded = listening(grid, "tcp"), set()
     assert {address.ip for address in sockets} <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
-    for address, process in sockets.items():
+
+    def knock(address, process):
         statuses = {http_status(address.port, *call) for call in [("/v1/completions", BODY), ("/api/jobs/", {})]}
         assert statuses <= {None, 401, 403, 404, 405}, process
         for method in WAYS_TO_RUN_CODE if statuses == {None} else ():
@@ -64,6 +66,10 @@ def test_no_listening_port_reaches_a_model_without_the_key(grid):
             guarded.add(method if status == "UNAUTHENTICATED" else None)
             if status in ("UNAVAILABLE", "DEADLINE_EXCEEDED"):
                 break
+
+    with ThreadPoolExecutor(len(sockets)) as pool:
+        list(pool.map(knock, sockets, sockets.values()))
+    print(f"{len(sockets)} listening ports")
     assert guarded >= set(WAYS_TO_RUN_CODE)  # each was found on some port, and refused there
     assert http_status(grid.http.base_url.port, "/v1/completions", BODY) == 401
     assert Client(grid.url, "user").post("/v1/completions", BODY)["choices"]
@@ -150,4 +156,4 @@ def test_a_client_that_stops_reading_costs_no_more_than_the_limit(grid):
         grid.assert_idle()
         received = b"".join(iter(lambda: connection.recv(1 << 16), b""))
     assert 128 << 10 < len(received) < 260 << 10
-    assert b"limits.answer" in received[-300:]
+    assert b"limits.stream" in received[-300:]

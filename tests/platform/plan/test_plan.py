@@ -79,7 +79,13 @@ def test_window_layers_count_only_near_the_ends_of_prompts(plan, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(CONFIG | {"sliding_window": 512}))
     answer = plan("--model", ".")
     assert answer["working_set_bytes"] == 24 * (8 + 18) * 64 * TOKEN_BYTES
-    assert not answer["advice"]["offloading_pays"] and "without its tiers" in answer["advice"]["verdict"]
+    assert answer["advice"]["offloading_pays"]
+
+
+def test_a_model_that_bypasses_the_cache_gains_nothing(plan, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG | {"attention_chunk_size": 512}))
+    advice = plan("--model", ".")["advice"]
+    assert not advice["offloading_pays"] and "without its tiers" in advice["verdict"]
 
 
 def test_a_preset_is_planned_at_its_scale_and_chunk_size(plan):

@@ -1,6 +1,7 @@
 """The worker's half of the connector: it copies, and follows the shard from one arena to the next."""
 
 import asyncio
+import ctypes
 import logging
 import threading
 from typing import Any, NamedTuple
@@ -73,17 +74,20 @@ class ArenaWorker(OffloadingWorker):
                 self._jobs[job_id] = _Job(None, success=False)
                 return True
             start = arena.address + self._rank * self._layout.rank_bytes
-            plan = self._plan(pointers, [start + offset for offset in spec.places.offsets])
+            plan = self._plan(pointers, [start + offset for offset in spec.places.offsets], load)
             self._jobs[job_id] = _Job(*self._copier.copy(plan, load), plan)
         return True
 
-    def _plan(self, pointers: Any, slices: list[int]) -> CopyPlan:
+    def _plan(self, pointers: Any, slices: list[int], load: bool) -> CopyPlan:
         """Both the pointers and the slices are ordered by KV group."""
         plans, addresses = [], pointers.ptrs.astype(np.int64)
         for group in iter_pointer_groups(pointers, self._layout.blocks_per_chunk):
             pages = addresses[group.dev_ptr_offset :][: group.n_data_refs * group.group_size]
             own, slices = slices[: group.n_chunks], slices[group.n_chunks :]
             page_bytes, per_chunk = self._page_bytes[group.group_idx], self._layout.blocks_per_chunk
+            filled = int(page_bytes.sum()) * per_chunk
+            for start in () if load else own:  # a smaller group leaves room, where another tenant's bytes may lie
+                ctypes.memset(start + filled, 0, self._layout.rank_bytes - filled)
             plans.append(plan_copies(pages.reshape(group.n_data_refs, -1), page_bytes, own, group.skip, per_chunk))
         return CopyPlan(*map(np.concatenate, zip(*plans, strict=True)))
 
