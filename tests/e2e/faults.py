@@ -44,6 +44,19 @@ def paused(*processes):
 
 
 @contextmanager
+def injected(cluster, fault, *processes):
+    """See injected_faults/."""
+    flags = [cluster.directory / str(process.pid) for process in processes]
+    for flag in flags:
+        flag.write_text(fault)
+    try:
+        yield
+    finally:
+        for flag in flags:
+            flag.unlink()
+
+
+@contextmanager
 def once(action):
     action()
     yield
@@ -62,13 +75,8 @@ def all_faults(cluster, rng):
     def engine():
         return next(child for child in replica().children() if "EngineCore" in child.name())
 
-    @contextmanager
     def drive(fault):
-        (flag := cluster.directory / str(shard().pid)).write_text(fault)
-        try:
-            yield
-        finally:
-            flag.unlink()
+        return injected(cluster, fault, shard())
 
     def corrupt():
         with (cluster.directory / "cache" / node() / "chunks.kvg").open("r+b") as file:
@@ -99,6 +107,7 @@ def all_faults(cluster, rng):
         Fault("engine paused", lambda: paused(engine())),
         Fault("gateway killed", lambda: once(gateways(cluster)[-1].kill), fatal=True),
         Fault("gateway paused", lambda: paused(gateways(cluster)[-1])),
+        Fault("router raising", lambda: injected(cluster, "router", *gateways(cluster)), shown=False),
         Fault("engine node restarted", lambda: powered_off("b", role="engine"), fatal=True),
         Fault("storage node restarted", lambda: powered_off("store"), fatal=True),
         Fault("node paused", lambda: paused(*cluster.hosts[node()].processes())),

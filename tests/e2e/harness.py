@@ -1,5 +1,6 @@
 """Starts real servers, and talks to them."""
 
+import json
 import os
 import random
 import secrets
@@ -169,6 +170,14 @@ def plain_vllm(model, engine_flags=ENGINE_FLAGS, threads=1):
     environment = dict(os.environ)
     prepare_process(False, threads, environment)
     return Server([*command, "--enable-prompt-tokens-details"], environment=environment)
+
+
+def bench(server, out, *options):
+    command = [BIN / "kvgrid", "bench", *options, "--url", server.url, "--api-key", server.key, "--out", out]
+    subprocess.run(command, check=True, timeout=300)
+    (run,) = json.loads((out / "report.json").read_text())["runs"]
+    assert run["failed"] == 0
+    return run
 
 
 def path_without(program):

@@ -16,7 +16,7 @@ from tests.e2e.harness import BIN, START_TIMEOUT_S, Client
 from tests.e2e.network import FromHost, Network
 from tests.support import wait_for
 
-_DRIVE_FAULTS = Path(__file__).with_name("drive_faults")
+_INJECTED_FAULTS = Path(__file__).with_name("injected_faults")
 
 
 class RayCluster(Client):
@@ -33,8 +33,8 @@ class RayCluster(Client):
             "CUDA_VISIBLE_DEVICES": "",
             "HF_HOME": os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface")),
             "HF_HUB_OFFLINE": "1",
-            "KVT_DRIVE_FAULTS": str(self.directory),
-            "PYTHONPATH": os.pathsep.join(filter(None, (str(_DRIVE_FAULTS), os.environ.get("PYTHONPATH")))),
+            "KVT_FAULTS": str(self.directory),
+            "PYTHONPATH": os.pathsep.join(filter(None, (str(_INJECTED_FAULTS), os.environ.get("PYTHONPATH")))),
         }
         self.hosts = {}
         self._password = secrets.token_hex()

@@ -5,7 +5,7 @@ import pytest
 
 from tests.e2e.harness import BIN
 
-pytestmark = pytest.mark.e2e
+pytestmark = [pytest.mark.e2e, pytest.mark.long]
 
 
 def test_an_arm_is_started_measured_and_removed(tiny_model, tmp_path):

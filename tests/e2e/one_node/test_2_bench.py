@@ -4,18 +4,10 @@ import time
 
 import pytest
 
-from tests.e2e.harness import BIN
+from tests.e2e.harness import BIN, bench
 
 pytestmark = pytest.mark.e2e
 AGENTS = ["agents", "--scale=1/32", "--sessions=8", "--concurrency=2", "--requests=32"]
-
-
-def bench(server, out, *options):
-    command = [BIN / "kvgrid", "bench", *options, "--url", server.url, "--api-key", server.key, "--out", out]
-    subprocess.run(command, check=True, timeout=300)
-    (run,) = json.loads((out / "report.json").read_text())["runs"]
-    assert run["failed"] == 0
-    return run
 
 
 def test_the_planner_predicts_the_hits_of_the_traffic_that_the_gateway_recorded(grid, record_dir, tmp_path):

@@ -1,14 +1,19 @@
 import json
+import math
+import re
+import shlex
 import subprocess
+import time
 from collections import Counter
 
 import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from kvgrid.replica.tally import LATENCY_BUCKETS_S
 from tests.browser import page_text
-from tests.e2e.harness import BIN, tokens
-from tests.monitoring import named_metrics
+from tests.e2e.harness import BIN, Server, bench, tokens
+from tests.monitoring import named_metrics, panel_queries
 from tests.support import wait_for
 
 pytestmark = pytest.mark.e2e
@@ -41,6 +46,54 @@ def test_every_metric_of_a_panel_or_an_alert_is_exported_and_the_token_counts_ar
 
     wait_for(agrees, pause_s=2)
     assert not named_metrics() - {sample.name for sample in scrape(grid)}
+
+
+@pytest.fixture
+def prometheus(grid):
+    """Started with the command that `kvgrid up` printed, on a free port."""
+    server = Server(shlex.split(re.search("Metrics: (.+)", grid.output)[1].replace(":9090", ":{port}")))
+
+    def query(expression):
+        found = server.http.get("/api/v1/query", params={"query": expression}).raise_for_status().json()
+        return {"/".join(row["metric"].values()): float(row["value"][1]) for row in found["data"]["result"]}
+
+    try:
+        wait_for(lambda: "ready to receive" in server.output)
+        wait_for(lambda: query("count_over_time(ray_kvgrid_index_up[1m]) > 2"), pause_s=1)
+        yield query
+    finally:
+        server.stop()
+
+
+@pytest.mark.long
+def test_every_panel_shows_what_a_benchmark_reports(grid, prometheus, tmp_path):
+    """The window starts and ends in quiet, so a rate times its length is a count."""
+    began = time.monotonic() - 15
+    run = bench(grid, tmp_path, "agents", "--scale=1/32", "--sessions=96", "--concurrency=3", "--requests=600")
+    time.sleep(35)  # Ray's export, and then two scrapes
+    window_s, panels = round(time.monotonic() - began), {}
+    for title, expression in panel_queries(f"{window_s}s"):
+        panels.setdefault(title, []).append(found := prometheus(expression))
+        print(title, found)
+        assert any(map(math.isfinite, found.values())), title
+
+    def close_to(count):
+        """Prometheus stretches what it has sampled over the whole window, by up to one scrape's interval."""
+        return pytest.approx(count / window_s, rel=11 / window_s, abs=20 / window_s)
+
+    print({name: value for name, value in run.items() if name not in ("windows", "lanes")}, window_s)
+    restored, computed = panels["Prompt tokens by tier"]
+    assert panels["Hit rate"] == [{"tiny": pytest.approx(run["hit_rate"], abs=0.002)}]
+    assert restored == {tier: close_to(share * run["prompt_tokens"]) for tier, share in run["hit_rate_by_tier"].items()}
+    assert min(restored[tier] for tier in ("hbm", "dram", "disk")) > 0
+    missed = close_to(run["prompt_tokens"] * (1 - run["hit_rate"]))
+    assert [computed[""], sum(panels["Misses by reason"][0].values())] == [missed, missed]
+    assert panels["Answers by status"][0]["200"] == close_to(run["requests"])
+    assert sum(panels["Routing decisions"][0].values()) == close_to(run["requests"])
+    assert panels["Generated tokens"] == [{"tiny": close_to(run["output_tokens"])}]
+    for shown, percentile in zip(panels["Time to first token"], ("p50", "p95"), strict=True):
+        edges = sorted((shown["tiny"], run["ttft_s"][percentile]))
+        assert sum(edges[0] < edge < edges[1] for edge in LATENCY_BUCKETS_S) <= 1
 
 
 def test_the_status_command_and_the_live_page_work_on_a_real_server(grid):

@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.e2e.chaos import Chaos
-from tests.e2e.faults import all_faults
-from tests.e2e.harness import BIN, assert_same, tiers, tokens
+from tests.e2e.faults import all_faults, gateways, injected
+from tests.e2e.harness import BIN, assert_same, hits, tiers, tokens
 from tests.e2e.three_nodes.conftest import CHUNK_BYTES, DISK_BYTES, by_node
 from tests.support import disk_usage, wait_for
 
@@ -74,11 +74,11 @@ def test_one_replica_keeps_a_working_set_far_larger_than_its_nodes_disk(pool, re
     for prompt in prompts:
         pool.complete(prompt, replicas["a"], max_tokens=1)
     pool.flush()
-    hits = Counter()
+    cached = Counter()
     for prompt in prompts:
-        hits.update(pool.complete(prompt, replicas["a"], max_tokens=1)["kvgrid"]["cached"])
-    assert hits.total() >= 0.9 * sum(map(len, prompts))
-    assert hits["remote"] > hits["disk"] > 0
+        cached.update(pool.complete(prompt, replicas["a"], max_tokens=1)["kvgrid"]["cached"])
+    assert cached.total() >= 0.9 * sum(map(len, prompts))
+    assert cached["remote"] > cached["disk"] > 0
     assert all(disk_usage(pool.directory / "cache" / node) <= DISK_BYTES for node in pool.hosts)
     assert not list(pool.directory.glob("**/ray_spilled_objects*/*"))
 
@@ -99,6 +99,17 @@ def test_a_frozen_holder_costs_a_recompute_and_hits_return(pool, replicas, plain
     wait_for(lambda: pool.flush()["indexed"])
     pool.clear("hbm", "dram")
     assert sum(pool.complete(prompt, replicas["b"])["kvgrid"]["cached"].values()) == 3840
+
+
+def test_a_router_that_raises_costs_neither_a_request_nor_its_hit(pool, plain):
+    prompt = tokens(1300)
+    pool.complete(prompt)
+    pool.clear("hbm", "dram")
+    with injected(pool, "router", *gateways(pool)):
+        assert pool.http.post("/cache/explain", json={"request": {"prompt": prompt}}).is_server_error
+        answer = pool.complete(prompt)
+    assert hits(answer) == 1280
+    assert_same(answer, plain.uncached(prompt))
 
 
 def test_over_slow_links_the_front_is_computed_while_the_tail_arrives(pool, replicas, plain):

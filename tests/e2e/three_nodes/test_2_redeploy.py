@@ -1,4 +1,5 @@
 import threading
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -37,10 +38,14 @@ def test_a_tensor_parallel_model_is_cached_apart_from_the_other(cluster, plain):
     cluster.complete(prompt)
     cluster.flush()
     assert cluster.complete(prompt, model="split")["kvgrid"]["cached"] == tiers()
-    cluster.clear("hbm", "dram")
-    answer = cluster.complete(prompt, model="split")
-    assert answer["kvgrid"]["cached"]["disk"] + answer["kvgrid"]["cached"]["remote"] == 1280
-    assert_same(answer, plain.uncached(prompt))
+    cached = Counter()
+    while not (cached["disk"] and cached["remote"]):  # each chunk's home is as good as random
+        cluster.clear("hbm", "dram")
+        answer = cluster.complete(prompt, model="split")
+        assert answer["kvgrid"]["cached"]["disk"] + answer["kvgrid"]["cached"]["remote"] == 1280
+        assert_same(answer, plain.uncached(prompt))
+        cached.update(answer["kvgrid"]["cached"])
+        cluster.complete(prompt := tokens(1300), model="split")
 
 
 def test_a_replica_added_by_autoscaling_is_warm_at_once(cluster, plain):
