@@ -11,8 +11,9 @@ from statistics import quantiles
 
 from kvgrid_cache.chunk import Tier
 from kvgrid_cache.index.embedded_feed import EmbeddedFeed
-from kvgrid_cache.index.feed import Info, ReplicaInfo, ShardInfo, Update, split_keys
+from kvgrid_cache.index.feed import Info, ReplicaInfo, ShardInfo, Update
 from kvgrid_cache.index.mirror import Mirror
+from kvgrid_cache.keys import split_keys
 from kvgrid_cache.rates import PrefillCost
 from kvgrid_router.cost import Candidate, Prompt
 from kvgrid_router.loads import LoadBook

@@ -44,7 +44,7 @@ class Reader(NamedTuple):
             assert isinstance(granted, Granted)
             places = enumerate(granted.offsets, done)
             stored = [Stored(offset, chunk_of(keys, depth, self.chunk_bytes), used_at) for depth, offset in places]
-            self.link.send(self.link.arena.epoch, Commit(stored))
+            self.link.send(self.link.arena.id, Commit(stored))
             done += len(stored)
 
 

@@ -11,7 +11,7 @@ import ray
 from kvgrid_cache.chunk import Chunk
 from kvgrid_cache.epochs import Epochs
 from kvgrid_cache.index.address import IndexAddress
-from kvgrid_cache.index.publisher import Position
+from kvgrid_cache.index.publisher import FeedMark
 from kvgrid_cache.named_actor import NamedActor, shard_name
 from kvgrid_cache.pins import Pin
 from kvgrid_cache.pool.lender import Borrow, Loan
@@ -77,28 +77,28 @@ class CacheShard:
             await self._shard.catch_up(epochs)
         return self._shard.store.epochs
 
-    async def catch_up(self, epochs: Epochs) -> Position | None:
+    async def catch_up(self, epochs: Epochs) -> FeedMark | None:
         if self._running is None:  # starting takes long, and the epochs that it began with may be old by then
             self._cleared_meanwhile = epochs
         return await self._shard.catch_up(epochs)
 
-    async def flush(self) -> tuple[int, Position | None]:
+    async def flush(self) -> tuple[int, FeedMark | None]:
         return await self._shard.flush()
 
     async def survey(self, request: Stage) -> tuple[str, Staged]:
         return self._shard.config.node, self._shard.store.survey(request)
 
-    async def forget(self, keys: list[bytes]) -> tuple[int, Position | None]:
+    async def forget(self, keys: list[bytes]) -> tuple[int, FeedMark | None]:
         return await self._shard.forget(keys)
 
     async def set_pin(self, name: str, pin: Pin | None) -> tuple[Pin | None, list[bool]]:
         return await self._shard.set_pin(name, pin)
 
-    async def reach(self, positions: list[Position], timeout_s: float) -> None:
+    async def wait_for(self, marks: list[FeedMark], timeout_s: float) -> None:
         if self._shard.config.pool is not None:
-            await asyncio.wait_for(self._shard.pool.reach(positions), timeout_s)
+            await asyncio.wait_for(self._shard.pool.wait_for(marks), timeout_s)
 
-    async def set_draining(self, draining: bool) -> Position | None:
+    async def set_draining(self, draining: bool) -> FeedMark | None:
         return await self._shard.set_draining(draining)
 
     async def spread(self) -> dict[str, int]:
@@ -110,7 +110,7 @@ class CacheShard:
     async def take_back(self, loans: list[int]) -> None:
         self._shard.pool.lender.take_back(loans)
 
-    async def adopt(self, origin: str, chunks: list[tuple[Chunk, int]], epochs: dict[str, int]) -> list[bool]:
+    async def adopt(self, origin: str, chunks: list[tuple[Chunk, int]], epochs: Epochs) -> list[bool]:
         return await self._shard.pool.mover.adopt(origin, chunks, epochs)
 
     async def touch(self, used_at: dict[bytes, int]) -> None:

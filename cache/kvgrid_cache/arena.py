@@ -23,7 +23,7 @@ _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
 class ArenaRef(msgspec.Struct, frozen=True):
-    epoch: int
+    id: int
     """New with every shard boot. An offset means nothing without it."""
     path: str
     inode: int

@@ -19,7 +19,7 @@ def namespace_digest(identity: Mapping[str, object]) -> bytes:
     return _digest([KEY_FORMAT, identity])
 
 
-def chunk_key(namespace: bytes, block_hash: bytes, group: int = 0) -> bytes:
+def chunk_key(namespace: bytes, block_hash: bytes, group: int) -> bytes:
     """`block_hash` is the engine's chained hash of the chunk's last block, so it covers the whole prefix."""
     return hashlib.sha256(namespace + block_hash + group.to_bytes(4, "big")).digest()
 
@@ -38,3 +38,7 @@ def tenant_tag(tenant: str) -> bytes:
 
 def model_tag(namespace: bytes) -> bytes:
     return namespace[:8]
+
+
+def split_keys(joined: bytes) -> list[bytes]:
+    return [joined[start : start + KEY_BYTES] for start in range(0, len(joined) - KEY_BYTES + 1, KEY_BYTES)]

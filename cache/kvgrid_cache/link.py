@@ -56,7 +56,7 @@ class ShardLink:
 
     def send(self, arena: int, message: Message) -> None:
         """Sends to the shard that owns `arena`. If that one has gone, so has everything the message is about."""
-        if self._writer is not None and self.arena is not None and self.arena.epoch == arena:
+        if self._writer is not None and self.arena is not None and self.arena.id == arena:
             protocol.send(self._writer, 0, message)
 
     async def call(self, message: Message) -> Message | None:
@@ -76,7 +76,7 @@ class ShardLink:
         """None, and no lease, if the shard is gone or stalled."""
         if self.arena is None or self._stalled:
             return None
-        arena, reply = self.arena.epoch, None
+        arena, reply = self.arena.id, None
         try:
             reply = await self.call_while_alive(request, 2 * request.deadline_s + _STALLED_AFTER_S)
         finally:
@@ -97,7 +97,7 @@ class ShardLink:
                 if arena is None or self._stalled or time.monotonic() - started > timeout_s:
                     return None
                 pinged_at = time.monotonic()
-                self.send(arena.epoch, Ping())
+                self.send(arena.id, Ping())
             return call.result()
         finally:
             call.cancel()

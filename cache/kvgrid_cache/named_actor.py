@@ -36,7 +36,7 @@ class NamedActor:
                 raise error.cause from None
             raise ConnectionError(f"{self.name} failed: {error.cause!r}") from error
         except TimeoutError as error:
-            raise ConnectionError(f"{self.name} did not answer within {timeout_s:g} s") from error
+            raise ConnectionError(f"{self.name} did not answer in time") from error
         except (RayError, ValueError) as error:
             self._handle = None
             raise ConnectionError(f"{self.name} is not running") from error

@@ -14,7 +14,7 @@ from kvgrid_cache.chunk import Chunk, Tier
 from kvgrid_cache.groups import Groups
 from kvgrid_cache.rates import PrefillCost
 
-_WIRE_FORMAT = 2
+_WIRE_FORMAT = 3
 
 
 class Shortfall(StrEnum):

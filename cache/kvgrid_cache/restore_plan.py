@@ -9,7 +9,7 @@ _MOST_BYSTANDERS = 3
 _SPLIT_GAIN = 0.05
 """A split must promise so much more than it costs, since the rates are only estimates."""
 
-Fetch = tuple[str, int] | None
+Origin = tuple[str, int] | None
 """A chunk's source and bytes, or None for one that is at hand."""
 
 
@@ -23,7 +23,7 @@ class RestorePlan(NamedTuple):
 
 
 def plan_restore(
-    fetches: Sequence[Fetch],
+    origins: Sequence[Origin],
     meters: Mapping[str, Meter],
     compute_s: Callable[[int], float],
     bystanders: int = 0,
@@ -34,26 +34,26 @@ def plan_restore(
     `compute_s(n)` is the time to compute the first n chunks. Without `split_costs_s`, `start` is 0.
     """
     others = min(bystanders, _MOST_BYSTANDERS)
-    computed = [compute_s(count) for count in range(len(fetches) + 1)]
-    costs = [wait + (1 + others) * (computed[-1] - computed[end]) for end, wait in enumerate(_waits(fetches, meters))]
+    computed = [compute_s(count) for count in range(len(origins) + 1)]
+    costs = [wait + (1 + others) * (computed[-1] - computed[end]) for end, wait in enumerate(_waits(origins, meters))]
     start, end = 0, min(reversed(range(len(costs))), key=costs.__getitem__)
     if split_costs_s is not None:
-        tails = _waits(reversed(fetches), meters)[::-1]
-        splits = {m: max(computed[m], tails[m]) + others * computed[m] for m in range(1, len(fetches))}
+        tails = _waits(reversed(origins), meters)[::-1]
+        splits = {m: max(computed[m], tails[m]) + others * computed[m] for m in range(1, len(origins))}
         meeting = min(splits, key=splits.__getitem__, default=0)
         if meeting and splits[meeting] + (1 + others) * split_costs_s < (1 - _SPLIT_GAIN) * costs[end]:
-            start, end = meeting, len(fetches)
+            start, end = meeting, len(origins)
     return RestorePlan(start, end, (1 + others) * computed[end])
 
 
-def _waits(fetches: Iterable[Fetch], meters: Mapping[str, Meter]) -> list[float]:
+def _waits(origins: Iterable[Origin], meters: Mapping[str, Meter]) -> list[float]:
     """For the first 0, 1, 2... chunks. Sources work in parallel; an unmeasured one is tried as if instant."""
     rates = {name: meter.rate for name, meter in meters.items()}
     queued = {name: meter.backlog_bytes for name, meter in meters.items()}
     waits, wait_s = [0.0], 0.0
-    for fetch in fetches:
-        if fetch is not None and (rate := rates[fetch[0]]):
-            queued[fetch[0]] += fetch[1]
-            wait_s = max(wait_s, queued[fetch[0]] / rate)
+    for origin in origins:
+        if origin is not None and (rate := rates[origin[0]]):
+            queued[origin[0]] += origin[1]
+            wait_s = max(wait_s, queued[origin[0]] / rate)
         waits.append(wait_s)
     return waits

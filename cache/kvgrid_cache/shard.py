@@ -20,7 +20,7 @@ from kvgrid_cache.epochs import Epochs
 from kvgrid_cache.errors import SetupError
 from kvgrid_cache.ghosts import Ghosts
 from kvgrid_cache.index.feed import Feed, ShardInfo, shard_owner
-from kvgrid_cache.index.publisher import Position, Publisher
+from kvgrid_cache.index.publisher import FeedMark, Publisher
 from kvgrid_cache.pins import Pin, Pins
 from kvgrid_cache.pool.member import PoolConfig, PoolMember
 from kvgrid_cache.pool.peer import Remote
@@ -93,13 +93,13 @@ class Shard:
         if self.config.pool is not None:
             self.pool.join()
 
-    async def catch_up(self, epochs: Epochs) -> Position | None:
+    async def catch_up(self, epochs: Epochs) -> FeedMark | None:
         """Applies and saves clears. Raises OSError, and tries again next time, if a drive cannot record them."""
         self.store.advance_epochs(epochs)
         await asyncio.gather(*(drive.settle() for drive in self.store.disk.drives))
         return await self._publisher.sync()
 
-    async def forget(self, keys: list[bytes]) -> tuple[int, Position | None]:
+    async def forget(self, keys: list[bytes]) -> tuple[int, FeedMark | None]:
         held = await self.store.forget(keys)
         self.pool.placement.forget(keys)
         return held, await self._publisher.sync()
@@ -111,12 +111,12 @@ class Shard:
             await asyncio.to_thread(self.pins.save)
         return before, [self.pins.is_kept(key) for key in pin.keys] if pin else []
 
-    async def flush(self) -> tuple[int, Position | None]:
+    async def flush(self) -> tuple[int, FeedMark | None]:
         """Returns the writes dropped since this shard started, and how far the index must get to show the rest."""
         await self.store.flush()
         return self.store.writes.dropped, await self._publisher.sync()
 
-    async def set_draining(self, draining: bool) -> Position | None:
+    async def set_draining(self, draining: bool) -> FeedMark | None:
         """A draining shard takes no new chunks onto its disk, and still serves those it has."""
         placement = self.pool.placement
         placement.refresh()

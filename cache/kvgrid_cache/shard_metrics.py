@@ -4,6 +4,8 @@ from typing import Any
 
 from ray.util.metrics import Counter, Gauge
 
+from kvgrid_cache.counters import add
+
 
 class ShardMetrics:
     def __init__(self, app: str, node: str, shard: str) -> None:
@@ -47,8 +49,3 @@ class ShardMetrics:
         if series not in self._counted or total > self._counted[series]:
             add(self._counters[name], total - self._counted.get(series, 0), self._tags | tags)
         self._counted[series] = total
-
-
-def add(counter: Any, amount: float, tags: dict[str, str]) -> None:
-    """Unlike Ray's own `inc` it takes 0, which starts a series, so that Prometheus sees the first step up."""
-    counter._record(amount, tags)

@@ -14,7 +14,7 @@ from kvgrid_cache.rates import Meter
 from kvgrid_cache.slots import Slot
 from kvgrid_cache.tasks import Background
 
-_KEPT_FOR_PEERS = 16
+_SPARE_FOR_PEERS = 16
 """While it waits for a peer, staging leaves one part in so many unpinned, or each node could wait for the other."""
 
 
@@ -158,7 +158,7 @@ class Stager:
         if source is None:
             return None
         remote = source.tier is Tier.REMOTE
-        if spare < max(slot_bytes, capacity // _KEPT_FOR_PEERS) and in_turn and (remote or self._remote_loads):
+        if spare < max(slot_bytes, capacity // _SPARE_FOR_PEERS) and in_turn and (remote or self._remote_loads):
             return None
         slot = self._dram.allocate(slot_bytes, tenant=tenant)
         if slot is None:

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from contextlib import suppress
 from itertools import takewhile
 from typing import Protocol
@@ -31,7 +31,7 @@ _SPLIT_COSTS_S, _SPLIT_COSTS_TOKENS = 0.01, 64
 
 
 class Placement(Protocol):
-    """Where chunks lie below the arena: on this node's disk alone, or in the cluster's pool."""
+    """Where chunks lie below the arena. The one in `pool/placement.py` asks the local one below, and then the peers."""
 
     def locate(self, key: bytes, tried: Collection[str] = ()) -> Source | None: ...
 
@@ -62,21 +62,14 @@ class LocalPlacement:
 
 
 class Store:
-    def __init__(
-        self,
-        dram: DramTier,
-        disk: DiskTier,
-        placement: Placement,
-        ghosts: Ghosts,
-        clock: Callable[[], int] = time.time_ns,
-    ) -> None:
-        self.dram, self.disk, self._placement, self._clock = dram, disk, placement, clock
+    def __init__(self, dram: DramTier, disk: DiskTier, placement: Placement, ghosts: Ghosts) -> None:
+        self.dram, self.disk, self._placement = dram, disk, placement
         self._ghosts, self._background = ghosts, Background()
         self.stager = Stager(dram, placement.locate, self._background)
         self.writes = WriteBehind(dram, placement.persist, self._background)
         self.epochs: Epochs = {}
         self._is_cleared = cleared_by(self.epochs, Tier.DRAM)
-        self._kept_off_disk: set[bytes] = set()
+        self._dram_only: set[bytes] = set()
         self._last_use = 0
         for saved in [drive.manifest.epochs for drive in disk.drives]:  # read first, as advancing overwrites them
             self.advance_epochs(saved)
@@ -115,10 +108,8 @@ class Store:
         reach = groups.reach(tiers, request.first, limit)
         absent = groups.spine_keys(request.keys)[groups.unbroken(tiers, request.first) :]
         evicted = sum(1 for _ in takewhile(self._ghosts.__contains__, absent))
-        used_at = self._last_use = max(self._clock(), self._last_use + 1)
-        return Staged(
-            request.lease, self.dram.arena.ref.epoch, self.epoch, used_at, tiers, request.first, reach, evicted
-        )
+        used_at = self._last_use = max(time.time_ns(), self._last_use + 1)
+        return Staged(request.lease, self.dram.arena.ref.id, self.epoch, used_at, tiers, request.first, reach, evicted)
 
     async def grant(self, request: Grant) -> list[Slot]:
         """Pinned slots for an engine to fill. Waits briefly if there are none, so the engine need not poll."""
@@ -145,7 +136,7 @@ class Store:
             await self.disk.sync()
 
     def set_quotas(self, quotas: dict[bytes, Quota]) -> None:
-        self._kept_off_disk = {tenant for tenant, quota in quotas.items() if quota.disk == 0}
+        self._dram_only = {tenant for tenant, quota in quotas.items() if quota.disk == 0}
         self.dram.set_quotas({tenant: quota.dram for tenant, quota in quotas.items() if quota.dram is not None})
         self.disk.set_quotas({tenant: quota.disk for tenant, quota in quotas.items() if quota.disk is not None})
 
@@ -159,18 +150,18 @@ class Store:
         await asyncio.gather(*(drive.forget(keys) for drive in self.disk.drives))
         return held
 
-    def advance_epochs(self, epochs: Epochs) -> bool:
-        """Applies the clears that are news here, and says if there were any. `Drive.settle` makes them last."""
+    def advance_epochs(self, epochs: Epochs) -> None:
+        """Applies the clears that are news here. `Drive.settle` makes them last."""
         newer = {scope: epoch for scope, epoch in epochs.items() if epoch > self.epochs.get(scope, 0)}
         if not newer:
-            return False
+            return
         self.epochs = self.epochs | newer
         self.stager.disown_loads()
         self._is_cleared = cleared_by(self.epochs, Tier.DRAM)
-        self.dram.discard_all(lambda chunk: Tier.DRAM in newer or self._is_cleared(chunk))
+        is_newly_cleared = cleared_by(newer, Tier.DRAM)  # a chunk read back from disk predates earlier clears of DRAM
+        self.dram.discard_all(lambda chunk: Tier.DRAM in newer or is_newly_cleared(chunk))
         for drive in self.disk.drives:
             drive.set_epochs(self.epochs)
-        return True
 
     async def close(self) -> None:
         await self._background.close()
@@ -178,7 +169,7 @@ class Store:
         self.dram.arena.close()
 
     def _needs_write(self, chunk: Chunk) -> bool:
-        return chunk.tenant not in self._kept_off_disk and self._placement.needs_write(chunk.key)
+        return chunk.tenant not in self._dram_only and self._placement.needs_write(chunk.key)
 
     def _tier_of(self, key: bytes) -> Tier | None:
         if key in self.dram.published:
@@ -222,9 +213,9 @@ class Store:
         meters = {source.name: source.meter for source in sources if source}
         # A chunk that is already on its way is part of its source's backlog, and must not be counted twice.
         sizes = [0 if self.stager.is_loading(key) else request.chunk_bytes for key in keys]
-        fetches = [(source.name, size) if source else None for source, size in zip(sources, sizes, strict=True)]
+        origins = [(source.name, size) if source else None for source, size in zip(sources, sizes, strict=True)]
         split_costs_s = _SPLIT_COSTS_S + prefill.seconds(0, _SPLIT_COSTS_TOKENS) if request.may_split else None
-        start, count, patience_s = plan_restore(fetches, meters, compute_s, request.bystanders, split_costs_s)
+        start, count, patience_s = plan_restore(origins, meters, compute_s, request.bystanders, split_costs_s)
         located = list(zip(keys, sources, strict=True))
         rest = located[:start] + located[count:]
         passed_over = {source.name: key for key, source in reversed(rest) if source}

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -63,3 +63,13 @@ async def outlast(future: asyncio.Future[Any]) -> None:
             await asyncio.wait([future])
     if not future.cancelled():
         future.exception()  # nobody else will look at it
+
+
+async def in_thread(work: Callable[[], T]) -> T:
+    """Like `asyncio.to_thread`, but cancelling waits for the thread, which is using an arena slot."""
+    result = asyncio.get_running_loop().run_in_executor(None, work)
+    try:
+        return await asyncio.shield(result)
+    except asyncio.CancelledError:
+        await outlast(result)
+        raise

@@ -1,5 +1,6 @@
 """The Ray Serve application: `import_path: kvgrid.app:build`."""
 
+import os
 import re
 import time
 from typing import Any
@@ -11,6 +12,7 @@ from ray.serve.config import AutoscalingConfig, RequestRouterConfig
 
 from kvgrid.config import ModelSettings, Settings, suggest
 from kvgrid.engine.environment import QUIET_SERVE
+from kvgrid.gateway.access import key_variables
 from kvgrid.gateway.deployment import Gateway
 from kvgrid.replica.deployment import Replica
 from kvgrid_cache.errors import SetupError
@@ -55,7 +57,7 @@ def build(args: dict[str, Any]) -> Any:
         ray_actor_options=_actor_options(),
         logging_config={"enable_access_log": False},
     )
-    return gateway.bind(settings, generation, replicas)
+    return gateway.bind(settings, generation, replicas, key_variables(os.environ))
 
 
 def _actor_options(**options: Any) -> dict[str, Any]:

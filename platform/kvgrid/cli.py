@@ -3,7 +3,7 @@
 import sys
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -67,9 +67,9 @@ def up(
     file = read_config(config) if config else ConfigFile({})
     settings = override(
         file.arguments,
-        top=_given(record_dir=record_dir, redis_url=redis_url, api_key=api_key, admin_key=admin_key),
-        cache=_given(dirs=cache_dir, dram=dram, disk=disk, restore=restore and restore.value),
-        model=_given(model=model, replicas=replicas),
+        top={"record_dir": record_dir, "redis_url": redis_url, "api_key": api_key, "admin_key": admin_key},
+        cache={"dirs": cache_dir, "dram": dram, "disk": disk, "restore": restore and restore.value},
+        model={"model": model, "replicas": replicas},
         engine_flags=context.obj or [],
         nodes=nodes,
     )
@@ -85,10 +85,6 @@ app.command()(plan)
 app.command()(status)
 app.command()(doctor)
 app.command()(configs)
-
-
-def _given(**options: Any) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if value is not None}
 
 
 def main() -> None:

@@ -94,9 +94,21 @@ class ModelSettings(Section):
     def _check_flags(cls, flags: list[str]) -> list[str]:
         return check_flags(flags)
 
+    @field_validator("autoscaling")
+    @classmethod
+    def _check_least_replicas(cls, autoscaling: dict[str, Any] | None) -> dict[str, Any] | None:
+        """Serve checks the other keys."""
+        if type((autoscaling or {}).get("min_replicas", 1)) is not int:
+            raise ValueError("min_replicas must be a whole number")
+        return autoscaling
+
     @property
     def flags(self) -> EngineFlags:
         return EngineFlags.read(self.engine_args)
+
+    @property
+    def least_replicas(self) -> int:
+        return self.replicas if self.autoscaling is None else self.autoscaling.get("min_replicas", 1)
 
     @property
     def names(self) -> list[str]:

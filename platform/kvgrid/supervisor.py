@@ -41,7 +41,7 @@ async def ensure_supervisor(deployed: Deployed) -> NamedActor:
     options = {"name": name, "namespace": NAMESPACE, "lifetime": "detached", "get_if_exists": True, "max_restarts": -1}
     actor = ray.remote(num_cpus=0, resources={"node:__internal_head__": 0.001}, **options)(ShardSupervisor)
     supervisor = NamedActor(name)
-    for tries_left in reversed(range(5)):
+    for tries_left in reversed(range(_START_TRIES)):
         await asyncio.to_thread(actor.remote, deployed.index.app)
         try:
             await supervisor.call("configure", deployed, timeout_s=120)
@@ -157,7 +157,7 @@ class ShardSupervisor:
         actor = ray.remote(num_cpus=0, scheduling_strategy=placement, **options)(CacheShard)
         tries_left = _START_TRIES
         while True:
-            problem, pause_s = self._states.get(node), _ROUND_S
+            problem, misconfigured = self._states.get(node), False
             try:
                 config = shard_config(deployed, ray_node)
                 if problem is not None:
@@ -174,15 +174,15 @@ class ShardSupervisor:
             except Exception as error:
                 if str(error) != problem:
                     logger.warning("The shard of node %s is down: %s", node, error)
+                misconfigured = isinstance(error, SetupError)
                 tries_left -= 1  # the name may still belong to a shard that is just leaving
-                if problem != _STARTING or isinstance(error, SetupError) or not tries_left:
+                if problem != _STARTING or misconfigured or not tries_left:
                     problem = str(error)
-                pause_s = _RETRY_SETUP_S if isinstance(error, SetupError) else pause_s
             self._states[node] = problem
             self._changed.fire()
-            if pause_s == _RETRY_SETUP_S:
+            if misconfigured:
                 await self._stop(node)  # so that Ray's dashboard does not show it alive
-            await asyncio.sleep(pause_s)
+            await asyncio.sleep(_RETRY_SETUP_S if misconfigured else _ROUND_S)
 
     async def _retire(self, node: str) -> None:
         if keeper := self._keepers.pop(node, None):

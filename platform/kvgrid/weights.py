@@ -20,6 +20,11 @@ _MEMO_FILE = "weights-1.json"
 _MEMO_ENTRIES = 512
 
 
+def is_local_path(model: str) -> bool:
+    """Whether it can only be a path, and not a Hugging Face name or a URL."""
+    return "://" not in model and (model.startswith(("/", ".", "~")) or model.count("/") > 1)
+
+
 def fetch_model(settings: ModelSettings, weights: bool) -> None:
     """Makes sure that the model exists, before vLLM spends a minute finding out."""
     path = Path(settings.model)
@@ -27,7 +32,7 @@ def fetch_model(settings: ModelSettings, weights: bool) -> None:
         raise SetupError(f"The model folder {path} has no config.json.")
     if path.exists() or "://" in settings.model or ":" in path.name:
         return
-    if settings.model.startswith(("/", ".", "~")) or settings.model.count("/") > 1:
+    if is_local_path(settings.model):
         raise SetupError(f"The model folder {settings.model} does not exist.")
     from huggingface_hub import snapshot_download
 

@@ -16,7 +16,7 @@ _CONTINUATIONS = 3
 V = TypeVar("V")
 
 
-class Home(NamedTuple):
+class PreviousTurn(NamedTuple):
     replica: str
     tokens: int
     """How much of the prompt that replica has seen."""
@@ -40,7 +40,7 @@ class History:
         self._branches: OrderedDict[bytes, int] = OrderedDict()
         self._news: deque[tuple[bytes, str]] = deque(maxlen=_LONGEST_NEWS)
 
-    def home(self, prompt: Prompt, cached_chunks: int, counts: bool = True) -> Home | None:
+    def previous_turn(self, prompt: Prompt, cached_chunks: int, counts: bool = True) -> PreviousTurn | None:
         """Where the turn before this one was served. If this one `counts`, that turn has been picked up."""
         found = None
         cached_blocks = cached_chunks * prompt.chunk_tokens // prompt.block_tokens
@@ -50,9 +50,9 @@ class History:
             replica, uses = self._homes[end]
             self._homes[end] = replica, uses + counts
             if uses < _CONTINUATIONS:
-                found = Home(replica, (start + near.index(end) + 1) * prompt.block_tokens)
+                found = PreviousTurn(replica, (start + near.index(end) + 1) * prompt.block_tokens)
         named = self._homes.get(_session_key(prompt.session)) if prompt.session is not None else None
-        return Home(named[0], 0) if named and not (found and found.replica == named[0]) else found
+        return PreviousTurn(named[0], 0) if named and not (found and found.replica == named[0]) else found
 
     def branch(self, key: bytes, counts: bool = True) -> int:
         """Counts one more unrelated request whose cached prefix ends at `key`, and returns the count."""

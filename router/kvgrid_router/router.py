@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from kvgrid_cache.index.feed import GatewayInfo, Load
 from kvgrid_cache.index.mirror import Mirror
 from kvgrid_router.cost import Candidate, Estimate, Forecast, Prompt, forecast
-from kvgrid_router.history import History, Home
+from kvgrid_router.history import History, PreviousTurn
 from kvgrid_router.loads import Booking, LoadBook
 
 Policy = Literal["cache_aware", "least_loaded", "round_robin", "prefix_affinity"]
@@ -46,23 +46,23 @@ class Decision(NamedTuple):
 NO_DECISION = Decision([], Forecast(0, []))
 
 
-def _credit_last_blocks(prompt: Prompt, predicted: Forecast, home: Home) -> Forecast:
+def _credit_last_blocks(prompt: Prompt, predicted: Forecast, previous: PreviousTurn) -> Forecast:
     """The index shows whole chunks. A replica that still holds all of those most likely holds the blocks after them."""
     chunks = predicted.cached_chunks
     indexed = chunks * prompt.chunk_tokens
-    if not indexed < home.tokens < indexed + prompt.chunk_tokens:
+    if not indexed < previous.tokens < indexed + prompt.chunk_tokens:
         return predicted
-    left = (prompt.tokens - home.tokens) / (prompt.tokens - indexed)
+    left = (prompt.tokens - previous.tokens) / (prompt.tokens - indexed)
     return predicted._replace(
         estimates=[
-            own._replace(prefill_s=own.prefill_s * left) if own[:2] == (home.replica, chunks) else own
+            own._replace(prefill_s=own.prefill_s * left) if own[:2] == (previous.replica, chunks) else own
             for own in predicted.estimates
         ]
     )
 
 
 def _soonest_first(
-    predicted: Forecast, loads: dict[str, Load], home: str | None, spread: bool
+    predicted: Forecast, loads: dict[str, Load], previous: str | None, spread: bool
 ) -> tuple[list[str], str]:
     """The ranking, and what decided between its first two. With `spread`, restoring costs nothing."""
     seconds = [
@@ -75,7 +75,7 @@ def _soonest_first(
         if predicted_s > tied_s:
             return (predicted_s,)
         load = loads.get(estimate.replica, _IDLE)
-        return 0, 0 if spread else -estimate.hbm_chunks, estimate.replica != home, load.active, load.recent
+        return 0, 0 if spread else -estimate.hbm_chunks, estimate.replica != previous, load.active, load.recent
 
     orders = {e.replica: order(predicted_s, e) for predicted_s, e in zip(seconds, predicted.estimates, strict=True)}
     ranking = sorted(orders, key=orders.__getitem__)
@@ -110,11 +110,11 @@ class Router:
         elif self._policy == "least_loaded":
             ranking = sorted(replicas, key=lambda r: (loads.get(r, _IDLE).active, loads.get(r, _IDLE).recent))
         else:
-            home = self.history.home(prompt, predicted.cached_chunks, counts)
-            if home is not None:
-                predicted = _credit_last_blocks(prompt, predicted, home)
-            spread = home is None and self._deserves_another_copy(prompt, predicted, counts)
-            ranking, reason = _soonest_first(predicted, loads, home.replica if home else None, spread)
+            previous = self.history.previous_turn(prompt, predicted.cached_chunks, counts)
+            if previous is not None:
+                predicted = _credit_last_blocks(prompt, predicted, previous)
+            spread = previous is None and self._deserves_another_copy(prompt, predicted, counts)
+            ranking, reason = _soonest_first(predicted, loads, previous.replica if previous else None, spread)
         return Decision(ranking, predicted, reason if replicas else "unranked", loads)
 
     def heard_from(self, candidates: Sequence[Candidate]) -> Sequence[Candidate]:

@@ -170,7 +170,7 @@ async def test_a_restarted_shard_voids_old_offsets_and_is_used_again(node):
     await node.start_shard()
     await eventually(lambda: node.frontend.usable and node.status("write_slots") == 2)
     assert visit.lookup(0) is Answer.MISS
-    assert visit.begin_load([0]).arena != node.shard.store.dram.arena.ref.epoch
+    assert visit.begin_load([0]).arena != node.shard.store.dram.arena.ref.id
     assert node.visit(await node.ticket(KEYS)).lookup(0) is Answer.HIT
 
 

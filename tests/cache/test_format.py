@@ -24,7 +24,9 @@ async def test_a_format_1_directory_opens_whole(stores, tmp_path):
 
 def test_keys_of_format_1_do_not_change():
     namespace = namespace_digest({"weights": {"model.safetensors": "00"}})
-    assert chunk_key(namespace, bytes(32)).hex() == "009f274835fb581ad2d1c0d4fdb001e30def671f3b00b5a3e92b40ebffa42433"
+    assert (
+        chunk_key(namespace, bytes(32), 0).hex() == "009f274835fb581ad2d1c0d4fdb001e30def671f3b00b5a3e92b40ebffa42433"
+    )
     assert engine_salt("default", None) == "591555de9285985424791c47cfcf6b8ad772bb806df44a5c3e8ec885edfd4caa"
 
 

@@ -8,7 +8,7 @@ import redis
 from kvgrid.local.processes import free_port
 from kvgrid_cache.chunk import Tier
 from kvgrid_cache.index.embedded_feed import EmbeddedFeed
-from kvgrid_cache.index.feed import ShardInfo
+from kvgrid_cache.index.feed import ShardInfo, Update
 from kvgrid_cache.index.mirror import SILENCE_S, Mirror
 from kvgrid_cache.index.publisher import Publisher
 from kvgrid_cache.index.redis_feed import RedisFeed
@@ -58,7 +58,7 @@ async def test_a_mirror_follows_an_owners_changes(feed, background):
     await holder.publisher.sync()
     for key in (KEYS[0], KEYS[9500], KEYS[1], KEYS[1]):
         holder.toggle(key)
-    await mirror.reach(await holder.publisher.sync())
+    await mirror.wait_for(await holder.publisher.sync())
     assert shown(mirror) == holder.keys
     assert mirror.resyncs == 0
 
@@ -72,17 +72,29 @@ async def test_a_mirror_that_misses_updates_resynchronises(feed, background):
             holder.toggle(key)
         await holder.publisher.sync()
     losing = False
-    await mirror.reach(await holder.publisher.sync())
+    await mirror.wait_for(await holder.publisher.sync())
     assert shown(mirror) == holder.keys
     assert mirror.resyncs > 0
+
+
+async def test_a_shard_has_both_its_tiers_while_its_keys_are_being_loaded(background):
+    feed = EmbeddedFeed()
+    for version in (1, 2):
+        update = Update("shard:n", 1, version, ShardInfo("n", "id", 1, {}), {Tier.DRAM: b"".join(KEYS)})
+        await feed.append(update)
+    mirror = Mirror(feed)
+    background.spawn(mirror.apply(update))
+    while not mirror.owners:
+        await asyncio.sleep(0)
+    assert mirror.owners["shard:n"].bits.keys() == {Tier.DRAM, Tier.DISK}
 
 
 async def test_entries_die_with_their_owners_boot(feed, background):
     before, mirror = Holder(feed, background, KEYS[:5]), Mirror(feed)
     background.spawn(mirror.run())
-    await mirror.reach(await before.publisher.sync())
+    await mirror.wait_for(await before.publisher.sync())
     before.task.cancel()
-    await mirror.reach(await Holder(feed, background, KEYS[3:8]).publisher.sync())
+    await mirror.wait_for(await Holder(feed, background, KEYS[3:8]).publisher.sync())
     assert shown(mirror) == set(KEYS[3:8])
 
 
@@ -107,7 +119,7 @@ async def test_the_newest_clear_epoch_wins(feed):
 async def test_an_emptied_redis_is_refilled(redis_server, redis_feed, background, fault):
     holder, old_mirror = Holder(redis_feed, background, KEYS[:5]), Mirror(redis_feed)
     background.spawn(old_mirror.run())
-    await old_mirror.reach(await holder.publisher.sync())
+    await old_mirror.wait_for(await holder.publisher.sync())
     if fault == "flushall":
         redis.Redis.from_url(redis_server.url).flushall()
     else:
@@ -127,7 +139,7 @@ async def test_junk_in_the_stream_is_skipped(redis_server, redis_feed, backgroun
         client.xadd("kvgrid:1:app:cluster:changes", junk)
     holder, mirror = Holder(redis_feed, background, KEYS[:5]), Mirror(redis_feed)
     background.spawn(mirror.run())
-    await mirror.reach(await holder.publisher.sync())
+    await mirror.wait_for(await holder.publisher.sync())
     assert shown(mirror) == holder.keys
 
 

@@ -173,6 +173,14 @@ async def test_a_clear_lasts_through_a_restart_and_voids_stores_of_earlier_reque
     assert (await get(store, keys_of("after", 1))).tiers == [Tier.DISK]
 
 
+async def test_a_clear_spares_what_was_read_back_after_an_earlier_clear_of_dram(stores):
+    store = await on_disk_only(stores)
+    store.advance_epochs({"dram": 5})
+    await get(store, KEYS)
+    store.advance_epochs({"disk": 6})
+    assert (await get(store, KEYS)).tiers == [Tier.DRAM] * 8
+
+
 async def test_a_write_under_way_during_a_clear_does_not_reappear(stores, frozen_drive):
     store = await stores()
     thaw = frozen_drive("write")

@@ -8,7 +8,7 @@ def test_it_starts_with_an_hours_worth_and_saves_up_to_a_days():
 
     def spend():
         spent = 0
-        while budget.allows(10):
+        while budget.admit(10):
             budget.spend(10)
             spent += 10
         return spent

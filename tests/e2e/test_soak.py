@@ -18,8 +18,8 @@ from tests.e2e.three_nodes.conftest import by_node
 from tests.support import disk_usage, wait_for
 
 MINUTES, SEED = float(os.environ.get("KVGRID_SOAK_MINUTES", 30)), int(os.environ.get("KVGRID_SOAK_SEED", 0))
-DISK_BYTES = 24 << 20
-pytestmark = [pytest.mark.e2e, pytest.mark.long, pytest.mark.timeout(60 * MINUTES + 1200)]
+DISK_BYTES, LEAST_FAULTS = 24 << 20, round(1.4 * MINUTES)
+pytestmark = [pytest.mark.e2e, pytest.mark.long, pytest.mark.timeout(120 * MINUTES + 1200)]
 
 
 @pytest.fixture
@@ -67,7 +67,7 @@ def test_soak(cluster, plain):
     chaos, faults, due = Chaos(cluster, plain, prompts=200, seed=SEED), all_faults(cluster, rng), []
     began = time.monotonic()
     with chaos.under_load(clients=4):
-        while time.monotonic() < began + 60 * MINUTES:
+        while time.monotonic() < began + 60 * MINUTES or chaos.faults.total() < LEAST_FAULTS:
             due = due or rng.sample(faults, len(faults))
             time.sleep(3)
             chaos.suffer(due.pop(), at_least_s=5)

@@ -17,6 +17,7 @@ def up(complaint):
     [
         ((), "The model folder ./absent does not exist"),
         (("--model", "."), "has no config.json"),
+        (("--model", "~nobody-here/m"), "does not exist"),
         (("absent.yaml",), "Cannot read absent.yaml: No such file"),
         (("--disk", "plenty"), "cache.disk: 'plenty' is not a size"),
         (("--dram", "1PiB"), "/dev/shm has"),

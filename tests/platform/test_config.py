@@ -44,6 +44,12 @@ def test_a_bad_setting_is_named(arguments, message):
         Settings.parse(arguments)
 
 
+@pytest.mark.parametrize(("autoscaling", "least"), [(None, 3), ({}, 1), ({"min_replicas": 0}, 0)])
+def test_autoscaling_takes_the_place_of_replicas(autoscaling, least):
+    (model,) = Settings.parse({"models": [{"model": "m", "replicas": 3, "autoscaling": autoscaling}]}).models
+    assert model.least_replicas == least
+
+
 def test_secrets_stay_out_of_messages():
     with pytest.raises(SetupError) as raised:
         Settings.parse(MODELS | {"redis_url": "redis://:hunter2@host:port"})

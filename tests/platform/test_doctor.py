@@ -88,6 +88,11 @@ def test_an_option_is_judged(doctor, options, check, expected):
     assert re.match(expected, doctor(*options)[check])
 
 
+def test_a_tenants_missing_key_is_found(doctor):
+    found = doctor(tenants={"a": {"api_keys_env": "KVT_UNSET"}})["keys"]
+    assert found.startswith("failure: tenants.a.api_keys_env")
+
+
 def test_a_record_directory_is_tried(doctor):
     assert doctor(record_dir="traces")["record_dir"].startswith("ok")
     assert doctor(record_dir="/dev/null/traces")["record_dir"].startswith("failure")

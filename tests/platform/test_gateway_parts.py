@@ -75,7 +75,7 @@ def test_keys_name_their_tenants_and_open_nothing_else():
     tenants = {"a": {"api_keys": ["a1", "a2"]}, "b": {"api_keys_env": "B_KEYS", "shares_with": "a"}}
     access = access_with(environment={"B_KEYS": "b1, b2", "KVGRID_ADMIN_KEY": "root"}, tenants=tenants)
     assert [access.tenant({"x-api-key": key}) for key in ("a2", "b2", "root")] == ["a", "b", "default"]
-    assert [access.cache_of(name) for name in ("a", "b", "default")] == ["a", "a", "default"]
+    assert [access.cache_owner(name) for name in ("a", "b", "default")] == ["a", "a", "default"]
     assert access.tenant({"x-api-key": "root", "x-kvgrid-tenant": "b"}) == "b"
     for headers, status in [({}, 401), ({"x-api-key": ""}, 401), ({"x-api-key": "b1", "x-kvgrid-tenant": "a"}, 403)]:
         with pytest.raises(Refusal) as refusal:
@@ -106,6 +106,17 @@ def test_tenants_that_would_not_be_kept_apart_are_refused(settings, complaint):
     with pytest.raises(SetupError, match=complaint) as raised:
         access_with(**settings)
     assert "secret" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("environment", "expected", "complaint"),
+    [({"VLLM_API_KEY": "k"}, [], "KVGRID_API_KEY in its place"), ({}, ["KVGRID_API_KEY"], "Set it on every node")],
+)
+def test_a_server_that_was_meant_to_have_a_key_does_not_start_open(environment, expected, complaint):
+    settings = Settings.parse({"models": [{"model": "m"}]})
+    with pytest.raises(SetupError, match=complaint):
+        Access(settings, environment, True, expected)
+    assert Access(settings, environment | {"KVGRID_API_KEY": "k"}, True, expected).tenant({"x-api-key": "k"})
 
 
 @pytest.mark.parametrize("headers", [{"sec-fetch-site": "cross-site"}, {"host": "rebound.example:8000"}])

@@ -10,6 +10,7 @@ import msgspec
 import xxhash
 
 from kvgrid_cache.chunk import Chunk
+from kvgrid_cache.epochs import Epochs
 from kvgrid_cache.errors import SetupError
 
 FORMAT = 1
@@ -33,7 +34,7 @@ class Manifest(msgspec.Struct, frozen=True):
     shard: str
     salt: int
     """Seeds the seal of every record header, so records that outlive their manifest are never believed."""
-    epochs: dict[str, int] = {}
+    epochs: Epochs = {}
     extents: list[tuple[int, int, int]] = []
     """Start, slot size and slot count."""
     erased: int = 0

@@ -65,7 +65,7 @@ class DiskTier:
     async def write(self, chunk: Chunk, used_at: int, buffer: memoryview) -> bool:
         if self.touch(chunk.key, used_at):
             return True
-        if not self.may_write(chunk):
+        if not self.admit_write(chunk):
             return False
         size, written = _slot_bytes(chunk), False
         self.write_budget.spend(size)
@@ -78,8 +78,8 @@ class DiskTier:
             self.written.add(size, time.monotonic() - began)
         return written
 
-    def may_write(self, chunk: Chunk) -> bool:
-        return bool(self.drives) and self.write_budget.allows(_slot_bytes(chunk))
+    def admit_write(self, chunk: Chunk) -> bool:
+        return bool(self.drives) and self.write_budget.admit(_slot_bytes(chunk))
 
     def set_quotas(self, limits: dict[bytes, int]) -> None:
         for drive in self.drives:

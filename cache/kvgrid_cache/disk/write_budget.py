@@ -15,7 +15,8 @@ class WriteBudget:
         self._spent_until = clock() - _AT_START_S
         self.refused = 0
 
-    def allows(self, size: int) -> bool:
+    def admit(self, size: int) -> bool:
+        """Counts a refusal, and spends nothing."""
         self._spent_until = max(self._spent_until, self._clock() - _DAY_S)
         allowed = self._spent_until + size * self._seconds_per_byte <= self._clock()
         self.refused += not allowed

@@ -31,7 +31,7 @@ class Session:
             listener()
 
     def is_current(self, arena: int) -> bool:
-        return self.arena is not None and self.arena.epoch == arena
+        return self.arena is not None and self.arena.id == arena
 
     def send(self, arena: int, message: Message) -> None:
         self._loop.call_soon_threadsafe(self.link.send, arena, message)

@@ -44,7 +44,7 @@ class Writes:
         if len(self._free) <= (0 if is_owed else self.owed) or self._session.arena is None:
             return None
         stored = Stored(self._free.pop(), chunk, used_at)
-        self.storing[chunk.key] = self._session.arena.epoch, stored
+        self.storing[chunk.key] = self._session.arena.id, stored
         return stored.offset
 
     def end(self, keys: Collection[bytes], success: bool) -> None:
@@ -72,7 +72,7 @@ class Writes:
         """Tops the free slots up, or returns those that no request will need."""
         arena = self._session.arena
         if arena is not None and not self._expected and len(self._free) > (reserve := self._targets()[0]):
-            self._session.send(arena.epoch, Commit(unused=self._free[reserve:]))
+            self._session.send(arena.id, Commit(unused=self._free[reserve:]))
             del self._free[reserve:]
         self._refill()
 
@@ -105,7 +105,7 @@ class Writes:
                 request = Grant(most - held, self._chunk_bytes, max(0, reserve - held), self._newest_use)
             reply = await self._session.link.call(request)
             with self._session.lock:
-                if isinstance(reply, Granted) and self._session.is_current(arena.epoch):
+                if isinstance(reply, Granted) and self._session.is_current(arena.id):
                     self._free += reply.offsets
 
     def _finish_flushes(self) -> None:

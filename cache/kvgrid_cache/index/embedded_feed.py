@@ -8,7 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kvgrid_cache.chunk import Tier
-from kvgrid_cache.index.feed import OWNER_LIFETIME_S, READ_WAIT_S, Snapshot, Update, split_keys
+from kvgrid_cache.epochs import Epochs
+from kvgrid_cache.index.feed import OWNER_LIFETIME_S, READ_WAIT_S, Snapshot, Update
+from kvgrid_cache.keys import split_keys
 from kvgrid_cache.named_actor import NamedActor
 from kvgrid_cache.tasks import Signal
 
@@ -28,7 +30,7 @@ class EmbeddedFeed:
         self._log: deque[tuple[float, Update]] = deque()
         self._appended = 0
         self._owners: dict[tuple[str, int], _Holdings] = {}
-        self._epochs: dict[str, int] = {}
+        self._epochs: Epochs = {}
         self._grown = Signal()
 
     async def append(self, update: Update) -> bool:
@@ -59,7 +61,7 @@ class EmbeddedFeed:
         held = self._owners.get((owner, boot))
         return Snapshot(held.version, {tier: list(keys) for tier, keys in held.keys.items()}) if held else None
 
-    async def merge_epochs(self, epochs: dict[str, int]) -> dict[str, int]:
+    async def merge_epochs(self, epochs: Epochs) -> Epochs:
         self._epochs |= {scope: epoch for scope, epoch in epochs.items() if epoch > self._epochs.get(scope, 0)}
         return dict(self._epochs)
 
@@ -81,7 +83,7 @@ class ActorFeed:
         snapshot: Snapshot | None = await self._call("snapshot", owner, boot)
         return snapshot
 
-    async def merge_epochs(self, epochs: dict[str, int]) -> dict[str, int]:
+    async def merge_epochs(self, epochs: Epochs) -> Epochs:
         return dict(await self._call("merge_epochs", epochs))
 
     async def _call(self, method: str, *arguments: object) -> Any:

@@ -5,7 +5,7 @@ from typing import Annotated, NamedTuple, Protocol
 import msgspec
 
 from kvgrid_cache.chunk import Tier
-from kvgrid_cache.keys import KEY_BYTES
+from kvgrid_cache.epochs import Epochs
 from kvgrid_cache.rates import PrefillCost
 
 INDEX_FORMAT = 1
@@ -72,10 +72,6 @@ def shard_owner(node: str) -> str:
     return f"shard:{node}"
 
 
-def split_keys(joined: bytes) -> list[bytes]:
-    return [joined[start : start + KEY_BYTES] for start in range(0, len(joined) - KEY_BYTES + 1, KEY_BYTES)]
-
-
 class Feed(Protocol):
     """Every method raises ConnectionError when the carrier cannot be reached in time."""
 
@@ -87,5 +83,5 @@ class Feed(Protocol):
 
     async def snapshot(self, owner: str, boot: int) -> Snapshot | None: ...
 
-    async def merge_epochs(self, epochs: dict[str, int]) -> dict[str, int]:
+    async def merge_epochs(self, epochs: Epochs) -> Epochs:
         """Records clear epochs, and returns the newest of each scope."""

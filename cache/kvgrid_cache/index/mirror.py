@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from itertools import repeat, takewhile
 
 from kvgrid_cache.chunk import Tier
-from kvgrid_cache.index.feed import HEARTBEAT_S, Feed, Info, ReplicaInfo, ShardInfo, Snapshot, Update, split_keys
-from kvgrid_cache.index.publisher import Position
+from kvgrid_cache.index.feed import HEARTBEAT_S, Feed, Info, ReplicaInfo, ShardInfo, Snapshot, Update
+from kvgrid_cache.index.publisher import FeedMark
+from kvgrid_cache.keys import split_keys
 from kvgrid_cache.tasks import Signal
 
 SILENCE_S = 5 * HEARTBEAT_S
@@ -91,11 +92,11 @@ class Mirror:
         if self._dead_bits:
             await self._sweep()
 
-    async def reach(self, position: Position) -> None:
-        """Waits until this mirror shows what an owner had published at `position`."""
+    async def wait_for(self, mark: FeedMark) -> None:
+        """Waits until this mirror shows what an owner had published at `mark`."""
         while True:
-            owner = self.owners.get(position.owner)
-            if owner is not None and owner.boot == position.boot and owner.version >= position.version:
+            owner = self.owners.get(mark.owner)
+            if owner is not None and owner.boot == mark.boot and owner.version >= mark.version:
                 return
             await self._advanced.wait()
 
@@ -138,11 +139,12 @@ class Mirror:
         if update.owner in self.owners:
             self._forget(self.owners[update.owner])
         owner = self.owners[update.owner] = Owner(update.owner, update.boot, version, info, {})
-        for tier in _TIERS.get(type(info), ()):
+        for tier in _TIERS.get(type(info), ()):  # all before the first await, or a request would see half an owner
             taken = self._live_bits | self._dead_bits
             bit = owner.bits[tier] = ~taken & (taken + 1)
             self._live_bits |= bit
             self.by_bit[bit] = owner, tier
+        for tier, bit in owner.bits.items():
             keys = held.get(tier, [])
             for start in range(0, len(keys), _SLICE_KEYS):
                 self._set(keys[start : start + _SLICE_KEYS], bit)

@@ -18,7 +18,7 @@ _BATCH_GAP_S = 0.02
 logger = logging.getLogger(__name__)
 
 
-class Position(NamedTuple):
+class FeedMark(NamedTuple):
     owner: str
     boot: int
     version: int
@@ -45,13 +45,13 @@ class Publisher:
         """Publishes the owner's info without waiting for the heartbeat."""
         self._wanted.set()
 
-    async def sync(self) -> Position | None:
+    async def sync(self) -> FeedMark | None:
         """Waits until all changes so far are in the feed; None if it cannot be reached."""
         target = self._rounds_begun + 1
         self._wanted.set()
         while self._rounds_done < target:
             await self._round_done.wait()
-        return Position(self._owner, self._boot, self._version) if self._boot else None
+        return FeedMark(self._owner, self._boot, self._version) if self._boot else None
 
     async def run(self) -> None:
         while True:

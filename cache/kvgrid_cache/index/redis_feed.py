@@ -10,7 +10,9 @@ from redis import RedisError
 from redis.asyncio import Redis
 
 from kvgrid_cache.chunk import Tier
-from kvgrid_cache.index.feed import INDEX_FORMAT, OWNER_LIFETIME_S, READ_WAIT_S, Snapshot, Update, split_keys
+from kvgrid_cache.epochs import Epochs
+from kvgrid_cache.index.feed import INDEX_FORMAT, OWNER_LIFETIME_S, READ_WAIT_S, Snapshot, Update
+from kvgrid_cache.keys import split_keys
 
 _TIMEOUT_S = 3.0
 _HELD_TIERS = (Tier.HBM, Tier.DRAM, Tier.DISK)
@@ -73,7 +75,7 @@ class RedisFeed:
             return None
         return Snapshot(int(version), {tier: await self._members(f"{name}:{tier}") for tier in _HELD_TIERS})
 
-    async def merge_epochs(self, epochs: dict[str, int]) -> dict[str, int]:
+    async def merge_epochs(self, epochs: Epochs) -> Epochs:
         async with _bounded():
             if epochs:
                 await self._redis.zadd(self._epochs, epochs, gt=True)

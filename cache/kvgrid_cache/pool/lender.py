@@ -7,11 +7,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from kvgrid_cache.disk.format import payload_checksum
+from kvgrid_cache.epochs import Epochs
 from kvgrid_cache.pool.batching import ByteBudget
-from kvgrid_cache.pool.transport import Lent, Transport, in_thread
+from kvgrid_cache.pool.transport import Lent, Transport
 from kvgrid_cache.protocol import Shortfall
 from kvgrid_cache.slots import Slot
 from kvgrid_cache.store import Store
+from kvgrid_cache.tasks import in_thread
 
 PEER_TIMEOUT_S = 30.0
 _ROOM_TIMEOUT_S = 10.0
@@ -20,7 +22,7 @@ _ROOM_TIMEOUT_S = 10.0
 class Borrow(NamedTuple):
     chunks: list[tuple[bytes, int]]
     """Key and size."""
-    epochs: dict[str, int]
+    epochs: Epochs
     transport: str
     greeting: Any
     returned: Sequence[int] = ()
@@ -49,7 +51,7 @@ class Lender:
         self._store, self._transports = store, transports
         self._budget = ByteBudget(in_flight_bytes)
         self._loans: dict[int, _Pinned] = {}
-        self._numbers = itertools.count(store.dram.arena.ref.epoch)  # a late return must not end a later boot's loan
+        self._numbers = itertools.count(store.dram.arena.ref.id)  # a late return must not end a later boot's loan
 
     def __len__(self) -> int:
         return len(self._loans)

@@ -13,7 +13,7 @@ from kvgrid_cache.errors import SetupError
 from kvgrid_cache.ghosts import Ghosts
 from kvgrid_cache.index.feed import Feed, shard_owner
 from kvgrid_cache.index.mirror import Mirror
-from kvgrid_cache.index.publisher import Position
+from kvgrid_cache.index.publisher import FeedMark
 from kvgrid_cache.pool.batching import ByteBudget
 from kvgrid_cache.pool.lender import Lender
 from kvgrid_cache.pool.mover import Mover
@@ -76,11 +76,11 @@ class PoolMember:
         self.placement.refresh()
         self.lender.expire()
 
-    async def reach(self, positions: Sequence[Position]) -> None:
-        """Waits until this shard knows what its peers had published at `positions`."""
-        for position in positions:
-            if self._is_peer(position.owner):
-                await self._mirror.reach(position)
+    async def wait_for(self, marks: Sequence[FeedMark]) -> None:
+        """Waits until this shard knows what its peers had published at `marks`."""
+        for mark in marks:
+            if self._is_peer(mark.owner):
+                await self._mirror.wait_for(mark)
         self.placement.refresh()
 
     def status(self) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import asyncio
 import time
 
 from kvgrid_cache.chunk import Chunk, page_aligned
+from kvgrid_cache.epochs import Epochs
 from kvgrid_cache.pool.peer import AVOID_PEER_S
 from kvgrid_cache.pool.placement import PooledPlacement
 from kvgrid_cache.slots import Slot
@@ -21,7 +22,7 @@ class Mover:
     def __init__(self, store: Store, placement: PooledPlacement) -> None:
         self._store, self._placement = store, placement
 
-    async def adopt(self, origin: str, chunks: list[tuple[Chunk, int]], epochs: dict[str, int]) -> list[bool]:
+    async def adopt(self, origin: str, chunks: list[tuple[Chunk, int]], epochs: Epochs) -> list[bool]:
         """Fetches chunks from `origin` and writes them to this shard's disk."""
         self._store.advance_epochs(epochs)
         return list(await asyncio.gather(*(self._adopt(origin, chunk, used_at) for chunk, used_at in chunks)))
@@ -59,7 +60,7 @@ class Mover:
             for slot in queue:
                 assert slot.chunk is not None
                 key = slot.chunk.key
-                if key in self._store.disk and (placement.needs_write(key) or not placement.is_kept(key)):
+                if key in self._store.disk and (placement.needs_write(key) or not placement.is_on_a_disk(key)):
                     (sent if await placement.replicate(slot.chunk, slot.used_at) else failed).append(slot)
                 await asyncio.sleep(0)
 
@@ -70,7 +71,7 @@ class Mover:
         dram, disk = self._store.dram, self._store.disk
         if disk.touch(chunk.key, used_at):
             return True
-        if not (self._placement.weight and disk.may_write(chunk)):
+        if not (self._placement.weight and disk.admit_write(chunk)):
             return False
         deadline = time.monotonic() + _ROOM_TIMEOUT_S
         while (slot := dram.allocate(page_aligned(chunk.size))) is None:

@@ -46,7 +46,7 @@ class NixlTransport:
 
     def __init__(self, arena: Arena) -> None:
         try:
-            self._agent_name, self._base = f"kvgrid-{arena.ref.epoch}", arena.address
+            self._agent_name, self._base = f"kvgrid-{arena.ref.id}", arena.address
             self._agent = _start_agent(self._agent_name)
             self._registration = self._agent.register_memory([(arena.address, arena.ref.size, 0, "")], "DRAM")
             self._metadata: bytes = self._agent.get_agent_metadata()

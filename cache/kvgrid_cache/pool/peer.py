@@ -11,12 +11,13 @@ from typing import Any, NamedTuple, Protocol
 
 from kvgrid_cache.chunk import Chunk, Tier
 from kvgrid_cache.disk.format import payload_checksum
+from kvgrid_cache.epochs import Epochs
 from kvgrid_cache.errors import CorruptChunk
 from kvgrid_cache.pool.batching import Batcher, ByteBudget, Parcel
 from kvgrid_cache.pool.lender import PEER_TIMEOUT_S, Borrow, Loan
-from kvgrid_cache.pool.transport import Fetch, Lent, Transport, TransportError, in_thread
+from kvgrid_cache.pool.transport import Fetch, Lent, Transport, TransportError
 from kvgrid_cache.rates import Meter
-from kvgrid_cache.tasks import Background
+from kvgrid_cache.tasks import Background, in_thread
 
 _RETURN_AFTER_S = 0.02
 """Within a long fetch the next call comes sooner, and returns the loan at no cost."""
@@ -37,7 +38,7 @@ class LocalEnd(NamedTuple):
     node: str
     transports: Sequence[Transport]
     """In order of preference."""
-    epochs: Callable[[], dict[str, int]]
+    epochs: Callable[[], Epochs]
     in_flight: ByteBudget
     inbound: Meter
     background: Background
@@ -88,7 +89,7 @@ class Peer:
             raise CorruptChunk(f"a chunk from node {self.name} is damaged")
         return (lent.chunk, lent.checksum) if lent else None
 
-    async def keep(self, chunk: Chunk, used_at: int) -> bool:
+    async def hand_over(self, chunk: Chunk, used_at: int) -> bool:
         """Has the peer fetch a chunk that this shard holds, and put it on its disk."""
         return bool(await self._handovers.submit(_Handover(chunk.size, chunk, used_at)))
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 from kvgrid_cache.chunk import Chunk, Tier
+from kvgrid_cache.epochs import Epochs
 from kvgrid_cache.index.feed import ShardInfo
 from kvgrid_cache.index.mirror import SILENCE_S, Mirror, bits_of
 from kvgrid_cache.pool.homes import Home, choose_homes
@@ -18,7 +19,7 @@ from kvgrid_cache.store import LocalPlacement
 
 class _Placed(NamedTuple):
     at: float
-    epochs: dict[str, int]
+    epochs: Epochs
 
 
 class PooledPlacement:
@@ -80,15 +81,15 @@ class PooledPlacement:
                 self.peer(info.node).touch(key, used_at)
 
     def needs_write(self, key: bytes) -> bool:
-        return not self._was_just_placed(key) and len(self._keepers(key)) < min(self._copies, len(self._homes))
+        return not self._was_just_placed(key) and len(self._disk_holders(key)) < min(self._copies, len(self._homes))
 
     def forget(self, keys: Collection[bytes]) -> None:
         for key in keys:
             self._just_placed.pop(key, None)
 
-    def is_kept(self, key: bytes) -> bool:
+    def is_on_a_disk(self, key: bytes) -> bool:
         """Whether some disk that is staying holds `key`."""
-        return self._was_just_placed(key) or bool(self._keepers(key))
+        return self._was_just_placed(key) or bool(self._disk_holders(key))
 
     async def persist(self, slot: Slot) -> bool:
         chunk = slot.chunk
@@ -98,13 +99,13 @@ class PooledPlacement:
             return await self._local.persist(slot)
         homes = self._new_homes(chunk.key)
         if homes == [self._end.node]:
-            return await self._local.persist(slot) or self.is_kept(chunk.key)
+            return await self._local.persist(slot) or self.is_on_a_disk(chunk.key)
         own = [self._local.persist(slot)] if self._end.node in homes else []
         theirs = [self._send(node, chunk, slot.used_at) for node in homes if node != self._end.node]
         results = await asyncio.gather(*own, *theirs, return_exceptions=True)
-        if not own and not self.is_kept(chunk.key) and self.weight:
+        if not own and not self.is_on_a_disk(chunk.key) and self.weight:
             results.append(await self._local.persist(slot))
-        return True in results or self.is_kept(chunk.key)
+        return True in results or self.is_on_a_disk(chunk.key)
 
     async def replicate(self, chunk: Chunk, used_at: int) -> bool:
         """Gives a chunk on this shard's disk the copies it lacks elsewhere. False if none of those was made."""
@@ -136,24 +137,24 @@ class PooledPlacement:
         placed = self._just_placed.get(key)
         return placed is not None and placed.epochs == self._end.epochs()
 
-    def _keepers(self, key: bytes) -> set[str]:
+    def _disk_holders(self, key: bytes) -> set[str]:
         """The nodes whose disks hold `key`, and are staying."""
         holders = [info.node for info, tier in self._holders(key) if tier is Tier.DISK and info.disk_bytes]
         nodes = {node for node in holders if not self.peer(node).failing}
         return nodes | {self._end.node} if self.weight and key in self._local.disk else nodes
 
     def _new_homes(self, key: bytes) -> list[str]:
-        keepers = self._keepers(key)
+        holders = self._disk_holders(key)
         others = [
             home
             for home in self._homes
-            if home.node not in keepers and (home.node == self._end.node or self.peer(home.node).answers)
+            if home.node not in holders and (home.node == self._end.node or self.peer(home.node).answers)
         ]
-        return choose_homes(key, others, self._copies - len(keepers))
+        return choose_homes(key, others, self._copies - len(holders))
 
     async def _send(self, node: str, chunk: Chunk, used_at: int) -> bool:
         epochs = self._end.epochs()
-        kept = await self.peer(node).keep(chunk, used_at)
+        kept = await self.peer(node).hand_over(chunk, used_at)
         if kept:
             self._just_placed.pop(chunk.key, None)
             self._just_placed[chunk.key] = _Placed(time.monotonic(), epochs)

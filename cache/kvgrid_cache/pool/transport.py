@@ -1,18 +1,15 @@
 """How a chunk's bytes get from one shard's arena into another's, and the default way: as Ray objects."""
 
-import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from kvgrid_cache.arena import Arena
 from kvgrid_cache.chunk import Chunk
 from kvgrid_cache.pool.batching import Parcel
-from kvgrid_cache.tasks import outlast
-
-T = TypeVar("T")
+from kvgrid_cache.tasks import in_thread
 
 
 class TransportError(ConnectionError):
@@ -47,16 +44,6 @@ class Transport(Protocol):
         """Borrower: fills the buffer of each fetch that it can claim. Ends only when nothing can write to them."""
 
     def close(self) -> None: ...
-
-
-async def in_thread(work: Callable[[], T]) -> T:
-    """Like `asyncio.to_thread`, but cancelling waits for the thread, which is using an arena slot."""
-    result = asyncio.get_running_loop().run_in_executor(None, work)
-    try:
-        return await asyncio.shield(result)
-    except asyncio.CancelledError:
-        await outlast(result)
-        raise
 
 
 class RayTransport:

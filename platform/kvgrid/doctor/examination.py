@@ -1,5 +1,6 @@
 """Runs every check against a config."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -8,19 +9,20 @@ from kvgrid.config import Settings
 from kvgrid.doctor import drives, hardware, versions
 from kvgrid.doctor.findings import Finding, failure, ok, warning
 from kvgrid.doctor.redis_check import check_redis
+from kvgrid.gateway.access import Access
 from kvgrid.local.config_file import read_config
 from kvgrid.local.overrides import override
 from kvgrid.local.preflight import selects_nodes
-from kvgrid.weights import fetch_model
+from kvgrid.weights import fetch_model, is_local_path
 from kvgrid_cache.errors import SetupError
 
 
 def examine(config: Path | None, top: dict[str, Any], cache: dict[str, Any], model: dict[str, Any]) -> list[Finding]:
-    """`top`, `cache` and `model` override the file as in `kvgrid up`, except where a value is None."""
+    """`top`, `cache` and `model` override the file as in `kvgrid up`."""
     findings = list(versions.check_versions())
     try:
         arguments = read_config(config).arguments if config else {}
-        settings = override(arguments, top=_given(top), cache=_given(cache), model=_given(model), engine_flags=[])
+        settings = override(arguments, top, cache, model, engine_flags=[])
     except SetupError as error:
         return [*findings, failure("config", str(error), "Correct it and run this again: the other checks need it.")]
     # This machine may be one that only stores, so what a replica needs is then not required of it.
@@ -30,6 +32,7 @@ def examine(config: Path | None, top: dict[str, Any], cache: dict[str, Any], mod
         *findings,
         versions.check_nixl(settings.cache.transport),
         ok("config", f"{config} is valid." if config else "No file was given, so the defaults are checked."),
+        *_check_keys(settings),
         *_check_models(settings, clustered),
         hardware.check_gpus(settings, clustered),
         hardware.check_shared_memory(settings.cache.dram, any(map(drives.in_use, directories))),
@@ -41,14 +44,17 @@ def examine(config: Path | None, top: dict[str, Any], cache: dict[str, Any], mod
     ]
 
 
-def _given(options: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if value is not None}
+def _check_keys(settings: Settings) -> Iterator[Finding]:
+    try:
+        Access(settings, os.environ, loopback=True)
+    except SetupError as error:
+        yield failure("keys", str(error), "Every node needs the keys' variables, since a gateway can run on any.")
 
 
 def _check_models(settings: Settings, clustered: bool) -> Iterator[Finding]:
     for model in settings.models:
         name = model.model
-        if "://" in name or not (name.startswith(("/", ".", "~")) or name.count("/") > 1):
+        if not is_local_path(name):
             yield ok("model", f"{name} is fetched at start, and was not looked up.")
             continue
         try:

@@ -76,7 +76,7 @@ def _first_reason(impossible: Mapping[str, object], unproved: Mapping[str, objec
 
 
 def cache_identity(config: Any, layout: dict[str, Any], weights: dict[str, str]) -> dict[str, object]:
-    """Everything but the tokens that decides a chunk's bytes. No path or name enters it, so all nodes agree."""
+    """Everything but the tokens that decides a chunk's bytes. Only a draft model enters it by its name."""
     model, cache, drafts = config.model_config, config.cache_config, config.speculative_config
     resolved = {key: value for key, value in model.hf_config.to_dict().items() if key not in _LOCATIONS}
     rope = getattr(model.hf_text_config, "rope_parameters", None) or {}

@@ -9,8 +9,7 @@ from vllm.v1.core.kv_cache_utils import DEFAULT_NONE_HASH_SEED, hash_block_token
 
 from kvgrid.engine.token_cache import Memo
 from kvgrid.messages import Geometry
-from kvgrid_cache.index.feed import split_keys
-from kvgrid_cache.keys import chunk_key
+from kvgrid_cache.keys import chunk_key, split_keys
 
 _RUN_BLOCKS = 64
 

@@ -17,8 +17,8 @@ from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 from kvgrid.config import ModelSettings
 from kvgrid.engine.arguments import parse_arguments
 from kvgrid.engine.hashing import block_hashes, chunk_keys
-from kvgrid.engine.piecewise import current_memo, tokenise_by_pieces
 from kvgrid.engine.token_cache import TokenCache
+from kvgrid.engine.tokenizer_hook import current_memo, tokenise_by_pieces
 from kvgrid.messages import Call, Geometry
 from kvgrid_cache.keys import engine_salt
 

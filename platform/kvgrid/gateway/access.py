@@ -4,7 +4,7 @@ import hashlib
 import hmac
 import ipaddress
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from http import HTTPStatus
 
 from kvgrid.config import Settings, suggest
@@ -48,8 +48,17 @@ def _key_holders(settings: Settings, environment: Mapping[str, str]) -> list[tup
     return [(name, key) for key, name in owners.items()]
 
 
+def key_variables(environment: Mapping[str, str]) -> list[str]:
+    return [name for name in ("KVGRID_API_KEY", "KVGRID_ADMIN_KEY") if environment.get(name, "").strip()]
+
+
 class Access:
-    def __init__(self, settings: Settings, environment: Mapping[str, str], loopback: bool) -> None:
+    def __init__(
+        self, settings: Settings, environment: Mapping[str, str], loopback: bool, expected: Collection[str] = ()
+    ) -> None:
+        """`expected` has the `key_variables` of the node that built the application."""
+        for name in sorted({*expected} - {*key_variables(environment)}):
+            raise SetupError(f"{name} is set on another node and not on this gateway's. Set it on every node.")
         holders, admin_key = (
             _key_holders(settings, environment),
             settings.admin_key or environment.get("KVGRID_ADMIN_KEY", "").strip(),
@@ -58,6 +67,8 @@ class Access:
             raise SetupError("With tenants, set admin_key (KVGRID_ADMIN_KEY), or each could control the others' cache.")
         if any(key == admin_key and name != DEFAULT_TENANT for name, key in holders):
             raise SetupError("A tenant's key is also the admin key.")
+        if environment.get("VLLM_API_KEY") and not (holders or settings.tenants):
+            raise SetupError("VLLM_API_KEY would not guard this server. Set KVGRID_API_KEY in its place, or unset it.")
         self._caches, self._loopback = settings.caches, loopback
         self._open, self._has_admin = not (holders or settings.tenants), bool(admin_key)
         holders += [(_ADMIN, admin_key)] if admin_key else []
@@ -73,7 +84,7 @@ class Access:
             return named
         return DEFAULT_TENANT if holder in (None, _ADMIN) else holder
 
-    def cache_of(self, tenant: str) -> str:
+    def cache_owner(self, tenant: str) -> str:
         if tenant not in self._caches:
             raise Refusal(HTTPStatus.NOT_FOUND, f"There is no tenant {tenant!r}; {suggest(tenant, self._caches)}")
         return self._caches[tenant]

@@ -60,9 +60,7 @@ class Backend:
         self._settings_digest = settings_digest(settings)
         self._background = Background()
         self.names, self.reuses_tokens = settings.names, renderer.reuses_tokens
-        self.least_replicas: int = (
-            settings.autoscaling.get("min_replicas", 1) if settings.autoscaling else settings.replicas
-        )
+        self.least_replicas = settings.least_replicas
 
     @property
     def roster(self) -> Roster:
@@ -70,7 +68,7 @@ class Backend:
 
     @property
     def geometry(self) -> Geometry | None:
-        return next((meta.get("geometry") for meta in self.roster.metadata.values()), None)
+        return next(filter(None, (meta.get("geometry") for meta in self.roster.metadata.values())), None)
 
     @property
     def adapters(self) -> dict[str | None, str | None]:
@@ -121,7 +119,7 @@ class Backend:
         With `only`, no other replica will do.
         """
         try:
-            async with aclosing(self._relay(call, prompt, only, seat)) as parts:
+            async with aclosing(self._try_replicas(call, prompt, only, seat)) as parts:
                 async for part in parts:
                     yield part
         finally:
@@ -133,7 +131,7 @@ class Backend:
         assert isinstance(head, Head)
         return head, b"".join(piece for piece in pieces if isinstance(piece, bytes))
 
-    async def _relay(
+    async def _try_replicas(
         self, call: Call, prompt: Prompt, only: str | None, seat: Seat | None
     ) -> AsyncGenerator[Head | bytes, None]:
         failed: set[str] = set()

@@ -36,7 +36,7 @@ class CacheControl:
         answers = replicas.answers + shards.answers
         return {
             "dropped": sum(dropped for dropped, _ in answers),
-            "indexed": await self._fleet.reach([position for _, position in answers], shards.failures),
+            "indexed": await self._fleet.wait_for([mark for _, mark in answers], shards.failures),
             "unreachable": replicas.failures + shards.failures,
         }
 
@@ -65,10 +65,10 @@ class CacheControl:
         node = _choose_node(name, shards.answers + shards.failures)
         shard = self._fleet.shard(node)
         try:
-            position = await shard.call("set_draining", not undo, timeout_s=WORK_S)
+            mark = await shard.call("set_draining", not undo, timeout_s=WORK_S)
         except SetupError as error:
             raise Refusal(HTTPStatus.CONFLICT, str(error)) from None
-        await self._fleet.reach([position], shards.failures)
+        await self._fleet.wait_for([mark], shards.failures)
         if undo:
             return {"node": node, "draining": False, "moved": 0, "not_moved": 0}
         await self.flush()
@@ -85,5 +85,5 @@ class CacheControl:
         if hbm:  # last, or a request in between could load what is being cleared back into HBM
             replies.append(await self._fleet.ask_replicas("clear_hbm", WORK_S, of=of))
         unreachable = [failure for reply in replies for failure in reply.failures]
-        await self._fleet.reach([position for reply in replies for position in reply.answers], unreachable)
+        await self._fleet.wait_for([mark for reply in replies for mark in reply.answers], unreachable)
         return unreachable

@@ -117,7 +117,7 @@ class CacheRoutes:
         if order.tenant is None:
             return await self._cache.evict_model(order.model or "")
         gone = order.force and order.tenant not in self._settings.caches
-        tenant = order.tenant if gone else self._access.cache_of(order.tenant)
+        tenant = order.tenant if gone else self._access.cache_owner(order.tenant)
         self._forget_tokens(tenant)
         return await self._cache.purge_tenant(tenant)
 
@@ -141,4 +141,4 @@ class CacheRoutes:
         if order.request is None or not paths:
             raise Refusal(HTTPStatus.BAD_REQUEST, "request: must be a body with `messages`, `prompt` or `input`")
         path = order.path or ("/v1/messages" if order.request.keys() >= {"system", "messages"} else paths[0])
-        return Subject(path, order.request, self._access.cache_of(order.tenant or DEFAULT_TENANT))
+        return Subject(path, order.request, self._access.cache_owner(order.tenant or DEFAULT_TENANT))

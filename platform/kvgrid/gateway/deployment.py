@@ -32,9 +32,12 @@ _REMIND_SUPERVISOR_S, _SAMPLE_S = 3.0, 2.0
 
 
 class Gateway:
-    async def __init__(self, settings: Settings, generation: int, handles: dict[str, Any]) -> None:  # type: ignore[misc]
+    async def __init__(  # type: ignore[misc]
+        self, settings: Settings, generation: int, handles: dict[str, Any], key_variables: list[str]
+    ) -> None:
         deployed = Deployed.here(settings, generation)
-        access = Access(settings, os.environ, is_loopback(serve.context._get_global_client().http_config.host))
+        loopback = is_loopback(serve.context._get_global_client().http_config.host)
+        access = Access(settings, os.environ, loopback, key_variables)
         prepare_process(on_gpu=False)
         keep_serve_port_local()
         for model in settings.models:

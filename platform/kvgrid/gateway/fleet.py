@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from kvgrid.gateway.backend import Backend
 from kvgrid_cache.index.mirror import Mirror
-from kvgrid_cache.index.publisher import Position
+from kvgrid_cache.index.publisher import FeedMark
 from kvgrid_cache.named_actor import NamedActor, shard_name
 
 QUICK_S, WORK_S = 5.0, 120.0
@@ -80,13 +80,13 @@ class Fleet:
         answers, failures = await _collect([({"id": None, "node": node}, ask(node, asked[node])) for node in asked])
         return Replies(answers, [*failed.values(), *failures])
 
-    async def reach(self, positions: list[Position | None], unreachable: Sequence[dict[str, Any]]) -> bool:
-        """Whether this gateway's mirror, and that of every shard that answers, came to show `positions`."""
-        known = list(filter(None, positions))
+    async def wait_for(self, marks: list[FeedMark | None], unreachable: Sequence[dict[str, Any]]) -> bool:
+        """Whether this gateway's mirror, and that of every shard that answers, came to show `marks`."""
+        known = list(filter(None, marks))
         with suppress(TimeoutError):
             async with asyncio.timeout(QUICK_S):
-                for position in known:
-                    await self.mirror.reach(position)
-            shards = await self.ask_shards("reach", QUICK_S, known, QUICK_S, leave_out=unreachable)
-            return None not in positions and all(failure in unreachable for failure in shards.failures)
+                for mark in known:
+                    await self.mirror.wait_for(mark)
+            shards = await self.ask_shards("wait_for", QUICK_S, known, QUICK_S, leave_out=unreachable)
+            return None not in marks and all(failure in unreachable for failure in shards.failures)
         return False

@@ -123,7 +123,7 @@ class PrefixControl:
         shards = await self._fleet.ask_shards("forget", WORK_S, keys, leave_out=away)
         replicas = await self._fleet.ask_replicas("evict", WORK_S, list(prompt.block_hashes), of=backend)
         unreachable = shards.failures + replicas.failures
-        await self._fleet.reach([position for _, position in shards.answers] + replicas.answers, unreachable)
+        await self._fleet.wait_for([mark for _, mark in shards.answers] + replicas.answers, unreachable)
         return {"chunks": sum(held for held, _ in shards.answers), "unreachable": unreachable}
 
     def _places(self, key: bytes, position: int, surveys: list[tuple[str, Staged]]) -> list[tuple[Tier, str]]:

@@ -17,7 +17,7 @@ from kvgrid.gateway.body import inspect_body, read_body
 from kvgrid.gateway.errors import Refusal
 from kvgrid.gateway.fleet import QUICK_S, Fleet
 from kvgrid.gateway.metrics import GatewayMetrics
-from kvgrid.gateway.relay import RelayResponse
+from kvgrid.gateway.relay_response import RelayResponse
 from kvgrid.gateway.waiting_room import Seat, WaitingRoom
 from kvgrid.messages import Call, Head
 from kvgrid_cache.keys import DEFAULT_TENANT
@@ -56,9 +56,9 @@ class Routes:
 
     async def generate(self, request: Request) -> Response:
         tenant = self._access.tenant(request.headers)
-        cache, seat = self._access.cache_of(tenant), self.waiting.enter(tenant)
+        owner, seat = self._access.cache_owner(tenant), self.waiting.enter(tenant)
         try:
-            return RelayResponse(await self._send(request, cache, seat), self._limits.stream, self._metrics.answered)
+            return RelayResponse(await self._send(request, owner, seat), self._limits.stream, self._metrics.answered)
         except BaseException:
             seat.leave()
             raise
@@ -95,7 +95,7 @@ class Routes:
                 raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, f"No replica of {backend.names[0]} is running.")
         return Response()
 
-    async def _send(self, request: Request, tenant: str, seat: Seat) -> AsyncGenerator[Head | bytes, None]:
+    async def _send(self, request: Request, cache_owner: str, seat: Seat) -> AsyncGenerator[Head | bytes, None]:
         only = request.headers.get("x-kvgrid-replica")
         if only is not None or "x-kvgrid-restore" in request.headers:
             self._access.require_admin(request.headers)
@@ -105,7 +105,7 @@ class Routes:
         backend = self._fleet.backend_for(body.model)
         if only is not None and all(only != replica for replica, _ in backend.roster.candidates):
             raise Refusal(HTTPStatus.NOT_FOUND, f"{backend.names[0]} has no replica {only!r}. See /cache/status.")
-        call = _new_call(request, body.content, tenant)._replace(
+        call = _new_call(request, body.content, cache_owner)._replace(
             beam_search=body.beam_search, restore=restore, stores=stores
         )
         call, prompt = await backend.render(call, body, request.headers.get("x-session-id"))

@@ -1,5 +1,6 @@
 """Lays the options of `kvgrid up` over its config file."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,13 @@ def override(
     engine_flags: list[str],
     nodes: int = 1,
 ) -> Settings:
-    """Paths come out absolute, because Ray's workers have their own idea of the current and home directories."""
+    """Paths come out absolute, because Ray's workers have their own idea of the current and home directories.
+
+    An option that is None was not given.
+    """
+    top, cache, model = (
+        {key: value for key, value in part.items() if value is not None} for part in (top, cache, model)
+    )
     merged = Settings.parse({"models": [{"model": DEFAULT_MODEL}], **arguments}).model_dump() | top
     if "model" in model and len(merged["models"]) > 1:
         raise SetupError("--model cannot choose among the config's several models.")
@@ -33,7 +40,7 @@ def override(
     for entry in merged["models"]:
         entry |= model | ({"autoscaling": None} if "replicas" in model else {})
         entry["engine_args"] += engine_flags
-        given, path = entry["model"], Path(entry["model"]).expanduser()
+        given, path = entry["model"], Path(os.path.expanduser(entry["model"]))  # noqa: PTH111 (it does not raise)
         if given and path.exists() and not Path(given).is_absolute():
             entry["model"] = str(path.absolute())
             entry["engine_args"] = [f"--served-model-name={given}", *entry["engine_args"]]

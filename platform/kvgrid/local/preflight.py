@@ -32,7 +32,7 @@ def visible_gpus() -> list[str]:
 def gpus_wanted(settings: Settings, present: int) -> int:
     """By the replicas that start at once. `device: auto` wants a GPU only if one is present."""
     on_gpu = [model for model in settings.models if model.device == "cuda" or (model.device == "auto" and present)]
-    return sum(model.flags.gpus * (model.autoscaling or {}).get("min_replicas", model.replicas) for model in on_gpu)
+    return sum(model.flags.gpus * model.least_replicas for model in on_gpu)
 
 
 def selects_nodes(settings: Settings) -> bool:

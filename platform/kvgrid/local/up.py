@@ -149,8 +149,8 @@ class LocalCluster:
             (directory / "admin-key").write_text(self._settings.admin_key or "")
             self._console.print(f"The admin key is in {directory / 'admin-key'}")
         self._console.print(f"Live page: {self._listen.url}/cache/")
-        self._console.print(f"Metrics: {shlex.join(prometheus_command(directory))}")
-        if port := self._listen.dashboard_port:
+        if port := self._listen.dashboard_port:  # it also writes Prometheus's list of targets
+            self._console.print(f"Metrics: {shlex.join(prometheus_command(directory))}")
             self._console.print(f"Ray dashboard: http://127.0.0.1:{port}, with the token in {directory / 'token'}")
 
 

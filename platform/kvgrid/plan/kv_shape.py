@@ -1,9 +1,11 @@
 """How many bytes of KV a token takes, from a model's config.json."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from kvgrid.weights import is_local_path
 from kvgrid_cache.errors import SetupError
 
 _DTYPE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "fp8": 1}
@@ -36,11 +38,11 @@ class KvShape(NamedTuple):
         return self.full_bytes_per_token + self.window_bytes_per_token
 
 
-def read_config(model: str) -> dict[str, Any]:
+def read_model_config(model: str) -> dict[str, Any]:
     """`model` is a config.json, a folder with one, or a Hugging Face name."""
-    path = Path(model).expanduser()
+    path = Path(os.path.expanduser(model))  # noqa: PTH111 (it does not raise)
     if not path.exists():
-        if model.startswith(("/", ".", "~")) or model.endswith(".json") or model.count("/") > 1:
+        if is_local_path(model) or model.endswith(".json"):
             raise SetupError(f"The model {model} does not exist.")
         from huggingface_hub import hf_hub_download
 

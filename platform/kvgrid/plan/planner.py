@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from kvgrid.plan.advice import Advice, Demand, Speeds, advise, crossover_tokens
-from kvgrid.plan.kv_shape import KvShape, kv_shape, read_config
+from kvgrid.plan.kv_shape import KvShape, kv_shape, read_model_config
 from kvgrid.plan.measure import fit_prefill, measure_drive, measure_prefill
 from kvgrid.plan.question import Question
 from kvgrid.plan.simulated_pool import Cluster
@@ -29,7 +29,7 @@ class Planner:
         self._question, self._announce = question, announce
         self._shape: KvShape | None = None
         if question.model:
-            self._shape = kv_shape(read_config(question.model), question.kv_dtype, question.tensor_parallel)
+            self._shape = kv_shape(read_model_config(question.model), question.kv_dtype, question.tensor_parallel)
         self._traffic, self._reuse = Traffic(question), Reuse()
         self._chunk_tokens = (self._traffic.block_tokens if question.preset else question.chunk_tokens) or _CHUNK_TOKENS
 

@@ -17,8 +17,7 @@ from kvgrid.plan.simulated_affinity import SimulatedAffinity
 from kvgrid.plan.simulated_pool import Cluster, SimulatedPool
 from kvgrid.traces.request import Request
 from kvgrid_cache.chunk import Tier
-from kvgrid_cache.index.feed import split_keys
-from kvgrid_cache.keys import KEY_BYTES
+from kvgrid_cache.keys import KEY_BYTES, split_keys
 from kvgrid_cache.rates import Meter
 from kvgrid_cache.restore_plan import plan_restore
 from kvgrid_router.cost import Candidate, Prompt

@@ -2,15 +2,13 @@
 
 import secrets
 import time
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any, Protocol
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from kvgrid.config import CacheSettings, Restore
 from kvgrid.messages import Geometry
-from kvgrid.replica.prefill_meter import PrefillMeter
 from kvgrid.replica.tally import Tally
 from kvgrid_cache.chunk import Tier
 from kvgrid_cache.index.feed import Feed, ReplicaInfo
@@ -20,18 +18,15 @@ from kvgrid_cache.protocol import Release, Stage, Staged
 from kvgrid_cache.rates import PrefillCost
 from kvgrid_cache.tasks import Background
 
-
-class EngineControl(Protocol):
-    prefill_meter: PrefillMeter
-    keeps_prefixes: bool
-    control: Callable[..., Awaitable[Any]]
+if TYPE_CHECKING:
+    from kvgrid.engine.cached_llm import CachedLLM
 
 
 class CacheClient:
     def __init__(
         self,
         replica: str,
-        engine: EngineControl,
+        engine: "CachedLLM",
         geometry: Geometry | None,
         settings: CacheSettings,
         link: ShardLink,

@@ -24,7 +24,7 @@ from kvgrid.replica.tally import Tally
 from kvgrid.supervisor import ensure_supervisor
 from kvgrid.weights import fetch_model
 from kvgrid_cache.errors import SetupError
-from kvgrid_cache.index.publisher import Position
+from kvgrid_cache.index.publisher import FeedMark
 from kvgrid_cache.link import ShardLink
 from kvgrid_cache.protocol import socket_address
 
@@ -141,7 +141,7 @@ class Replica:
             **await self._engine.llm.control("status"),
         }
 
-    async def flush(self, prefer: object = None) -> tuple[int, Position | None]:
+    async def flush(self, prefer: object = None) -> tuple[int, FeedMark | None]:
         """Returns the stores dropped since this replica started, once the shard has all the others."""
         dropped = 0
         if self._engine.geometry is not None:
@@ -149,7 +149,7 @@ class Replica:
             dropped = (await self._engine.llm.control("status"))["dropped_stores"]
         return dropped, await self._cache.publisher.sync()
 
-    async def clear_hbm(self, prefer: object = None) -> Position | None:
+    async def clear_hbm(self, prefer: object = None) -> FeedMark | None:
         """Running requests are preempted, and carry on."""
         for _ in range(_RESET_TRIES):
             with suppress(Exception):  # vLLM refuses while a load is in flight
@@ -159,7 +159,7 @@ class Replica:
             await asyncio.sleep(0.1)
         raise RuntimeError("the engine kept loading, and would not reset its cache")
 
-    async def evict(self, block_hashes: list[bytes], prefer: object = None) -> Position | None:
+    async def evict(self, block_hashes: list[bytes], prefer: object = None) -> FeedMark | None:
         if self._engine.geometry is not None:
             await self._engine.llm.control("evict", block_hashes)
             await self._engine.llm.control("flush")  # by then the changes to HBM have come in

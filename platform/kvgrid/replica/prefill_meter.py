@@ -1,7 +1,7 @@
 """Measures how fast this replica computes prompts."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from kvgrid_cache.rates import PrefillCost
 
@@ -10,9 +10,8 @@ _KEPT = 0.9
 
 
 class PrefillMeter:
-    def __init__(self, hidden_size: int, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(self, hidden_size: int) -> None:
         self._unit = PrefillCost.of(1.0, hidden_size)
-        self._clock = clock
         self._last_first_token = self._seconds = self._work = 0.0
 
     @property
@@ -21,7 +20,7 @@ class PrefillMeter:
 
     def observe(self, prefills: Sequence[tuple[float, int, int]]) -> None:
         """Takes the submission time, cached tokens and prompt tokens of the prompts that one step finished."""
-        now = self._clock()
+        now = time.monotonic()
         began = max(self._last_first_token, min(submitted for submitted, _, _ in prefills))  # not time spent queueing
         self._last_first_token = now
         if sum(total - cached for _, cached, total in prefills) >= _SMALLEST_SAMPLE_TOKENS:

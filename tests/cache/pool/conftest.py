@@ -46,7 +46,7 @@ class Pool:
         for _ in range(2):
             flushed = await asyncio.gather(*(shard.flush() for shard in self.shards.values()))
         for shard in self.shards.values():
-            await shard.pool.reach([position for _, position in flushed])
+            await shard.pool.wait_for([mark for _, mark in flushed])
 
     async def empty_dram(self):
         await self.settle()

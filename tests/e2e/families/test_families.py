@@ -98,13 +98,13 @@ def test_a_block_that_is_reused_in_the_very_next_step_is_stored_before_it_is_zer
         assert_same(answer, grid.uncached([*prompt, 100, 101], model=model))
 
 
-@pytest.mark.parametrize("model", WINDOWED)
-def test_preempted_requests_are_restored_and_what_they_stored_is_right(grid, model):
+@pytest.mark.parametrize(("model", "max_tokens"), [("sliding_window", 260), ("mamba", 80), ("delta_net", 80)])
+def test_preempted_requests_are_restored_and_what_they_stored_is_right(grid, model, max_tokens):
     def restaged():
         return sum(replica["late_lookups"] for replica in grid.status()["replicas"])
 
     prompts, before = [tokens(6 * CHUNK - 10, f"{model}/{seed}") for seed in range(6)], restaged()
-    options = {"model": model, "max_tokens": 80, "ignore_eos": True}
+    options = {"model": model, "max_tokens": max_tokens, "ignore_eos": True}
     answer = grid.complete(prompts, **options)
     assert restaged() > before
     assert_same(answer, grid.uncached(prompts, **options))

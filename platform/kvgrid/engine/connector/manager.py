@@ -114,7 +114,7 @@ class ArenaManager(base.OffloadingManager):
             plan = request.visit.begin_last_store(list(offered))
         else:
             plan = request.visit.begin_store([p for p in offered if self._is_whole(p, req_context)])
-        places = Places(self.session.arena.epoch if self.session.arena else 0, plan.offsets)
+        places = Places(self.session.arena.id if self.session.arena else 0, plan.offsets)
         again = list(keys)[list(offered).index(plan.deferred[0]) :] if plan.deferred else []
         return base.PrepareStoreOutput([offered[p] for p in plan.positions], ArenaPlaces(places), [], again)
 

@@ -70,7 +70,7 @@ class ArenaWorker(OffloadingWorker):
     def _submit(self, job_id: int, pointers: Any, spec: Any, load: bool) -> bool:
         with self._arena_lock:
             arena = self._arena
-            if arena is None or arena.ref.epoch != spec.places.arena:
+            if arena is None or arena.ref.id != spec.places.arena:
                 self._jobs[job_id] = _Job(None, success=False)
                 return True
             start = arena.address + self._rank * self._layout.rank_bytes

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from jinja2 import Template
 from tokenizers import AddedToken, Tokenizer, pre_tokenizers
 
-from kvgrid.engine import pieces
-from kvgrid.engine.pieces import PieceTokenizer
+from kvgrid.engine import piece_tokenizer
+from kvgrid.engine.piece_tokenizer import PieceTokenizer
 from kvgrid.engine.token_cache import TokenCache
 from tests.models import CHAT_TEMPLATE, TOKENIZER_REPO
 
@@ -61,7 +61,7 @@ def load(repository, variant=None):
     ids=" ".join,
 )
 def test_every_turn_has_the_ids_of_a_full_tokenisation(kind, monkeypatch):
-    monkeypatch.setattr(pieces, "_SHORTEST_PIECE", 1)
+    monkeypatch.setattr(piece_tokenizer, "_SHORTEST_PIECE", 1)
     (whole, by_pieces), memo = load(*kind), TokenCache(1 << 16).memo("tenant")
 
     @settings(max_examples=100, derandomize=True, deadline=None, database=None)
@@ -77,7 +77,7 @@ def test_every_turn_has_the_ids_of_a_full_tokenisation(kind, monkeypatch):
 
 
 def test_it_cuts_only_at_tokens_that_nothing_before_them_can_change():
-    markers = pieces._markers(json.loads(load(TOKENIZER_REPO, "awkward")[0].to_str())["added_tokens"])
+    markers = piece_tokenizer._markers(json.loads(load(TOKENIZER_REPO, "awkward")[0].to_str())["added_tokens"])
     assert {token.content for token in AWKWARD} & set(markers) == {"<a>"}
     assert "<|im_start|>" in markers
 

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 from transformers import TokenizersBackend
 from vllm.renderers.hf import BaseHfRenderer
 
-from kvgrid.engine.pieces import PieceTokenizer
+from kvgrid.engine.piece_tokenizer import PieceTokenizer
 from kvgrid.engine.token_cache import Memo
 
 current_memo: ContextVar[Memo] = ContextVar("kvgrid_memo")
