@@ -1,5 +1,6 @@
 # GPU nodes and storage-only nodes that pool their DRAM and drives over RDMA. Every key is in docs/configuration.md.
-# Install kvgrid with its `rdma` extra on every node, and give all of them Ray's token. Then, on each:
+# Install kvgrid with its `rdma` extra on every node, run `ray get-auth-token --generate` on one, and copy its
+# ~/.ray/auth_token to the others. Then, on each:
 #   export RAY_worker_niceness=0; ulimit -l unlimited
 #   kvgrid doctor serve_configs/pool.yaml      (on a storage node, add its own --dram and --disk)
 #   ray start --head                                                           on the first GPU node

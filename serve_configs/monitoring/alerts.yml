@@ -77,8 +77,8 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: >-
-            Chunks from node {{ $labels.node }} keep reaching no disk. Look for a slow or failing drive or link with
-            `kvgrid status`, and add drives if they cannot keep up.
+            Chunks from node {{ $labels.node }} keep reaching no disk. Check cache.daily_writes and the tenants' quotas,
+            then look for a slow or failing drive or link with `kvgrid status`.
 
       - alert: KvgridQuarantinedSlots
         expr: max by (application, node) (ray_kvgrid_quarantined_slots) > 0
