@@ -11,16 +11,6 @@ from safetensors.numpy import load_file, save_file
 
 from tests.models import CHAT_TEMPLATE, LLAMA_CONFIG, write_tokenizer
 
-# Extra vLLM flags, by the name of the maker.
-FLAGS: dict[str, list[str]] = {
-    "make_sliding_window": [],
-    "make_latent": [],
-    "make_mamba": [],
-    "make_delta_net": [],
-    "make_vision": [],
-    "make_adapter": ["--enable-lora"],
-}
-
 _COMMON = {key: value for key, value in LLAMA_CONFIG.items() if key not in ("architectures", "model_type")}
 # A special token that SmolLM2 already has, so the vocabulary keeps its size.
 _IMAGE_TOKEN = "<file_sep>"
