@@ -1,5 +1,4 @@
 import json
-import shutil
 import subprocess
 import sys
 
@@ -17,6 +16,8 @@ ENGINE_ARGS = {
     "vision": {"num_gpu_blocks_override": 100, "enable_lora": True},
 }
 """Each engine's cache holds little more than one long request, so that several preempt each other."""
+LONG = ("latent", "mamba")
+"""Each engine adds most of a minute to `make test`, so those with a close relative there are left to `make soak`."""
 MAKE_MODELS = """
 import sys
 from pathlib import Path
@@ -24,26 +25,40 @@ from tests import model_families as families
 root = Path(sys.argv[1])
 for name in sys.argv[2:]:
     getattr(families, f"make_{name}")(root / name)
-for seed, name in enumerate(("red", "blue")):
-    families.make_adapter(root / name, root / "vision", seed)
+if "vision" in sys.argv:
+    for name, seed in {"red": 0, "crimson": 0, "blue": 1}.items():
+        families.make_adapter(root / name, root / "vision", seed)
 """
 
 
+def for_each(*models):
+    return pytest.mark.parametrize(
+        "model", [pytest.param(model, marks=pytest.mark.long if model in LONG else ()) for model in models]
+    )
+
+
+def families_in(session):
+    tests = [item for item in session.items if "running_families" in item.fixturenames]
+    long_or_not = {bool(test.get_closest_marker("long")) for test in tests}
+    return [name for name in ENGINE_ARGS if (name in LONG) in long_or_not]
+
+
 @pytest.fixture(scope="package")
-def running_families(tmp_path_factory, pytestconfig):
+def running_families(tmp_path_factory, request):
     """Two nodes, and one replica of each family."""
-    root = tmp_path_factory.mktemp("families")
-    subprocess.run([sys.executable, "-c", MAKE_MODELS, root, *ENGINE_ARGS], check=True, cwd=pytestconfig.rootpath)
-    shutil.copytree(root / "red", root / "crimson")
+    root, names = tmp_path_factory.mktemp("families"), families_in(request.session)
+    subprocess.run([sys.executable, "-c", MAKE_MODELS, root, *names], check=True, cwd=request.config.rootpath)
     models = [
         {
             "model": str(root / name),
             "threads": 1,
-            "engine_args": {"served_model_name": name, "max_model_len": 1024} | args,
+            "engine_args": {"served_model_name": name, "max_model_len": 1024} | ENGINE_ARGS[name],
         }
-        for name, args in ENGINE_ARGS.items()
+        for name in names
     ]
-    models[-1]["engine_args"]["lora_modules"] = [f"{name}={root / name}" for name in ("red", "blue", "crimson")]
+    if "vision" in names:
+        adapters = [f"{name}={root / name}" for name in ("red", "blue", "crimson")]
+        models[names.index("vision")]["engine_args"]["lora_modules"] = adapters
     cache = {"dram": "256MiB", "disk": "512MiB", "chunk_tokens": CHUNK, "restore": "always"}
     (root / "config.yaml").write_text(json.dumps({"models": models, "cache": cache}))
     server = kvgrid_up(None, root / "cache", root / "config.yaml", "--nodes", "2", engine_flags=[]).ready()

@@ -2,7 +2,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.e2e.families.conftest import CHUNK, ENGINE_ARGS
+from tests.e2e.families.conftest import CHUNK, ENGINE_ARGS, for_each
 from tests.e2e.harness import assert_same, hits, tiers, tokens
 
 pytestmark = pytest.mark.e2e
@@ -24,11 +24,11 @@ def keeping_chunks(grid, model, tier):
 
 
 def test_no_family_bypasses_the_cache(grid):
-    assert {replica["model"]: replica["bypass"] for replica in grid.status()["replicas"]} == dict.fromkeys(ENGINE_ARGS)
+    assert {replica["bypass"] for replica in grid.status()["replicas"]} == {None}
 
 
 @pytest.mark.parametrize("tier", ["disk", "remote"])
-@pytest.mark.parametrize("model", [*ENGINE_ARGS, "red"])
+@for_each(*ENGINE_ARGS, "red")
 def test_a_prefix_is_restored_with_the_logprobs_of_a_cold_run(grid, model, tier):
     prompts = [tokens(6 * CHUNK + more) for more in (-1, 0, 1)]
     with keeping_chunks(grid, "vision" if model == "red" else model, tier):
@@ -43,7 +43,7 @@ def test_a_prefix_is_restored_with_the_logprobs_of_a_cold_run(grid, model, tier)
                 assert_same(answer, reference)
 
 
-@pytest.mark.parametrize("model", WINDOWED)
+@for_each(*WINDOWED)
 def test_each_turn_of_a_chat_resumes_where_the_last_prompt_ended(grid, model):
     chat, known = tokens(200), 0
     for cleared in [(), ("hbm", "dram"), (), ("hbm",), ("hbm", "dram")]:
@@ -56,7 +56,7 @@ def test_each_turn_of_a_chat_resumes_where_the_last_prompt_ended(grid, model):
         known, chat = len(chat), chat + tokens(150)
 
 
-@pytest.mark.parametrize("model", WINDOWED)
+@for_each(*WINDOWED)
 def test_a_shared_preamble_gets_a_state_of_its_own_from_the_second_prompt(grid, model):
     preamble, answers = tokens(5 * CHUNK + 9), []
     for _ in range(3):
@@ -84,7 +84,7 @@ def test_a_windows_chunk_with_blocks_missing_is_not_served_to_a_shorter_hit(grid
     assert_same(answer, grid.uncached(short, **options))
 
 
-@pytest.mark.parametrize("model", WINDOWED)
+@for_each(*WINDOWED)
 def test_a_block_that_is_reused_in_the_very_next_step_is_stored_before_it_is_zeroed(grid, model):
     """Each prompt ends in the step that computes its last chunk, and the one behind it needs those blocks."""
     prompts = [tokens(14 * CHUNK, f"{model}{seed}") for seed in range(3)]
@@ -98,13 +98,13 @@ def test_a_block_that_is_reused_in_the_very_next_step_is_stored_before_it_is_zer
         assert_same(answer, grid.uncached([*prompt, 100, 101], model=model))
 
 
-@pytest.mark.parametrize(("model", "max_tokens"), [("sliding_window", 260), ("mamba", 80), ("delta_net", 80)])
-def test_preempted_requests_are_restored_and_what_they_stored_is_right(grid, model, max_tokens):
+@for_each(*WINDOWED)
+def test_preempted_requests_are_restored_and_what_they_stored_is_right(grid, model):
     def restaged():
         return sum(replica["late_lookups"] for replica in grid.status()["replicas"])
 
     prompts, before = [tokens(6 * CHUNK - 10, f"{model}/{seed}") for seed in range(6)], restaged()
-    options = {"model": model, "max_tokens": max_tokens, "ignore_eos": True}
+    options = {"model": model, "max_tokens": 260 if model == "sliding_window" else 80, "ignore_eos": True}
     answer = grid.complete(prompts, **options)
     assert restaged() > before
     assert_same(answer, grid.uncached(prompts, **options))

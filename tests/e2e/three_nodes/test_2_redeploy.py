@@ -10,15 +10,21 @@ from tests.support import wait_for
 pytestmark = pytest.mark.e2e
 
 
-def test_a_rolling_update_fails_no_request_and_keeps_the_shards(cluster, arguments, plain):
-    """The update makes the model autoscale from one replica, and adds it again with tensor parallelism."""
-    prompt, (model,) = tokens(800), arguments["models"]
-    old = cluster.complete(prompt)["kvgrid"]["replica"]
-    shards = {shard["pid"] for shard in cluster.status()["shards"]}
+@pytest.fixture
+def update(arguments):
+    """Makes the model autoscale from one replica, and adds it again with tensor parallelism."""
+    (model,) = arguments["models"]
     scaling = {"min_replicas": 1, "max_replicas": 2, "target_ongoing_requests": 2, "upscale_delay_s": 0}
     scaling |= {"initial_replicas": 1, "look_back_period_s": 2, "metrics_interval_s": 0.5}
     split = model | {"replicas": 1, "engine_args": [*ENGINE_FLAGS, "--served-model-name=split", "-tp=2"]}
-    cluster.deploy(**arguments | {"models": [model | {"autoscaling": scaling}, split]})
+    return arguments | {"models": [model | {"autoscaling": scaling}, split]}
+
+
+def test_a_rolling_update_fails_no_request_and_keeps_the_shards(cluster, update, plain):
+    prompt = tokens(800)
+    old = cluster.complete(prompt)["kvgrid"]["replica"]
+    shards = {shard["pid"] for shard in cluster.status()["shards"]}
+    cluster.deploy(**update)
     reference = plain.uncached(prompt)
 
     def updated():
@@ -48,7 +54,10 @@ def test_a_tensor_parallel_model_is_cached_apart_from_the_other(cluster, plain):
         cluster.complete(prompt := tokens(1300), model="split")
 
 
-def test_a_replica_added_by_autoscaling_is_warm_at_once(cluster, plain):
+@pytest.mark.long
+def test_a_replica_added_by_autoscaling_is_warm_at_once(cluster, update, plain):
+    cluster.deploy(**update)
+    cluster.ready()
     prompt, known, scaled = tokens(1300), cluster.replicas(), threading.Event()
     cluster.complete(prompt)
 
