@@ -12,6 +12,8 @@ from kvgrid_cache.errors import SetupError
 SUPPORTED_VLLM = "0.35"
 QUIET_SERVE = {"RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "2000"}
 """Serve's default of ten exports a second takes CPU from the engines."""
+_KERNEL_CACHES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")
+"""oneDNN and PyTorch each keep a CPU kernel for every size of batch. At their default of 1,024, that is up to 1 GiB."""
 
 
 def check_vllm_version() -> None:
@@ -36,6 +38,9 @@ def prepare_process(
     environment.setdefault("VLLM_HOST_IP", "127.0.0.1")
     environment.setdefault("GLOO_SOCKET_IFNAME", "lo")
     environment["KVGRID_PORTABLE_CPU"] = "0" if on_gpu else "1"
+    if not on_gpu:
+        for name in _KERNEL_CACHES:
+            environment.setdefault(name, "128")
     if threads is not None:
         environment["OMP_NUM_THREADS"] = str(threads)
 
