@@ -11,7 +11,6 @@ from vllm.config import KVTransferConfig
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.app import build_app
 from vllm.usage.usage_lib import UsageContext
-from vllm.v1.metrics.ray_wrappers import RayPrometheusStatLogger
 
 from kvgrid.config import CacheSettings, ModelSettings
 from kvgrid.engine.adapters import copy_adapters
@@ -19,6 +18,7 @@ from kvgrid.engine.arguments import parse_arguments
 from kvgrid.engine.cached_llm import CachedLLM
 from kvgrid.engine.connector.options import ConnectorOptions, SlotLayout
 from kvgrid.engine.eligibility import cache_identity, engine_bypass, layout_bypass
+from kvgrid.engine.stat_logger import StatLogger
 from kvgrid.messages import Geometry
 from kvgrid.weights import digest_files, file_stamp, model_files
 from kvgrid_cache.groups import Groups
@@ -53,7 +53,7 @@ async def launch(model: ModelSettings, cache: CacheSettings, address: str, engin
             usage_context=UsageContext.OPENAI_API_SERVER,
             enable_log_requests=engine_arguments.enable_log_requests,
             disable_log_stats=engine_arguments.disable_log_stats,
-            stat_loggers=None if engine_arguments.disable_log_stats else [RayPrometheusStatLogger],
+            stat_loggers=None if engine_arguments.disable_log_stats else [StatLogger],
         )
         resources.callback(llm.shutdown)
         llm.caching = model.caching

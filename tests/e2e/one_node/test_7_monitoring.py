@@ -69,7 +69,8 @@ def prometheus(grid):
 def test_every_panel_shows_what_a_benchmark_reports(grid, prometheus, tmp_path):
     """The window starts and ends in quiet, so a rate times its length is a count."""
     began = time.monotonic() - 15
-    run = bench(grid, tmp_path, "agents", "--scale=1/32", "--sessions=96", "--concurrency=3", "--requests=600")
+    load = ("--sessions=96", "--concurrency=3", "--back-to-back=1", "--requests=600")
+    run = bench(grid, tmp_path, "agents", "--scale=1/32", *load)
     time.sleep(35)  # Ray's export, and then two scrapes
     window_s, panels = round(time.monotonic() - began), {}
     for title, expression in panel_queries(f"{window_s}s"):
@@ -91,6 +92,7 @@ def test_every_panel_shows_what_a_benchmark_reports(grid, prometheus, tmp_path):
     assert panels["Answers by status"][0]["200"] == close_to(run["requests"])
     assert sum(panels["Routing decisions"][0].values()) == close_to(run["requests"])
     assert panels["Generated tokens"] == [{"tiny": close_to(run["output_tokens"])}]
+    assert panels["Running and waiting requests"] == [{"tiny": 0}, {"tiny": 0}]
     for shown, percentile in zip(panels["Time to first token"], ("p50", "p95"), strict=True):
         edges = sorted((shown["tiny"], run["ttft_s"][percentile]))
         assert sum(edges[0] < edge < edges[1] for edge in LATENCY_BUCKETS_S) <= 1
