@@ -32,7 +32,12 @@ def cluster(tiny_model, tmp_path):
         cache = {"dirs": cluster.directory / "cache", "dram": "16MiB", "disk": DISK_BYTES, "restore_deadline_s": 3}
         models = [model | {"engine_args": ENGINE_FLAGS}]
         cluster.deploy(models=models, cache=cache, gateways=2, redis_url=cluster.redis_url)
-        cluster.ready().add_node("store")
+        cluster.ready()
+        while (first := gateways(cluster)[0]) in cluster.hosts["b"].processes():  # Serve has put both on that node
+            first.kill()
+            wait_for(lambda: first not in gateways(cluster) and len(gateways(cluster)) == 2, 120)
+            wait_for(lambda: cluster.application()["status"] == "RUNNING", 120)
+        cluster.add_node("store")
         wait_for(lambda: len(cluster.status()["shards"]) == 3)
         yield cluster
     finally:

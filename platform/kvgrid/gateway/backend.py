@@ -10,6 +10,7 @@ from contextvars import Context
 from http import HTTPStatus
 from typing import TYPE_CHECKING, Any
 
+import ray
 from ray.exceptions import RayActorError
 from ray.serve.exceptions import RayServeException
 
@@ -58,7 +59,7 @@ class Backend:
         self._deployment, self._handle, self._renderer = deployment, handle, renderer
         self._http = handle.options(method_name="http", stream=True)
         self._settings_digest = settings_digest(settings)
-        self._background = Background()
+        self._background, self._actor_name = Background(), ray.get_runtime_context().get_actor_name()
         self.names, self.reuses_tokens = settings.names, renderer.reuses_tokens
         self.least_replicas = settings.least_replicas
 
@@ -137,7 +138,7 @@ class Backend:
         failed: set[str] = set()
         for _ in range(_ATTEMPTS):
             attempt = Attempt(self.router, prompt, self.roster, failed, only)
-            reply = self._http.remote(call, prefer=attempt.preference)
+            reply = self._http.remote(call, self._actor_name, prefer=attempt.preference)
             head: Head | None = None
             answering = complete = False
             try:

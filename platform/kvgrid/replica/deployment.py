@@ -19,6 +19,7 @@ from kvgrid.engine.environment import cpu_threads, detach_resource_tracker, prep
 from kvgrid.messages import Accepted, Call, Part, settings_digest
 from kvgrid.replica.admission import Admission, current_admission
 from kvgrid.replica.cache_client import CacheClient
+from kvgrid.replica.callers import Callers
 from kvgrid.replica.exchange import Exchange
 from kvgrid.replica.tally import Tally
 from kvgrid.supervisor import ensure_supervisor
@@ -43,7 +44,7 @@ class Replica:
         self._model, self._settings_digest = model.names[0], settings_digest(model)
         self._exchanges: dict[str, Exchange] = {}
         self._aborted: OrderedDict[str, None] = OrderedDict()
-        self._served = 0
+        self._served, self._callers = 0, Callers()
         prepare_process(on_gpu, model.threads or (None if on_gpu else cpu_threads(model.replicas * model.flags.gpus)))
         detach_resource_tracker()
         keep_serve_port_local()
@@ -81,7 +82,7 @@ class Replica:
     async def ping(self, prefer: object = None) -> None:
         await self.check_health()
 
-    async def http(self, call: Call, prefer: object = None) -> AsyncIterator[Part]:
+    async def http(self, call: Call, caller: str, prefer: object = None) -> AsyncIterator[Part]:
         """Answers one call as vLLM would. `prefer` is for the request router."""
         if call.id in self._aborted:
             return
@@ -98,11 +99,12 @@ class Replica:
             async for part in exchange.parts(lambda: {"replica": self._id, "node": self._node, **admission.report()}):
                 if not answering and isinstance(part, bytes):
                     if self._engine.llm.errored:  # this is its error, and the gateway can still try another replica
-                        return
+                        break
                     answering = True
                 yield part
         finally:
             exchange.hang_up()
+        await self._callers.wait_until_awake_or_dead(caller)
 
     async def abort(self, call_id: str, prefer: object = None) -> None:
         """Ends a call whose client has gone, even one that has not arrived yet. Serve's own cancel can miss."""

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.e2e.chaos import Chaos
-from tests.e2e.faults import all_faults, gateways, injected
+from tests.e2e.faults import all_faults, gateways, injected, paused
 from tests.e2e.harness import BIN, assert_same, hits, tiers, tokens
 from tests.e2e.three_nodes.conftest import CHUNK_BYTES, DISK_BYTES, by_node
 from tests.support import disk_usage, wait_for
@@ -110,6 +110,28 @@ def test_a_router_that_raises_costs_neither_a_request_nor_its_hit(pool, plain):
         answer = pool.complete(prompt)
     assert hits(answer) == 1280
     assert_same(answer, plain.uncached(prompt))
+
+
+ASK_UNTIL_IDLE = """
+import sys, time
+from ray import serve
+from kvgrid_router.serve_adapter import Preference
+
+status, prefer = serve.get_deployment_handle("Replica-tiny", "kvgrid").status, Preference([sys.argv[1]], strict=True)
+for _ in range(2):
+    time.sleep(1)
+    while status.remote(prefer=prefer).result(timeout_s=15)["requests_running"]:
+        time.sleep(0.2)
+"""
+
+
+def test_a_frozen_gateway_does_not_stall_the_replica_that_streams_to_it(pool, replicas):
+    body, frozen = {"prompt": tokens(20), "max_tokens": 300, "ignore_eos": True, "stream": True}, gateways(pool)
+    with pool.http.stream("POST", "/v1/completions", json=body, headers={"x-kvgrid-replica": replicas["a"]}) as stream:
+        with paused(*frozen):
+            asked = pool.run(BIN / "python", "-c", ASK_UNTIL_IDLE, replicas["a"], timeout=60)
+        assert asked.returncode == 0, asked.stderr
+        assert stream.read().endswith(b"[DONE]\n\n")
 
 
 def test_over_slow_links_the_front_is_computed_while_the_tail_arrives(pool, replicas, plain):
