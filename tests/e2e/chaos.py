@@ -66,8 +66,8 @@ class Chaos:
         prompt, (first, second) = tokens(1300), self._cluster.replicas()
         self._cluster.complete(prompt, first)
         self._cluster.clear("hbm", "dram")
-        answer = self._cluster.complete(prompt, second)
-        assert hits(answer) == 1280
+        answer = self._cluster.complete(prompt, second, restore="always")  # or the shard may choose to compute a part
+        assert hits(answer) == 1280, answer["kvgrid"]
         assert_same(answer, self._plain.uncached(prompt))
         self._cluster.assert_idle()
 
