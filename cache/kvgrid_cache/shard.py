@@ -42,6 +42,7 @@ class ShardConfig(msgspec.Struct, frozen=True):
     pool: PoolConfig | None = None
     """None where there is no Redis, and so no other node."""
     daily_writes: int | None = None
+    simulated_read_rate: int | None = None
 
 
 def _fill(tables: list[SlotTable]) -> dict[str, Any]:
@@ -67,6 +68,7 @@ class Shard:
             config.io_threads,
             partial(self._note, Tier.DISK),
             config.daily_writes,
+            config.simulated_read_rate,
         )
         self.id = disk.drives[0].manifest.shard if disk.drives else secrets.token_hex(6)
         with ExitStack() as opened:

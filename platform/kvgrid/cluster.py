@@ -53,7 +53,17 @@ def shard_config(deployed: Deployed, ray_node: dict[str, Any]) -> ShardConfig:
     directories = tuple(str(Path(directory, labels.get(SUBDIR_LABEL, ""))) for directory in cache.dirs)
     in_flight = min(MOST_BYTES_IN_FLIGHT, int(ray_node["Resources"]["object_store_memory"] * _OBJECT_STORE_SHARE))
     pool = PoolConfig(cache.copies, cache.transport, in_flight) if deployed.index.redis_url else None
-    return ShardConfig(deployed.index.app, node, directories, dram, disk, cache.io_threads, pool, cache.daily_writes)
+    return ShardConfig(
+        deployed.index.app,
+        node,
+        directories,
+        dram,
+        disk,
+        cache.io_threads,
+        pool,
+        cache.daily_writes,
+        cache.simulated_read_rate,
+    )
 
 
 def tenant_quotas(settings: Settings) -> dict[bytes, Quota]:

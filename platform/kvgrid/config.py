@@ -128,6 +128,7 @@ class CacheSettings(Section):
     io_threads: int = Field(8, ge=1, le=256)
     copies: int = Field(1, ge=1, le=3)
     transport: Literal["ray", "nixl", "auto"] = "ray"
+    simulated_read_rate: Size | None = Field(None, gt=0)
     node_selector: dict[str, str] = {}
 
     @model_validator(mode="after")

@@ -4,11 +4,13 @@ import asyncio
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 from kvgrid_cache.chunk import PAGE_BYTES, Chunk, Tier, page_aligned
 from kvgrid_cache.disk.drive import Drive
 from kvgrid_cache.disk.recovery import promote_ancestors
+from kvgrid_cache.disk.simulated_speed import SimulatedSpeed
 from kvgrid_cache.disk.write_budget import WriteBudget
 from kvgrid_cache.rates import Meter, Totals
 from kvgrid_cache.slots import OnChange, Slot
@@ -29,9 +31,11 @@ class DiskTier:
         threads: int,
         on_change: OnChange,
         daily_writes: int | None = None,
+        simulated_read_rate: int | None = None,
     ) -> None:
         """Blocks while it reads every record header."""
         self.meter, self.written, self.write_budget = Meter(), Totals(), WriteBudget(daily_writes)
+        self._simulated = SimulatedSpeed(simulated_read_rate) if simulated_read_rate else None
         self.drives: list[Drive] = []
         with ExitStack() as opened:
             for directory in directories if budget else ():
@@ -60,7 +64,10 @@ class DiskTier:
 
     async def read(self, key: bytes, size: int, buffer: memoryview) -> tuple[Chunk, int] | None:
         found = self.find(key)
-        return await found[0].read(key, buffer) if found else None
+        if found is None:
+            return None
+        read = partial(found[0].read, key, buffer)
+        return await (self._simulated.read(size, read) if self._simulated else read())
 
     async def write(self, chunk: Chunk, used_at: int, buffer: memoryview) -> bool:
         if self.touch(chunk.key, used_at):

@@ -31,14 +31,16 @@ class _Job(NamedTuple):
 class ArenaWorker(OffloadingWorker):
     """A transfer that cannot be made is reported as failed, because refusing one would kill the engine."""
 
-    def __init__(self, options: ConnectorOptions, layout: SlotLayout, rank: int, kv_caches: Any) -> None:
+    def __init__(
+        self, options: ConnectorOptions, layout: SlotLayout, rank: int, kv_caches: Any, copier: Copier | None = None
+    ) -> None:
         self._engine, self._layout, self._rank = options.engine, layout, rank
         self._page_bytes = [
             np.array([page.page_size_bytes for page in group], np.int64) for group in kv_caches.group_data_refs
         ]
         self.pages_fit = all(pages.sum() <= layout.block_bytes for pages in self._page_bytes)
         device = kv_caches.tensors[0].tensor.device
-        self._copier: Copier = CpuCopier() if device.type == "cpu" else CudaCopier(device)
+        self._copier = copier or (CpuCopier() if device.type == "cpu" else CudaCopier(device))
         self._jobs: dict[int, _Job] = {}
         self._arena: Arena | None = None
         self._still_pinned: list[Arena] = []
