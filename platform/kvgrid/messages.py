@@ -8,6 +8,9 @@ from kvgrid.config import ModelSettings, Restore
 from kvgrid_cache.groups import Groups
 from kvgrid_cache.protocol import Stage
 
+TOKEN_IDS_KEY = "kvgrid.token_ids"
+"""Where an ASGI scope holds `Rendered.token_ids`."""
+
 
 class Geometry(NamedTuple):
     """What a running engine's chunks look like. Replicas publish it, since vLLM settles it only at start-up."""
@@ -28,10 +31,10 @@ class Geometry(NamedTuple):
 class Rendered(NamedTuple):
     """The gateway's work on a request, which the replica need not repeat."""
 
-    settings_digest: str
-    """During a rolling update the replica may run another tokenizer, and must then ignore all this."""
-    patch: bytes
-    """JSON members that make vLLM take the token ids in place of the text."""
+    token_ids: list[bytes]
+    """Each prompt's ids as an `array("I")`. Empty if vLLM needs the prompt's text."""
+    short_body: bytes | None
+    """The body without the prompt that `token_ids` replace, if vLLM can do without it."""
     namespace: bytes
     prompts: int
     tokens: int
@@ -41,7 +44,8 @@ class Rendered(NamedTuple):
 
 
 class Call(NamedTuple):
-    id: str
+    """One HTTP request, on its way to a replica."""
+
     method: str
     path: str
     headers: list[tuple[bytes, bytes]]
@@ -55,22 +59,11 @@ class Call(NamedTuple):
     stores: bool = True
 
 
-class Accepted(NamedTuple):
-    """A reply's first part. Then come Prefilled (at most once), Head, and the body's bytes."""
-
-    replica: str
-
-
-class Prefilled(NamedTuple):
-    """An answer that is not streamed has its first token."""
-
-
 class Head(NamedTuple):
+    """The status and headers of an answer."""
+
     status: int
     headers: list[tuple[bytes, bytes]]
-
-
-Part = Accepted | Prefilled | Head | bytes
 
 
 def settings_digest(settings: ModelSettings) -> str:

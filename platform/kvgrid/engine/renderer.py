@@ -2,10 +2,11 @@
 
 import json
 import logging
+from array import array
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-import msgspec
 from vllm import AsyncEngineArgs
 from vllm.config import VllmConfig
 from vllm.entrypoints.anthropic.protocol import AnthropicMessagesRequest
@@ -23,14 +24,17 @@ from kvgrid.messages import Call, Geometry
 from kvgrid_cache.keys import engine_salt
 
 _NEEDS_PROMPT_TEXT = ("echo", "suffix", "prompt_embeds", "return_token_offsets", "return_prompt_text")
+_STAND_IN = {"prompt": [0]}
+"""Takes the place of a completion's prompt while vLLM validates the other fields."""
 _FORGETFUL = TokenCache(0)
 logger = logging.getLogger(__name__)
 
 
 class Tokenised(NamedTuple):
-    """`patch` covers all of a request's `prompts`, and the rest its first."""
+    """The first two fields are those of `Rendered`. The last three describe the first of a request's `prompts`."""
 
-    patch: bytes
+    token_ids: list[bytes]
+    short_body: bytes | None
     prompts: int
     tokens: int
     block_hashes: list[bytes]
@@ -38,8 +42,10 @@ class Tokenised(NamedTuple):
 
 
 class Renderer:
-    def __init__(self, render: Any, model: str, cache: TokenCache) -> None:
-        self._model, self._cache = model, cache
+    def __init__(self, render: Any, names: Sequence[str], cache: TokenCache) -> None:
+        self._names = names
+        self._cache = cache
+        self._max_model_len = render.online_renderer.model_config.max_model_len
         self.reuses_tokens = tokenise_by_pieces(render.online_renderer.renderer)
         self._routes = {
             "/v1/chat/completions": (ChatCompletionRequest, render.render_chat_request),
@@ -58,38 +64,54 @@ class Renderer:
         model.quantization = None  # this process runs no kernels, and may have no GPU to check them against
         outputs = engine_arguments.create_structured_outputs_config()
         await init_render_app_state(VllmConfig(model_config=model, structured_outputs_config=outputs), state, arguments)
-        return cls(state.serving_render, settings.names[0], cache)
+        return cls(state.serving_render, settings.names, cache)
 
-    async def tokenise(self, call: Call, geometry: Geometry, adapter: str | None) -> Tokenised | None:
+    async def tokenise(
+        self, call: Call, fields: dict[str, Any], geometry: Geometry, adapter: str | None
+    ) -> Tokenised | None:
         """None if the request has no prompt, has media, or vLLM objects to it. It is then left to the replica.
 
-        `adapter` is the digest of the LoRA adapter that the request names.
+        `fields` is the parsed body, which vLLM may change. `adapter` is the digest of the LoRA adapter that it names.
         """
         if call.path not in self._routes:
             return None
         schema, render = self._routes[call.path]
+        # Only the replica knows the length to truncate to, since vLLM may lower it to fit the GPU.
+        truncates = fields.get("truncate_prompt_tokens") is not None or fields.get("truncation") == "auto"
+        needs_text = truncates or any(fields.get(name) for name in _NEEDS_PROMPT_TEXT)
+        replaces_prompt = schema is CompletionRequest and not needs_text
+        short_body = json.dumps(fields | _STAND_IN).encode() if replaces_prompt else None
+        if adapter:
+            fields = fields | {"model": self._names[0]}
+        given = self._given_token_ids(fields) if replaces_prompt else None
         try:
-            request = schema.model_validate(json.loads(call.body) | ({"model": self._model} if adapter else {}))
-            salt, cache = (
-                engine_salt(call.tenant, request.cache_salt, adapter),
-                self._cache if call.stores else _FORGETFUL,
-            )
-            current_memo.set(memo := cache.memo(call.tenant, self._model, salt, geometry.block_tokens))
-            results = result if isinstance(result := await render(request), list) else [result]
-            if any(prompt.features for prompt in results):
-                return None
-            prompts = [prompt.token_ids for prompt in results]
-            first = prompts[0]
-            hashes = block_hashes(first, geometry.block_tokens, salt, memo)
+            request = schema.model_validate(fields if given is None else fields | _STAND_IN)
+            salt = engine_salt(call.tenant, request.cache_salt, adapter)
+            cache = self._cache if call.stores else _FORGETFUL
+            memo = cache.memo(call.tenant, self._names[0], salt, geometry.block_tokens)
+            if given is None:
+                current_memo.set(memo)
+                results = result if isinstance(result := await render(request), list) else [result]
+                if any(prompt.features for prompt in results):
+                    return None
+                prompts = [array("I", prompt.token_ids) for prompt in results]
+            else:
+                prompts = [given]
+            hashes = block_hashes(prompts[0], geometry.block_tokens, salt, memo)
         except Exception as error:
             logger.debug("Leaving a request to the replica: %s", type(error).__name__)
             return None
-        # Only the replica knows the length to truncate to, since vLLM may lower it to fit the GPU.
-        truncates = getattr(request, "truncate_prompt_tokens", None) or getattr(request, "truncation", None) == "auto"
-        if truncates or any(getattr(request, field, None) for field in _NEEDS_PROMPT_TEXT):
-            patch = b""
-        elif schema is CompletionRequest:
-            patch = b'"prompt":' + msgspec.json.encode(first if len(prompts) == 1 else prompts)
-        else:
-            patch = b'"kv_transfer_params":' + msgspec.json.encode({"prompt_token_ids": first})
-        return Tokenised(patch, len(prompts), len(first), hashes, chunk_keys(hashes, geometry))
+        token_ids = [] if needs_text else [prompt.tobytes() for prompt in prompts]
+        return Tokenised(token_ids, short_body, len(prompts), len(prompts[0]), hashes, chunk_keys(hashes, geometry))
+
+    def _given_token_ids(self, fields: dict[str, Any]) -> "array[int] | None":
+        """A completion's prompt, if it is one list of ids that fits the model. Such a prompt needs no rendering."""
+        prompt = fields.get("prompt")
+        if not isinstance(prompt, list) or not 0 < len(prompt) < self._max_model_len:
+            return None
+        if fields.get("model") not in (None, *self._names):
+            return None
+        try:
+            return array("I", prompt)
+        except (TypeError, OverflowError):
+            return None

@@ -3,7 +3,6 @@
 import logging
 import time
 
-from kvgrid.messages import Accepted
 from kvgrid_router.cost import Prompt
 from kvgrid_router.roster import Roster
 from kvgrid_router.router import NO_DECISION, Router
@@ -27,8 +26,8 @@ class Attempt:
         self._booking = router.book(prompt, self.decision, ranking[0]) if ranking else None
         self.queued, self._began = True, time.monotonic()
 
-    def accepted(self, accepted: Accepted) -> None:
-        self.replica = accepted.replica
+    def sent_to(self, replica: str) -> None:
+        self.replica = replica
         if self._booking is None or self._booking.replica != self.replica:
             self.finished()
             self._booking = self._router.book(self._prompt, self.decision, self.replica)

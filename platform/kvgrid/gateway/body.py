@@ -21,9 +21,11 @@ _MEDIA_TYPES = (
 
 
 class Body(NamedTuple):
+    """A request's body, parsed once for all of the gateway."""
+
     content: bytes
-    is_object: bool = False
-    """If so, `content` is UTF-8 and ends with the object's closing brace, so that members can be appended."""
+    fields: dict[str, Any] | None = None
+    """None unless `content` is a JSON object."""
     model: str | None = None
     beam_search: bool = False
     session: str | None = None
@@ -48,7 +50,8 @@ async def read_body(request: Request, limit: int) -> bytes:
 
 def inspect_body(content: bytes, most_depth: int) -> Body:
     too_deep = Refusal(HTTPStatus.BAD_REQUEST, f"The JSON is nested deeper than limits.json_depth, {most_depth}.")
-    if content.count(b"[") + content.count(b"{") > _MOST_BRACKETS:
+    brackets = content.count(b"[") + content.count(b"{")
+    if brackets > _MOST_BRACKETS:
         raise Refusal(HTTPStatus.BAD_REQUEST, f"The body has more than {_MOST_BRACKETS:,} opening brackets.")
     try:
         fields = json.loads(content)  # vLLM's parser too, so that both see the same fields
@@ -56,20 +59,20 @@ def inspect_body(content: bytes, most_depth: int) -> Body:
         raise too_deep from None
     except ValueError:
         return Body(content)
-    if _depth(fields) > most_depth:
+    if brackets > most_depth and _depth(fields) > most_depth:
         raise too_deep
     if not isinstance(fields, dict):
         return Body(content)
     forged = [part for part in (fields, fields.get("vllm_xargs")) if isinstance(part, dict) and _ENGINE_ONLY in part]
     for part in forged:
         del part[_ENGINE_ONLY]
-    if forged or json.detect_encoding(content) != "utf-8":
+    if forged:
         content = json.dumps(fields).encode()
     model, session = (
         value if isinstance(value := fields.get(name), str) else None for name in ("model", "prompt_cache_key")
     )
     beam_search = bool(fields.get("use_beam_search"))
-    return Body(content, True, model, beam_search, session, _turn_digests(fields) if _has_media(fields) else None)
+    return Body(content, fields, model, beam_search, session, _turn_digests(fields) if _has_media(fields) else None)
 
 
 def _depth(value: object) -> int:

@@ -1,7 +1,6 @@
 """Cache control that concerns one prompt's prefix: explain, warm, pin, unpin and evict."""
 
 import json
-import secrets
 import time
 from http import HTTPStatus
 from itertools import groupby
@@ -139,15 +138,7 @@ class PrefixControl:
         fields |= {"max_output_tokens": _SHORTEST_RESPONSE} if subject.path == "/v1/responses" else {"max_tokens": 1}
         body = inspect_body(json.dumps(fields).encode(), self._most_depth)
         headers = [(b"content-type", b"application/json")]
-        call = Call(
-            secrets.token_hex(12),
-            "POST",
-            subject.path,
-            headers,
-            body.content,
-            subject.tenant,
-            beam_search=body.beam_search,
-        )
+        call = Call("POST", subject.path, headers, body.content, subject.tenant, beam_search=body.beam_search)
         backend = self._fleet.backend_for(body.model)
         return backend, *await backend.render(call, body, None)
 

@@ -18,7 +18,7 @@ class RelayResponse(Response):
     """Unlike a StreamingResponse, it also notices a disconnect while it is waiting for the status line."""
 
     def __init__(self, parts: AsyncGenerator[Head | bytes, None], limit: int, on_status: Callable[[int], None]) -> None:
-        """Serve takes a stream however slowly its client reads, so `limit` is what bounds the memory that one costs."""
+        """Serve's Python proxy buffers all that a slow client has not read, so `limit` bounds a stream's length."""
         super().__init__()
         self._parts, self._limit, self._on_status = parts, limit, on_status
 

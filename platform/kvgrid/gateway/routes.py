@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import secrets
 from collections.abc import AsyncGenerator
 from http import HTTPStatus
 from typing import cast, get_args
@@ -30,7 +29,7 @@ _WITHHELD_HEADERS = {b"authorization", b"x-api-key", b"content-length", b"transf
 def _new_call(request: Request, body: bytes = b"", tenant: str = DEFAULT_TENANT) -> Call:
     headers = [(name, value) for name, value in request.headers.raw if name not in _WITHHELD_HEADERS]
     path = request.scope["route"].path  # without the application's route prefix
-    return Call(secrets.token_hex(12), request.method, path, headers, body, tenant)
+    return Call(request.method, path, headers, body, tenant)
 
 
 def _choice(request: Request, header: str, choices: tuple[str, ...]) -> str | None:

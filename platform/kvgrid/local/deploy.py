@@ -10,6 +10,7 @@ import ray
 from ray import serve
 
 from kvgrid.app import build
+from kvgrid.local.haproxy import SETUP_HOOK
 from kvgrid.local.up import APP_NAME, PROGRESS_MARK
 
 
@@ -26,7 +27,8 @@ def _report_progress() -> None:
 
 def main(order_file: str) -> None:
     order = json.loads(Path(order_file).read_text())
-    ray.init(order["address"], log_to_driver=False, runtime_env={"env_vars": {"HOME": order["home"]}})
+    runtime_env = {"env_vars": {"HOME": order["home"]}, "worker_process_setup_hook": SETUP_HOOK}
+    ray.init(order["address"], log_to_driver=False, runtime_env=runtime_env)
     application = build(order["arguments"])
     address = {"host": order["host"], "port": order["port"]}
     serve.start(proxy_location="HeadOnly", http_options=address, logging_config={"enable_access_log": False})

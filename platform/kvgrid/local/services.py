@@ -10,6 +10,7 @@ from pathlib import Path
 
 from kvgrid.config import SUBDIR_LABEL
 from kvgrid.engine.environment import QUIET_SERVE
+from kvgrid.local.haproxy import haproxy_environment
 from kvgrid.local.preflight import subdirectory, visible_gpus
 from kvgrid.local.processes import Processes, free_port
 
@@ -41,6 +42,7 @@ def ray_environment(run_directory: Path) -> dict[str, str]:
         "UCX_TLS": "tcp",
         "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
         **QUIET_SERVE,
+        **haproxy_environment(run_directory),
         **inherited,
         "RAY_AUTH_MODE": "token",  # or Ray's ports would lead around the API key
         "HOME": str(run_directory),

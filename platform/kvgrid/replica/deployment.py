@@ -5,8 +5,6 @@ import logging
 import os
 import secrets
 import time
-from collections import OrderedDict
-from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Any
 
@@ -16,10 +14,10 @@ from ray import serve
 from kvgrid.cluster import Deployed, keep_serve_port_local
 from kvgrid.config import Settings
 from kvgrid.engine.environment import cpu_threads, detach_resource_tracker, prepare_process
-from kvgrid.messages import Accepted, Call, Part, settings_digest
+from kvgrid.messages import Call, settings_digest
+from kvgrid.relay.server import Answer, RelayServer
 from kvgrid.replica.admission import Admission, current_admission
 from kvgrid.replica.cache_client import CacheClient
-from kvgrid.replica.callers import Callers
 from kvgrid.replica.exchange import Exchange
 from kvgrid.replica.tally import Tally
 from kvgrid.supervisor import ensure_supervisor
@@ -29,7 +27,6 @@ from kvgrid_cache.index.publisher import FeedMark
 from kvgrid_cache.link import ShardLink
 from kvgrid_cache.protocol import socket_address
 
-_REMEMBERED_ABORTS = 4096
 _RESET_TRIES = 50
 _ENGINE_PING_S, _ENGINE_STALL_S = 5.0, 300.0
 """vLLM notices a dead engine but not a hung one. One step of a long prompt on a CPU can take minutes."""
@@ -42,9 +39,7 @@ class Replica:
         self._id = serve.get_replica_context().replica_id.unique_id
         self._node = ray.get_runtime_context().get_node_id()
         self._model, self._settings_digest = model.names[0], settings_digest(model)
-        self._exchanges: dict[str, Exchange] = {}
-        self._aborted: OrderedDict[str, None] = OrderedDict()
-        self._served, self._callers = 0, Callers()
+        self._served = 0
         prepare_process(on_gpu, model.threads or (None if on_gpu else cpu_threads(model.replicas * model.flags.gpus)))
         detach_resource_tracker()
         keep_serve_port_local()
@@ -53,6 +48,7 @@ class Replica:
         await supervisor.call("wait_for_shards", self._node, timeout_s=None)  # with no shard it serves, and misses
 
         from kvgrid.engine.launcher import launch
+        from kvgrid.engine.token_ids import accept_token_ids
 
         address, engine = socket_address(deployed.index.app, self._node), secrets.randbits(62)
         try:
@@ -67,12 +63,24 @@ class Replica:
         self._cache = CacheClient(self._id, llm, geometry, settings.cache, link, feed, self._tally)
         self._cache.background.spawn(link.run())
         self._cache.background.spawn(self._ping_engine())
+        accept_token_ids(self._engine.app.state)
+        self._server = RelayServer(self._answer)
+        self._endpoint = await self._server.start(ray.util.get_node_ip_address())
 
     def record_replica_metadata(self) -> dict[str, Any]:
         models = self._engine.app.state.openai_serving_models
         digests = {name: adapter.digest for name, adapter in self._engine.llm.adapters.items()}
         adapters = dict.fromkeys(models.lora_requests) | digests
-        return {"geometry": self._engine.geometry, "adapters": adapters}
+        return {
+            "geometry": self._engine.geometry,
+            "adapters": adapters,
+            "endpoint": self._endpoint,
+            "settings_digest": self._settings_digest,
+        }
+
+    async def record_autoscaling_stats(self) -> dict[str, int]:
+        """Requests do not pass through Serve, so its autoscaler is told their number, under its own name for it."""
+        return {"running_requests": self._server.running}
 
     async def check_health(self) -> None:
         await self._engine.llm.check_health()
@@ -82,38 +90,9 @@ class Replica:
     async def ping(self, prefer: object = None) -> None:
         await self.check_health()
 
-    async def http(self, call: Call, caller: str, prefer: object = None) -> AsyncIterator[Part]:
-        """Answers one call as vLLM would. `prefer` is for the request router."""
-        if call.id in self._aborted:
-            return
-        rendered = call.rendered if call.rendered and call.rendered.settings_digest == self._settings_digest else None
-        body = b"%s,%s}" % (call.body.rstrip()[:-1], rendered.patch) if rendered and rendered.patch else call.body
-        exchange = self._exchanges[call.id] = Exchange(call, body)
-        admission = Admission(self._cache, call, self._engine.bypass, exchange.first_token)
-        if rendered and self._engine.geometry and rendered.namespace == self._engine.geometry.namespace:
-            admission.prefetch(rendered.keys, rendered.tokens, may_split=rendered.adapter is None)
-        self._cache.background.spawn(self._play(call, exchange, admission))
-        try:
-            yield Accepted(self._id)
-            answering = False
-            async for part in exchange.parts(lambda: {"replica": self._id, "node": self._node, **admission.report()}):
-                if not answering and isinstance(part, bytes):
-                    if self._engine.llm.errored:  # this is its error, and the gateway can still try another replica
-                        break
-                    answering = True
-                yield part
-        finally:
-            exchange.hang_up()
-        await self._callers.wait_until_awake_or_dead(caller)
-
-    async def abort(self, call_id: str, prefer: object = None) -> None:
-        """Ends a call whose client has gone, even one that has not arrived yet. Serve's own cancel can miss."""
-        if exchange := self._exchanges.get(call_id):
-            exchange.hang_up()
-        else:
-            self._aborted[call_id] = None
-            if len(self._aborted) > _REMEMBERED_ABORTS:
-                self._aborted.popitem(last=False)
+    async def identify(self, call: Call, prefer: object = None) -> tuple[str, dict[str, Any]]:
+        """Tells a gateway which replica Serve chose, and its metadata. The arguments are for Serve's router."""
+        return self._id, self.record_replica_metadata()
 
     async def status(self, prefer: object = None) -> dict[str, Any]:
         geometry, cost = self._engine.geometry, self._engine.llm.prefill_meter.cost
@@ -168,16 +147,27 @@ class Replica:
         return await self._cache.publisher.sync()
 
     async def __del__(self) -> None:
+        if hasattr(self, "_endpoint"):
+            await self._server.drain()  # Serve bounds this wait by graceful_shutdown_timeout_s
         if hasattr(self, "_cache"):
             await self._cache.close()
             await self._engine.resources.aclose()
 
-    async def _play(self, call: Call, exchange: Exchange, admission: Admission) -> None:
+    async def _answer(self, call: Call, answer: Answer) -> None:
+        """Answers one call as vLLM would."""
+        admission = Admission(self._cache, call, self._engine.bypass, answer.first_token)
         current_admission.set(admission)
+
+        def report() -> dict[str, Any]:
+            return {"replica": self._id, "node": self._node, **admission.report()}
+
         try:
-            await exchange.run(self._engine.app)
+            rendered = call.rendered
+            geometry = self._engine.geometry
+            if rendered and geometry and rendered.namespace == geometry.namespace:
+                admission.prefetch(rendered.keys, rendered.tokens, may_split=rendered.adapter is None)
+            await Exchange(call, answer, report, lambda: self._engine.llm.errored).run(self._engine.app)
         finally:
-            del self._exchanges[call.id]
             self._served += bool(admission.prompts)
             admission.close()
             await self._engine.llm.dismiss(admission.prompts)

@@ -1,29 +1,28 @@
-"""Plays one call to vLLM's ASGI application, in process."""
+"""Runs one request through vLLM's ASGI application, in process, and writes the response to the gateway's socket."""
 
-import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
-from kvgrid.messages import Call, Head, Part, Prefilled
+from kvgrid.messages import TOKEN_IDS_KEY, Call, Head
+from kvgrid.relay.server import Answer
 from kvgrid.replica.usage import Report, annotate_events, annotate_json
 
 Message = dict[str, Any]
-_PREFILLED: Message = {"type": "prefilled"}
-_ENDED: Message = {"type": "ended"}
 
 
 class Exchange:
-    def __init__(self, call: Call, body: bytes) -> None:
-        self._call, self._unread = call, [body]
-        self._outbox: asyncio.Queue[Message] = asyncio.Queue()
-        self._gone = asyncio.Event()
+    """The ASGI server's side of one request."""
 
-    def first_token(self) -> None:
-        self._outbox.put_nowait(_PREFILLED)
-
-    def hang_up(self) -> None:
-        self._gone.set()
-        self._outbox.put_nowait(_ENDED)
+    def __init__(self, call: Call, answer: Answer, report: Report, engine_failed: Callable[[], bool]) -> None:
+        self._call = call
+        self._answer = answer
+        self._report = report
+        self._engine_failed = engine_failed
+        self._body_read = False
+        self._head = Head(0, [])
+        self._is_stream = False
+        self._started = False
+        self._pieces: list[bytes] = []
 
     async def run(self, app: Callable[..., Awaitable[None]]) -> None:
         scope = {
@@ -35,44 +34,47 @@ class Exchange:
             "path": self._call.path,
             "query_string": b"",
             "headers": self._call.headers,
+            TOKEN_IDS_KEY: self._call.rendered.token_ids if self._call.rendered else [],
         }
-        try:
-            await app(scope, self._receive, self._outbox.put)
-        finally:
-            self._outbox.put_nowait(_ENDED)
-
-    async def parts(self, report: Report) -> AsyncIterator[Part]:
-        """Yields what is ready in as few parts as it can, and never waits for more."""
-        announced = False
-        while (start := await self._outbox.get()) is _PREFILLED:
-            if not announced and self._outbox.empty():
-                announced = True
-                yield Prefilled()
-        if start is _ENDED:
-            return
-        headers = [(name, value) for name, value in start["headers"] if name != b"content-length"]
-        if not dict(headers).get(b"content-type", b"").startswith(b"text/event-stream"):
-            body = b"".join([piece async for piece in self._body()])
-            if start["status"] == 200 and self._call.path.startswith("/v1/"):
-                body = annotate_json(body, report)
-            yield Head(start["status"], [*headers, (b"content-length", b"%d" % len(body))])
-            yield body
-            return
-        yield Head(start["status"], headers)
-        async for piece in self._body():
-            yield annotate_events(piece, report)
-
-    async def _body(self) -> AsyncIterator[bytes]:
-        more = True
-        while more:
-            ready = [await self._outbox.get()]
-            ready += [self._outbox.get_nowait() for _ in range(self._outbox.qsize())]
-            more = all(message is _PREFILLED or message.get("more_body") for message in ready)
-            if piece := b"".join(message.get("body", b"") for message in ready):
-                yield piece
+        await app(scope, self._receive, self._send)
 
     async def _receive(self) -> Message:
-        if self._unread:
-            return {"type": "http.request", "body": self._unread.pop()}
-        await self._gone.wait()  # vLLM listens twice in turn, so the disconnect must repeat
+        if not self._body_read:
+            self._body_read = True
+            return {"type": "http.request", "body": self._call.body}
+        await self._answer.ended.wait()  # vLLM listens twice in turn, so the disconnect must repeat
         return {"type": "http.disconnect"}
+
+    async def _send(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            headers = [(name, value) for name, value in message["headers"] if name != b"content-length"]
+            self._head = Head(message["status"], headers)
+            self._is_stream = dict(headers).get(b"content-type", b"").startswith(b"text/event-stream")
+            return
+        body = message.get("body", b"")
+        is_last = not message.get("more_body")
+        if not self._is_stream:
+            self._pieces.append(body)
+            if is_last:
+                await self._send_whole(b"".join(self._pieces))
+        elif body:
+            if not self._started:
+                self._start(self._head)
+            await self._answer.write(annotate_events(body, self._report))
+        if is_last:
+            self._answer.end(complete=self._started)
+
+    async def _send_whole(self, body: bytes) -> None:
+        if self._head.status == 200 and self._call.path.startswith("/v1/"):
+            body = annotate_json(body, self._report)
+        self._start(Head(self._head.status, [*self._head.headers, (b"content-length", b"%d" % len(body))]))
+        if body:
+            await self._answer.write(body)
+
+    def _start(self, head: Head) -> None:
+        """The head waits for the body's first bytes, so that a request can be retried until then."""
+        self._started = True
+        if self._engine_failed():  # those bytes are its error, and the gateway can still try another replica
+            self._answer.end(complete=False)
+        else:
+            self._answer.start(head)

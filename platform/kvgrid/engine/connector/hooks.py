@@ -1,12 +1,15 @@
-"""The two places where vLLM's own behaviour would make a stored chunk wrong or lost."""
+"""The places where vLLM's own behaviour would make a stored chunk wrong or lost, or a hit slow."""
 
 import sys
 from collections.abc import Callable
 from typing import Any
 
+from vllm.utils.hashing import sha256_cbor
 from vllm.v1.core import kv_cache_utils
+from vllm.v1.engine import core
 
 from kvgrid.engine.connector.options import ADAPTER_FIELD
+from kvgrid.engine.hashing import plain_block_hashes
 
 _RUNNERS = {
     "vllm.v1.worker.gpu.model_runner": "GPUModelRunner",
@@ -44,3 +47,37 @@ def hash_adapters_by_salt() -> None:
         return [] if (request.kv_transfer_params or {}).get(ADAPTER_FIELD) is True else by_name_and_path(request)
 
     kv_cache_utils._gen_lora_extra_hash_keys = adapter_keys
+
+
+def hash_text_quickly() -> None:
+    """Call it in the scheduler's process, before vLLM makes its block hasher.
+
+    Keys need `sha256_cbor`, since its hashes are the same in every process. vLLM's own code for it is several times
+    slower than for its default, and every prompt pays that before its first token.
+    """
+    core.get_request_block_hasher = quick_block_hasher
+
+
+def quick_block_hasher(block_tokens: int, hash_function: Any, num_hash_lookahead_tokens: int = 0) -> Any:
+    """Gives the hashes that `get_request_block_hasher` gives. It leaves all but plain text to that."""
+    by_vllm = kv_cache_utils.get_request_block_hasher(block_tokens, hash_function, num_hash_lookahead_tokens)
+    if hash_function is not sha256_cbor or num_hash_lookahead_tokens:
+        return by_vllm
+
+    def extra_keys(request: Any, start: int) -> Any:
+        return kv_cache_utils.generate_block_hash_extra_keys(request, start, start + block_tokens, 0)[0]
+
+    def new_hashes(request: Any) -> Any:
+        start = len(request.block_hashes) * block_tokens
+        end = request.num_tokens // block_tokens * block_tokens
+        if end <= start:
+            return []
+        if request.mm_features or extra_keys(request, end - block_tokens) is not None:
+            return by_vllm(request)
+        tokens = request.all_token_ids[start:end]
+        if start:
+            return plain_block_hashes(request.block_hashes[-1], tokens, block_tokens)
+        first = kv_cache_utils.hash_block_tokens(hash_function, None, tokens[:block_tokens], extra_keys(request, 0))
+        return [first, *plain_block_hashes(first, tokens[block_tokens:], block_tokens)]
+
+    return new_hashes

@@ -11,7 +11,7 @@ from vllm.v1.core.kv_cache_utils import is_mamba_group
 from vllm.v1.kv_offload.base import OffloadingSpec
 
 from kvgrid.engine.connector.control import Control
-from kvgrid.engine.connector.hooks import fence_block_reuse, hash_adapters_by_salt
+from kvgrid.engine.connector.hooks import fence_block_reuse, hash_adapters_by_salt, hash_text_quickly
 from kvgrid.engine.connector.manager import ArenaManager
 from kvgrid.engine.connector.options import ConnectorOptions, SlotLayout
 from kvgrid.engine.connector.worker import ArenaWorker
@@ -87,6 +87,7 @@ class ArenaConnector(OffloadingConnector):
         }
         Control(manager, layout).install()
         hash_adapters_by_salt()
+        hash_text_quickly()
 
     def bind_gpu_block_pool(self, gpu_block_pool: Any) -> None:
         self.scheduler.manager.hbm.watch(gpu_block_pool)

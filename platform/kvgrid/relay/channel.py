@@ -1,0 +1,161 @@
+"""An authenticated connection that carries the messages of many requests.
+
+Both ends first prove that they know the replica's secret, which never crosses the connection. After that, each frame
+is a 4-byte length and a MessagePack list of messages.
+"""
+
+import asyncio
+import hmac
+import os
+import secrets
+import socket
+import ssl
+from typing import Generic, NamedTuple, TypeVar
+
+import msgspec
+
+from kvgrid.messages import Call, Head
+
+WINDOW_BYTES = 256 << 10
+"""A replica stops sending a stream once this much of it has not been passed on to the client."""
+HEARTBEAT_S = 2.0
+SILENCE_S = 30.0
+"""After this long without a sign of the other end, the connection is closed. Serve's health check waits as long."""
+HANDSHAKE_S = 10.0
+READ_BUFFER_BYTES = 1 << 20
+_NONCE_BYTES = _PROOF_BYTES = 32
+_LENGTH_BYTES = 4
+
+
+class Endpoint(NamedTuple):
+    """Where a replica listens. Serve hands this to the gateways, over Ray's own connections."""
+
+    host: str
+    port: int
+    secret: bytes
+
+    def __repr__(self) -> str:
+        return f"{self.host}:{self.port}"
+
+
+class Message(msgspec.Struct, array_like=True, gc=False):
+    """The gateway numbers the requests on a connection. `stream` is that number."""
+
+    stream: int
+
+
+class Open(Message, tag=0):
+    """Starts a request."""
+
+    call: Call
+
+
+class Credit(Message, tag=1):
+    """The gateway has passed on `size` more bytes of the answer, so the replica may send as many again."""
+
+    size: int
+
+
+class Cancel(Message, tag=2):
+    """The client has gone."""
+
+
+class FirstToken(Message, tag=3):
+    """The engine has computed the prompt."""
+
+
+class Start(Message, tag=4):
+    """The answer's status and headers. The first `Data` follows at once."""
+
+    head: Head
+
+
+class Data(Message, tag=5):
+    """A piece of the answer's body."""
+
+    body: bytes
+
+
+class End(Message, tag=6):
+    """The last message of a stream. Unless it is `complete`, the replica failed."""
+
+    complete: bool
+
+
+ToReplica = Open | Credit | Cancel
+ToGateway = FirstToken | Start | Data | End
+Incoming = TypeVar("Incoming", ToReplica, ToGateway)
+
+
+class Channel(Generic[Incoming]):
+    """One end of a connection. Use it from one event loop."""
+
+    def __init__(
+        self,
+        reader: asyncio.StreamReader,
+        writer: asyncio.StreamWriter,
+        decoder: "msgspec.msgpack.Decoder[list[Incoming]]",
+    ) -> None:
+        self._reader = reader
+        self._writer = writer
+        self._decoder: msgspec.msgpack.Decoder[list[Incoming]] = decoder
+        self._encoder = msgspec.msgpack.Encoder()
+        self._loop = asyncio.get_running_loop()
+        self._outbox: list[Message] = []
+        # The kernel would go on resending to a machine that has lost power for 15 minutes.
+        connection = writer.get_extra_info("socket")
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(SILENCE_S * 1000))
+
+    async def authenticate(self, secret: bytes, own_role: bytes, other_role: bytes) -> None:
+        """Raises PermissionError unless the other end knows `secret`. The roles keep a proof from being reflected."""
+        own_nonce = secrets.token_bytes(_NONCE_BYTES)
+        self._writer.write(own_nonce)
+        other_nonce = await self._read(_NONCE_BYTES)
+        self._writer.write(hmac.digest(secret, own_role + other_nonce + own_nonce, "sha256"))
+        expected = hmac.digest(secret, other_role + own_nonce + other_nonce, "sha256")
+        if not hmac.compare_digest(await self._read(_PROOF_BYTES), expected):
+            raise PermissionError("the other end does not know the replica's secret")
+
+    def send(self, message: Message) -> None:
+        """Never waits. All that is sent in one turn of the event loop, such as one engine step, goes in one write."""
+        if not self._outbox:
+            self._loop.call_soon(self.flush)
+        self._outbox.append(message)
+
+    def flush(self) -> None:
+        """With nothing to send, it writes an empty frame, which serves as a heartbeat."""
+        frame = self._encoder.encode(self._outbox)
+        self._outbox = []
+        if not self._writer.is_closing():
+            self._writer.writelines((len(frame).to_bytes(_LENGTH_BYTES, "big"), frame))
+
+    async def receive(self) -> list[Incoming]:
+        """Raises OSError once the connection has ended."""
+        length = int.from_bytes(await self._read(_LENGTH_BYTES), "big")
+        return self._decoder.decode(await self._read(length))
+
+    async def close(self) -> None:
+        """Delivers what has been sent, and then closes."""
+        self.flush()
+        self._writer.close()
+        await self._writer.wait_closed()
+
+    def abort(self) -> None:
+        self._writer.transport.abort()
+
+    async def _read(self, size: int) -> bytes:
+        try:
+            return await self._reader.readexactly(size)
+        except asyncio.IncompleteReadError:
+            raise ConnectionResetError("the other end closed the connection") from None
+
+
+def tls_context(purpose: ssl.Purpose) -> ssl.SSLContext | None:
+    """A cluster that encrypts Ray's connections gets this one encrypted too, with the same certificates."""
+    if os.environ.get("RAY_USE_TLS", "0").lower() not in ("1", "true"):
+        return None
+    context = ssl.create_default_context(purpose, cafile=os.environ["RAY_TLS_CA_CERT"])
+    context.load_cert_chain(os.environ["RAY_TLS_SERVER_CERT"], os.environ["RAY_TLS_SERVER_KEY"])
+    context.verify_mode = ssl.CERT_REQUIRED
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # Python 3.13 would refuse certificates that Ray accepts
+    return context

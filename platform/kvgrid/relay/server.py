@@ -1,0 +1,134 @@
+"""The replica's end of its sockets to gateways."""
+
+import asyncio
+import secrets
+import ssl
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from kvgrid.messages import Call, Head
+from kvgrid.relay import channel as wire
+from kvgrid.relay.channel import Channel, Credit, Data, End, Endpoint, FirstToken, Open, Start, ToReplica
+from kvgrid_cache.tasks import Background, Signal
+
+_decoder = msgspec.msgpack.Decoder(list[ToReplica])
+
+
+class Answer:
+    """Where a replica writes its answer to one request. Once the answer has ended, writes are dropped."""
+
+    def __init__(self, channel: Channel[ToReplica], stream: int) -> None:
+        self._channel = channel
+        self._stream = stream
+        self._window = wire.WINDOW_BYTES
+        self._window_changed = Signal()
+        self.ended = asyncio.Event()
+        """Set by `end`, and when the client or its gateway has gone."""
+
+    def first_token(self) -> None:
+        if not self.ended.is_set():
+            self._channel.send(FirstToken(self._stream))
+
+    def start(self, head: Head) -> None:
+        """From here on, the gateway no longer tries another replica."""
+        if not self.ended.is_set():
+            self._channel.send(Start(self._stream, head))
+
+    async def write(self, body: bytes) -> None:
+        """Waits while the client is a whole window behind."""
+        while self._window <= 0 and not self.ended.is_set():
+            await self._window_changed.wait()
+        if not self.ended.is_set():
+            self._window -= len(body)
+            self._channel.send(Data(self._stream, body))
+
+    def end(self, complete: bool) -> None:
+        if not self.ended.is_set():
+            self._channel.send(End(self._stream, complete))
+            self.cancel()
+
+    def credit(self, size: int) -> None:
+        self._window += size
+        self._window_changed.fire()
+
+    def cancel(self) -> None:
+        self.ended.set()
+        self._window_changed.fire()
+
+
+class RelayServer:
+    """Runs `handler` as a task for each request. A handler that returns without ending its answer has failed."""
+
+    def __init__(self, handler: Callable[[Call, Answer], Coroutine[Any, Any, None]]) -> None:
+        self._handler = handler
+        self._secret = secrets.token_bytes(32)
+        self._channels: set[Channel[ToReplica]] = set()
+        self._background = Background()
+        self._request_ended = Signal()
+        self.running = 0
+        """Requests whose handler has not returned."""
+
+    async def start(self, host: str) -> Endpoint:
+        """Listens on a free port of `host`."""
+        tls = wire.tls_context(ssl.Purpose.CLIENT_AUTH)
+        self._server = await asyncio.start_server(self._accept, host, 0, limit=wire.READ_BUFFER_BYTES, ssl=tls)
+        self._background.spawn(self._send_heartbeats())
+        return Endpoint(host, self._server.sockets[0].getsockname()[1], self._secret)
+
+    async def drain(self) -> None:
+        """Closes once no request is running. A gateway whose request comes too late tries another replica."""
+        while self.running:
+            await self._request_ended.wait()
+        self._server.close()
+        await asyncio.gather(*(channel.close() for channel in self._channels), return_exceptions=True)
+        await self._background.close()
+
+    def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._background.spawn(self._serve(Channel(reader, writer, _decoder)))
+
+    async def _serve(self, channel: Channel[ToReplica]) -> None:
+        answers: dict[int, Answer] = {}
+        try:
+            with suppress(OSError):
+                async with asyncio.timeout(wire.HANDSHAKE_S):
+                    await channel.authenticate(self._secret, b"replica", b"gateway")
+                self._channels.add(channel)
+                while True:
+                    for message in await channel.receive():
+                        self._dispatch(message, channel, answers)
+        finally:
+            self._channels.discard(channel)
+            channel.abort()
+            for answer in answers.values():
+                answer.cancel()
+
+    def _dispatch(self, message: ToReplica, channel: Channel[ToReplica], answers: dict[int, Answer]) -> None:
+        if isinstance(message, Open):
+            answers[message.stream] = Answer(channel, message.stream)
+            self.running += 1
+            self._background.spawn(self._handle(message, answers))
+        elif answer := answers.get(message.stream):
+            if isinstance(message, Credit):
+                answer.credit(message.size)
+            else:
+                answer.cancel()
+
+    async def _handle(self, request: Open, answers: dict[int, Answer]) -> None:
+        answer = answers[request.stream]
+        try:
+            if not answer.ended.is_set():
+                await self._handler(request.call, answer)
+        finally:
+            answer.end(complete=False)
+            del answers[request.stream]
+            self.running -= 1
+            self._request_ended.fire()
+
+    async def _send_heartbeats(self) -> None:
+        while True:
+            await asyncio.sleep(wire.HEARTBEAT_S)
+            for channel in self._channels:
+                channel.flush()
