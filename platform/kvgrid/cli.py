@@ -12,6 +12,7 @@ from kvgrid.admin.status import status
 from kvgrid.bench.command import bench
 from kvgrid.doctor.command import doctor
 from kvgrid.examples import configs
+from kvgrid.paced.command import paced
 from kvgrid.plan.command import plan
 from kvgrid_cache.errors import SetupError
 
@@ -44,6 +45,8 @@ def up(
     context: typer.Context,
     config: Annotated[Path | None, typer.Argument(help="A Serve config, or the application's arguments.")] = None,
     model: Annotated[str | None, typer.Option(help="A Hugging Face name or a folder. [default: SmolLM2-135M]")] = None,
+    pace: Annotated[str | None, typer.Option(help="Simulate a GPU and a model, as in h200:llama-8b.")] = None,
+    drive_rate: Annotated[str | None, typer.Option(help="Simulated disk reads a second. [default: 7GB]")] = None,
     replicas: Annotated[int | None, typer.Option(min=1, help="Engines per model. [default: 1]")] = None,
     nodes: Annotated[int, typer.Option(min=1, help="Ray nodes on this machine, each with its own shard.")] = 1,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
@@ -63,7 +66,12 @@ def up(
     from kvgrid.local.overrides import override
     from kvgrid.local.processes import free_port
     from kvgrid.local.up import Listen, LocalCluster
+    from kvgrid.paced.settings import install_model
 
+    if pace is not None:
+        if model is not None:
+            raise SetupError("Give either --model or --pace, which brings a model of its own.")
+        model = install_model(pace)
     file = read_config(config) if config else ConfigFile({})
     settings = override(
         file.arguments,
@@ -72,6 +80,7 @@ def up(
         model={"model": model, "replicas": replicas},
         engine_flags=context.obj or [],
         nodes=nodes,
+        drive_rate=drive_rate,
     )
     listen = Listen(host, port or file.port or 8000, free_port(preferred=8265) if dashboard else None)
     try:
@@ -82,6 +91,7 @@ def up(
 
 app.command(epilog="Flags after -- go to the vLLM of each arm.")(bench)
 app.command()(plan)
+app.command()(paced)
 app.command()(status)
 app.command()(doctor)
 app.command()(configs)

@@ -6,19 +6,12 @@ from typing import Any
 import numpy as np
 
 from kvgrid.bench.study import Study
+from kvgrid.bench.words import WORDS
 from kvgrid.traces.request import Ids, Request, chain, reshape, scatter, seed_of
 
 _FIRST_ID, _ID_COUNT = 1000, 29_000
 """Ordinary tokens in any vocabulary of 30,000 or more."""
-_WORD_LIST = """
-the of and to in is that for it as was with be by on not he this are or his from at which but have an had they you
-were their one all we can her has there been if more when will would who so no she other its may these what them than
-some him time into only do my now over such our man me even most made after also did many before must through back
-years where much your way well down should because each just those people how too little state good very make world
-still own see men work long get here between both life being under never day same another know while last
-"""
-_WORDS = np.array([f" {word}" for word in _WORD_LIST.split()])
-"""Each is one token to the usual tokenizers."""
+_WORDS = np.array(WORDS)
 
 
 class Prompts:

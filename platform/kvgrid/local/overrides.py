@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from kvgrid.config import DEFAULT_MODEL, Settings
+from kvgrid.paced.settings import apply_pace, common_pace, parse_drive_rate
 from kvgrid_cache.errors import SetupError
 
 
@@ -15,6 +16,13 @@ def _absolute(name: str) -> str:
         raise SetupError(f"Cannot use {name}: {error}") from None
 
 
+def _parse_rate(rate: str) -> int:
+    try:
+        return parse_drive_rate(rate)
+    except ValueError as error:
+        raise SetupError(f"--drive-rate: {error}") from None
+
+
 def override(
     arguments: dict[str, Any],
     top: dict[str, Any],
@@ -22,6 +30,7 @@ def override(
     model: dict[str, Any],
     engine_flags: list[str],
     nodes: int = 1,
+    drive_rate: str | None = None,
 ) -> Settings:
     """Paths come out absolute, because Ray's workers have their own idea of the current and home directories.
 
@@ -34,6 +43,15 @@ def override(
     if "model" in model and len(merged["models"]) > 1:
         raise SetupError("--model cannot choose among the config's several models.")
     merged["cache"] |= cache
+    pace = common_pace([os.path.expanduser(model.get("model", entry["model"])) for entry in merged["models"]])  # noqa: PTH111
+    if drive_rate is not None:
+        if pace is None:
+            raise SetupError("--drive-rate sets the speed of a simulated drive, so it needs --pace.")
+        merged["cache"]["simulated_read_rate"] = _parse_rate(drive_rate)
+    if pace is not None:
+        given_keys = {key for key, value in (dict(arguments.get("cache", {})) | cache).items() if value is not None}
+        merged = Settings.parse(merged).model_dump()  # turns sizes into numbers
+        apply_pace(merged, pace, given_keys)
     merged["cache"]["dirs"] = [_absolute(name) for name in merged["cache"]["dirs"]]
     if merged["record_dir"]:
         merged["record_dir"] = _absolute(merged["record_dir"])

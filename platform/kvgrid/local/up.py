@@ -23,6 +23,8 @@ from kvgrid.local.monitoring import prometheus_command
 from kvgrid.local.preflight import check_machine
 from kvgrid.local.processes import Processes
 from kvgrid.local.services import RAY_HEAD, ray_environment, start_ray, start_redis
+from kvgrid.paced.pace import read_pace
+from kvgrid.paced.settings import describe_simulation
 from kvgrid.weights import fetch_model
 from kvgrid_cache.errors import SetupError
 
@@ -133,6 +135,8 @@ class LocalCluster:
             warnings.update(problem for part in (*status["shards"], status["index"]) for problem in part["problems"])
             for warning in sorted(warnings):
                 self._console.print(f"Warning: {warning}", style="yellow")
+        if pace := read_pace(self._settings.models[0].model):
+            self._console.print(describe_simulation(self._settings.cache, pace), style="yellow")
         messages = [{"role": "user", "content": "Name three colours."}]
         body = json.dumps({"model": self._settings.models[0].names[0], "messages": messages, "max_tokens": 32})
         key = ' -H "Authorization: Bearer $KVGRID_API_KEY"' if self._settings.api_key or self._settings.tenants else ""

@@ -15,6 +15,7 @@ from kvgrid.engine.connector.hooks import fence_block_reuse, hash_adapters_by_sa
 from kvgrid.engine.connector.manager import ArenaManager
 from kvgrid.engine.connector.options import ConnectorOptions, SlotLayout
 from kvgrid.engine.connector.worker import ArenaWorker
+from kvgrid.engine.paced.copier import paced_copier
 from kvgrid_cache.groups import Groups
 
 
@@ -34,7 +35,7 @@ class ArenaSpec(OffloadingSpec):
         return ArenaManager(self._options, self.layout, groups)
 
     def get_worker(self, kv_caches: Any) -> ArenaWorker:
-        return ArenaWorker(self._options, self.layout, self.config.parallel.rank, kv_caches)
+        return ArenaWorker(self._options, self.layout, self.config.parallel.rank, kv_caches, paced_copier())
 
 
 @dataclass

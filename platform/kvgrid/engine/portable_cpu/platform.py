@@ -1,10 +1,14 @@
 """The platform: eager float32 execution, with no Triton and no compiled extension."""
 
 import os
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from vllm.platforms.cpu import CpuPlatform
+
+from kvgrid.engine.paced.config import WORKER_CLASS, check_paced_config
+from kvgrid.engine.portable_cpu.defaults import install_defaults
+from kvgrid.paced.pace import read_pace
 
 # Resolving vllm.config needs the platform, so this module cannot import it while it loads.
 if TYPE_CHECKING:
@@ -57,13 +61,20 @@ class PortablePlatform(CpuPlatform):
         return "vllm.distributed.device_communicators.base_device_communicator.DeviceCommunicatorBase"
 
     @classmethod
+    def pre_register_and_update(cls, parser: Any = None) -> None:
+        install_defaults()
+
+    @classmethod
     def check_and_update_config(cls, config: "VllmConfig") -> None:
         """Replaces the parent's checks, which demand Triton on x86 and add a worker process to every engine."""
         from vllm.config import CompilationMode
 
+        worker_class = f"{__package__}.worker.PortableWorker"
+        if config.model_config is not None and read_pace(config.model_config.model):
+            check_paced_config(config)
+            worker_class = WORKER_CLASS
         if config.parallel_config.worker_cls == "auto":
-            config.parallel_config.worker_cls = f"{__package__}.worker.PortableWorker"
-        config.scheduler_config.async_scheduling = False
+            config.parallel_config.worker_cls = worker_class
         config.compilation_config.mode = CompilationMode.NONE
         config.compilation_config.cudagraph_capture_sizes = []
         config.compilation_config.custom_ops = ["none"]
