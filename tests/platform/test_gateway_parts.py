@@ -8,7 +8,6 @@ from kvgrid.gateway.attempt import Attempt
 from kvgrid.gateway.body import inspect_body
 from kvgrid.gateway.errors import Refusal
 from kvgrid.gateway.waiting_room import WaitingRoom
-from kvgrid.messages import Accepted
 from kvgrid.replica.usage import annotate_events
 from kvgrid_cache.errors import SetupError
 from kvgrid_cache.index.embedded_feed import EmbeddedFeed
@@ -133,7 +132,7 @@ def test_json_may_be_nested_up_to_the_limit_and_brackets_in_text_do_not_count(de
         with pytest.raises(Refusal, match="json_depth"):
             inspect_body(content, 8)
     else:
-        assert inspect_body(content, 8).is_object
+        assert inspect_body(content, 8).fields
 
 
 def test_a_chat_with_an_image_is_known_by_its_turns():
@@ -165,7 +164,7 @@ def test_the_default_body_limit_is_far_above_a_chat_of_a_million_tokens():
     chat = json.dumps({"messages": [{"role": "user", "content": "\u4e16\u754c " * 100}] * 10_000}).encode()
     limits = Settings.parse({"models": [{"model": "m"}]}).limits
     assert 4 * len(chat) < limits.body
-    assert inspect_body(chat, limits.json_depth).is_object
+    assert inspect_body(chat, limits.json_depth).fields
 
 
 def test_a_router_that_raises_leaves_the_choice_to_serve(monkeypatch):
@@ -173,7 +172,7 @@ def test_a_router_that_raises_leaves_the_choice_to_serve(monkeypatch):
     monkeypatch.setattr(router, "decide", lambda *_: 1 / 0)
     attempt = Attempt(router, Prompt(10), Roster([Candidate("a", "A")], {}), set(), None)
     assert attempt.preference == Preference([], strict=False)
-    attempt.accepted(Accepted("a"))
+    attempt.sent_to("a")
     attempt.prefilled()
     attempt.finished()
     assert router.loads.own()["a"].active == 0
