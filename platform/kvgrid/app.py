@@ -11,6 +11,7 @@ from ray import serve
 from ray.serve.config import AutoscalingConfig, RequestRouterConfig
 
 from kvgrid.config import ModelSettings, Settings, suggest
+from kvgrid.devices import expects_gpus
 from kvgrid.engine.environment import QUIET_SERVE
 from kvgrid.gateway.access import key_variables
 from kvgrid.gateway.deployment import Gateway
@@ -27,22 +28,26 @@ _MAX_REQUESTS_PER_GATEWAY = 65536
 """Beyond it Serve would queue without a limit. The gateway's own limits refuse long before."""
 _FINISH_REQUESTS_S = 120
 """Serve's own 20 s would cut long answers off in an update. It is also how long a hung replica keeps its GPU."""
+_MAX_FAILED_STARTS = 1_000_000
+"""So that only Serve's other limit applies, which grows with the deployment: three failed starts for each replica."""
 # One event loop per process spares every token two thread hops, and makes routing and counting load one step.
-_ENVIRONMENT = {
+_REQUIRED_VARIABLES = {
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
-    **QUIET_SERVE,
 }
+_GPU_VARIABLES = {"RAY_NUM_THREADS_ENV_VARS": ""}
+"""Stops Ray from setting OMP_NUM_THREADS=1. vLLM then loads weights on many threads, and serves on one."""
 
 
 def build(args: dict[str, Any]) -> Any:
     """Builds the application from the arguments that docs/configuration.md lists."""
-    settings, generation = Settings.parse(args), time.time_ns()
+    settings = _with_threads(Settings.parse(args))
+    generation = time.time_ns()
     replicas = {}
     for position, model in enumerate(settings.models):
         name = f"Replica-{re.sub(r'[^A-Za-z0-9_.]+', '-', model.names[0].rstrip('/').rpartition('/')[2])}"
         name += f"-{position}" if name in replicas else ""
-        on_gpu = _wants_gpu(model)
+        on_gpu = expects_gpus() if model.device == "auto" else model.device == "cuda"
         replicas[name] = _replica_deployment(name, model, on_gpu, settings.routing).bind(
             settings, generation, position, on_gpu
         )
@@ -53,25 +58,42 @@ def build(args: dict[str, Any]) -> Any:
         max_ongoing_requests=_MAX_REQUESTS_PER_GATEWAY,
         graceful_shutdown_timeout_s=5 * _FINISH_REQUESTS_S,  # its requests may first wait for a new replica
         max_surge_percent=100,  # in an update, the old gateways serve until the new ones are ready
-        max_constructor_retry_count=1,
-        ray_actor_options=_actor_options(),
+        max_constructor_retry_count=_MAX_FAILED_STARTS,
+        ray_actor_options=_actor_options({}),
         logging_config={"enable_access_log": False},
     )
     return gateway.bind(settings, generation, replicas, key_variables(os.environ))
 
 
-def _actor_options(**options: Any) -> dict[str, Any]:
-    return {"num_cpus": 0, "runtime_env": {"env_vars": dict(_ENVIRONMENT)}, **options}
+def _application_runtime_env() -> dict[str, Any]:
+    """Serve builds an application in a task that has the application's `runtime_env`."""
+    return dict(ray.get_runtime_context().runtime_env) if ray.is_initialized() else {}
 
 
-def _wants_gpu(model: ModelSettings) -> bool:
-    if model.device != "auto":
-        return model.device == "cuda"
-    return bool(ray.is_initialized() and ray.cluster_resources().get("GPU"))
+def _actor_options(default_variables: dict[str, str], **options: Any) -> dict[str, Any]:
+    """Serve passes the application's `runtime_env` only to deployments that have none, so it is merged in here."""
+    runtime_env = _application_runtime_env()
+    given = runtime_env.get("env_vars", {})
+    for name, value in _REQUIRED_VARIABLES.items():
+        if given.get(name, value) != value:
+            raise SetupError(f"Invalid configuration: runtime_env.env_vars: kvgrid needs {name}={value}; remove it.")
+    runtime_env["env_vars"] = QUIET_SERVE | default_variables | given | _REQUIRED_VARIABLES
+    return {"num_cpus": 0, "runtime_env": runtime_env, **options}
+
+
+def _with_threads(settings: Settings) -> Settings:
+    """The application's OMP_NUM_THREADS is the default of `threads`, which would otherwise overwrite it."""
+    threads = _application_runtime_env().get("env_vars", {}).get("OMP_NUM_THREADS")
+    if threads is None:
+        return settings
+    if not threads.isdecimal() or int(threads) < 1:
+        raise SetupError("Invalid configuration: runtime_env.env_vars: OMP_NUM_THREADS must be a number from 1 up.")
+    models = [model.model_copy(update={"threads": model.threads or int(threads)}) for model in settings.models]
+    return settings.model_copy(update={"models": models})
 
 
 def _replica_deployment(name: str, model: ModelSettings, on_gpu: bool, routing: Policy) -> Any:
-    options = _actor_options(num_gpus=model.flags.gpus if on_gpu else 0)
+    options = _actor_options(_GPU_VARIABLES if on_gpu else {}, num_gpus=model.flags.gpus if on_gpu else 0)
     if model.node_selector:
         options["label_selector"] = model.node_selector
     router_class = _AFFINITY_ROUTER if routing == "prefix_affinity" else _RANKED_ROUTER
@@ -80,7 +102,7 @@ def _replica_deployment(name: str, model: ModelSettings, on_gpu: bool, routing: 
         Replica,
         name=name,
         max_ongoing_requests=_MAX_REQUESTS_PER_REPLICA,
-        max_constructor_retry_count=1,
+        max_constructor_retry_count=_MAX_FAILED_STARTS,
         health_check_period_s=2,
         graceful_shutdown_timeout_s=_FINISH_REQUESTS_S,
         max_replicas_per_node=model.max_replicas_per_node,

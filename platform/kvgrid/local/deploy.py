@@ -1,10 +1,12 @@
 """Deploys the application on a local cluster. Run as a process of its own, which keeps Ray out of `kvgrid up`."""
 
 import json
+import os
 import sys
 import threading
 import time
 from pathlib import Path
+from typing import Any
 
 import ray
 from ray import serve
@@ -12,16 +14,33 @@ from ray import serve
 from kvgrid.app import build
 from kvgrid.local.up import APP_NAME, PROGRESS_MARK
 
+_FAILED_START = "failed to start"
+"""Serve's message says so from the first failure on, while its status is still UPDATING."""
 
-def _report_progress() -> None:
+
+def first_failure(application: Any) -> str | None:
+    """Serve's message about a deployment that has failed to start, even if Serve is going to try again."""
+    for deployment in application.deployments.values():
+        if deployment.status == "DEPLOY_FAILED" or _FAILED_START in deployment.message:
+            return str(deployment.message)
+    return None
+
+
+def _watch(failure_file: Path) -> None:
+    """Prints progress. Exits at the first failed start, as retries would delay the news of a mistake by minutes."""
     while True:
         time.sleep(1)
-        if application := serve.status().applications.get(APP_NAME):
-            states = [
-                f"{name} {status.replica_states.get('RUNNING', 0)}/{sum(status.replica_states.values())}"
-                for name, status in application.deployments.items()
-            ]
-            print(f"{PROGRESS_MARK}{', '.join(states)}", flush=True)
+        application = serve.status().applications.get(APP_NAME)
+        if application is None:
+            continue
+        if failure := first_failure(application):
+            failure_file.write_text(failure)
+            os._exit(1)  # the main thread is waiting in serve.run
+        states = [
+            f"{name} {status.replica_states.get('RUNNING', 0)}/{sum(status.replica_states.values())}"
+            for name, status in application.deployments.items()
+        ]
+        print(f"{PROGRESS_MARK}{', '.join(states)}", flush=True)
 
 
 def main(order_file: str) -> None:
@@ -30,14 +49,13 @@ def main(order_file: str) -> None:
     application = build(order["arguments"])
     address = {"host": order["host"], "port": order["port"]}
     serve.start(proxy_location="HeadOnly", http_options=address, logging_config={"enable_access_log": False})
-    threading.Thread(target=_report_progress, daemon=True).start()
+    failure_file = Path(order["failure_file"])
+    threading.Thread(target=_watch, args=(failure_file,), daemon=True).start()
     try:
         serve.run(application, name=APP_NAME)
     except RuntimeError as error:
         failed = serve.status().applications.get(APP_NAME)
-        deployments = failed.deployments.values() if failed else ()
-        reasons = [status.message for status in deployments if status.status == "DEPLOY_FAILED"]
-        Path(order["failure_file"]).write_text(reasons[0] if reasons else str(error))
+        failure_file.write_text((failed and first_failure(failed)) or str(error))
         sys.exit(1)
 
 

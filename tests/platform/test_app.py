@@ -1,0 +1,128 @@
+"""What Serve makes of the application, asked of Serve's own builder with no cluster."""
+
+import json
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+import ray
+from ray._private.ray_constants import get_num_threads_env_vars
+from ray.runtime_env import RuntimeEnv
+from ray.serve._private.build_app import build_app
+from ray.serve._private.constants import MAX_PER_REPLICA_RETRY_COUNT
+
+from kvgrid import devices
+from kvgrid.app import build
+from kvgrid.local.deploy import first_failure
+from kvgrid_cache.errors import SetupError
+
+GCS_ADDRESS = "127.0.0.1:1"
+
+
+@pytest.fixture
+def deployments(monkeypatch):
+    """Builds one model's application as Serve's build task would, on a cluster of one node."""
+
+    def run(runtime_env=None, resources=None, labels=None, **model):
+        context = SimpleNamespace(runtime_env=RuntimeEnv(**runtime_env or {}), gcs_address=GCS_ADDRESS)
+        node = {"Alive": True, "Resources": resources or {}, "Labels": labels or {}}
+        dead_node = {"Alive": False, "Resources": {"GPU": 8}, "Labels": {}}
+        with monkeypatch.context() as cluster:
+            cluster.setattr(ray, "is_initialized", lambda: True)
+            cluster.setattr(ray, "get_runtime_context", lambda: context)
+            cluster.setattr(ray, "nodes", lambda: [node, dead_node])
+            application = build({"models": [{"model": "m", **model}]})
+        built = build_app(application, name="a", default_runtime_env=context.runtime_env)
+        return {deployment.name: deployment for deployment in built.deployments}
+
+    return run
+
+
+def variables(deployment):
+    return deployment.ray_actor_options["runtime_env"]["env_vars"]
+
+
+def gpus(deployments):
+    return deployments["Replica-m"].ray_actor_options["num_gpus"]
+
+
+def test_the_applications_whole_runtime_env_reaches_gateways_and_replicas(deployments):
+    given = {"HF_TOKEN": "secret", "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "50"}
+    built = deployments({"env_vars": given, "py_executable": "/opt/python"})
+    assert built.keys() == {"Gateway", "Replica-m"}
+    for deployment in built.values():
+        assert given.items() <= variables(deployment).items()
+        assert variables(deployment)["RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD"] == "0"
+        assert deployment.ray_actor_options["runtime_env"]["py_executable"] == "/opt/python"
+
+
+@pytest.mark.parametrize(("name", "value"), [("RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP", "1"), ("OMP_NUM_THREADS", "0")])
+def test_a_variable_that_cannot_be_obeyed_is_refused(deployments, name, value):
+    with pytest.raises(SetupError, match=name):
+        deployments({"env_vars": {name: value}})
+
+
+@pytest.mark.parametrize(("threads", "expected"), [(None, 6), (3, 3)])
+def test_the_applications_thread_count_is_the_default_of_threads(deployments, threads, expected):
+    replica = deployments({"env_vars": {"OMP_NUM_THREADS": "6"}}, threads=threads)["Replica-m"]
+    assert replica.init_args[0].models[0].threads == expected
+
+
+def test_ray_limits_the_gateways_threads_and_not_a_gpu_replicas(deployments, monkeypatch):
+    limited = {}
+    for name, deployment in deployments(device="cuda").items():
+        monkeypatch.setattr("os.environ", variables(deployment))
+        limited[name] = get_num_threads_env_vars()
+        monkeypatch.undo()
+    assert limited == {"Gateway": ["OMP_NUM_THREADS"], "Replica-m": []}
+
+
+def test_every_replica_of_a_large_deployment_gets_all_of_serves_tries(deployments):
+    for deployment in deployments(replicas=1000).values():
+        assert deployment._deployment_config.max_constructor_retry_count >= 1000 * MAX_PER_REPLICA_RETRY_COUNT
+
+
+def test_kvgrid_up_reports_the_first_failed_start_and_not_a_slow_one():
+    slow = SimpleNamespace(status="UPDATING", message="1 replicas have taken more than 30s to initialize.")
+    failed = SimpleNamespace(status="UPDATING", message="A replica failed to start with exception. Error:\nno model")
+    assert first_failure(SimpleNamespace(deployments={"a": slow})) is None
+    assert first_failure(SimpleNamespace(deployments={"a": slow, "b": failed})) == failed.message
+
+
+@pytest.mark.parametrize(
+    ("cluster", "expected"),
+    [
+        ({}, 0),
+        ({"resources": {"GPU": 1}}, 1),
+        ({"resources": {"GPU": 1}, "device": "cpu"}, 0),
+        ({"labels": {"ray.io/node-group": "headgroup"}}, 1),
+    ],
+)
+def test_auto_takes_a_gpu_if_a_node_has_one_or_kuberay_may_bring_one(deployments, cluster, expected):
+    assert gpus(deployments(**cluster)) == expected
+
+
+@pytest.mark.parametrize(
+    ("workers", "expected"),
+    [
+        ({"resources": {"GPU": 8}, "min_workers": 0}, 1),
+        ({"resources": {"GPU": 8}, "max_workers": 0}, 0),
+        ({"resources": {"CPU": 8}}, 0),
+    ],
+)
+def test_auto_takes_a_gpu_if_the_autoscaler_can_launch_one(deployments, tmp_path, workers, expected):
+    config = tmp_path / "cluster.yaml"
+    config.write_text(json.dumps({"available_node_types": {"head": {}, "workers": workers}}))
+    options = [f"--gcs-address={GCS_ADDRESS}", f"--autoscaling-config={config}"]
+    command = [sys.executable, "-c", "print(flush=True); open(0).read()", *options]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as autoscaler:
+        autoscaler.stdout.readline()
+        assert gpus(deployments(labels={"ray.io/node-group": "head"})) == expected
+
+
+@pytest.mark.parametrize("present", [[], ["0"]])
+def test_before_ray_has_started_auto_goes_by_this_machine(monkeypatch, present):
+    monkeypatch.setattr(ray, "is_initialized", lambda: False)
+    monkeypatch.setattr(devices, "visible_gpus", lambda: present)
+    assert devices.expects_gpus() == bool(present)
