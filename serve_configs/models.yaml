@@ -6,6 +6,12 @@
 http_options:
   host: 127.0.0.1  # Serve's own default is every interface
   port: 8000
+controller_options:  # HAProxy in place of Serve's Python proxy: see docs/deploying.md#haproxy
+  runtime_env:
+    env_vars:
+      RAY_SERVE_ENABLE_HA_PROXY: "1"
+      RAY_SERVE_HAPROXY_MAXCONN: "20000"
+      RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "14400"
 applications:
   - name: kvgrid
     import_path: kvgrid.app:build

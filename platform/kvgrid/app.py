@@ -8,12 +8,13 @@ from typing import Any
 import ray
 from pydantic import ValidationError
 from ray import serve
+from ray.serve._private.constants import RAY_SERVE_ENABLE_HA_PROXY
 from ray.serve.config import AutoscalingConfig, RequestRouterConfig
 
 from kvgrid.config import ModelSettings, Settings, suggest
 from kvgrid.devices import expects_gpus
 from kvgrid.engine.environment import QUIET_SERVE
-from kvgrid.gateway.access import key_variables
+from kvgrid.gateway.access import is_loopback, key_variables
 from kvgrid.gateway.deployment import Gateway
 from kvgrid.replica.deployment import Replica
 from kvgrid_cache.errors import SetupError
@@ -24,6 +25,7 @@ __all__ = ["build"]
 _RANKED_ROUTER = "kvgrid_router.serve_adapter:RankedRouter"
 _AFFINITY_ROUTER = "kvgrid.gateway.affinity_router:AffinityRouter"
 _MAX_REQUESTS_PER_REPLICA = 1024
+"""Of calls through Serve, such as for a status. Clients' requests go over the relay."""
 _MAX_REQUESTS_PER_GATEWAY = 65536
 """Beyond it Serve would queue without a limit. The gateway's own limits refuse long before."""
 _FINISH_REQUESTS_S = 120
@@ -59,10 +61,20 @@ def build(args: dict[str, Any]) -> Any:
         graceful_shutdown_timeout_s=5 * _FINISH_REQUESTS_S,  # its requests may first wait for a new replica
         max_surge_percent=100,  # in an update, the old gateways serve until the new ones are ready
         max_constructor_retry_count=_MAX_FAILED_STARTS,
-        ray_actor_options=_actor_options({}),
+        ray_actor_options=_actor_options({}, **_gateway_placement()),
         logging_config={"enable_access_log": False},
     )
     return gateway.bind(settings, generation, replicas, key_variables(os.environ))
+
+
+def _gateway_placement() -> dict[str, Any]:
+    """HAProxy reaches a gateway on `http_options.host`. If that is loopback, the gateway must be on the head node."""
+    if not (ray.is_initialized() and RAY_SERVE_ENABLE_HA_PROXY):
+        return {}
+    client = serve.context._get_global_client(raise_if_no_controller_running=False)
+    if client is None or not is_loopback(client.http_config.host):
+        return {}
+    return {"resources": {"node:__internal_head__": 0.001}}
 
 
 def _application_runtime_env() -> dict[str, Any]:

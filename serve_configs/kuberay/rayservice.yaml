@@ -17,6 +17,12 @@ spec:
     http_options:
       host: 0.0.0.0  # the keys come from the Secret
       port: 8000
+    controller_options:  # HAProxy in place of Serve's Python proxy: see docs/deploying.md#haproxy
+      runtime_env:
+        env_vars:
+          RAY_SERVE_ENABLE_HA_PROXY: "1"
+          RAY_SERVE_HAPROXY_MAXCONN: "20000"
+          RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "14400"
     applications:
       - name: kvgrid
         import_path: kvgrid.app:build

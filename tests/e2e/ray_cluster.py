@@ -11,12 +11,14 @@ from pathlib import Path
 import redis
 import yaml
 
+from kvgrid.examples import configs_directory
 from kvgrid.local.services import ray_environment
 from tests.e2e.harness import BIN, START_TIMEOUT_S, Client
 from tests.e2e.network import FromHost, Network
 from tests.support import wait_for
 
 _INJECTED_FAULTS = Path(__file__).with_name("injected_faults")
+_CONTROLLER_OPTIONS = yaml.safe_load((configs_directory() / "pool.yaml").read_text())["controller_options"]
 
 
 class RayCluster(Client):
@@ -36,6 +38,8 @@ class RayCluster(Client):
             "KVT_FAULTS": str(self.directory),
             "PYTHONPATH": os.pathsep.join(filter(None, (str(_INJECTED_FAULTS), os.environ.get("PYTHONPATH")))),
         }
+        for name in _CONTROLLER_OPTIONS["runtime_env"]["env_vars"]:  # the config alone must be enough
+            del self.environment[name]
         self.hosts = {}
         self._password = secrets.token_hex()
         self.redis_url = f"redis://:{self._password}@{self.network.switch.address}"
@@ -70,6 +74,7 @@ class RayCluster(Client):
 
     def _deploy_all(self, applications):
         config = {"proxy_location": "HeadOnly", "http_options": {"host": "127.0.0.1"}, "applications": applications}
+        config["controller_options"] = _CONTROLLER_OPTIONS
         path = self.directory / "serve.yaml"
         path.write_text(yaml.safe_dump(json.loads(json.dumps(config, default=str))))
         self.deploy_file(path)
