@@ -18,6 +18,8 @@ _LIVE_WITHIN_S = {"any follow-up": inf, "a follow-up within a minute": 60}
 
 
 class Use(NamedTuple):
+    """One request, as the cache sees it."""
+
     at_s: float
     keys: list[bytes]
     tokens: int
@@ -70,6 +72,31 @@ def hit_chunks(uses: list[Use], capacity: int, live_within_s: float = 0, grace_s
     return hits
 
 
+class HitRates(NamedTuple):
+    """In percent of all prompt tokens."""
+
+    lru: float
+    gains: dict[tuple[str, int], float]
+    """Over LRU, by what makes a session live and by the seconds that its prefix is kept longer."""
+
+
+def measure(trace: Trace, capacities: list[int], chunk_tokens: int, sessions: int) -> dict[int, HitRates]:
+    """Prints and returns the hit rates of each capacity, which is in tokens."""
+    uses = read_uses(on_their_own_clocks(trace, sessions) if trace.has_sessions else trace.rows(), chunk_tokens)
+    per_chunk = 100 * chunk_tokens / sum(use.tokens for use in uses)
+    results = {}
+    for capacity in capacities:
+        lru = hit_chunks(uses, capacity // chunk_tokens)
+        print(f"{capacity:,} tokens: LRU {lru * per_chunk:.1f}%")
+        gains = {}
+        for (name, within_s), grace_s in product(_LIVE_WITHIN_S.items(), _GRACES_S):
+            gain = (hit_chunks(uses, capacity // chunk_tokens, within_s, grace_s) - lru) * per_chunk
+            print(f"  {grace_s} s longer after {name}: {gain:+.1f} points", flush=True)
+            gains[name, grace_s] = gain
+        results[capacity] = HitRates(lru * per_chunk, gains)
+    return results
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trace", type=Path)
@@ -77,15 +104,7 @@ def main() -> None:
     parser.add_argument("--chunk-tokens", type=int, default=512)
     parser.add_argument("--sessions", type=int, default=128)
     options = parser.parse_args()
-    trace, size = Trace(options.trace), options.chunk_tokens
-    uses = read_uses(on_their_own_clocks(trace, options.sessions) if trace.has_sessions else trace.rows(), size)
-    per_chunk = 100 * size / sum(use.tokens for use in uses)
-    for capacity in options.capacity_tokens:
-        lru = hit_chunks(uses, capacity // size)
-        print(f"{capacity:,} tokens: LRU {lru * per_chunk:.1f}%")
-        for (name, within_s), grace_s in product(_LIVE_WITHIN_S.items(), _GRACES_S):
-            gain = hit_chunks(uses, capacity // size, within_s, grace_s) - lru
-            print(f"  {grace_s} s longer after {name}: {gain * per_chunk:+.1f} points", flush=True)
+    measure(Trace(options.trace), options.capacity_tokens, options.chunk_tokens, options.sessions)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import time
 import tracemalloc
 from collections import defaultdict
 from statistics import quantiles
+from typing import NamedTuple
 
 from kvgrid_cache.chunk import Tier
 from kvgrid_cache.index.embedded_feed import EmbeddedFeed
@@ -21,6 +22,14 @@ from kvgrid_router.router import Router
 
 _TOKENS, _CHUNK_TOKENS, _BLOCK_TOKENS, _PREAMBLE_CHUNKS = 128_000, 256, 16, 16
 _CHUNKS = _TOKENS // _CHUNK_TOKENS
+
+
+class Routing(NamedTuple):
+    """The size of the index, and the time of each decision over it."""
+
+    indexed_chunks: int
+    mirror_bytes: int
+    decisions_ms: list[float]
 
 
 async def publish(sessions: list[bytes], candidates: list[Candidate], rng: random.Random) -> EmbeddedFeed:
@@ -42,7 +51,7 @@ async def publish(sessions: list[bytes], candidates: list[Candidate], rng: rando
     return feed
 
 
-async def measure(chunks: int, replicas: int, nodes: int) -> None:
+async def measure(chunks: int, replicas: int, nodes: int, decisions: int = 1000) -> Routing:
     rng = random.Random(0)
     candidates = [Candidate(f"replica-{number}", f"node-{number % nodes}") for number in range(replicas)]
     preamble, own_chunks = rng.randbytes(32 * _PREAMBLE_CHUNKS), _CHUNKS - _PREAMBLE_CHUNKS
@@ -53,7 +62,7 @@ async def measure(chunks: int, replicas: int, nodes: int) -> None:
     memory = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     router, times = Router("cache_aware", mirror, LoadBook(), always_restore=False), []
-    for session in itertools.islice(itertools.cycle(sessions), 1000):
+    for session in itertools.islice(itertools.cycle(sessions), decisions):
         # Blocks that no earlier request had: the longest search for the turn before.
         blocks = split_keys(rng.randbytes(32 * _TOKENS // _BLOCK_TOKENS))
         prompt = Prompt(_TOKENS, split_keys(session), _CHUNK_TOKENS, 32 << 20, blocks)
@@ -69,6 +78,7 @@ async def measure(chunks: int, replicas: int, nodes: int) -> None:
         f"{len(mirror):,} chunks, {replicas} replicas on {nodes} nodes: median {cuts[49]:.2f} ms, "
         f"p99 {cuts[98]:.2f} ms, mirror {memory / len(mirror):.0f} bytes a chunk"
     )
+    return Routing(len(mirror), memory, times)
 
 
 def main() -> None:

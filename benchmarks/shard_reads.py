@@ -9,6 +9,7 @@ import subprocess
 import tempfile
 import time
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import ray
 
@@ -22,6 +23,22 @@ from tests.support import keys_of
 _THREADS = 8
 _CLIENTS = 2
 _READS_PER_STORE = 8
+
+
+class Rates(NamedTuple):
+    """One round, in bytes a second."""
+
+    fio: float
+    shard: float
+    while_storing: float
+
+
+class Reads(NamedTuple):
+    """Every round, and the shard's state after the last."""
+
+    rounds: list[Rates]
+    status: dict[str, Any]
+    peak_memory: int
 
 
 def fio_rate(path: Path, size: int, block: int) -> float:
@@ -47,21 +64,21 @@ async def shard_rate(reader: Reader, prefixes: list[list[bytes]], storing: bool 
     return sum(await asyncio.gather(*(client() for _ in range(_CLIENTS)))) / (time.monotonic() - began)
 
 
-async def measure(options: argparse.Namespace, directory: Path, redis_url: str) -> None:
-    chunks, budget = options.dram // 4 // options.chunk, int(options.data * (1.1 + options.rounds / _READS_PER_STORE))
-    names = range(options.data // (chunks * options.chunk))
-    prefixes = await fill_directory(directory, budget, names, chunks, options.chunk)
+async def measure(directory: Path, redis_url: str, *, chunk: int, data: int, dram: int, repeats: int) -> Reads:
+    """Reads `data` bytes in chunks of `chunk` bytes, through an arena of `dram` bytes. Prints and returns the rates."""
+    prefix_chunks = dram // 4 // chunk
+    budget = int(data * (1.1 + repeats / _READS_PER_STORE))
+    prefixes = await fill_directory(directory, budget, range(data // (prefix_chunks * chunk)), prefix_chunks, chunk)
     node = ray.get_runtime_context().get_node_id()
-    config = ShardConfig("reads", node, (str(directory),), options.dram, budget, _THREADS)
-    async with running_shard(config, redis_url) as shard, reading_from(config, options.chunk) as reader:
+    config = ShardConfig("reads", node, (str(directory),), dram, budget, _THREADS)
+    async with running_shard(config, redis_url) as shard, reading_from(config, chunk) as reader:
         rounds = []
-        for _ in range(options.rounds):
-            fio = await asyncio.to_thread(fio_rate, directory / SLOT_FILE, options.data, options.chunk)
-            rounds.append((fio, await shard_rate(reader, prefixes), await shard_rate(reader, prefixes, storing=True)))
+        for _ in range(repeats):
+            fio = await asyncio.to_thread(fio_rate, directory / SLOT_FILE, data, chunk)
+            rates = Rates(fio, await shard_rate(reader, prefixes), await shard_rate(reader, prefixes, storing=True))
+            rounds.append(rates)
             pending = (await shard.status.remote())["writes"]["pending"]
-            print(
-                "fio {:.2f} GB/s, shard {:.2f}, while storing {:.2f};".format(*(r / 1e9 for r in rounds[-1])), end=" "
-            )
+            print("fio {:.2f} GB/s, shard {:.2f}, while storing {:.2f};".format(*(r / 1e9 for r in rates)), end=" ")
             print(f"{pending} writes were still pending")
             await shard.flush.remote()
         status = await shard.status.remote()
@@ -69,7 +86,8 @@ async def measure(options: argparse.Namespace, directory: Path, redis_url: str) 
     fio, ours, storing = map(max, zip(*rounds, strict=True))  # one slow round of fio's must not flatter the shard
     print(f"best rounds: fio {fio / 1e9:.2f} GB/s, shard {ours / 1e9:.2f} GB/s, {ours / fio:.0%}")
     print(f"while storing: {storing / 1e9:.2f} GB/s, {storing / fio:.0%}; writes: {status['writes']}")
-    print(f"O_DIRECT: {status['disk']['direct_io']}; peak memory: DRAM budget + {(peak - options.dram) / 1e6:.0f} MB")
+    print(f"O_DIRECT: {status['disk']['direct_io']}; peak memory: DRAM budget + {(peak - dram) / 1e6:.0f} MB")
+    return Reads(rounds, status, peak)
 
 
 def main() -> None:
@@ -80,7 +98,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=9)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=options.dir) as directory, driving("node") as cluster:
-        asyncio.run(measure(options, Path(directory), cluster.redis_url))
+        sizes = {"chunk": options.chunk, "data": options.data, "dram": options.dram}
+        asyncio.run(measure(Path(directory), cluster.redis_url, repeats=options.rounds, **sizes))
 
 
 if __name__ == "__main__":

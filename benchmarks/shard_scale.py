@@ -5,6 +5,7 @@ import asyncio
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import ray
 
@@ -18,13 +19,20 @@ _PREFIX_CHUNKS = 250
 _DRAM = 16 * _PREFIX_CHUNKS * PAGE_BYTES
 
 
+class Timing(NamedTuple):
+    """How many chunks a step handled, and how long it took."""
+
+    chunks: int
+    seconds: float
+
+
 def config_for(directory: str, chunks: int) -> ShardConfig:
     node = ray.get_runtime_context().get_node_id()
     return ShardConfig("scale", node, (directory,), _DRAM, 3 * chunks * PAGE_BYTES, io_threads=8)
 
 
-async def chunk_rates(chunks: int, redis_url: str) -> None:
-    """One-page chunks in tmpfs pass through everything: the socket, the threads, eviction and the index."""
+async def chunk_rates(chunks: int, redis_url: str) -> tuple[Timing, Timing]:
+    """Stores and then restores one-page chunks in tmpfs, through the socket, the threads, eviction and the index."""
     prefixes = [keys_of(name, _PREFIX_CHUNKS) for name in range(chunks // _PREFIX_CHUNKS)]
     with tempfile.TemporaryDirectory(dir="/dev/shm") as directory:
         config = config_for(directory, chunks)
@@ -36,24 +44,31 @@ async def chunk_rates(chunks: int, redis_url: str) -> None:
                     await shard.flush.remote()
             await reader.link.call(Ping())
             await shard.flush.remote()
-            written = (await shard.status.remote())["writes"]["done"]
-            print(f"stored: {written / (time.monotonic() - began):,.0f} chunks/s, {written:,} of {chunks:,}")
+            stored = Timing((await shard.status.remote())["writes"]["done"], time.monotonic() - began)
+            print(f"stored: {stored.chunks / stored.seconds:,.0f} chunks/s, {stored.chunks:,} of {chunks:,}")
             began = time.monotonic()
             read = sum([await reader.restore(keys, Tier.DISK) for keys in prefixes]) // PAGE_BYTES
-            print(f"restored: {read / (time.monotonic() - began):,.0f} chunks/s, {read:,} of {chunks:,} from the file")
+            restored = Timing(read, time.monotonic() - began)
+            print(f"restored: {read / restored.seconds:,.0f} chunks/s, {read:,} of {chunks:,} from the file")
+    return stored, restored
 
 
-async def reopen_times(parent: Path, chunks: int, redis_url: str) -> None:
+async def reopen_times(parent: Path, sizes: list[int], redis_url: str) -> list[Timing]:
+    """Grows one directory to each number of chunks in `sizes`, and starts a shard on it each time."""
+    timings = []
     with tempfile.TemporaryDirectory(dir=parent) as directory:
-        config, filled = config_for(directory, chunks), 0
-        for prefixes in (chunks // _PREFIX_CHUNKS // part for part in (4, 2, 1)):
-            await fill_directory(
-                Path(directory), config.disk_bytes, range(filled, prefixes), _PREFIX_CHUNKS, PAGE_BYTES
-            )
-            filled, opened_in = prefixes, list[float]()
+        config = config_for(directory, max(sizes))
+        filled = 0
+        for size in sizes:
+            names = range(filled, size // _PREFIX_CHUNKS)
+            await fill_directory(Path(directory), config.disk_bytes, names, _PREFIX_CHUNKS, PAGE_BYTES)
+            filled = names.stop
+            opened_in: list[float] = []
             async with running_shard(config, redis_url, opened_in) as shard:
                 found = (await shard.status.remote())["disk"]["chunks"]
             print(f"reopened {found:,} chunks in {opened_in[0]:.2f} s, {opened_in[0] / found * 1e6:.0f} us each")
+            timings.append(Timing(found, opened_in[0]))
+    return timings
 
 
 def main() -> None:
@@ -63,7 +78,7 @@ def main() -> None:
     options = parser.parse_args()
     with driving("node") as cluster:
         asyncio.run(chunk_rates(options.chunks // 2, cluster.redis_url))
-        asyncio.run(reopen_times(options.dir, options.chunks, cluster.redis_url))
+        asyncio.run(reopen_times(options.dir, [options.chunks // part for part in (4, 2, 1)], cluster.redis_url))
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -24,6 +25,8 @@ from tests.support import chunk_of, eventually, keys_of, open_store
 
 
 class Reader(NamedTuple):
+    """Restores and stores chunks over a shard's socket, as an engine does."""
+
     link: ShardLink
     chunk_bytes: int
 
@@ -67,19 +70,27 @@ async def fill_directory(directory: Path, budget: int, names: range, chunks: int
 
 
 @contextmanager
+def attached(cluster: Any) -> Iterator[Any]:
+    """Moves this thread onto the head node of a running cluster, as a Ray driver."""
+    address = cluster.head.address
+    with patch.dict(os.environ, cluster.environment), cluster.head.inside():
+        try:
+            ray.init(f"{address}:6379", _node_ip_address=address, log_to_driver=False, logging_level="error")
+            yield cluster
+        finally:
+            ray.shutdown()
+
+
+@contextmanager
 def driving(*nodes: str) -> Iterator[Any]:
-    """Starts a cluster of these nodes, and moves this thread onto the first as a Ray driver."""
+    """Starts a cluster of these nodes, and attaches this thread to the first."""
     cluster = RayCluster()
     try:
         for node in nodes:
             cluster.add_node(node, *([] if cluster.hosts else ["--include-dashboard=false"]))
-        os.environ.update(cluster.environment)
-        with cluster.head.inside():
-            address = cluster.head.address
-            ray.init(f"{address}:6379", _node_ip_address=address, log_to_driver=False, logging_level="error")
+        with attached(cluster):
             yield cluster
     finally:
-        ray.shutdown()
         cluster.close()
 
 
@@ -93,7 +104,8 @@ async def running_shard(
     actor = ray.remote(num_cpus=0, **options)(CacheShard).remote()
     await actor.stop.remote()  # there is nothing to stop, but its process is up after this
     began = time.monotonic()
-    await actor.ensure.remote(config, IndexAddress(config.app, "benchmark", redis_url), "", {})
+    index = IndexAddress(config.app, "benchmark", redis_url)
+    await actor.ensure.remote(config, index, code_version="", epochs={}, quotas={})
     await actor.flush.remote()
     if opened_in is not None:
         opened_in.append(time.monotonic() - began)

@@ -2,10 +2,10 @@
 
 import argparse
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
-from benchmarks.holder import engine_and_holder
-from benchmarks.timing import Timed, first_token
+from benchmarks.holder import RemoteTier, engine_and_holder
+from benchmarks.timing import Timed
 from kvgrid.config import DEFAULT_MODEL
 from tests.e2e.harness import tokens
 
@@ -14,31 +14,55 @@ _GOODPUT = 0.956
 """Of TCP over Ethernet frames, which are what the link's limit counts."""
 
 
-def measure(cluster: Any, options: argparse.Namespace, length: int) -> None:
-    def send(prompt: list[int], **fields: Any) -> Timed:
-        cluster.clear("hbm", "dram")
-        return first_token(cluster, options.model, prompt, **fields)
+class Round(NamedTuple):
+    """Prompts of one length, each served in another way."""
 
-    replica, prompt = cluster.status()["replicas"][0], tokens(length + _NEW_TOKENS)
+    recomputed: Timed
+    restored: Timed
+    chosen: Timed
+    logprob_gap: float
+    """Between `chosen` and the run that computed its prefix."""
+
+
+def measure(tier: RemoteTier, length: int, speeds: list[float], repeats: int) -> dict[float, list[Round]]:
+    """Prints and returns the rounds of each speed. At a speed of 1, restoring takes as long as recomputing."""
+
+    def send(prompt: list[int], **fields: Any) -> Timed:
+        tier.cluster.clear("hbm", "dram")
+        return tier.send(prompt, **fields)
+
+    def one_round() -> Round:
+        recomputed = send(tokens(len(prompt)))
+        restored = send(prompt, restore="always")
+        if sum(restored.answer["kvgrid"]["cached"].values()) < length:
+            raise RuntimeError(f"a prefix was not restored: {restored.answer['kvgrid']}")
+        chosen = send(prompt, restore="auto")
+        return Round(recomputed, restored, chosen, chosen.gap_to(cold))
+
+    replica = tier.replica_status()
+    prompt = tokens(length + _NEW_TOKENS)
     cold = send(prompt)
     equal_bytes_per_s = length // replica["chunk_tokens"] * replica["chunk_bytes"] / cold.seconds
-    for speed in options.speeds:
-        with cluster.hosts["holder"].sending_at(round(8 * speed * equal_bytes_per_s / _GOODPUT)):
-            rounds = [
-                (send(tokens(len(prompt))), send(prompt, restore="always"), send(prompt)) for _ in range(options.rounds)
-            ]
-        if any(sum(restored.answer["kvgrid"]["cached"].values()) < length for _, restored, _ in rounds):
-            raise RuntimeError("a prefix was not restored")
-        recompute_s, restore_s, chosen_s = (median(run.seconds for run in runs) for runs in zip(*rounds, strict=True))
-        chosen = [run for _, _, run in rounds]
-        print(
-            f"{length} tokens at {speed * equal_bytes_per_s / 1e6:.0f} MB/s: recompute {recompute_s:.2f} s, "
-            f"restore {restore_s:.2f} s, kvgrid {chosen_s:.2f} s, "
-            f"{min(recompute_s, restore_s) / chosen_s:.2f}x sooner; "
-            f"restored {[run.answer['kvgrid']['cached']['remote'] for run in chosen]}, "
-            f"logprobs within {max(run.gap_to(cold) for run in chosen):.0e}",
-            flush=True,
-        )
+    results = {}
+    for speed in speeds:
+        with tier.sending_at(round(8 * speed * equal_bytes_per_s / _GOODPUT)):
+            results[speed] = [one_round() for _ in range(repeats)]
+        report(length, speed * equal_bytes_per_s, results[speed])
+    return results
+
+
+def report(length: int, bytes_per_s: float, rounds: list[Round]) -> None:
+    recompute_s = median(each.recomputed.seconds for each in rounds)
+    restore_s = median(each.restored.seconds for each in rounds)
+    chosen_s = median(each.chosen.seconds for each in rounds)
+    print(
+        f"{length} tokens at {bytes_per_s / 1e6:.0f} MB/s: recompute {recompute_s:.2f} s, "
+        f"restore {restore_s:.2f} s, kvgrid {chosen_s:.2f} s, "
+        f"{min(recompute_s, restore_s) / chosen_s:.2f}x sooner; "
+        f"restored {[each.chosen.answer['kvgrid']['cached']['remote'] for each in rounds]}, "
+        f"logprobs within {max(each.logprob_gap for each in rounds):.0e}",
+        flush=True,
+    )
 
 
 def main() -> None:
@@ -48,10 +72,10 @@ def main() -> None:
     parser.add_argument("--speeds", type=float, nargs="+", default=[4, 1, 0.4], help="as multiples of recomputing's")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    with engine_and_holder(options.model, restore_deadline_s=120) as cluster:
-        first_token(cluster, options.model, tokens(512))
+    with engine_and_holder(options.model, restore_deadline_s=120) as tier:
+        tier.send(tokens(512))
         for length in options.lengths:
-            measure(cluster, options, length)
+            measure(tier, length, options.speeds, options.rounds)
 
 
 if __name__ == "__main__":

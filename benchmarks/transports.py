@@ -8,7 +8,7 @@ import threading
 import time
 from contextlib import nullcontext
 from statistics import median
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import ray
 
@@ -20,6 +20,14 @@ from kvgrid_cache.shard import ShardConfig
 
 _PREFIXES = 3
 _LINKS = {"unshaped": None, "1 Gbit/s": 10**9}
+
+
+class Transfer(NamedTuple):
+    """The median rates on one link, in bytes a second, and what the reader's shard says of its peer after them."""
+
+    rate: float
+    tcp_rate: float
+    peer: dict[str, Any]
 
 
 def tcp_rate(sender: Any, source: bytes, target: bytearray) -> float:
@@ -34,19 +42,27 @@ def tcp_rate(sender: Any, source: bytes, target: bytearray) -> float:
         return received / (time.monotonic() - began)
 
 
-async def measure(cluster: Any, options: argparse.Namespace, transport: Literal["ray", "nixl"]) -> None:
-    nodes = {node["Labels"]["kvgrid/subdir"]: node["NodeID"] for node in ray.nodes()}
-    holder, directory, pool = cluster.hosts["holder"], cluster.directory / transport, PoolConfig(transport=transport)
-    room = options.prefix * (_PREFIXES + 1)
-    prefixes = await fill_directory(directory, room, range(_PREFIXES), options.prefix // options.chunk, options.chunk)
+async def measure(
+    cluster: Any, holder_name: str, transport: Literal["ray", "nixl"], prefix: int, chunk: int
+) -> dict[str, Transfer]:
+    """Fetches prefixes of `prefix` bytes from the holder to this node. Prints and returns the rates on each link."""
+    nodes = {node["Labels"]["kvgrid/subdir"]: node["NodeID"] for node in ray.nodes() if node["Alive"]}
+    own_node = ray.get_runtime_context().get_node_id()
+    holder = cluster.hosts[holder_name]
+    directory = cluster.directory / transport
+    pool = PoolConfig(transport=transport)
+    room = prefix * (_PREFIXES + 1)
+    prefixes = await fill_directory(directory, room, range(_PREFIXES), prefix // chunk, chunk)
     # The reader's arena holds less than two prefixes, so each has to come over the link again.
-    reading = ShardConfig(transport, nodes["reader"], (), options.prefix * 3 // 2, 0, 8, pool)
-    holding = ShardConfig(transport, nodes["holder"], (str(directory),), room, room, 8, pool)
-    source, target = os.urandom(options.prefix), bytearray(os.urandom(options.prefix))
+    reading = ShardConfig(transport, own_node, (), prefix * 3 // 2, 0, 8, pool)
+    holding = ShardConfig(transport, nodes[holder_name], (str(directory),), room, room, 8, pool)
+    source = os.urandom(prefix)
+    target = bytearray(os.urandom(prefix))
+    results = {}
     async with (
         running_shard(holding, cluster.redis_url) as lender,
         running_shard(reading, cluster.redis_url) as borrower,
-        reading_from(reading, options.chunk) as reader,
+        reading_from(reading, chunk) as reader,
     ):
         await borrower.reach.remote([(await lender.flush.remote())[1]], 30)
         for keys in prefixes:  # brings them into the holder's DRAM, so that its disk is not what is measured
@@ -57,10 +73,12 @@ async def measure(cluster: Any, options: argparse.Namespace, transport: Literal[
                 for keys in prefixes * (1 if bits_per_s else 3):
                     tcp, began = tcp_rate(holder, source, target), time.monotonic()
                     rounds.append((tcp, await reader.restore(keys, Tier.REMOTE) / (time.monotonic() - began)))
-            tcp, ours = (median(rates) / 1e6 for rates in zip(*rounds, strict=True))
+            tcp, ours = (median(rates) for rates in zip(*rounds, strict=True))
             (peer,) = (await borrower.status.remote())["peers"]
-            print(f"{peer['transport']:4} {link}: {ours:.0f} MB/s, TCP {tcp:.0f} MB/s, {ours / tcp:.0%}")
+            print(f"{peer['transport']:4} {link}: {ours / 1e6:.0f} MB/s, TCP {tcp / 1e6:.0f} MB/s, {ours / tcp:.0%}")
+            results[link] = Transfer(ours, tcp, peer)
     print(f"{transport:4} objects spilled: {len(list(cluster.directory.glob('**/ray_spilled_objects*/*')))}")
+    return results
 
 
 def main() -> None:
@@ -69,8 +87,8 @@ def main() -> None:
     parser.add_argument("--prefix", type=parse_size, default="512MiB")
     options = parser.parse_args()
     with driving("reader", "holder") as cluster:
-        asyncio.run(measure(cluster, options, "ray"))
-        asyncio.run(measure(cluster, options, "nixl"))
+        asyncio.run(measure(cluster, "holder", "ray", options.prefix, options.chunk))
+        asyncio.run(measure(cluster, "holder", "nixl", options.prefix, options.chunk))
 
 
 if __name__ == "__main__":
