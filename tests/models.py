@@ -1,6 +1,8 @@
 """Tiny random-weight models, written without importing PyTorch or Transformers."""
 
+import hashlib
 import json
+import math
 import shutil
 from pathlib import Path
 from typing import Any
@@ -105,7 +107,17 @@ def _llama_weights(config: dict[str, Any], seed: int) -> dict[str, np.ndarray]:
     if not config["tie_word_embeddings"]:
         matrices["lm_head"] = (config["vocab_size"], hidden)
 
-    random, deviation = np.random.default_rng(seed), np.float32(config["initializer_range"])
-    weights = {name: random.standard_normal(shape, np.float32) * deviation for name, shape in matrices.items()}
+    deviation = config["initializer_range"]
+    weights = {name: _uniform(f"{seed}/{name}", shape, deviation) for name, shape in matrices.items()}
     weights |= {name: np.ones(hidden, np.float32) for name in norms}
     return {f"{name}.weight": weight for name, weight in weights.items()}
+
+
+def _uniform(seed: str, shape: tuple[int, ...], deviation: float) -> np.ndarray:
+    """Random numbers that are the same bytes on every machine, because a released cache is keyed by their digest.
+
+    NumPy's generators would not do: their output may change with NumPy's version and with the C library's logarithm.
+    """
+    integers = np.frombuffer(hashlib.shake_128(seed.encode()).digest(2 * math.prod(shape)), "<i2")
+    step = np.float32(deviation * math.sqrt(3) / 2**15)
+    return (integers.astype(np.float32) * step).reshape(shape)

@@ -7,8 +7,11 @@ from typing import NamedTuple
 import pytest
 
 from tests.e2e.harness import kvgrid_up
+from tests.released.stored import unpack_cache
 from tests.support import wait_for
 
+RELEASE = "f25a8d7"
+"""The shared server starts on the cache directory that this release wrote."""
 BUDGETS = ("--dram", "64MiB", "--disk", "128MiB")
 KEYS = {name: f"key-of-{name}-8f3a" for name in ("acme", "rival", "partner", "small")}
 TENANTS = {name: {"api_keys": key} for name, key in KEYS.items()}
@@ -33,7 +36,7 @@ def before_start(plain):
 
 @pytest.fixture(scope="package")
 def cache_dir(tmp_path_factory):
-    return tmp_path_factory.mktemp("cache")
+    return unpack_cache(RELEASE, tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(scope="package")
@@ -50,8 +53,13 @@ def running_grid(tiny_model, cache_dir, record_dir, before_start, tmp_path_facto
     server.ready()
     wait_for(lambda: "is serving" in server.output, 300)
     server.run_directory = Path(wait_for(lambda: re.search(r"the token in (.+)/token", server.output))[1])
-    yield server
-    server.stop()
+    try:
+        server.status_at_start = server.status()
+        for pin in server.status_at_start["pins"]:  # the release's, which tests that count pins must not see
+            server.post("/cache/unpin", {"pin": pin})
+        yield server
+    finally:
+        server.stop()
 
 
 @pytest.fixture
