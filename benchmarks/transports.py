@@ -64,7 +64,7 @@ async def measure(
         running_shard(reading, cluster.redis_url) as borrower,
         reading_from(reading, chunk) as reader,
     ):
-        await borrower.reach.remote([(await lender.flush.remote())[1]], 30)
+        await borrower.wait_for.remote([(await lender.flush.remote())[1]], 30)
         for keys in prefixes:  # brings them into the holder's DRAM, so that its disk is not what is measured
             await reader.restore(keys, Tier.REMOTE)
         for link, bits_per_s in _LINKS.items():
