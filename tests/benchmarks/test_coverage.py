@@ -6,7 +6,9 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-BENCHMARKS = sorted(path.stem for path in ROOT.glob("benchmarks/*.py") if "__main__" in path.read_text())
+MODULES = [path.stem for path in ROOT.glob("benchmarks/*.py") if "__main__" in path.read_text()]
+PACKAGES = [path.parent.name for path in ROOT.glob("benchmarks/*/__main__.py")]
+BENCHMARKS = sorted(MODULES + PACKAGES)
 TESTED = {
     name
     for path in ROOT.glob("tests/**/test_*.py")
