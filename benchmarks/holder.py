@@ -24,7 +24,8 @@ class RemoteTier(NamedTuple):
         return first_token(self.cluster, self.model, prompt, replica=self.replica, **options)
 
     def replica_status(self) -> dict[str, Any]:
-        return next(replica for replica in self.cluster.status()["replicas"] if replica["id"] == self.replica)
+        replicas: list[dict[str, Any]] = self.cluster.status()["replicas"]
+        return next(replica for replica in replicas if replica["id"] == self.replica)
 
     @contextmanager
     def sending_at(self, bits_per_s: int) -> Iterator[None]:

@@ -2,7 +2,7 @@
 
 import argparse
 import time
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from statistics import median
 from typing import NamedTuple
 
@@ -41,7 +41,11 @@ def restore_in_full(tier: RemoteTier, prompt: list[int]) -> None:
 
 def measure(tier: RemoteTier, length: int, requests: int = 6) -> dict[str, list[Trial]]:
     """Prints and returns the trials of each state of the holder."""
-    faults = {"healthy": nullcontext(), "5 MB/s": tier.sending_at(_THROTTLED_BITS_PER_S), "frozen": tier.frozen()}
+    faults: dict[str, AbstractContextManager[None]] = {
+        "healthy": nullcontext(),
+        "5 MB/s": tier.sending_at(_THROTTLED_BITS_PER_S),
+        "frozen": tier.frozen(),
+    }
     prompts = [tokens(length) for _ in range(requests)]
     references = [tier.send(prompt) for prompt in prompts]
     results = {}
