@@ -146,8 +146,7 @@ class Arms:
         }
         files: dict[str, Any] = {"type": "fs", "root_dir": directories[0]}
         if self._pace:
-            drive_rate = self._study.drive_rate and self._study.drive_rate // self._model.replicas
-            files |= {"type": "PacedFileTier", "module_path": _PACED_TIERS, "drive_rate": drive_rate}
+            files |= {"type": "PacedFileTier", "module_path": _PACED_TIERS, "drive_rate": self._study.drive_rate}
             tiers |= {"spec_name": "PacedDramSpec", "spec_module_path": _PACED_TIERS}
         if arm == "vllm-fs":
             tiers["spec_name"] = "PacedTieringSpec" if self._pace else "TieringOffloadingSpec"

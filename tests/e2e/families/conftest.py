@@ -1,6 +1,8 @@
 import json
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -8,6 +10,8 @@ from tests.e2e.harness import kvgrid_up
 from tests.support import wait_for
 
 CHUNK = 64
+INJECTED_FAULTS = Path(__file__).parents[1] / "injected_faults"
+COMMON_ARGS = {"max_model_len": 1024, "async_scheduling": True}
 ENGINE_ARGS = {
     "sliding_window": {"num_gpu_blocks_override": 200},
     "latent": {"num_gpu_blocks_override": 100},
@@ -45,14 +49,14 @@ def families_in(session):
 
 @pytest.fixture(scope="package")
 def running_families(tmp_path_factory, request):
-    """Two nodes, and one replica of each family."""
+    """Two nodes, and one replica of each family. As on a GPU, scheduling is asynchronous and copies land late."""
     root, names = tmp_path_factory.mktemp("families"), families_in(request.session)
     subprocess.run([sys.executable, "-c", MAKE_MODELS, root, *names], check=True, cwd=request.config.rootpath)
     models = [
         {
             "model": str(root / name),
             "threads": 1,
-            "engine_args": {"served_model_name": name, "max_model_len": 1024} | ENGINE_ARGS[name],
+            "engine_args": {"served_model_name": name} | COMMON_ARGS | ENGINE_ARGS[name],
         }
         for name in names
     ]
@@ -61,8 +65,11 @@ def running_families(tmp_path_factory, request):
         models[names.index("vision")]["engine_args"]["lora_modules"] = adapters
     cache = {"dram": "256MiB", "disk": "512MiB", "chunk_tokens": CHUNK, "restore": "always"}
     (root / "config.yaml").write_text(json.dumps({"models": models, "cache": cache}))
-    server = kvgrid_up(None, root / "cache", root / "config.yaml", "--nodes", "2", engine_flags=[]).ready()
-    server.models = root
+    python_path = os.pathsep.join(filter(None, (str(INJECTED_FAULTS), os.environ.get("PYTHONPATH"))))
+    environment = {"KVT_FAULTS": str(root), "PYTHONPATH": python_path}
+    options = [root / "config.yaml", "--nodes", "2"]
+    server = kvgrid_up(None, root / "cache", *options, environment=environment, engine_flags=[]).ready()
+    server.models = server.directory = root
     wait_for(lambda: "is serving" in server.output, 300)
     yield server
     server.stop()

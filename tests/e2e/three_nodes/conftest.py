@@ -32,7 +32,8 @@ def cluster(files_before, tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def arguments(cluster, tiny_model):
-    model = {"model": tiny_model, "replicas": 2, "node_selector": {"role": "engine"}, "engine_args": ENGINE_FLAGS}
+    flags = [*ENGINE_FLAGS, "--async-scheduling"]  # as on a GPU
+    model = {"model": tiny_model, "replicas": 2, "node_selector": {"role": "engine"}, "engine_args": flags}
     model["max_replicas_per_node"] = 1
     cache = {"dirs": cluster.directory / "cache", "dram": "16MiB", "disk": DISK_BYTES, "restore": "always"}
     return {"models": [model], "cache": cache | {"restore_deadline_s": 3}, "redis_url": cluster.redis_url}
