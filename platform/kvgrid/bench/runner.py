@@ -35,6 +35,8 @@ DEFAULT_URL = "http://127.0.0.1:8000"
 _MOST_DOUBLINGS = 10
 _TICK_S = 1.0
 _GREETING_TOKENS = 128
+_PACED_GREETING = 2 * ANSWER_WORD
+"""A paced server's answer to the first request."""
 
 
 class Runner:
@@ -102,7 +104,7 @@ class Runner:
         for answer in await asyncio.gather(*greetings):
             if answer.error:
                 raise SetupError(f"The server failed a first, short request to {prompts.path}: {answer.error}")
-            self._simulated |= answer.opening == 2 * ANSWER_WORD
+            self._simulated |= answer.opening == _PACED_GREETING
 
     async def _run_level(self, client: Client, target: Target, model: Model, load: float, salt: int) -> float:
         """Returns the successful requests per second. With a salt of its own, a level finds nothing in the cache."""

@@ -58,6 +58,24 @@ def test_agents_fill_the_steady_and_the_back_to_back_slots(bench, fake_server, t
     assert {name: lane["requests"] for name, lane in run["lanes"].items()} == {"back-to-back": 4, "steady": 20}
 
 
+def test_warm_turns_are_sent_first_and_left_out_of_the_figures(bench, fake_server, tmp_path):
+    trace = write_sessions(tmp_path / "sessions", count=3, turns=50)
+    options = ("--sessions", 3, "--concurrency", 2, "--back-to-back", 1, "--requests", 6, "--hbm-tokens", 647)
+    (run,) = bench("agents", "--trace", trace, "--warm-turns", 1, *options)["runs"]
+    lengths = [len(prompt) for prompt in fake_server.prompts[1:]]
+    assert (lengths[:4], sorted(lengths[4:])) == ([519] * 4, [647] * 4 + [775, 903])
+    assert (run["requests"], run["prompt_tokens"], run["recomputed_tokens"]) == (6, sum(lengths[4:]), 0)
+    assert run["ceiling_hit_rate"] > 0.75
+    assert (run["working_set_tokens"], run["working_set_to_hbm"], run["simulated"]) == (3 * 647, 3, False)
+
+
+def test_a_paced_server_is_known_by_its_answer(bench, monkeypatch, tmp_path):
+    monkeypatch.setattr("kvgrid.bench.runner._PACED_GREETING", "ab")
+    report = bench("unique", "--requests", 2)
+    assert report["simulated"] and "Every figure is simulated" in report["printed"]
+    assert "<h1>kvgrid bench: unique (simulated)</h1>" in (tmp_path / "out/report.html").read_text()
+
+
 def test_a_slow_turn_holds_back_its_own_session_and_no_other(bench, fake_server, tmp_path):
     fake_server.faults = {1: "stall"}
     trace = write_sessions(tmp_path / "sessions", count=2, turns=4)
@@ -149,6 +167,7 @@ def test_earlier_results_are_not_overwritten(bench, complaint, fake_server):
         (("chat", "--scale", "1/0"), "is not a scale"),
         (("chat", "--concurrency", "0"), "concurrency.0: Input should be greater than 0"),
         (("chat", "--concurrency", "33"), "raise sessions to the concurrency"),
+        (("chat", "--warm-turns", "1"), "warm_turns is for the agents workload"),
         (("chat", "--trace", "t"), "reads no trace"),
         (("agents", "--trace", "absent"), "absent: there is no such file"),
         (("chat", "--model", "other"), "does not serve other, only fake"),

@@ -8,6 +8,8 @@ import pytest
 from kvgrid.bench import hardware
 from kvgrid.bench.journal import Energy, Header, Run, RunEnd, RunStart, Sample
 from kvgrid.bench.summary import summarise
+from kvgrid.bench.tables import remarks, table
+from kvgrid.paced.steps import StepCounts
 
 HEADER = Header(1, "0", "", {"windows": 2}, {})
 
@@ -31,6 +33,24 @@ def test_figures_of_a_run_and_of_its_windows():
     assert (figures["recomputed_tokens"], figures["requests_per_s"], figures["joules_per_request"]) == (40, 0.3, 200)
     assert figures["output_tokens_per_gpu_hour"] == pytest.approx(16 * 360 / 2)
     assert [(w["requests"], w["joules_per_request"]) for w in figures["windows"]] == [(1, 100), (3, 250)]
+
+
+def test_a_paced_study_says_so_and_compares_kvgrid_with_vllms_tiers():
+    study = {"windows": 1, "workload": "agents", "pace": "h200:llama-8b", "drive_rate": 25e9}
+    end = RunEnd(0, 0, paced_steps=StepCounts(200, 10, 1.0, 49.0))
+    runs = [
+        Run(RunStart(arm, 1, "m", 0, simulated=True), [Sample("a", 0, 1, 1, 0, ttft_s=1)] * count, [], end)
+        for arm, count in (("hbm", 1), ("vllm-fs", 2), ("nvme", 3))
+    ]
+    summary = summarise(Header(1, "0", "", study, {}), runs)
+    said = list(remarks(summary))
+    assert said[0].startswith("Every figure is simulated") and "25 GB/s" in said[0]
+    assert [remark.partition(" the requests")[0] for remark in said[1:4] if remark.endswith("(simulated).")] == [
+        "vllm-fs against hbm: 2x",
+        "nvme against hbm: 3x",
+        "nvme against vllm-fs: 1.5x",
+    ]
+    assert [row[1] for row in table(summary["runs"])[-3:]] == ["200", "5.0%", "2.0%"]
 
 
 def test_a_server_that_does_not_count_cached_tokens_has_no_hit_rate():
