@@ -57,7 +57,8 @@ class _Request:
         self.prefill_tokens = len(request.prefill_token_ids)
         has_answered = self.prefill_tokens > request.prompt_len
         wants_scores = self.params.prompt_logprobs is not None and not has_answered
-        self.scored_prompt = request.prefill_token_ids[1 : request.prompt_len] if wants_scores else None
+        first_scored = 1 + (self.params.prompt_logprob_start or 0)
+        self.scored_prompt = request.prefill_token_ids[first_scored : request.prompt_len] if wants_scores else None
 
     def take_prompt_logprobs(self) -> Any:
         lists = _logprobs(self.scored_prompt or [], _count(self.params.prompt_logprobs))
