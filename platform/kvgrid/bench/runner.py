@@ -24,7 +24,7 @@ from kvgrid.bench.progress import Progress
 from kvgrid.bench.prompts import Prompts
 from kvgrid.bench.study import Study
 from kvgrid.bench.summary import is_saturated
-from kvgrid.bench.workloads import Lane, Schedule, Workload
+from kvgrid.bench.workloads import Schedule, Workload
 from kvgrid.gateway.access import is_loopback
 from kvgrid.paced.pace import ANSWER_WORD
 from kvgrid.paced.steps import read_steps
@@ -112,10 +112,9 @@ class Runner:
         driver = Driver(client, Prompts(study, model.name, salt), study.stall_s)
         title = f"{target.arm} at {load:g}{'x' if study.workload == 'trace' else ''}"
         title += " (simulated)" if self._simulated else ""
-        warming = Progress(self._console, f"{title}, warming up", len(schedule.warm_up), None)
+        warming = Progress(self._console, f"{title}, warming up", schedule.warm_up_requests, None)
         if schedule.warm_up:
-            lane = Lane("warm-up", iter(schedule.warm_up), int(load))
-            await self._watch(driver.play([lane], None, warming.count), driver, warming, Gpus(0))
+            await self._watch(driver.play(schedule.warm_up, None, warming.count), driver, warming, Gpus(0))
         progress, succeeded = Progress(self._console, title, schedule.requests, schedule.duration_s), 0
 
         def record(sample: Sample) -> None:

@@ -28,8 +28,9 @@ class Lane(NamedTuple):
 
 class Schedule(NamedTuple):
     lanes: list[Lane]
-    warm_up: list[Request]
-    """Sent first, at the same load, and not measured."""
+    warm_up: list[Lane]
+    """Sent first, and not measured."""
+    warm_up_requests: int
     requests: int | None
     duration_s: float | None
 
@@ -75,7 +76,9 @@ class Workload:
             requests = min(requests or len(questions), len(questions))
             lanes = [Lane("documents", iter(questions[:requests]), slots)]
         has_end = requests or (self._trace and study.workload == "trace")
-        return Schedule(lanes, warm_up, requests, study.duration_s or (None if has_end else DEFAULT_DURATION_S))
+        duration_s = study.duration_s or (None if has_end else DEFAULT_DURATION_S)
+        warm_up_lanes = [Lane("warm-up", iter(warm_up), slots)] if warm_up else []
+        return Schedule(lanes, warm_up_lanes, len(warm_up), requests, duration_s)
 
     def _agents(self, slots: int) -> tuple[list[Request], list[Lane]]:
         """Steady slots go round the pool. A back-to-back slot keeps to one session, so its prefix is always warm."""

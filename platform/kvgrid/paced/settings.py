@@ -62,11 +62,11 @@ def apply_pace(arguments: dict[str, Any], pace: Pace, given_cache_keys: Containe
 
 def describe_simulation(cache: CacheSettings, pace: Pace) -> str:
     """Of cache settings to which the pace has been applied."""
-    gigabytes_per_s = (cache.simulated_read_rate or 0) * pace.scale / 1e9
+    dram, disk, rate = ((tiny or 0) * pace.scale for tiny in (cache.dram, cache.disk, cache.simulated_read_rate))
     return (
         f"This server is simulated: it keeps the pace of {pace.name}, and its answers mean nothing. Each node stands "
-        f"for {size(cache.dram * pace.scale)} of DRAM and {size(cache.disk * pace.scale)} of disk that reads "
-        f"{number(gigabytes_per_s)} GB/s. Status pages and metrics show 1/{pace.scale:g} of those bytes."
+        f"for {size(dram)} of DRAM and {size(disk)} of disk that reads "
+        f"{number(rate / 1e9)} GB/s. Status pages and metrics show 1/{pace.scale:g} of those bytes."
     )
 
 
