@@ -17,7 +17,7 @@ from kvgrid_cache.pins import Pin
 from kvgrid_cache.pool.lender import Borrow, Loan
 from kvgrid_cache.protocol import Stage, Staged
 from kvgrid_cache.quotas import Quota
-from kvgrid_cache.shard import Shard, ShardConfig
+from kvgrid_cache.shard import Shard, ShardConfig, SizingHints
 from kvgrid_cache.shard_metrics import ShardMetrics
 from kvgrid_cache.tasks import Background
 
@@ -53,13 +53,19 @@ class CacheShard:
         return self._running
 
     async def ensure(
-        self, config: ShardConfig, index: IndexAddress, code_version: str, epochs: Epochs, quotas: dict[bytes, Quota]
+        self,
+        config: ShardConfig,
+        index: IndexAddress,
+        code_version: str,
+        epochs: Epochs,
+        quotas: dict[bytes, Quota],
+        hints: SizingHints | None = None,
     ) -> Epochs | None:
         """Starts the shard if need be, and exchanges clear epochs. None if it runs as something else and must go."""
         async with self._starting:
             if self._running is None:
                 shard = await asyncio.to_thread(
-                    Shard, config, index.open(), lambda node: NamedActor(shard_name(config.app, node))
+                    Shard, config, index.open(), lambda node: NamedActor(shard_name(config.app, node)), hints
                 )
                 self._running, self._started_as = shard, (config, index, code_version)
                 try:
@@ -76,6 +82,10 @@ class CacheShard:
         with suppress(OSError):
             await self._shard.catch_up(epochs)
         return self._shard.store.epochs
+
+    async def arena_bytes(self) -> int:
+        """0 until the shard has started."""
+        return self._running.store.dram.arena.ref.size if self._running else 0
 
     async def catch_up(self, epochs: Epochs) -> FeedMark | None:
         if self._running is None:  # starting takes long, and the epochs that it began with may be old by then

@@ -9,6 +9,7 @@ import secrets
 import shutil
 import struct
 import threading
+from pathlib import Path
 
 import msgspec
 
@@ -87,6 +88,13 @@ class Arena:
     def fence(self, engine: int) -> bool:
         """True if no process maps the arena for `engine`. From then on none can."""
         return _try_lock(self._fd, fcntl.F_WRLCK, engine)
+
+    def is_orphaned(self) -> bool:
+        """Whether the shard that made this arena has closed it or died."""
+        try:
+            return Path(self.ref.path).stat().st_ino != self.ref.inode
+        except OSError:
+            return True
 
     def view(self, offset: int, size: int) -> memoryview:
         return memoryview(self._memory)[offset : offset + size]

@@ -14,6 +14,7 @@ import msgspec
 
 from kvgrid_cache.arena import Arena
 from kvgrid_cache.chunk import Tier
+from kvgrid_cache.default_budgets import default_disk, default_dram
 from kvgrid_cache.disk.tier import DiskTier
 from kvgrid_cache.dram import DramTier
 from kvgrid_cache.epochs import Epochs
@@ -33,16 +34,36 @@ _HOUSEKEEPING_S = 0.5
 
 
 class ShardConfig(msgspec.Struct, frozen=True):
+    """What a shard is started with. A budget of None is sized from the machine."""
+
     app: str
     node: str
     directories: tuple[str, ...]
-    dram_bytes: int
-    disk_bytes: int
+    dram_bytes: int | None
+    disk_bytes: int | None
     io_threads: int
     pool: PoolConfig | None = None
     """None where there is no Redis, and so no other node."""
     daily_writes: int | None = None
     simulated_read_rate: int | None = None
+
+
+class SizingHints(msgspec.Struct, frozen=True):
+    """What only the supervisor knows about a node. Unlike a change of config, a change here restarts no shard."""
+
+    shards_on_machine: int = 1
+    last_arena_bytes: int = 0
+
+
+def _budgets(config: ShardConfig, directories: list[Path], hints: SizingHints) -> tuple[int, int]:
+    """The bytes of DRAM and of disk."""
+    dram = config.dram_bytes
+    if dram is None:
+        dram = default_dram(hints.shards_on_machine, hints.last_arena_bytes)
+    disk = config.disk_bytes
+    if disk is None:
+        disk = default_disk(directories, hints.shards_on_machine)
+    return dram, disk
 
 
 def _fill(tables: list[SlotTable]) -> dict[str, Any]:
@@ -58,13 +79,17 @@ def _fill(tables: list[SlotTable]) -> dict[str, Any]:
 
 
 class Shard:
-    def __init__(self, config: ShardConfig, feed: Feed, connect: Callable[[str], Remote]) -> None:
+    def __init__(
+        self, config: ShardConfig, feed: Feed, connect: Callable[[str], Remote], hints: SizingHints | None = None
+    ) -> None:
         """Blocks while it reserves the arena and reads the drives' headers."""
         self.config, self._ghosts = config, Ghosts()
         self._publisher = Publisher(feed, shard_owner(config.node), self._info, self._holdings)
+        directories = [Path(directory).expanduser() for directory in config.directories]
+        dram_bytes, disk_bytes = _budgets(config, directories, hints or SizingHints())
         disk = DiskTier(
-            [Path(directory).expanduser() for directory in config.directories],
-            config.disk_bytes,
+            directories,
+            disk_bytes,
             config.io_threads,
             partial(self._note, Tier.DISK),
             config.daily_writes,
@@ -73,7 +98,7 @@ class Shard:
         self.id = disk.drives[0].manifest.shard if disk.drives else secrets.token_hex(6)
         with ExitStack() as opened:
             opened.callback(disk.close)
-            arena = Arena.create(config.dram_bytes)
+            arena = Arena.create(dram_bytes)
             opened.callback(arena.close)
             dram = DramTier(arena, partial(self._note, Tier.DRAM))
             self.pool = PoolMember(

@@ -1,6 +1,8 @@
 """What every process of one deployment knows about it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +49,8 @@ def shard_config(deployed: Deployed, ray_node: dict[str, Any]) -> ShardConfig:
     """The cache settings for an entry of `ray.nodes()`, with its own budgets and folder where its labels give them."""
     cache, node, labels = deployed.settings.cache, ray_node["NodeID"], ray_node["Labels"]
     try:
-        dram, disk = parse_size(labels.get(DRAM_LABEL, cache.dram)), parse_size(labels.get(DISK_LABEL, cache.disk))
+        dram = parse_size(labels[DRAM_LABEL]) if DRAM_LABEL in labels else cache.dram
+        disk = parse_size(labels[DISK_LABEL]) if DISK_LABEL in labels else cache.disk
     except ValueError as error:
         raise SetupError(f"Node {node} has a bad {DRAM_LABEL} or {DISK_LABEL} label: {error}.") from None
     directories = tuple(str(Path(directory, labels.get(SUBDIR_LABEL, ""))) for directory in cache.dirs)
@@ -64,6 +67,12 @@ def shard_config(deployed: Deployed, ray_node: dict[str, Any]) -> ShardConfig:
         cache.daily_writes,
         cache.simulated_read_rate,
     )
+
+
+def shards_on_machine(ray_node: dict[str, Any], shard_nodes: Iterable[dict[str, Any]]) -> int:
+    """How many of `shard_nodes` share a machine with `ray_node`, as those of `kvgrid up --nodes` do."""
+    machine = itemgetter("NodeManagerHostname", "NodeManagerAddress")
+    return sum(machine(other) == machine(ray_node) for other in shard_nodes)
 
 
 def tenant_quotas(settings: Settings) -> dict[bytes, Quota]:

@@ -119,8 +119,9 @@ class CacheSettings(Section):
     dirs: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(as_list)] = Field(
         ["~/.cache/kvgrid"], min_length=1
     )
-    dram: Size = 2 << 30
-    disk: Size = 20 << 30
+    dram: Size | None = None
+    disk: Size | None = None
+    """Where either is None, each shard sizes that tier from its own machine."""
     daily_writes: Size | None = None
     chunk_tokens: int = Field(256, ge=16, multiple_of=16)
     restore: Restore = "auto"
@@ -131,11 +132,15 @@ class CacheSettings(Section):
     simulated_read_rate: Size | None = Field(None, gt=0)
     node_selector: dict[str, str] = {}
 
+    @property
+    def uses_disk(self) -> bool:
+        return self.disk != 0
+
     @model_validator(mode="after")
     def _check_budgets(self) -> Self:
-        if self.dram < _MIB:
+        if self.dram is not None and self.dram < _MIB:
             raise ValueError(f"dram is {self.dram} bytes, and must be at least 1MiB; is its unit missing?")
-        if 0 < self.disk < _MIB * len(self.dirs):
+        if self.disk and self.disk < _MIB * len(self.dirs):
             raise ValueError(f"disk is {self.disk} bytes, and must be 0 or 1MiB per directory; is its unit missing?")
         if self.daily_writes is not None and self.daily_writes < _MIB:
             raise ValueError(

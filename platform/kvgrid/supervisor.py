@@ -16,13 +16,14 @@ import ray
 from ray import serve
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from kvgrid.cluster import Deployed, shard_config, tenant_quotas
+from kvgrid.cluster import Deployed, shard_config, shards_on_machine, tenant_quotas
 from kvgrid_cache.actor import CacheShard
 from kvgrid_cache.epochs import Epochs
 from kvgrid_cache.errors import SetupError
 from kvgrid_cache.index.embedded_feed import EmbeddedFeed
 from kvgrid_cache.index.feed import Feed
 from kvgrid_cache.named_actor import NAMESPACE, NamedActor, shard_name, supervisor_name
+from kvgrid_cache.shard import SizingHints
 from kvgrid_cache.tasks import Background, Signal
 
 _ROUND_S = 1.0
@@ -72,6 +73,8 @@ class ShardSupervisor:
         self._keepers: dict[str, asyncio.Task[None]] = {}
         self._states: dict[str, str | None] = {}
         """Per node: what is wrong with its shard, or None."""
+        self._arena_bytes: dict[str, int] = {}
+        """Per node: the size of the last arena that its shard had."""
         self._changed = Signal()
         self._round = asyncio.Lock()
         self._background = Background()
@@ -137,6 +140,7 @@ class ShardSupervisor:
         nodes = {node["NodeID"]: node for node in alive if selector.items() <= node["Labels"].items()}
         for node in self._states.keys() - nodes.keys():
             del self._states[node]
+            self._arena_bytes.pop(node, None)
             self._background.spawn(self._retire(node))
         for node in nodes.keys() - self._keepers.keys():
             if deployed.index.redis_url is None and len(nodes) > 1:
@@ -146,10 +150,11 @@ class ShardSupervisor:
                 )
             else:
                 self._states[node] = _STARTING
-                self._keepers[node] = self._background.spawn(self._keep(deployed, node, nodes[node]))
+                sharers = shards_on_machine(nodes[node], nodes.values())
+                self._keepers[node] = self._background.spawn(self._keep(deployed, node, nodes[node], sharers))
         self._changed.fire()
 
-    async def _keep(self, deployed: Deployed, node: str, ray_node: dict[str, Any]) -> None:
+    async def _keep(self, deployed: Deployed, node: str, ray_node: dict[str, Any], sharers: int) -> None:
         """Starts a node's shard, starts it again when it dies, and keeps it abreast of clears."""
         shard = NamedActor(shard_name(self._app, node))
         placement = NodeAffinitySchedulingStrategy(node, soft=False)
@@ -162,12 +167,18 @@ class ShardSupervisor:
                 config = shard_config(deployed, ray_node)
                 if problem is not None:
                     await asyncio.to_thread(actor.remote)
+                    if not await self._note_arena(node):
+                        await self._stop(node)
+                        continue
                 epochs = await (self._merge_epochs({}) if problem else self._embedded.merge_epochs({}))
                 order = config, deployed.index, self._code_version, epochs, tenant_quotas(deployed.settings)
-                theirs = await shard.call("ensure", *order, timeout_s=None)
+                hints = SizingHints(sharers, self._arena_bytes.get(node, 0))
+                theirs = await shard.call("ensure", *order, hints, timeout_s=None)
                 if theirs is None:
                     await self._stop(node)
                     continue
+                if problem is not None:
+                    await self._note_arena(node)
                 if theirs != epochs:
                     await self._merge_epochs(theirs)
                 problem = None
@@ -183,6 +194,16 @@ class ShardSupervisor:
             if misconfigured:
                 await self._stop(node)  # so that Ray's dashboard does not show it alive
             await asyncio.sleep(_RETRY_SETUP_S if misconfigured else _ROUND_S)
+
+    async def _note_arena(self, node: str) -> bool:
+        """Remembers the size of a running shard's arena. False if the shard is of a release that cannot tell."""
+        try:
+            arena_bytes = await NamedActor(shard_name(self._app, node)).call("arena_bytes", timeout_s=None)
+        except AttributeError:  # such a shard could not read this release's config either
+            return False
+        if arena_bytes:
+            self._arena_bytes[node] = arena_bytes
+        return True
 
     async def _retire(self, node: str) -> None:
         if keeper := self._keepers.pop(node, None):

@@ -23,3 +23,6 @@ USER 1000
 WORKDIR /home/kvgrid
 # The container runtime then mounts nvidia-smi as well as the driver.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts them here instead, and leaves it to the image to look there.
+ENV PATH=$PATH:/usr/local/nvidia/bin
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64

@@ -14,8 +14,11 @@ from ray.serve._private.constants import MAX_PER_REPLICA_RETRY_COUNT
 
 from kvgrid import devices
 from kvgrid.app import build
+from kvgrid.cluster import Deployed, shard_config
+from kvgrid.config import Settings
 from kvgrid.local.deploy import first_failure
 from kvgrid_cache.errors import SetupError
+from kvgrid_cache.index.address import IndexAddress
 
 GCS_ADDRESS = "127.0.0.1:1"
 
@@ -126,3 +129,10 @@ def test_before_ray_has_started_auto_goes_by_this_machine(monkeypatch, present):
     monkeypatch.setattr(ray, "is_initialized", lambda: False)
     monkeypatch.setattr(devices, "visible_gpus", lambda: present)
     assert devices.expects_gpus() == bool(present)
+
+
+def test_a_nodes_label_wins_and_a_budget_that_nobody_gives_is_left_to_its_shard():
+    settings = Settings.parse({"models": [{"model": "m"}]})
+    node = {"NodeID": "n", "Labels": {"kvgrid/disk": "1GiB"}, "Resources": {"object_store_memory": 1 << 30}}
+    config = shard_config(Deployed(settings, 0, IndexAddress("app", "cluster", None)), node)
+    assert (config.dram_bytes, config.disk_bytes) == (None, 1 << 30)

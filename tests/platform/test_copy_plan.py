@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from kvgrid.engine.connector.copy_plan import plan_copies
+from kvgrid.engine.connector.copy_plan import PIECE_BYTES, CopyPlan, plan_copies, split_at_pieces
 
 PAGE_BYTES, BLOCKS_PER_CHUNK = [8, 24], 4
 
@@ -22,3 +22,20 @@ def test_merged_copies_move_the_same_bytes_as_one_copy_per_page(seed):
     plan = plan_copies(pages, np.array(PAGE_BYTES), slices, first, BLOCKS_PER_CHUNK)
     copies = zip(*plan, strict=True)
     assert {device + byte: host + byte for device, host, size in copies for byte in range(size)} == expected
+
+
+def test_a_copy_is_cut_where_it_would_cross_into_the_next_piece():
+    arena, piece = 4096, PIECE_BYTES
+    copies = [(100, 0, piece), (200, piece - 8, 24), (300, 2 * piece, 8), (400, 3 * piece - 1, 2 * piece + 3)]
+    device, offsets, sizes = np.array(copies).T
+    plan = split_at_pieces(CopyPlan(device, arena + offsets, sizes), arena)
+    assert list(zip(plan.device, plan.host - arena, plan.sizes, strict=True)) == [
+        (100, 0, piece),
+        (200, piece - 8, 8),
+        (208, piece, 16),
+        (300, 2 * piece, 8),
+        (400, 3 * piece - 1, 1),
+        (401, 3 * piece, piece),
+        (401 + piece, 4 * piece, piece),
+        (401 + 2 * piece, 5 * piece, 2),
+    ]

@@ -5,14 +5,16 @@ import shutil
 import socket
 import subprocess
 import sys
-from importlib.metadata import PackageNotFoundError, version
+from importlib.metadata import PackageNotFoundError, requires, version
 from types import SimpleNamespace
 
 import pytest
 from redis import Redis
 
-from kvgrid.doctor import hardware, redis_check
+from kvgrid.doctor import hardware, proxy_check, redis_check
+from kvgrid.local import cuda_driver
 from kvgrid.local.processes import free_port
+from kvgrid_cache.default_budgets import Memory
 from kvgrid_cache.disk import format as disk_format
 from kvgrid_cache.disk.slot_file import SlotFile, claim_directory
 from tests.support import RedisServer
@@ -20,6 +22,12 @@ from tests.support import RedisServer
 MIB, GIB = 1 << 20, 1 << 30
 SMALL = ["--cache-dir", "cache", "--dram", "8MiB", "--disk", "8MiB"]
 PASSWORD = "hunter2"
+
+
+@pytest.fixture(autouse=True)
+def no_ray_cluster(monkeypatch, tmp_path):
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    monkeypatch.setenv("RAY_TMPDIR", str(tmp_path))
 
 
 @pytest.fixture
@@ -135,6 +143,97 @@ def test_a_version_is_judged(doctor, monkeypatch, package, installed, transport,
 def test_too_few_gpus_fail_unless_other_nodes_may_have_them(doctor, monkeypatch, present, model, status):
     monkeypatch.setattr(hardware, "visible_gpus", lambda: ["0"] * present)
     assert doctor(models=[{"model": "m", **model}])["gpu"].startswith(status)
+
+
+@pytest.fixture
+def gpu_machine(monkeypatch):
+    """One GPU, a PyTorch for CUDA 13.2, and a driver library that gives the version number passed in."""
+
+    def install(number):
+        def get_version(reference):
+            reference._obj.value = number
+            return 0
+
+        def load(name):
+            if number is None:
+                raise OSError(name)
+            return SimpleNamespace(cuDriverGetVersion=get_version)
+
+        monkeypatch.setattr(cuda_driver.ctypes, "CDLL", load)
+        monkeypatch.setattr(cuda_driver, "torch_cuda", lambda: cuda_driver.CudaVersion(13, 2))
+        monkeypatch.setattr(hardware, "visible_gpus", lambda: ["0"])
+        monkeypatch.setattr("kvgrid.local.preflight.visible_gpus", lambda: ["0"])
+
+    return install
+
+
+@pytest.mark.parametrize(
+    ("number", "expected"),
+    [
+        (13020, "ok: It supports CUDA 13.2"),
+        (14000, "ok: It supports CUDA 14.0"),
+        (13000, "warning: It supports CUDA 13.0"),
+        (12080, "failure: The NVIDIA driver supports CUDA 12.8, and PyTorch was built for 13.2"),
+        (None, "failure: .*libcuda.so.1 cannot be loaded.*LD_LIBRARY_PATH"),
+    ],
+)
+def test_the_driver_must_support_pytorchs_cuda(doctor, gpu_machine, number, expected):
+    gpu_machine(number)
+    assert re.match(expected, doctor()["driver"])
+    assert "driver" not in doctor(models=[{"model": "m", "device": "cpu"}])
+
+
+def test_kvgrid_up_refuses_an_old_driver_at_once(complaint, gpu_machine):
+    gpu_machine(12040)
+    assert "supports CUDA 12.4" in complaint("up", *SMALL, "--port", free_port(), "--model", "./absent")
+
+
+def test_pytorchs_cuda_is_the_one_that_its_wheel_names():
+    requirements = " ".join(requires("torch"))
+    assert f"-cu{cuda_driver.torch_cuda().major}" in requirements
+
+
+def test_a_gpu_needs_a_c_compiler(doctor, gpu_machine, monkeypatch):
+    gpu_machine(13020)
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.delenv("CC", raising=False)
+    assert doctor()["compiler"].startswith("failure")
+    monkeypatch.setenv("CC", sys.executable)
+    assert doctor()["compiler"].startswith("ok")
+
+
+def test_the_arena_must_fit_in_the_cgroup(doctor, monkeypatch):
+    assert doctor()["memory"].startswith("ok")
+    monkeypatch.setattr(hardware, "usable_memory", lambda: Memory(4 * MIB, 4 * MIB))
+    assert doctor()["memory"].startswith("failure: This machine or its cgroup allows 4 MiB")
+
+
+def test_with_no_budgets_given_the_shards_own_choices_are_shown(kvgrid, free_space, monkeypatch):
+    free_space(100 * GIB)
+    monkeypatch.setattr(hardware, "default_dram", lambda: 300 * MIB)
+    _, printed = kvgrid("doctor", "--cache-dir", "cache")
+    assert "cache.dram by default is 300 MiB" in printed
+    assert "may take 50 GiB" in printed
+
+
+@pytest.mark.parametrize(
+    ("answer", "expected"),
+    [
+        (True, "ok: Serve uses HAProxy"),
+        (False, "warning: .*1,400 tokens a second.*RAY_SERVE_ENABLE_HA_PROXY=1.*docs/deploying.md"),
+        (None, "warning: .*did not say"),
+    ],
+)
+def test_the_cluster_that_ray_start_noted_is_asked_for_its_proxy(doctor, monkeypatch, tmp_path, answer, expected):
+    monkeypatch.setattr(proxy_check, "_uses_haproxy", lambda _: answer)
+    with socket.create_server(("127.0.0.1", 0)) as head:
+        address = f"127.0.0.1:{head.getsockname()[1]}"
+        (tmp_path / "ray").mkdir()
+        (tmp_path / "ray/ray_current_cluster").write_text(address)
+        assert re.match(expected, doctor()["proxy"])
+    assert doctor()["proxy"].startswith("ok: No Ray cluster")
+    monkeypatch.setenv("RAY_ADDRESS", address)
+    assert re.match("warning: .*did not say", doctor()["proxy"])
 
 
 @pytest.mark.parametrize(("free", "status"), [(2 * GIB, "ok"), (9 * MIB, "warning"), (7 * MIB, "failure")])

@@ -47,6 +47,12 @@ def test_a_file_says_how_to_use_it_and_whether_it_has_been_run(path):
     assert re.search("It has (not )?been run", head_comment(path))
 
 
+def test_the_image_finds_the_driver_where_gke_mounts_it():
+    variables = dict(re.findall(r"^ENV (\w+)=(.+)", DOCKERFILE.read_text(), re.MULTILINE))
+    assert {"$PATH", "/usr/local/nvidia/bin"} <= set(variables["PATH"].split(":"))
+    assert "/usr/local/nvidia/lib64" in variables["LD_LIBRARY_PATH"].split(":")
+
+
 def test_the_config_for_eight_gpus_uses_them_all():
     assert gpus_wanted(validate((CONFIGS / "gpu-8.yaml").read_text()), 8) == 8
 

@@ -10,8 +10,8 @@ def doctor(
     config: Annotated[Path | None, typer.Argument(help="A Serve config, or the application's arguments.")] = None,
     model: Annotated[str | None, typer.Option(help="A Hugging Face name or a folder. [default: SmolLM2-135M]")] = None,
     cache_dir: Annotated[list[str] | None, typer.Option(help="Repeat it per drive. [default: ~/.cache/kvgrid]")] = None,
-    dram: Annotated[str | None, typer.Option(help="DRAM budget. [default: 2GiB]")] = None,
-    disk: Annotated[str | None, typer.Option(help="Disk budget; 0 for none. [default: 20GiB]")] = None,
+    dram: Annotated[str | None, typer.Option(help="DRAM budget. [default: from the memory]")] = None,
+    disk: Annotated[str | None, typer.Option(help="Disk budget; 0 for none. [default: half the free space]")] = None,
     redis_url: Annotated[str | None, typer.Option(help="[default: look for redis-server]")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
 ) -> None:

@@ -11,6 +11,7 @@ from pathlib import Path
 from kvgrid.doctor.findings import Finding, failure, ok, warning
 from kvgrid.units import size
 from kvgrid_cache.chunk import PAGE_BYTES
+from kvgrid_cache.default_budgets import default_disk, nearest_existing
 from kvgrid_cache.disk.format import MANIFEST_FILE, SLOT_FILE, load_manifest
 from kvgrid_cache.disk.slot_file import SlotFile, claim_directory
 from kvgrid_cache.errors import SetupError
@@ -18,13 +19,14 @@ from kvgrid_cache.errors import SetupError
 _ELSEWHERE = "choose another directory with cache.dirs (--cache-dir)"
 
 
-def check_drives(directories: list[Path], budget: int) -> Iterator[Finding]:
+def check_drives(directories: list[Path], budget: int | None) -> Iterator[Finding]:
+    """With no `budget`, it checks the one that a shard would choose."""
     if not directories:
         yield ok("cache_dir", "cache.disk is 0, so no directory is used.")
     by_file_system: dict[int, list[Path]] = defaultdict(list)
     for directory in directories:
         try:
-            direct = _takes_direct_io(_nearest(directory))
+            direct = _takes_direct_io(nearest_existing(directory))
             load_manifest(directory)
             with suppress(FileNotFoundError):
                 os.close(os.open(directory / SLOT_FILE, os.O_RDWR))
@@ -45,14 +47,18 @@ def check_drives(directories: list[Path], budget: int) -> Iterator[Finding]:
         else:
             message = f"Refused in {directory}, so reads and writes pass through the page cache."
             yield warning("o_direct", message, f"Put it on a local drive with ext4 or XFS, or {_ELSEWHERE}.")
-        by_file_system[_nearest(directory).stat().st_dev].append(directory)
+        by_file_system[nearest_existing(directory).stat().st_dev].append(directory)
+    usable = [directory for sharing in by_file_system.values() for directory in sharing]
+    if not usable:
+        return
+    each = default_disk(usable) // len(usable) if budget is None else budget // len(directories)
     for sharing in by_file_system.values():
-        yield _check_space(sharing, budget // len(directories) * len(sharing))
+        yield _check_space(sharing, each * len(sharing))
 
 
 def check_record_directory(directory: Path) -> Finding:
     try:
-        tempfile.TemporaryFile(dir=_nearest(directory)).close()
+        tempfile.TemporaryFile(dir=nearest_existing(directory)).close()
     except OSError as error:
         fix = "Make it a directory that this user can write to, or change record_dir."
         return failure("record_dir", f"Cannot record to {directory}: {error.strerror}.", fix)
@@ -69,10 +75,6 @@ def in_use(directory: Path) -> bool:
     return False
 
 
-def _nearest(directory: Path) -> Path:
-    return next(path for path in (directory, *directory.parents) if os.path.lexists(path))
-
-
 def _takes_direct_io(directory: Path) -> bool:
     with (
         tempfile.TemporaryDirectory(prefix=".kvgrid-doctor-", dir=directory) as scratch,
@@ -83,7 +85,7 @@ def _takes_direct_io(directory: Path) -> bool:
 
 def _check_space(directories: list[Path], budget: int) -> Finding:
     """For directories that share a file system, and so its free space."""
-    free = shutil.disk_usage(_nearest(directories[0])).free
+    free = shutil.disk_usage(nearest_existing(directories[0])).free
     files = [directory / name for directory in directories for name in (SLOT_FILE, MANIFEST_FILE)]
     held = sum(file.stat().st_blocks * 512 for file in files if file.exists())  # blocks, as a file may have holes
     names = " and ".join(map(str, directories))

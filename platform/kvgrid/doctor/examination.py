@@ -8,6 +8,7 @@ from typing import Any
 from kvgrid.config import Settings
 from kvgrid.doctor import drives, hardware, versions
 from kvgrid.doctor.findings import Finding, failure, ok, warning
+from kvgrid.doctor.proxy_check import check_proxy
 from kvgrid.doctor.redis_check import check_redis
 from kvgrid.gateway.access import Access
 from kvgrid.local.config_file import read_config
@@ -27,7 +28,7 @@ def examine(config: Path | None, top: dict[str, Any], cache: dict[str, Any], mod
         return [*findings, failure("config", str(error), "Correct it and run this again: the other checks need it.")]
     # This machine may be one that only stores, so what a replica needs is then not required of it.
     clustered = settings.redis_url is not None or selects_nodes(settings)
-    directories = [Path(name) for name in settings.cache.dirs] if settings.cache.disk else []
+    directories = [Path(name) for name in settings.cache.dirs] if settings.cache.uses_disk else []
     return [
         *findings,
         versions.check_nixl(settings.cache.transport),
@@ -35,12 +36,13 @@ def examine(config: Path | None, top: dict[str, Any], cache: dict[str, Any], mod
         *_check_keys(settings),
         *_check_models(settings, clustered),
         hardware.check_gpus(settings, clustered),
-        hardware.check_shared_memory(settings.cache.dram, any(map(drives.in_use, directories))),
-        hardware.check_locked_memory(settings.cache),
+        *hardware.check_gpu_software(settings),
+        *hardware.check_memory(settings.cache, any(map(drives.in_use, directories))),
         hardware.check_rdma(settings),
         *drives.check_drives(directories, settings.cache.disk),
         *([drives.check_record_directory(Path(settings.record_dir))] if settings.record_dir else []),
         check_redis(settings.redis_url),
+        check_proxy(),
     ]
 
 

@@ -1,16 +1,20 @@
 """Checks the GPUs, the memory and the RDMA devices."""
 
+import os
 import re
 import resource
 import shutil
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from kvgrid.config import CacheSettings, Settings
 from kvgrid.doctor.findings import Finding, failure, ok, warning
+from kvgrid.local.cuda_driver import DriverError, require_driver
 from kvgrid.local.preflight import gpus_wanted, visible_gpus
 from kvgrid.units import size
 from kvgrid_cache.arena import SHARED_MEMORY_DIR, require_shared_memory
+from kvgrid_cache.default_budgets import default_dram, usable_memory
 from kvgrid_cache.errors import SetupError
 
 RDMA_DEVICES = Path("/sys/class/infiniband")
@@ -33,12 +37,57 @@ def check_gpus(settings: Settings, clustered: bool) -> Finding:
     return ok("gpu", message)
 
 
-def check_shared_memory(dram: int, shard_running: bool) -> Finding:
+def check_gpu_software(settings: Settings) -> Iterator[Finding]:
+    """Nothing, unless an engine would use a GPU of this machine."""
+    if not visible_gpus() or all(model.device == "cpu" for model in settings.models):
+        return
+    yield _check_driver()
+    compiler = shutil.which(os.environ.get("CC") or "gcc") or shutil.which("clang")
+    if compiler:
+        yield ok("compiler", compiler)
+    else:
+        yield failure("compiler", "None found, and Triton needs one to launch GPU kernels.", "Install gcc, or set CC.")
+
+
+def _check_driver() -> Finding:
+    try:
+        supported, needed = require_driver()
+    except DriverError as error:
+        return failure("driver", error.problem, error.fix)
+    message = f"It supports CUDA {supported}, and PyTorch was built for {needed}."
+    if supported < needed:
+        return warning("driver", f"{message} Kernels that are compiled at start may fail.", "Upgrade the driver.")
+    return ok("driver", message)
+
+
+def check_memory(cache: CacheSettings, shard_running: bool) -> Iterator[Finding]:
+    """With no cache.dram, it checks the size that a shard would choose."""
+    try:
+        dram = cache.dram or default_dram()
+    except OSError as error:
+        yield _no_shared_memory(error)
+        return
+    total = usable_memory().total
+    name = "cache.dram" if cache.dram else "cache.dram by default"
+    message = f"This machine or its cgroup allows {size(total)}, and {name} is {size(dram)}."
+    if dram < total:
+        yield ok("memory", message)
+    else:
+        yield failure("memory", message, "Lower cache.dram (--dram), or raise the memory limit.")
+    yield _check_shared_memory(dram, shard_running)
+    yield _check_locked_memory(dram, cache.transport)
+
+
+def _no_shared_memory(error: OSError) -> Finding:
+    return failure("shm", f"Cannot use {SHARED_MEMORY_DIR}: {error.strerror}.", "Mount a tmpfs there.")
+
+
+def _check_shared_memory(dram: int, shard_running: bool) -> Finding:
     fix = f"Lower cache.dram (--dram), or enlarge {SHARED_MEMORY_DIR} (--shm-size in Docker)."
     try:
         free = shutil.disk_usage(SHARED_MEMORY_DIR).free
     except OSError as error:
-        return failure("shm", f"Cannot use {SHARED_MEMORY_DIR}: {error.strerror}.", "Mount a tmpfs there.")
+        return _no_shared_memory(error)
     message = f"{SHARED_MEMORY_DIR} has {size(free)} free, and cache.dram is {size(dram)}."
     try:
         require_shared_memory(dram)
@@ -51,15 +100,15 @@ def check_shared_memory(dram: int, shard_running: bool) -> Finding:
     return ok("shm", message)
 
 
-def check_locked_memory(cache: CacheSettings) -> Finding:
+def _check_locked_memory(dram: int, transport: str) -> Finding:
     """RDMA counts the registered arena against this limit."""
     limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     if limit == resource.RLIM_INFINITY or _may_lock_any_amount():
         return ok("memlock", "No limit applies.")
-    if cache.transport == "ray" or not _active_rdma_ports():
+    if transport == "ray" or not _active_rdma_ports():
         return ok("memlock", f"The limit is {size(limit)}, which matters only with RDMA.")
-    message = f"The limit is {size(limit)}, and RDMA locks all {size(cache.dram)} of cache.dram."
-    if limit > cache.dram:
+    message = f"The limit is {size(limit)}, and RDMA locks all {size(dram)} of cache.dram."
+    if limit > dram:
         return ok("memlock", message)
     fix = "Run `ulimit -l unlimited` before Ray starts (LimitMEMLOCK=infinity in systemd, IPC_LOCK in a container)."
     return warning("memlock", message, fix)

@@ -1,11 +1,14 @@
 """What must be settled before vLLM is imported. This module does not import it."""
 
+import logging
 import os
 import subprocess
 import sys
+import sysconfig
 from collections.abc import MutableMapping
 from importlib.metadata import version
 from multiprocessing import resource_tracker
+from pathlib import Path
 
 from kvgrid_cache.errors import SetupError
 
@@ -14,6 +17,9 @@ QUIET_SERVE = {"RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "2000"}
 """Serve's default of ten exports a second takes CPU from the engines."""
 _KERNEL_CACHES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")
 """oneDNN and PyTorch each keep a CPU kernel for every size of batch. At their default of 1,024, that is up to 1 GiB."""
+ALLOCATOR_VARIABLE = "PYTORCH_CUDA_ALLOC_CONF"
+_CPU_CACHE_FOLDER = "kvgrid-cpu"
+logger = logging.getLogger("ray.serve")
 
 
 def check_vllm_version() -> None:
@@ -38,11 +44,43 @@ def prepare_process(
     environment.setdefault("VLLM_HOST_IP", "127.0.0.1")
     environment.setdefault("GLOO_SOCKET_IFNAME", "lo")
     environment["KVGRID_PORTABLE_CPU"] = "0" if on_gpu else "1"
+    _add_programs_to_path(environment)
+    _separate_vllm_caches(on_gpu, environment)
     if not on_gpu:
+        environment.pop(ALLOCATOR_VARIABLE, None)  # nothing here allocates on a GPU, but vLLM would check it anyway
         for name in _KERNEL_CACHES:
             environment.setdefault(name, "128")
     if threads is not None:
         environment["OMP_NUM_THREADS"] = str(threads)
+    elif on_gpu:
+        _drop_launcher_thread_limit(environment)
+
+
+def _add_programs_to_path(environment: MutableMapping[str, str]) -> None:
+    """vLLM builds GPU kernels with the `ninja` that pip installed, which is on PATH only in an activated venv."""
+    folders = environment.get("PATH", os.defpath).split(os.pathsep)
+    programs = sysconfig.get_path("scripts")
+    if programs not in folders:
+        environment["PATH"] = os.pathsep.join([*folders, programs])
+
+
+def _separate_vllm_caches(on_gpu: bool, environment: MutableMapping[str, str]) -> None:
+    """vLLM saves what it learns of a model's class without noting the platform, and some classes differ on a CPU.
+
+    So gateways and CPU engines get a folder of their own, which no GPU engine reads.
+    """
+    default = Path(environment.get("XDG_CACHE_HOME", "~/.cache"), "vllm")
+    root = Path(environment.get("VLLM_CACHE_ROOT", default))
+    if root.name == _CPU_CACHE_FOLDER:  # the parent process was prepared too
+        root = root.parent
+    environment["VLLM_CACHE_ROOT"] = str(root if on_gpu else root / _CPU_CACHE_FOLDER)
+
+
+def _drop_launcher_thread_limit(environment: MutableMapping[str, str]) -> None:
+    """`ray up` exports these two variables to every node. The first would make vLLM load weights on one thread."""
+    if environment.get("OMP_NUM_THREADS") == "1" and environment.get("PYTHONWARNINGS") == "ignore":
+        logger.info("Unsetting the OMP_NUM_THREADS=1 of Ray's cluster launcher. To keep it, set `threads: 1`.")
+        del environment["OMP_NUM_THREADS"]
 
 
 def cpu_threads(engine_processes: int) -> int:

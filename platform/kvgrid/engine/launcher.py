@@ -7,7 +7,6 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from vllm import AsyncEngineArgs
-from vllm.config import KVTransferConfig
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.app import build_app
 from vllm.usage.usage_lib import UsageContext
@@ -17,6 +16,7 @@ from kvgrid.engine.adapters import copy_adapters
 from kvgrid.engine.arguments import parse_arguments
 from kvgrid.engine.cached_llm import CachedLLM
 from kvgrid.engine.connector.options import ConnectorOptions, SlotLayout
+from kvgrid.engine.connector.transfer_config import ArenaTransferConfig, allow_expandable_segments
 from kvgrid.engine.eligibility import cache_identity, engine_bypass, layout_bypass
 from kvgrid.engine.stat_logger import StatLogger
 from kvgrid.messages import Geometry
@@ -28,12 +28,23 @@ _CONNECTOR_MODULE = "kvgrid.engine.connector.spec"
 
 
 class RunningEngine(NamedTuple):
+    """An engine, vLLM's HTTP application in front of it, and what the cache knows of it."""
+
     llm: CachedLLM
     app: Any
     geometry: Geometry | None
     bypass: str | None
     """Why there is no geometry."""
     resources: AsyncExitStack
+
+    @property
+    def hbm_bytes(self) -> int | None:
+        """The size of the engine's own KV cache, over all ranks. None if the engine bypasses kvgrid's tiers."""
+        if self.geometry is None:
+            return None
+        blocks: int = self.llm.vllm_config.cache_config.num_gpu_blocks
+        blocks_per_chunk = self.geometry.chunk_tokens // self.geometry.block_tokens
+        return blocks * self.geometry.chunk_bytes // blocks_per_chunk
 
 
 async def launch(model: ModelSettings, cache: CacheSettings, address: str, engine: int) -> RunningEngine:
@@ -44,6 +55,7 @@ async def launch(model: ModelSettings, cache: CacheSettings, address: str, engin
     bypass = engine_bypass(engine_arguments, engine_arguments.create_model_config(), model.caching)
     if bypass is None:
         engine_arguments.kv_transfer_config = _connector_config(engine_arguments, cache, address, engine)
+        allow_expandable_segments(engine_arguments, model.engine_args)
     config = engine_arguments.create_engine_config(usage_context=UsageContext.OPENAI_API_SERVER)
     stamps = {path: file_stamp(path) for path in model_files(model)}
 
@@ -72,7 +84,7 @@ async def launch(model: ModelSettings, cache: CacheSettings, address: str, engin
 
 def _connector_config(arguments: Any, cache: CacheSettings, address: str, engine: int) -> Any:
     step = arguments.max_num_batched_tokens or 8192
-    return KVTransferConfig(
+    return ArenaTransferConfig(
         kv_connector="ArenaConnector",
         kv_connector_module_path=_CONNECTOR_MODULE,
         kv_role="kv_both",
@@ -94,14 +106,15 @@ async def _geometry(
     if reason := layout_bypass(layout, model.caching):
         return reason
     slot, groups = SlotLayout(*layout["slot"]), Groups(tuple(layout["windows"]))
-    if slot.chunk_bytes * (least := 2 * groups.count) > cache.dram:
+    least = 2 * groups.count
+    if cache.dram is not None and slot.chunk_bytes * least > cache.dram:
         return f"cache.dram must hold at least {least} chunks, and one takes {slot.chunk_bytes / 2**20:.1f} MiB"
     weights: dict[str, str] = {}
     if model.flags.load_format != "dummy":
         files = model_files(model)
         if not files:
             return "the model's weight files cannot be found, so their content cannot be part of the key"
-        memo_directory = Path(cache.dirs[0]).expanduser() if cache.disk else None
+        memo_directory = Path(cache.dirs[0]).expanduser() if cache.uses_disk else None
         weights = await asyncio.to_thread(digest_files, files, memo_directory)
         if stamps and stamps != {path: file_stamp(path) for path in files}:
             return "the weight files changed while the engine was loading them"

@@ -8,7 +8,9 @@ from pathlib import Path
 from kvgrid.config import Settings
 from kvgrid.engine.environment import check_vllm_version
 from kvgrid.gateway.recorder import make_record_directory
+from kvgrid.local.cuda_driver import require_driver
 from kvgrid_cache.arena import require_shared_memory
+from kvgrid_cache.default_budgets import default_dram
 from kvgrid_cache.disk.format import load_manifest
 from kvgrid_cache.disk.slot_file import claim_directory
 from kvgrid_cache.errors import SetupError
@@ -42,8 +44,8 @@ def selects_nodes(settings: Settings) -> bool:
 def check_machine(settings: Settings, host: str, port: int, nodes: int) -> None:
     check_vllm_version()
     _check_port(host, port)
-    require_shared_memory(settings.cache.dram * nodes)
-    for directory in settings.cache.dirs if settings.cache.disk else ():
+    require_shared_memory((settings.cache.dram or default_dram(nodes)) * nodes)
+    for directory in settings.cache.dirs if settings.cache.uses_disk else ():
         for node in range(nodes):
             path = Path(directory, subdirectory(node))
             os.close(claim_directory(path))
@@ -57,6 +59,8 @@ def check_machine(settings: Settings, host: str, port: int, nodes: int) -> None:
         raise SetupError(
             f"The replicas need {wanted} GPU(s), and this machine has {gpus}. Use fewer, or `device: cpu`."
         )
+    if wanted:
+        require_driver()
     if selects_nodes(settings):
         raise SetupError("node_selector needs your own Ray cluster, with labelled nodes: use `serve deploy`.")
 

@@ -11,7 +11,7 @@ from vllm.v1.kv_offload.base import OffloadingWorker, TransferResult
 from vllm.v1.kv_offload.pointer_utils import iter_pointer_groups
 
 from kvgrid.engine.connector.copiers import Completion, Copier, CpuCopier, CudaCopier
-from kvgrid.engine.connector.copy_plan import CopyPlan, plan_copies
+from kvgrid.engine.connector.copy_plan import CopyPlan, plan_copies, split_at_pieces
 from kvgrid.engine.connector.options import ConnectorOptions, SlotLayout
 from kvgrid_cache.arena import Arena, ArenaRef
 from kvgrid_cache.link import ShardLink, start_loop_thread
@@ -77,6 +77,7 @@ class ArenaWorker(OffloadingWorker):
                 return True
             start = arena.address + self._rank * self._layout.rank_bytes
             plan = self._plan(pointers, [start + offset for offset in spec.places.offsets], load)
+            plan = split_at_pieces(plan, arena.address)
             self._jobs[job_id] = _Job(*self._copier.copy(plan, load), plan)
         return True
 
@@ -109,7 +110,7 @@ class ArenaWorker(OffloadingWorker):
                 arena = Arena.attach(ref, self._engine)
                 try:
                     self._copier.pin(arena)
-                except RuntimeError:
+                except Exception:  # vLLM raises several kinds if it cannot load CUDA's runtime
                     logger.exception("Cannot pin the arena, so copies will be slower")
                 self._arena = arena
         except OSError as error:
