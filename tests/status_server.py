@@ -26,6 +26,7 @@ def healthy() -> dict[str, Any]:
     }
     return {
         "degraded": [],
+        "warnings": [],
         "replicas": [{"id": "k3v9x2ab", "model": "llama", "bypass": None, "requests_running": 17, **place, **counts}],
         "shards": [{"id": "5e1f0c9a77b2", "draining": False, **place, **fills}],
         "totals": counts,

@@ -43,6 +43,12 @@ def test_a_healthy_cache_shows_its_figures_under_a_route_prefix(browser, server,
     assert browser.evaluate("document.querySelectorAll('#chart rect[fill*=dram]').length") == 90
 
 
+def test_a_warning_is_shown_as_plain_text(browser, server):
+    server.status["warnings"] = [MARKUP]
+    text = browser.open(server.url + "/cache/")
+    assert "All is well" in text and f"Warning: {MARKUP}" in text
+
+
 def test_problems_come_first_as_plain_text_and_silent_parts_are_listed(browser, server):
     server.status = degraded()
     text = browser.open(server.url + "/cache/")

@@ -66,6 +66,17 @@ def test_problems_come_first_word_for_word_and_the_exit_status_is_1(kvgrid, serv
         assert expected in rest
 
 
+def test_a_warning_is_shown_and_is_no_failure(kvgrid, server):
+    server.status["warnings"] = ["The disk tier is small."]
+    code, text = kvgrid("status")
+    assert code == 0 and "\nWarning: The disk tier is small.\n" in text
+
+
+def test_a_server_of_the_first_release_has_no_warnings(kvgrid, server):
+    del server.status["warnings"]
+    assert kvgrid("status")[0] == 0
+
+
 def test_an_idle_server_with_no_disk_has_no_hit_rate(kvgrid, server):
     server.status = idle()
     code, text = kvgrid("status")

@@ -54,6 +54,7 @@ def _frames(polls: Iterable[Status | SetupError]) -> Iterator[Group]:
 def _health(status: Status) -> Iterator[Text]:
     yield Text(" DEGRADED ", _ALARM) if status["degraded"] else Text("All is well.", "bold green")
     yield from (_plain(f"! {problem}", "red") for problem in status["degraded"])
+    yield from (_plain(f"Warning: {warning}", "yellow") for warning in status.get("warnings", []))
 
 
 def _figures(status: Status) -> Iterator[RenderableType]:

@@ -3,20 +3,30 @@
 import asyncio
 import time
 from collections import Counter, defaultdict
+from contextlib import suppress
 from typing import Any
+
+import ray
+from ray.exceptions import RayError
 
 from kvgrid.config import Settings
 from kvgrid.gateway.fleet import QUICK_S, Fleet
+from kvgrid.gateway.status_warnings import device_warnings, tier_warnings
 from kvgrid.replica.tally import STEP_S, STEPS
+from kvgrid.serve_proxy import PYTHON_PROXY_COST, PYTHON_PROXY_FIX, ask_for_haproxy
 from kvgrid_cache.chunk import Tier
 from kvgrid_cache.index.feed import GatewayInfo
 from kvgrid_cache.keys import tenant_tag
 
 _LATELY_S = 60
+_proxy: str | None = None
+"""Once Serve has answered. It cannot change while the cluster runs."""
 
 
 async def gather_status(fleet: Fleet, settings: Settings) -> dict[str, Any]:
-    replicas, shards = await asyncio.gather(fleet.ask_replicas("status", QUICK_S), fleet.ask_shards("status", QUICK_S))
+    replicas, shards, proxy = await asyncio.gather(
+        fleet.ask_replicas("status", QUICK_S), fleet.ask_shards("status", QUICK_S), _ask_for_proxy()
+    )
     mirror = fleet.mirror
     status = {
         "replicas": sorted(replicas.answers + replicas.failures, key=lambda replica: replica["id"]),
@@ -27,13 +37,38 @@ async def gather_status(fleet: Fleet, settings: Settings) -> dict[str, Any]:
             "lag_s": mirror.lag_s,
             "problems": [mirror.error] if mirror.error else [],
         },
+        "proxy": proxy,
         "reuses_tokens": {backend.names[0]: backend.reuses_tokens for backend in fleet.backends},
         "totals": _totals(replicas.answers),
         "history": _history([replica.pop("history") for replica in replicas.answers]),
         "tenants": _tenants(settings, shards.answers),
         "pins": {name: until for shard in shards.answers for name, until in shard.pop("pins").items()},
     }
-    return {"degraded": _degraded(status, fleet, settings)} | status
+    warnings = list(tier_warnings(replicas.answers, shards.answers, settings.cache.copies))
+    on_cpu = list(device_warnings(replicas.answers, settings))
+    if on_cpu and await _cluster_has_gpus():
+        warnings += on_cpu
+    if proxy == "python":
+        warnings.append(f"{PYTHON_PROXY_COST} {PYTHON_PROXY_FIX}")
+    return {"degraded": _degraded(status, fleet, settings), "warnings": warnings} | status
+
+
+async def _ask_for_proxy() -> str | None:
+    """`haproxy` or `python`. None if Serve's controller is away, which must not keep the status from being given."""
+    global _proxy
+    if _proxy is None:
+        with suppress(TimeoutError, RayError):
+            async with asyncio.timeout(QUICK_S):
+                answer = await asyncio.to_thread(ask_for_haproxy)
+                _proxy = "haproxy" if await answer else "python"
+    return _proxy
+
+
+async def _cluster_has_gpus() -> bool:
+    with suppress(TimeoutError, RayError):
+        resources = await asyncio.wait_for(asyncio.to_thread(ray.cluster_resources), QUICK_S)
+        return bool(resources.get("GPU"))
+    return False
 
 
 def _degraded(status: dict[str, Any], fleet: Fleet, settings: Settings) -> list[str]:

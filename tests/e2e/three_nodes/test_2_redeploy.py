@@ -1,3 +1,5 @@
+import os
+import signal
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +10,9 @@ from tests.e2e.harness import ENGINE_FLAGS, assert_same, tiers, tokens
 from tests.support import wait_for
 
 pytestmark = pytest.mark.e2e
+
+VARIABLES = {"KVGRID_ADMIN_KEY": "none", "VLLM_MAX_N_SEQUENCES": "7"}
+"""One for the gateway and one for the replicas. The cluster's client sends `none` as its key."""
 
 
 @pytest.fixture
@@ -20,12 +25,23 @@ def update(arguments):
     return arguments | {"models": [model | {"autoscaling": scaling}, split]}
 
 
-def test_a_rolling_update_fails_no_request_and_keeps_the_shards(cluster, update, plain):
+def deploy_with_variables(cluster, arguments):
+    application = {"name": "kvgrid", "import_path": "kvgrid.app:build", "args": arguments}
+    cluster._deploy_all([application | {"runtime_env": {"env_vars": VARIABLES}}])
+
+
+def starting_replica(cluster, deployment):
+    replicas = cluster.application()["deployments"].get(deployment, {}).get("replicas", [])
+    return next((replica["pid"] for replica in replicas if replica["state"] == "STARTING"), None)
+
+
+def test_a_rolling_update_outlasts_a_failed_start_fails_no_request_and_keeps_the_shards(cluster, update, plain):
     prompt = tokens(800)
     old = cluster.complete(prompt)["kvgrid"]["replica"]
     shards = {shard["pid"] for shard in cluster.status()["shards"]}
-    cluster.deploy(**update)
+    deploy_with_variables(cluster, update)
     reference = plain.uncached(prompt)
+    os.kill(wait_for(lambda: starting_replica(cluster, "Replica-split"), 200, pause_s=0.5), signal.SIGKILL)
 
     def updated():
         assert_same(cluster.complete(prompt), reference)
@@ -36,6 +52,20 @@ def test_a_rolling_update_fails_no_request_and_keeps_the_shards(cluster, update,
     wait_for(updated, 500, pause_s=1)
     assert {shard["pid"] for shard in cluster.status()["shards"]} == shards
     assert old not in cluster.replicas()
+
+
+def test_the_applications_variables_reach_the_gateway_and_vllm(cluster):
+    assert cluster.http.get("/cache/status", headers={"authorization": "Bearer other"}).status_code == 401
+    refusal = cluster.http.post("/v1/completions", json={"model": "tiny", "prompt": [5], "n": 8})
+    assert refusal.status_code == 400
+    assert "at most 7" in refusal.text
+
+
+def test_the_status_warns_of_the_proxy_if_it_is_pythons(cluster):
+    haproxy = cluster.environment.get("RAY_SERVE_ENABLE_HA_PROXY") == "1"
+    status = cluster.status()
+    assert status["proxy"] == ("haproxy" if haproxy else "python")
+    assert any("Python proxy" in warning for warning in status["warnings"]) != haproxy
 
 
 def test_a_tensor_parallel_model_is_cached_apart_from_the_other(cluster, plain):
@@ -56,7 +86,7 @@ def test_a_tensor_parallel_model_is_cached_apart_from_the_other(cluster, plain):
 
 @pytest.mark.long
 def test_a_replica_added_by_autoscaling_is_warm_at_once(cluster, update, plain):
-    cluster.deploy(**update)
+    deploy_with_variables(cluster, update)
     cluster.ready()
     prompt, known, scaled = tokens(1300), cluster.replicas(), threading.Event()
     cluster.complete(prompt)

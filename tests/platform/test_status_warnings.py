@@ -1,0 +1,40 @@
+import pytest
+
+from kvgrid.config import Settings
+from kvgrid.gateway.status_warnings import device_warnings, tier_warnings
+
+GIB = 1 << 30
+
+
+def shard(node, dram, disk):
+    return {"node": node, "dram": {"capacity_bytes": dram * GIB}, "disk": {"capacity_bytes": disk * GIB}}
+
+
+def replica(node, hbm):
+    return {"node": node, "hbm_bytes": hbm * GIB}
+
+
+@pytest.mark.parametrize(
+    ("replicas", "shards", "copies", "expected"),
+    [
+        ([replica("a", 60)], [shard("a", 100, 1000)], 1, []),
+        ([replica("a", 60)], [shard("a", 100, 0)], 1, []),
+        ([{"node": "a"}, {"node": "a", "hbm_bytes": None}], [shard("a", 2, 20)], 1, []),
+        ([replica("a", 60)], [shard("a", 2, 20)], 1, ["node a (2 GiB)", "20 GiB, no more than the engines' own"]),
+        ([replica("a", 60)] * 2, [shard("a", 100, 1000), shard("b", 1, 0)], 1, ["own KV cache (120 GiB)"]),
+        ([replica("a", 60)], [shard("a", 100, 80)], 1, ["80 GiB, no more than the DRAM tier (100 GiB)"]),
+        ([replica("a", 60)], [shard("a", 100, 1), shard("b", 1, 1000)], 1, []),
+        ([], [shard("a", 100, 150), shard("b", 100, 150)], 2, ["holds 150 GiB"]),
+        ([], [shard("a", 100, 150)], 3, []),
+    ],
+)
+def test_a_tier_that_is_no_larger_than_one_above_it_is_named(replicas, shards, copies, expected):
+    for warning, words in zip(tier_warnings(replicas, shards, copies), expected, strict=True):
+        assert words in warning
+
+
+def test_only_a_model_that_auto_left_on_the_cpu_is_named():
+    models = [{"model": "late"}, {"model": "chosen", "device": "cpu"}, {"model": "fine"}, {"model": "silent"}]
+    replicas = [{"model": name, "on_gpu": name == "fine"} for name in ("late", "chosen", "fine")]
+    (warning,) = device_warnings([*replicas, {"model": "silent"}], Settings.parse({"models": models}))
+    assert warning.startswith("late runs on the CPU")
