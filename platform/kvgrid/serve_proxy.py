@@ -8,8 +8,10 @@ PYTHON_PROXY_COST = (
     "so one proxy carries about 1,400 tokens a second."
 )
 PYTHON_PROXY_FIX = (
-    "Set RAY_SERVE_ENABLE_HA_PROXY=1 in every Ray node's environment, and restart Ray: see docs/deploying.md."
+    "Set RAY_SERVE_ENABLE_HA_PROXY=1 in every Ray node's environment and restart Ray, or set it in the config's "
+    "controller_options and restart Serve: see docs/deploying.md."
 )
+HAPROXY_VARIABLE = "RAY_SERVE_ENABLE_HA_PROXY"
 ANSWER_MARK = "haproxy: "
 
 
@@ -30,13 +32,14 @@ def ask_for_haproxy() -> Any:
     return controller.__ray_call__.remote(lambda controller: controller._ha_proxy_enabled)
 
 
-def _print_answer(address: str) -> None:
+def _print_answer(address: str, configured: str) -> None:
     """`kvgrid doctor` runs this in a process of its own, which it can end if Ray does not answer."""
     import ray
 
-    ray.init(address, log_to_driver=False)
+    variables = {HAPROXY_VARIABLE: configured} if configured else {}  # a controller that runs already ignores it
+    ray.init(address, log_to_driver=False, runtime_env={"env_vars": variables})
     print(f"{ANSWER_MARK}{ray.get(ask_for_haproxy())}")
 
 
 if __name__ == "__main__":
-    _print_answer(sys.argv[1])
+    _print_answer(sys.argv[1], sys.argv[2])

@@ -12,6 +12,7 @@ import pytest
 from redis import Redis
 
 from kvgrid.doctor import hardware, proxy_check, redis_check
+from kvgrid.examples import configs_directory
 from kvgrid.local import cuda_driver
 from kvgrid.local.processes import free_port
 from kvgrid_cache.default_budgets import Memory
@@ -225,7 +226,7 @@ def test_with_no_budgets_given_the_shards_own_choices_are_shown(kvgrid, free_spa
     ],
 )
 def test_the_cluster_that_ray_start_noted_is_asked_for_its_proxy(doctor, monkeypatch, tmp_path, answer, expected):
-    monkeypatch.setattr(proxy_check, "_uses_haproxy", lambda _: answer)
+    monkeypatch.setattr(proxy_check, "_uses_haproxy", lambda *_: answer)
     with socket.create_server(("127.0.0.1", 0)) as head:
         address = f"127.0.0.1:{head.getsockname()[1]}"
         (tmp_path / "ray").mkdir()
@@ -234,6 +235,11 @@ def test_the_cluster_that_ray_start_noted_is_asked_for_its_proxy(doctor, monkeyp
     assert doctor()["proxy"].startswith("ok: No Ray cluster")
     monkeypatch.setenv("RAY_ADDRESS", address)
     assert re.match("warning: .*did not say", doctor()["proxy"])
+
+
+def test_the_proxy_that_a_serve_config_asks_for_is_part_of_the_question():
+    assert proxy_check._configured_value(configs_directory() / "gpu.yaml") == "1"
+    assert proxy_check._configured_value(None) == ""
 
 
 @pytest.mark.parametrize(("free", "status"), [(2 * GIB, "ok"), (9 * MIB, "warning"), (7 * MIB, "failure")])

@@ -1,6 +1,12 @@
+import asyncio
+from types import MappingProxyType, SimpleNamespace
+
 import pytest
+from ray.exceptions import RayActorError
 
 from kvgrid.config import Settings
+from kvgrid.gateway import status
+from kvgrid.gateway.fleet import Replies
 from kvgrid.gateway.status_warnings import device_warnings, tier_warnings
 
 GIB = 1 << 30
@@ -38,3 +44,29 @@ def test_only_a_model_that_auto_left_on_the_cpu_is_named():
     replicas = [{"model": name, "on_gpu": name == "fine"} for name in ("late", "chosen", "fine")]
     (warning,) = device_warnings([*replicas, {"model": "silent"}], Settings.parse({"models": models}))
     assert warning.startswith("late runs on the CPU")
+
+
+class NoChunks(list):
+    lag_s = 0
+    error = None
+    owners = MappingProxyType({})
+
+
+@pytest.mark.parametrize(("answer", "proxy"), [(True, "haproxy"), (False, "python"), (RayActorError(), None)])
+async def test_the_status_warns_if_serve_says_that_it_runs_its_python_proxy(monkeypatch, answer, proxy):
+    async def controller():
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+    def nobody(*_):
+        return asyncio.sleep(0, Replies([], []))
+
+    monkeypatch.setattr(status, "ask_for_haproxy", controller)
+    monkeypatch.setattr(status, "_proxy", None)
+    fleet = SimpleNamespace(
+        ask_replicas=nobody, ask_shards=nobody, mirror=NoChunks(), backends=[], supervisor_error=None
+    )
+    found = await status.gather_status(fleet, Settings.parse({"models": [{"model": "m"}]}))
+    assert (found["proxy"], found["degraded"]) == (proxy, [])
+    assert ["RAY_SERVE_ENABLE_HA_PROXY=1" in warning for warning in found["warnings"]] == [True] * (proxy == "python")

@@ -42,7 +42,7 @@ def examine(config: Path | None, top: dict[str, Any], cache: dict[str, Any], mod
         *drives.check_drives(directories, settings.cache.disk),
         *([drives.check_record_directory(Path(settings.record_dir))] if settings.record_dir else []),
         check_redis(settings.redis_url),
-        check_proxy(),
+        check_proxy(config),
     ]
 
 

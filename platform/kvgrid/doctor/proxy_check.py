@@ -9,26 +9,35 @@ from contextlib import suppress
 from pathlib import Path
 
 from kvgrid.doctor.findings import Finding, ok, warning
-from kvgrid.serve_proxy import ANSWER_MARK, PYTHON_PROXY_COST, PYTHON_PROXY_FIX
+from kvgrid.serve_proxy import ANSWER_MARK, HAPROXY_VARIABLE, PYTHON_PROXY_COST, PYTHON_PROXY_FIX
+from kvgrid.yaml_file import read_yaml
 
 _CONNECT_TIMEOUT_S = 3.0
 _ANSWER_TIMEOUT_S = 60.0
 
 
-def check_proxy() -> Finding:
+def check_proxy(config: Path | None) -> Finding:
     address = _cluster_address()
     if address is None:
         message = (
             "No Ray cluster runs here. `kvgrid up` uses HAProxy; your own cluster needs RAY_SERVE_ENABLE_HA_PROXY=1."
         )
         return ok("proxy", message)
-    haproxy = _uses_haproxy(address) if _may_be_running(address) else None
+    haproxy = _uses_haproxy(address, _configured_value(config)) if _may_be_running(address) else None
     if haproxy is None:
         fix = "Start it, or correct RAY_ADDRESS and Ray's token. `kvgrid status` also reports a slow proxy."
         return warning("proxy", f"The Ray cluster at {address} did not say which proxy Serve runs.", fix)
     if haproxy:
         return ok("proxy", f"Serve uses HAProxy on the cluster at {address}.")
     return warning("proxy", PYTHON_PROXY_COST, PYTHON_PROXY_FIX)
+
+
+def _configured_value(config: Path | None) -> str:
+    """What a Serve config sets the variable to, for a controller that it would start. Empty if it does not."""
+    value = read_yaml(config) if config else None
+    for key in ("controller_options", "runtime_env", "env_vars", HAPROXY_VARIABLE):
+        value = value.get(key) if isinstance(value, dict) else None
+    return "" if value is None else str(value)
 
 
 def _cluster_address() -> str | None:
@@ -56,8 +65,8 @@ def _may_be_running(address: str) -> bool:
     return True
 
 
-def _uses_haproxy(address: str) -> bool | None:
-    command = [sys.executable, "-m", "kvgrid.serve_proxy", address]
+def _uses_haproxy(address: str, configured: str) -> bool | None:
+    command = [sys.executable, "-m", "kvgrid.serve_proxy", address, configured]
     try:
         printed = subprocess.run(command, capture_output=True, text=True, timeout=_ANSWER_TIMEOUT_S).stdout
     except subprocess.TimeoutExpired:

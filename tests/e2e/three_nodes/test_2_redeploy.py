@@ -61,11 +61,10 @@ def test_the_applications_variables_reach_the_gateway_and_vllm(cluster):
     assert "at most 7" in refusal.text
 
 
-def test_the_status_warns_of_the_proxy_if_it_is_pythons(cluster):
-    haproxy = cluster.environment.get("RAY_SERVE_ENABLE_HA_PROXY") == "1"
+def test_the_status_knows_that_serve_runs_haproxy(cluster):
     status = cluster.status()
-    assert status["proxy"] == ("haproxy" if haproxy else "python")
-    assert any("Python proxy" in warning for warning in status["warnings"]) != haproxy
+    assert status["proxy"] == "haproxy"
+    assert not [warning for warning in status["warnings"] if "proxy" in warning]
 
 
 def test_a_tensor_parallel_model_is_cached_apart_from_the_other(cluster, plain):
