@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: setup run test check lint soak
+.PHONY: setup run test check lint soak gpu-check
 
 setup: .venv/installed
 
@@ -36,3 +36,7 @@ test: lint
 soak: setup
 	@scripts/install-test-tools
 	$(BIN)/pytest -m long -s
+
+gpu-check: setup
+	@command -v redis-server >/dev/null || scripts/install-test-tools
+	@exec $(BIN)/python -m benchmarks.gpu_check $(STAGES) $(ARGS)

@@ -1,30 +1,156 @@
-"""What kvgrid costs when nothing can be reused, beside plain `vllm serve` on a CPU, in alternating rounds."""
+"""What kvgrid costs when nothing can be reused, beside plain `vllm serve`, in alternating rounds."""
 
 import argparse
 import asyncio
 import json
 import os
+import sys
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from statistics import median
-from typing import Any
+from statistics import fmean, median
+from typing import Any, NamedTuple
 
+import numpy as np
 import psutil
 
-from kvgrid.bench.client import Client, Target
+from benchmarks.server import Server, random_tokens
+from kvgrid.bench.client import Answer, Client, Target
 from kvgrid.config import DEFAULT_MODEL
-from tests.e2e.harness import kvgrid_up, plain_vllm, tokens
+from kvgrid.engine.environment import prepare_process
+from kvgrid.local.processes import Processes, free_port
+from kvgrid_cache.errors import SetupError
 
-_FLAGS = ["--max-model-len=2048"]
+_START_TIMEOUT_S = 600.0
+_STOP_TIMEOUT_S = 45.0
+_STALL_S = 120.0
+_CATCH_UP_S = 1.0
+_WAKE_TIMEOUT_S = 30.0
+_SHORT_PROMPT_TOKENS = 16
+_SHORT_PROMPTS = 4
+_MIN_ROUNDS = 2
+
+
+class Load(NamedTuple):
+    """Each round sends `concurrency` requests at once. The rounds end after `rounds` or `seconds`."""
+
+    concurrency: int
+    prompt_tokens: int
+    output_tokens: int
+    rounds: int
+    seconds: float
+
+
+class Contender(NamedTuple):
+    """One of the two servers."""
+
+    server: Server
+    pid: int | None = None
+    """If given, this process and its descendants are paused during the other server's turns."""
+
+
+class Turn(NamedTuple):
+    """What one server did in one round."""
+
+    latency_s: float
+    requests_per_s: float
+    short_ttft_s: list[float]
+
+
+class Overhead(NamedTuple):
+    """Medians over the rounds. A ratio is kvgrid's figure over plain vLLM's in the same round."""
+
+    rounds: int
+    latency_ratio: float
+    latency_interval: tuple[float, float]
+    """The 90% bootstrap interval of `latency_ratio`."""
+    throughput_ratio: float
+    latency_s: float
+    plain_latency_s: float
+    ttft_s: float
+    plain_ttft_s: float
 
 
 @contextmanager
-def paused(server: Any) -> Iterator[None]:
-    """Or the idle arm's own upkeep would count against the other."""
-    processes = [psutil.Process(server.process.pid), *server.descendants()]
+def both_servers(
+    model: Mapping[str, Any], cache: Mapping[str, Any], on_gpu: bool, folder: Path
+) -> Iterator[tuple[Contender, Contender]]:
+    """kvgrid with this `model` and `cache` section, and plain vLLM with the same flags. `folder` gets their logs."""
+    config = folder / "config.json"
+    config.write_text(json.dumps({"models": [model], "cache": cache}))
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("KVGRID_")}
+    environment["PYTHONUNBUFFERED"] = "1"
+    if not on_gpu:
+        environment["CUDA_VISIBLE_DEVICES"] = ""
+    plain_environment = {"NCCL_SOCKET_IFNAME": "lo"} | environment
+    prepare_process(on_gpu, model.get("threads"), plain_environment)
+    up = ["kvgrid", "up", str(config), "--no-dashboard"]
+    serve = ["vllm.entrypoints.cli.main", "serve", model["model"], *model["engine_args"], "--host=127.0.0.1"]
+    serve += ["--enable-prompt-tokens-details", "--disable-uvicorn-access-log"]
+    processes = Processes(folder)
+
+    def start(name: str, command: list[str], environment: Mapping[str, str]) -> Contender:
+        port = free_port()
+        process = processes.start(name, [sys.executable, "-m", *command, f"--port={port}"], environment)
+        # Beside a GPU, the idle server's upkeep runs on cores that the other does not need.
+        return Contender(Server(f"http://127.0.0.1:{port}"), None if on_gpu else process.pid)
+
+    print("Starting kvgrid and plain vLLM", flush=True)
+    try:
+        ours = start("kvgrid", up, environment)
+        plain = start("vllm", serve, plain_environment)
+        processes.wait_until("vllm", plain.server.is_healthy, _START_TIMEOUT_S)
+        processes.wait_until("kvgrid", lambda: "kvgrid is serving" in processes.output("kvgrid"), _START_TIMEOUT_S)
+        yield ours, plain
+    finally:
+        processes.ask_to_stop(_STOP_TIMEOUT_S)
+        processes.stop()
+
+
+def measure(ours: Contender, plain: Contender, load: Load) -> Overhead:
+    """Both get the same new prompts in each round, and take turns to go first, so that the machine's drift cancels."""
+    ours.server.wait_until_caching()
+    deadline = time.monotonic() + load.seconds
+    turns: dict[Contender, list[Turn]] = {ours: [], plain: []}
+    order = [ours, plain]
+    for number in range(1 + load.rounds):  # round 0 warms up
+        prompts = [random_tokens(load.prompt_tokens) for _ in range(load.concurrency)]
+        for active, idle in (order, order[::-1]):
+            with _paused(idle.pid):
+                if active.pid is not None:
+                    _wait_until_awake(active.server)
+                turns[active].append(asyncio.run(_take_turn(active.server, prompts, load.output_tokens)))
+        order.reverse()
+        latencies = f"{turns[ours][-1].latency_s:.3f} s against {turns[plain][-1].latency_s:.3f}"
+        print(f"round {number}: {latencies}" if number else f"warm-up: {latencies}", flush=True)
+        if number >= _MIN_ROUNDS and number % 2 == 0 and time.monotonic() > deadline:  # each has gone first as often
+            break
+    return summarise(turns[ours][1:], turns[plain][1:])
+
+
+def summarise(ours: Sequence[Turn], plain: Sequence[Turn]) -> Overhead:
+    rounds = list(zip(ours, plain, strict=True))
+    ratios = [own.latency_s / base.latency_s for own, base in rounds]
+    resampled = np.random.default_rng(0).choice(ratios, (2000, len(ratios)))
+    low, high = np.percentile(np.median(resampled, axis=1), [5, 95])
+    return Overhead(
+        rounds=len(rounds),
+        latency_ratio=median(ratios),
+        latency_interval=(float(low), float(high)),
+        throughput_ratio=median(own.requests_per_s / base.requests_per_s for own, base in rounds),
+        latency_s=median(turn.latency_s for turn in ours),
+        plain_latency_s=median(turn.latency_s for turn in plain),
+        ttft_s=median(seconds for turn in ours for seconds in turn.short_ttft_s),
+        plain_ttft_s=median(seconds for turn in plain for seconds in turn.short_ttft_s),
+    )
+
+
+@contextmanager
+def _paused(pid: int | None) -> Iterator[None]:
+    """On shared cores, the idle server's upkeep would otherwise count against the other."""
+    processes = [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)] if pid else []
     try:
         for process in processes:
             with suppress(psutil.NoSuchProcess):
@@ -36,50 +162,64 @@ def paused(server: Any) -> Iterator[None]:
                 process.resume()
 
 
-async def one_round(url: str, options: argparse.Namespace) -> tuple[float, list[float]]:
-    """Requests per second, and then the times to the first token of short prompts, one at a time."""
-    async with Client.open(Target("", [url], 0), 300) as client:
+def _wait_until_awake(server: Server) -> None:
+    """After a pause, all of a server's timers and health checks are due at once."""
+    deadline = time.monotonic() + _WAKE_TIMEOUT_S
+    time.sleep(_CATCH_UP_S)
+    while not server.is_healthy():
+        if time.monotonic() > deadline:
+            raise SetupError(f"{server.url} was not healthy again within {_WAKE_TIMEOUT_S:g} s of its pause.")
+        time.sleep(_CATCH_UP_S)
 
-        async def send(prompt: int, output: int) -> float:
-            body = {"prompt": tokens(prompt), "max_tokens": output, "ignore_eos": True, "temperature": 0}
+
+async def _take_turn(server: Server, prompts: list[list[int]], output_tokens: int) -> Turn:
+    """Streams the prompts all at once, and then a few short ones, one at a time."""
+    async with Client.open(Target("", [server.url], 0, server.key), _STALL_S) as client:
+
+        async def send(prompt: list[int], max_tokens: int) -> Answer:
+            body = {"prompt": prompt, "max_tokens": max_tokens, "ignore_eos": True, "temperature": 0}
             body |= {"stream": True, "stream_options": {"include_usage": True}}
             answer = await client.send("/v1/completions", body)
-            if answer.ttft_s is None or answer.error or any((answer.cached or {}).values()):
-                raise RuntimeError(f"a request failed or hit: {answer}")
-            return answer.ttft_s
+            if answer.error or answer.shortfall or any((answer.cached or {}).values()):
+                raise SetupError(f"A request to {server.url} failed, hit, or found the cache down: {answer}")
+            return answer
 
-        await send(16, 2)
+        await send(random_tokens(_SHORT_PROMPT_TOKENS), 1)  # opens the connections
         began = time.perf_counter()
-        await asyncio.gather(*(send(options.prompt_tokens, options.output_tokens) for _ in range(options.concurrency)))
-        return options.concurrency / (time.perf_counter() - began), [await send(16, 2) for _ in range(8)]
+        answers = await asyncio.gather(*(send(prompt, output_tokens) for prompt in prompts))
+        requests_per_s = len(prompts) / (time.perf_counter() - began)
+        short = [await send(random_tokens(_SHORT_PROMPT_TOKENS), 1) for _ in range(_SHORT_PROMPTS)]
+    latency_s = fmean(answer.total_s for answer in answers)
+    return Turn(latency_s, requests_per_s, [answer.ttft_s or answer.total_s for answer in short])
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=f"{__doc__} It runs on the CPU; `make gpu-check` runs it on a GPU.")
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)), help="of each engine")
-    for name, default in (("rounds", 10), ("concurrency", 4), ("prompt-tokens", 320), ("output-tokens", 16)):
-        parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--concurrency", type=int, default=2)
+    parser.add_argument("--prompt-tokens", type=int, default=320)
+    parser.add_argument("--output-tokens", type=int, default=16)
+    parser.add_argument("--rounds", type=int, default=40, help="at most [default: %(default)s]")
+    parser.add_argument("--seconds", type=int, default=200, help="of rounds, at most [default: %(default)s]")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder, ExitStack() as servers:
-        config = Path(folder, "config.json")
-        config.write_text(json.dumps({"models": [{"model": options.model, "threads": options.threads}]}))
-        servers.callback((grid := kvgrid_up(options.model, folder, config, engine_flags=_FLAGS)).stop)
-        flags = [*_FLAGS, "--disable-uvicorn-access-log"]
-        servers.callback((plain := plain_vllm(options.model, flags, options.threads)).stop)
-        results: dict[Any, list[tuple[float, list[float]]]] = {grid.ready(): [], plain.ready(): []}
-        for number in range(options.rounds + 1):
-            for server, other in [(grid, plain), (plain, grid)][:: 1 if number % 2 else -1]:
-                with paused(other):
-                    time.sleep(1)  # to catch up on its own pause
-                    results[server].append(asyncio.run(one_round(server.url, options)))
-    ours, theirs = results[grid][1:], results[plain][1:]
-    ratios = sorted(own / base for (own, _), (base, _) in zip(ours, theirs, strict=True))
-    print(
-        f"throughput: {median(ratios):.1%} of plain vLLM's; the rounds range from {ratios[0]:.0%} to {ratios[-1]:.0%}"
-    )
-    own_s, base_s = (median(seconds for _, times in rounds for seconds in times) for rounds in (ours, theirs))
-    print(f"median TTFT: {own_s * 1000:.0f} ms against {base_s * 1000:.0f} ms, {(own_s - base_s) * 1000:.0f} ms added")
+    load = Load(options.concurrency, options.prompt_tokens, options.output_tokens, options.rounds, options.seconds)
+    if min(*load, options.threads) < 1:
+        parser.error("every number must be at least 1")
+    length = max(2048, load.prompt_tokens + load.output_tokens)
+    model = {"model": options.model, "threads": options.threads, "engine_args": [f"--max-model-len={length}"]}
+    try:
+        with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
+            cache = {"dirs": f"{folder}/cache", "dram": "2GiB", "disk": "20GiB"}
+            with both_servers(model, cache, False, Path(folder)) as (ours, plain):
+                found = measure(ours, plain, load)
+    except SetupError as error:
+        sys.exit(f"no_reuse: {error}")
+    low, high = found.latency_interval
+    print(f"latency: {found.latency_ratio:.3f} times plain vLLM's over {found.rounds} rounds", end="; ")
+    print(f"90% interval {low:.3f} to {high:.3f}; medians {found.latency_s:.2f} s and {found.plain_latency_s:.2f} s")
+    print(f"throughput: {found.throughput_ratio:.1%} of plain vLLM's")
+    print(f"median TTFT of a short prompt: {found.ttft_s * 1000:.0f} ms against {found.plain_ttft_s * 1000:.0f} ms")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,82 @@
+"""The models that the stages serve. All are generated, so nothing is downloaded."""
+
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from safetensors.numpy import save_file
+
+from benchmarks.gpu_check.options import Options
+from tests.models import LLAMA_CONFIG, _llama_weights, write_tokenizer
+
+KV_BYTES_PER_TOKEN = 128 << 10
+"""Of the timed model."""
+SIMULATED_PCIE_BYTES_PER_S = 55e9
+_PACE = "h200:llama-8b"
+_SIMULATED_DRIVE_RATE = "2.2GB"
+_LLAMA_8B = LLAMA_CONFIG | {
+    "dtype": "bfloat16",
+    "num_hidden_layers": 32,
+    "hidden_size": 4096,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "intermediate_size": 14336,
+    "max_position_embeddings": 131072,
+    "rope_theta": 500000.0,
+    "tie_word_embeddings": False,
+    "vocab_size": 128256,
+}
+_SENSITIVE_ON_CPU = LLAMA_CONFIG | {"tie_word_embeddings": False}
+# Its pages are as large as Llama 8B's. float16 runs the same kernels as bfloat16, with an eighth of the rounding.
+_SENSITIVE_ON_GPU = _SENSITIVE_ON_CPU | {
+    "dtype": "float16",
+    "num_hidden_layers": 4,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+}
+# CUDA graphs without torch.compile, which costs minutes at each start, and which fails on PyTorch 2.11.
+_GRAPHS = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY", "max_cudagraph_capture_size": 64}
+_GPU_FLAGS = [f"--compilation-config={json.dumps(_GRAPHS)}"]
+
+
+class Model(NamedTuple):
+    """A model folder, and how to serve it."""
+
+    description: str
+    folder: Path
+    flags: list[str]
+    paced: bool = False
+
+    def study_keys(self) -> dict[str, Any]:
+        """The options of `kvgrid bench` that select it."""
+        if self.paced:
+            return {"pace": _PACE, "drive_rate": _SIMULATED_DRIVE_RATE, "engine_args": self.flags}
+        return {"model": str(self.folder), "engine_args": self.flags}
+
+
+def timed_model(options: Options, folder: Path) -> Model:
+    """Dummy weights take as long as real ones, and load at once. They are too small to expose wrong KV."""
+    if options.on_gpu:
+        _write_config(folder, _LLAMA_8B)
+        flags = ["--load-format=dummy", *_GPU_FLAGS, *options.engine_flags]
+        return Model("Llama 8B's shape, with dummy weights.", folder, flags)
+    description = f"Simulated: the paced engine {_PACE}, and a drive of {_SIMULATED_DRIVE_RATE}/s."
+    return Model(description, folder, options.engine_flags, paced=True)
+
+
+def sensitive_model(options: Options, folder: Path) -> Model:
+    """A tiny Llama whose random weights are large enough that wrong KV moves its logprobs."""
+    config = _SENSITIVE_ON_GPU if options.on_gpu else _SENSITIVE_ON_CPU
+    _write_config(folder, config)
+    save_file(_llama_weights(config, seed=0), folder / "model.safetensors", metadata={"format": "pt"})
+    # Asked for by name, async scheduling fails the start where it cannot be had. By default it would just be off.
+    flags = ["--async-scheduling", f"--dtype={config['dtype']}", *(_GPU_FLAGS if options.on_gpu else [])]
+    description = f"A Llama of {config['num_hidden_layers']} layers with random weights, in {config['dtype']}."
+    return Model(description, folder, flags + options.engine_flags)
+
+
+def _write_config(folder: Path, config: dict[str, Any]) -> None:
+    folder.mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    write_tokenizer(folder, config["max_position_embeddings"])
