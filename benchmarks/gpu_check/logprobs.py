@@ -84,7 +84,7 @@ def compare_tiers(server: Server, load: Load) -> tuple[list[Check], dict[str, fl
 
     print("Computing the prompts", flush=True)
     cold = sample_all([random_tokens(length) for length in lengths])
-    checks = [_logprob_check(server, "cold", cold, load.tolerance)]
+    checks = [logprob_check(server, "cold", cold, load.tolerance)]
     compared = len(cold)
     figures: dict[str, float] = {}
 
@@ -101,7 +101,7 @@ def compare_tiers(server: Server, load: Load) -> tuple[list[Check], dict[str, fl
         compared += len(samples)
         cached = sum((Counter(sample.cached) for sample in samples), Counter[str]())
         share = sum(cached[tier] for tier in tiers) / restorable
-        checks.append(_logprob_check(server, f"from {source}", samples, load.tolerance))
+        checks.append(logprob_check(server, f"from {source}", samples, load.tolerance))
         checks.append(at_least(f"Share of the stored tokens that came from {source}", share, _MIN_RESTORED_SHARE))
         checks += [at_least(f"Tokens from {tier}", cached[tier], chunk_tokens) for tier in tiers]
 
@@ -144,7 +144,7 @@ def _score(server: Server, prompt: list[int], tokens: list[int]) -> list[float]:
     return [position[str(token)]["logprob"] for position, token in zip(positions, tokens, strict=True)]
 
 
-def _logprob_check(server: Server, source: str, samples: list[Sample], tolerance: float) -> Check:
+def logprob_check(server: Server, source: str, samples: list[Sample], tolerance: float) -> Check:
     gaps = [largest_gap(sample.logprobs, _score(server, sample.prompt, sample.tokens)) for sample in samples]
     for sample, gap in zip(samples, gaps, strict=True):
         if gap > tolerance:
