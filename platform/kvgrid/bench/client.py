@@ -5,6 +5,7 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import aiohttp
@@ -14,6 +15,7 @@ from kvgrid_cache.errors import SetupError
 
 _ERROR_CHARACTERS = 300
 _LONGEST_EVENT_BYTES = 1 << 22
+_OPENING_CHARACTERS = 32
 
 
 class Target(NamedTuple):
@@ -24,6 +26,8 @@ class Target(NamedTuple):
     api_key: str | None = None
     unnamed_tier: str = "unknown"
     """Where cached tokens lay, if the server gives only their count."""
+    steps_folder: Path | None = None
+    """Where a paced arm's engines count their steps."""
 
 
 class Model(NamedTuple):
@@ -42,6 +46,8 @@ class Answer:
     shortfall: str | None = None
     error: str | None = None
     stalled: bool = False
+    opening: str = ""
+    """The first few tokens of the text."""
 
 
 class _Details(msgspec.Struct):
@@ -61,6 +67,7 @@ class _Grid(msgspec.Struct):
 
 
 class _Choice(msgspec.Struct):
+    text: str | None = None
     delta: dict[str, Any] | None = None
     finish_reason: str | None = None
 
@@ -158,6 +165,9 @@ class Client:
         if any(choice.has_token for choice in event.choices or ()):
             answer.ttft_s = answer.ttft_s or elapsed_s
             answer.output_tokens += 1  # until the usage says better
+            if event.choices and len(answer.opening) < _OPENING_CHARACTERS:
+                choice = event.choices[0]
+                answer.opening += choice.text or str((choice.delta or {}).get("content") or "")
         if usage := event.usage:
             answer.prompt_tokens, answer.output_tokens = usage.prompt_tokens, usage.completion_tokens
             if usage.prompt_tokens_details and (cached := usage.prompt_tokens_details.cached_tokens) is not None:

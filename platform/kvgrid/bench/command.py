@@ -24,6 +24,7 @@ def bench(
     context_tokens: Annotated[int | None, option("The longest request. [default: the model's]")] = None,
     sessions: Annotated[int | None, option("Active sessions or chats, or documents. [default: 32]")] = None,
     back_to_back: Annotated[int | None, option("Slots that keep to one agent. [default: one in 8]")] = None,
+    warm_turns: Annotated[int | None, option("Turns of each agent to send before measuring. [default: 0]")] = None,
     questions: Annotated[int | None, option("Per document. [default: 8]")] = None,
     prompt_tokens: Annotated[int | None, option("[default: documents 100000, unique 1024]")] = None,
     output_tokens: Annotated[int | None, option("Of documents and unique. [default: 128]")] = None,
@@ -47,11 +48,13 @@ def bench(
             "least-loaded, prefix-affinity."
         ),
     ] = None,
+    pace: Annotated[str | None, option("Run the arms on a simulated GPU and model, as in h200:llama-8b.")] = None,
+    drive_rate: Annotated[str | None, option("With --pace: disk reads a second. [default: 7GB]")] = None,
     replicas: Annotated[int | None, option("Of each arm. [default: 1]")] = None,
     nodes: Annotated[int | None, option("Of the pooled and router arms. [default: 2]")] = None,
     hbm_tokens: Annotated[int | None, option("Each engine's own cache. [default: vLLM's]")] = None,
-    dram: Annotated[str | None, option("Of each arm, all nodes together. [default: 2GiB]")] = None,
-    disk: Annotated[str | None, option("Likewise. [default: 20GiB]")] = None,
+    dram: Annotated[str | None, option("Of each arm, all nodes together. [default: 2GiB; paced, 128GiB]")] = None,
+    disk: Annotated[str | None, option("Likewise. [default: 20GiB; paced, 2TB]")] = None,
     cache_dirs: Annotated[
         list[str] | None, option("Repeat it per drive. [default: ~/.cache/kvgrid-bench]", "--cache-dir")
     ] = None,

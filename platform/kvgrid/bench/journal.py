@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import aiofiles
 import msgspec
 
+from kvgrid.paced.steps import StepCounts
 from kvgrid_cache.errors import SetupError
 
 RESULT_FORMAT = 1
@@ -31,6 +32,7 @@ class RunStart(msgspec.Struct, tag="run"):
     gpus: int
     duration_s: float | None = None
     """When it stops sending, if its requests last that long."""
+    simulated: bool = False
 
 
 class Sample(msgspec.Struct, tag="request", omit_defaults=True):
@@ -65,6 +67,8 @@ class RunEnd(msgspec.Struct, tag="end"):
     """Of all the prompts, the warm-up's included."""
     left_out: int
     failed_warm_ups: int = 0
+    paced_steps: StepCounts | None = None
+    """Of a paced arm's engines, without the warm-up."""
 
 
 class ArmFailure(msgspec.Struct, tag="failure"):

@@ -10,7 +10,7 @@ from kvgrid.bench.summary import PERCENTILES, TIERS, Figures
 from kvgrid.bench.tables import TIER_NAMES, remarks, run_names, table
 from kvgrid.units import number, percent, seconds, size
 
-_SIZES = ("dram", "disk", "memory_bytes")
+_SIZES = ("dram", "disk", "drive_rate", "memory_bytes")
 _Measure = tuple[str, Callable[[Figures], float | None], Callable[[float], str], bool]
 _MEASURES: list[_Measure] = [
     ("Median time to first token", lambda figures: figures["ttft_s"]["p50"], seconds, True),
@@ -46,27 +46,28 @@ def render_page(summary: Figures) -> str:
 
 def _plots(summary: Figures) -> Iterator[str | None]:
     runs = dict(zip(run_names(summary), summary["runs"], strict=True))
+    note = " (simulated)" if summary["simulated"] else ""
     for title, measure, show, log in _MEASURES if summary["headroom"] else ():
         by_arm: dict[str, list[Point]] = {}
         for run in sorted(runs.values(), key=lambda run: run["load"]):
             by_arm.setdefault(run["arm"], []).append((run["load"], measure(run)))
         axis = "Speed of the trace's clock" if summary["study"]["workload"] == "trace" else "Requests in flight"
-        yield line_chart(f"{title}, by load", by_arm, axis, show, log)
+        yield line_chart(f"{title}, by load{note}", by_arm, axis, show, log)
     for title, measure, show, log in _MEASURES:
         over_time = {
             name: [(window["start_s"] + window["duration_s"] / 2, measure(window)) for window in run["windows"]]
             for name, run in runs.items()
         }
-        yield line_chart(f"{title}, over time", over_time, "Seconds into the run", show, log)
+        yield line_chart(f"{title}, over time{note}", over_time, "Seconds into the run", show, log)
     tiers = [tier for tier in TIERS if any(run["hit_rate_by_tier"].get(tier) for run in runs.values())]
     bars = [
         (name, [run["hit_rate_by_tier"].get(tier, 0.0) for tier in tiers], run["ceiling_hit_rate"])
         for name, run in runs.items()
         if run["hit_rate"] is not None
     ]
-    yield share_chart("Hits by tier; the line is the ceiling", bars, [TIER_NAMES[tier] for tier in tiers])
+    yield share_chart(f"Hits by tier{note}; the line is the ceiling", bars, [TIER_NAMES[tier] for tier in tiers])
     ranks = {name: [(rank, run["ttft_s"][f"p{rank}"]) for rank in PERCENTILES] for name, run in runs.items()}
-    yield line_chart("Time to first token, by percentile", ranks, "Percentile", seconds, log=True)
+    yield line_chart(f"Time to first token, by percentile{note}", ranks, "Percentile", seconds, log=True)
 
 
 def _facts(facts: Figures) -> list[tuple[str, str]]:

@@ -31,7 +31,11 @@ def write_reports(directory: Path, console: Console) -> Figures:
     runs = list(zip(run_names(summary), summary["runs"], strict=True))
     for _, group in groupby(runs, key=lambda named: len(runs) > _MOST_COLUMNS and named[1]["arm"]):
         names, columns = zip(*group, strict=True)
-        shown = Table("", *(Column(name, justify="right") for name in names), box=box.SIMPLE_HEAD)
+        shown = Table(
+            "Simulated" if summary["simulated"] else "",
+            *(Column(name, justify="right") for name in names),
+            box=box.SIMPLE_HEAD,
+        )
         for row in table(columns):
             shown.add_row(*row)
         console.print(shown, soft_wrap=False)

@@ -24,8 +24,10 @@ from kvgrid.bench.progress import Progress
 from kvgrid.bench.prompts import Prompts
 from kvgrid.bench.study import Study
 from kvgrid.bench.summary import is_saturated
-from kvgrid.bench.workloads import Schedule, Workload
+from kvgrid.bench.workloads import Lane, Schedule, Workload
 from kvgrid.gateway.access import is_loopback
+from kvgrid.paced.pace import ANSWER_WORD
+from kvgrid.paced.steps import read_steps
 from kvgrid.traces.request import seed_of
 from kvgrid_cache.errors import SetupError
 
@@ -40,6 +42,7 @@ class Runner:
         """Checks all that it can before it writes anything."""
         self._study, self._out, self._console = study, out, console
         self._workload, self._arms = Workload(study), Arms(study)
+        self._simulated = study.pace is not None
         self._salt = secrets.randbits(64)  # or a second benchmark would hit what the first left in the server
         for lane in self._schedule(study.loads[0], None if study.arms else asyncio.run(self._served_model())).lanes:
             next(lane.requests, None)
@@ -99,15 +102,18 @@ class Runner:
         for answer in await asyncio.gather(*greetings):
             if answer.error:
                 raise SetupError(f"The server failed a first, short request to {prompts.path}: {answer.error}")
+            self._simulated |= answer.opening == 2 * ANSWER_WORD
 
     async def _run_level(self, client: Client, target: Target, model: Model, load: float, salt: int) -> float:
         """Returns the successful requests per second. With a salt of its own, a level finds nothing in the cache."""
         study, journal, schedule = self._study, self._journal, self._schedule(load, model)
         driver = Driver(client, Prompts(study, model.name, salt), study.stall_s)
         title = f"{target.arm} at {load:g}{'x' if study.workload == 'trace' else ''}"
-        warming = Progress(self._console, f"{title}, warming up", study.sessions, None)
+        title += " (simulated)" if self._simulated else ""
+        warming = Progress(self._console, f"{title}, warming up", len(schedule.warm_up), None)
         if schedule.warm_up:
-            await self._watch(driver.play(schedule.warm_up, None, warming.count), driver, warming, Gpus(0))
+            lane = Lane("warm-up", iter(schedule.warm_up), int(load))
+            await self._watch(driver.play([lane], None, warming.count), driver, warming, Gpus(0))
         progress, succeeded = Progress(self._console, title, schedule.requests, schedule.duration_s), 0
 
         def record(sample: Sample) -> None:
@@ -117,10 +123,14 @@ class Runner:
             journal.add(sample)
 
         gpus = Gpus(target.gpus if is_loopback(urlsplit(target.urls[0]).hostname) else 0)
-        journal.add(RunStart(target.arm, load, model.name, target.gpus, schedule.duration_s))
+        journal.add(RunStart(target.arm, load, model.name, target.gpus, schedule.duration_s, self._simulated))
+        steps_before = read_steps(target.steps_folder) if target.steps_folder else None
         try:
             await self._watch(driver.play(schedule.lanes, schedule.duration_s, record), driver, progress, gpus)
-            journal.add(RunEnd(driver.distinct_tokens, self._workload.left_out, warming.failed))
+            steps = (
+                read_steps(target.steps_folder).since(steps_before) if target.steps_folder and steps_before else None
+            )
+            journal.add(RunEnd(driver.distinct_tokens, self._workload.left_out, warming.failed, steps))
         finally:
             await journal.save()
         return succeeded / min(driver.elapsed_s, schedule.duration_s or inf)

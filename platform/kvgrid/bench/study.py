@@ -9,6 +9,8 @@ from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_v
 
 from kvgrid.config import Commas, Key, Section, Size, as_list
 from kvgrid.engine_flags import check_flags, to_flags
+from kvgrid.paced.catalogue import named_pace
+from kvgrid.paced.settings import DEFAULT_DISK, DEFAULT_DRAM, DEFAULT_DRIVE_RATE, parse_drive_rate
 from kvgrid.yaml_file import read_yaml
 from kvgrid_cache.errors import SetupError
 
@@ -30,6 +32,8 @@ def parse_scale(value: object) -> float:
 
 
 Scale = Annotated[float, BeforeValidator(parse_scale)]
+DriveRate = Annotated[int, BeforeValidator(parse_drive_rate)]
+_PACED_DEFAULTS = {"dram": DEFAULT_DRAM, "disk": DEFAULT_DISK, "drive_rate": DEFAULT_DRIVE_RATE}
 
 
 class Study(Section):
@@ -41,6 +45,7 @@ class Study(Section):
     context_tokens: int | None = Field(None, ge=16)
     sessions: PositiveInt = 32
     back_to_back: int | None = Field(None, ge=0)
+    warm_turns: int = Field(0, ge=0)
     questions: PositiveInt = 8
     prompt_tokens: PositiveInt | None = None
     output_tokens: PositiveInt | None = None
@@ -61,6 +66,8 @@ class Study(Section):
     gpus: int | None = Field(None, ge=0)
 
     arms: Annotated[list[ArmName], Commas] = Field([])
+    pace: str | None = None
+    drive_rate: DriveRate | None = None
     replicas: PositiveInt = 1
     nodes: int = Field(2, ge=2)
     hbm_tokens: int | None = Field(None, ge=16)
@@ -81,8 +88,23 @@ class Study(Section):
             raise ValueError(f"the {self.workload} workload reads no trace; agents and trace do")
         if self.workload == "agents" and (self.back_to_back or 0) > min(self.concurrency):
             raise ValueError("back_to_back counts slots among the concurrency, and cannot exceed it")
+        if self.warm_turns and self.workload != "agents":
+            raise ValueError(f"warm_turns is for the agents workload, not for {self.workload}")
         if max(self.loads) > self.greatest_load:
             raise ValueError("a session has one request in flight at most, so raise sessions to the concurrency")
+        return self
+
+    @model_validator(mode="after")
+    def _check_pace(self) -> Self:
+        if self.pace is None:
+            if self.drive_rate is not None:
+                raise ValueError("drive_rate sets the speed of a simulated drive, so it needs pace")
+            return self
+        if not self.arms:
+            raise ValueError("pace is for arms; to measure a running server, start it with `kvgrid up --pace`")
+        if self.model is not None:
+            raise ValueError("give either model or pace, which brings a model of its own")
+        named_pace(self.pace)
         return self
 
     @property
@@ -100,12 +122,14 @@ def load_study(preset: str | None, options: dict[str, Any]) -> Study:
     if "workload" not in keys | options:
         raise SetupError("Name a workload (agents, trace, documents, chat or unique), or a --preset.")
     if "url" in options:
-        keys.pop("arms", None)
+        for key in ("arms", "pace", "drive_rate"):
+            keys.pop(key, None)
     if "arms" in options:
         keys.pop("url", None)
     if "engine_args" in options and isinstance(flags := to_flags(keys.get("engine_args")), list):
         options = options | {"engine_args": flags + options["engine_args"]}
-    return Study.parse(keys | options)
+    defaults = _PACED_DEFAULTS if (keys | options).get("pace") else {}
+    return Study.parse(defaults | keys | options)
 
 
 def _read_preset(name: str) -> dict[str, Any]:

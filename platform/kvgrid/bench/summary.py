@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import asdict
 from math import ceil, inf
 from typing import Any
 
@@ -18,11 +19,12 @@ Figures = dict[str, Any]
 
 
 def summarise(header: Header, runs: Sequence[Run], failures: Sequence[ArmFailure] = ()) -> Figures:
-    summaries = [_summarise_run(run, header.study["windows"]) for run in runs if run.samples]
+    summaries = [_summarise_run(run, header.study) for run in runs if run.samples]
     return {
         "format": header.format,
         "kvgrid": header.kvgrid,
         "started": header.started,
+        "simulated": any(run["simulated"] for run in summaries),
         "study": header.study,
         "hardware": header.hardware,
         "runs": summaries,
@@ -31,11 +33,12 @@ def summarise(header: Header, runs: Sequence[Run], failures: Sequence[ArmFailure
     }
 
 
-def _summarise_run(run: Run, windows: int) -> Figures:
+def _summarise_run(run: Run, study: dict[str, Any]) -> Figures:
     """A request belongs to the window in which it ended.
 
     One that ends after the run's duration adds to the last window's latencies, hits and failures, but to no rate.
     """
+    windows = study["windows"]
     duration_s = min(run.start.duration_s or inf, max(sample.ended_s for sample in run.samples))
     width_s = duration_s / windows
     groups: list[list[Sample]] = [[] for _ in range(windows)]
@@ -51,6 +54,9 @@ def _summarise_run(run: Run, windows: int) -> Figures:
         "load": run.start.load,
         "model": run.start.model,
         "gpus": run.start.gpus,
+        "simulated": run.start.simulated,
+        "paced_steps": _paced_steps(run),
+        **_working_set(run, study),
         "complete": run.end is not None,
         "distinct_tokens": run.end and run.end.distinct_tokens,
         "failed_warm_ups": run.end and run.end.failed_warm_ups,
@@ -68,6 +74,25 @@ def _summarise_run(run: Run, windows: int) -> Figures:
             for number, group in enumerate(groups)
         ],
     }
+
+
+def _paced_steps(run: Run) -> Figures | None:
+    counts = run.end.paced_steps if run.end else None
+    if counts is None:
+        return None
+    shares = {
+        "late_share": _ratio(counts.late_steps, counts.steps),
+        "late_time_share": _ratio(counts.late_s, counts.late_s + counts.busy_s),
+    }
+    return asdict(counts) | shares
+
+
+def _working_set(run: Run, study: dict[str, Any]) -> Figures:
+    """The tokens that one pass over the active sessions or the documents sends, on average."""
+    prompts = [sample.prompt_tokens for sample in run.samples if sample.lane in ("steady", "documents")]
+    tokens = round(study["sessions"] * sum(prompts) / len(prompts)) if prompts else None
+    hbm_tokens = (study.get("hbm_tokens") or 0) * study.get("replicas", 1)
+    return {"working_set_tokens": tokens, "working_set_to_hbm": _ratio(tokens, hbm_tokens)}
 
 
 def _figures(samples: Sequence[Sample], duration_s: float, run: RunStart, joules: float | None) -> Figures:

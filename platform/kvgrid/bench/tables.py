@@ -17,7 +17,8 @@ class Row(NamedTuple):
 
     def value(self, figures: Figures) -> Any:
         key, *inner = self.path
-        return figures[key].get(inner[0]) if inner else figures[key]
+        value = figures.get(key)  # a window or a lane lacks the figures of a whole run
+        return value.get(inner[0]) if inner and value is not None else value
 
     def cell(self, figures: Figures) -> str:
         if (value := self.value(figures)) is not None:
@@ -38,6 +39,8 @@ _ROWS = [
     Row("Requests per GPU-hour", ("requests_per_gpu_hour",), number),
     Row("Output tokens per GPU-hour", ("output_tokens_per_gpu_hour",), number),
     Row("GPU joules per request", ("joules_per_request",), number),
+    Row("Working set, tokens", ("working_set_tokens",), number),
+    Row("  times the HBM", ("working_set_to_hbm",), number),
     Row("Hit rate ceiling", ("ceiling_hit_rate",), percent),
     Row("Hit rate", ("hit_rate",), percent),
     *(Row(f"  from {TIER_NAMES[tier]}", ("hit_rate_by_tier", tier), percent) for tier in TIERS),
@@ -46,6 +49,9 @@ _ROWS = [
     *(Row(f"TTFT under {limit} s", ("ttft_under_s", str(limit)), percent) for limit in TTFT_LIMITS_S),
     *_latencies("Time per token", "time_per_token_s"),
     *_latencies("Total time", "total_s"),
+    Row("Simulated GPU steps", ("paced_steps", "steps"), number),
+    Row("  CPU behind the pace", ("paced_steps", "late_share"), percent),
+    Row("  time lost to that", ("paced_steps", "late_time_share"), percent),
 ]
 
 
@@ -66,18 +72,37 @@ def load_name(summary: Figures, load: float) -> str:
     return f"{load:g}x" if summary["study"]["workload"] == "trace" else f"{load:g}"
 
 
+def _simulation(study: Figures) -> str:
+    if not study.get("pace"):
+        return "Every figure is simulated: the server is a paced engine. Its log says how often the CPU fell behind."
+    return (
+        f"Every figure is simulated: vLLM ran on a CPU at the pace of {study['pace']}, "
+        f"with drives that read {number(study['drive_rate'] / 1e9)} GB/s."
+    )
+
+
+def _comparison(run: Figures, base: Figures) -> str:
+    gains = [f"{number(run['requests_per_s'] / base['requests_per_s'])}x the requests"]
+    for rank in ("p50", "p99"):
+        if (ours := run["ttft_s"][rank]) and (theirs := base["ttft_s"][rank]):
+            ratio, way = (theirs / ours, "lower") if ours < theirs else (ours / theirs, "higher")
+            gains.append(f"TTFT {rank} {number(ratio)}x {way}")
+    return ", ".join(gains) + (" (simulated)" if run["simulated"] else "")
+
+
 def remarks(summary: Figures) -> Iterator[str]:
-    """Comparisons with the first arm, each sweep's outcome, and whatever makes a run doubtful."""
+    """Comparisons with the first arm and with vLLM's tiers, each sweep's outcome, and whatever makes a run doubtful."""
     runs = list(zip(run_names(summary), summary["runs"], strict=True))
+    if summary["simulated"]:
+        yield _simulation(summary["study"])
     for name, run in runs:
-        base = next(other for _, other in runs if other["load"] == run["load"])
-        if base["arm"] != run["arm"] and base["requests_per_s"]:
-            gains = [f"{number(run['requests_per_s'] / base['requests_per_s'])}x the requests"]
-            for rank in ("p50", "p99"):
-                if (ours := run["ttft_s"][rank]) and (theirs := base["ttft_s"][rank]):
-                    ratio, way = (theirs / ours, "lower") if ours < theirs else (ours / theirs, "higher")
-                    gains.append(f"TTFT {rank} {number(ratio)}x {way}")
-            yield f"{name} against {base['arm']}: {', '.join(gains)}."
+        first, *others = (other for _, other in runs if other["load"] == run["load"])
+        bases = [first]
+        if run is not first and not run["arm"].startswith("vllm-"):
+            bases += [other for other in others if other["arm"].startswith("vllm-")]
+        for base in bases:
+            if base["arm"] != run["arm"] and base["requests_per_s"]:
+                yield f"{name} against {base['arm']}: {_comparison(run, base)}."
     for sweep in summary["headroom"]:
         end = "and more load adds nothing" if sweep["saturated"] else "and was still rising"
         yield (

@@ -28,8 +28,8 @@ class Lane(NamedTuple):
 
 class Schedule(NamedTuple):
     lanes: list[Lane]
-    warm_up: list[Lane]
-    """Sent first, and not measured."""
+    warm_up: list[Request]
+    """Sent first, at the same load, and not measured."""
     requests: int | None
     duration_s: float | None
 
@@ -56,9 +56,11 @@ class Workload:
         study, rng = self._study, Random(self._study.seed)
         self._longest = context_tokens and int((context_tokens - _ROUNDING_TOKENS) / study.scale)
         self.left_out = 0
-        requests, slots, warm_up = study.requests, int(load), []
+        requests = study.requests
+        slots = int(load)
+        warm_up: list[Request] = []
         if study.workload == "agents":
-            lanes = self._agents(slots)
+            warm_up, lanes = self._agents(slots)
         elif study.workload == "trace":
             rows = self._trace.rows() if self._trace else generators.timed_chats(rng, study.sessions)
             lanes = [Lane("trace", islice(_from_zero(self._fitting(rows), load), requests), None)]
@@ -69,23 +71,27 @@ class Workload:
             prompts = generators.unique_requests(rng, study.prompt_tokens or 1024, study.output_tokens or 128)
             lanes = [Lane("unique", islice(self._required(prompts), requests), slots)]
         else:
-            first, questions = self._documents(rng)
+            warm_up, questions = self._documents(rng)
             requests = min(requests or len(questions), len(questions))
-            lanes, warm_up = [Lane("documents", iter(questions[:requests]), slots)], [Lane("warm-up", first, slots)]
+            lanes = [Lane("documents", iter(questions[:requests]), slots)]
         has_end = requests or (self._trace and study.workload == "trace")
         return Schedule(lanes, warm_up, requests, study.duration_s or (None if has_end else DEFAULT_DURATION_S))
 
-    def _agents(self, slots: int) -> list[Lane]:
+    def _agents(self, slots: int) -> tuple[list[Request], list[Lane]]:
         """Steady slots go round the pool. A back-to-back slot keeps to one session, so its prefix is always warm."""
         study = self._study
         eager = slots // _SLOTS_PER_BACK_TO_BACK if study.back_to_back is None else study.back_to_back
         each = study.requests and study.requests // slots
-        lanes = [
-            Lane("back-to-back", islice(take_turns(self._agent_sessions(slot), 1), each), 1) for slot in range(eager)
-        ]
         rest = study.requests and study.requests - eager * (each or 0)
-        steady = Lane("steady", islice(take_turns(self._agent_sessions(-1), study.sessions), rest), slots - eager)
-        return [steady, *lanes]
+        steady = take_turns(self._agent_sessions(-1), study.sessions)
+        warm_up = list(islice(steady, study.warm_turns * study.sessions))
+        lanes = [Lane("steady", islice(steady, rest), slots - eager)]
+        for slot in range(eager):
+            turns = take_turns(self._agent_sessions(slot), 1)
+            warm_up += islice(turns, study.warm_turns)
+            lanes.append(Lane("back-to-back", islice(turns, each), 1))
+        # No later prompt holds an answer's tokens, so one token of each leaves the same hits in the cache.
+        return [request._replace(output_tokens=1) for request in warm_up], lanes
 
     def _agent_sessions(self, stream: int) -> Iterator[Iterable[Request]]:
         """A trace's sessions are used again and again, each time with new content."""
@@ -102,7 +108,7 @@ class Workload:
             for session in rng.sample(fitting, len(fitting))
         )
 
-    def _documents(self, rng: Random) -> tuple[Iterator[Request], list[Request]]:
+    def _documents(self, rng: Random) -> tuple[list[Request], list[Request]]:
         """One pass over the documents to warm up, and then all the questions, shuffled."""
         study, first, questions = self._study, [], []
         for _ in range(study.sessions):
@@ -111,7 +117,7 @@ class Workload:
             first.append(warming._replace(output_tokens=1))
             questions += measured
         rng.shuffle(questions)
-        return iter(first), questions
+        return first, questions
 
     def _fits(self, request: Request) -> bool:
         return self._longest is None or request.prompt_tokens + request.output_tokens <= self._longest

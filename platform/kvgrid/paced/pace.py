@@ -9,7 +9,8 @@ import msgspec
 from kvgrid_cache.errors import SetupError
 
 CONFIG_KEY = "kvgrid_pace"
-NAME_PREFIX = "simulated-"
+ANSWER_WORD = " simulated"
+"""All that a paced model says, again and again."""
 TINY_KV_BYTES_PER_TOKEN = 128
 """Of the model that stands in: one layer, one head of 16 channels, a key and a value in float32."""
 
@@ -45,7 +46,7 @@ class Pace(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     @property
     def served_name(self) -> str:
-        return NAME_PREFIX + self.name.replace(":", "-")
+        return "simulated-" + self.name.replace(":", "-")
 
     def shrink(self, real_bytes: float) -> int:
         return int(real_bytes / self.scale)

@@ -6,12 +6,13 @@ from string import ascii_lowercase
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from kvgrid.bench.words import WORDS
+from kvgrid.paced.pace import ANSWER_WORD
 
 VOCABULARY_SIZE = 49_152
 END_TOKEN = "<|im_end|>"
 END_TOKEN_ID = 0
 ANSWER_TOKEN_ID = 258
-"""The one token that the model generates. It reads " simulated"."""
+"""Of `ANSWER_WORD`."""
 _START_TOKEN = "<|im_start|>"
 _SPACE = "Ġ"
 _CLOSERS = '"}],'
@@ -27,7 +28,7 @@ CHAT_TEMPLATE = (
 def make_tokenizer() -> Tokenizer:
     """Common words are one token each, and other words take one for every two or three letters."""
     other_bytes = sorted(set(pre_tokenizers.ByteLevel.alphabet()) - set(_CLOSERS))
-    words = [word.replace(" ", _SPACE) for word in (" simulated", *WORDS)]
+    words = [word.replace(" ", _SPACE) for word in (ANSWER_WORD, *WORDS)]
     tokens = dict.fromkeys([END_TOKEN, *_CLOSERS, *other_bytes, _START_TOKEN, *words])
     merges = []
     for head, letter in _letter_merges():
