@@ -65,7 +65,7 @@ def time_kvgrid(server: Server, tokens: int, rounds: int) -> Restores:
     replica = server.status()["replicas"][0]
     headers = {"x-kvgrid-replica": replica["id"]}
     prompt = random_tokens(tokens + 1)
-    server.complete(random_tokens(tokens // 3), headers)  # the replica learns how prefill grows with the length
+    server.complete(random_tokens(tokens // 3), headers)  # warms up the kernels for large batches
     server.clear("hbm", "dram", "disk")
     cold = first_token(server, server.model, prompt, headers=headers)
     print(f"cold: {cold.seconds:.3f} s", flush=True)

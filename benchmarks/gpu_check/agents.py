@@ -19,8 +19,8 @@ PRESET = "agents-one-gpu"
 ARMS: tuple[ArmName, ...] = ("hbm", "vllm-dram", "vllm-fs", "nvme")
 _POOL_DIVISOR = 4
 """The preset's sessions, HBM and DRAM are all divided by this. Prompts keep their lengths, and tiers their ratios."""
-_GPU_RUN = {"requests": 96, "duration_s": 120}
-_REHEARSAL_RUN = {"requests": 24, "duration_s": 60}
+_GPU_RUN = {"requests": 80, "duration_s": 120}
+_REHEARSAL_RUN = {"requests": 12, "duration_s": 60}
 _MAX_DRIVE_SHARE = 0.8
 _REQUESTS_PER_S = "Requests a second"
 _MEDIAN_TTFT = "Median TTFT, s"
@@ -35,6 +35,7 @@ def cut_study(arm: ArmName, options: Options, model: models.Model, free_bytes: i
     assert preset.hbm_tokens is not None
     keys: dict[str, Any] = {
         "arms": [arm],
+        "warm_turns": 1,
         "trace": options.trace,
         "cache_dirs": options.cache_dir,
         "sessions": preset.sessions // _POOL_DIVISOR,
@@ -65,7 +66,7 @@ def run(arm: ArmName, options: Options, scratch: Path) -> Outcome:
     setup = (
         f"{model.description} The preset {PRESET} with 1/{_POOL_DIVISOR} of its pool: {study.sessions} {sessions}, "
         f"{study.hbm_tokens:,} tokens of HBM and {size(study.dram)} of DRAM. "
-        f"Each arm gets the same {study.requests} requests, for at most {study.duration_s:g} s."
+        f"After each session's first turn, {study.requests} requests are measured, for at most {study.duration_s:g} s."
     )
     return outcome_of(setup, measured, free_bytes)
 
@@ -78,8 +79,8 @@ def outcome_of(setup: str, measured: Mapping[str, Any], free_bytes: int) -> Outc
         restored = sum(by_tier.get(tier, 0) for tier in ("dram", "disk")) * measured["prompt_tokens"]
         checks.append(at_least("Tokens from DRAM and disk", round(restored), 1))
     if measured["arm"] == "vllm-fs":  # it has no budget, and a full drive would make it look worse than it is
-        written = measured["distinct_tokens"] * models.KV_BYTES_PER_TOKEN
-        checks.append(at_most("KV of the run, as a share of the drive's free space", written / free_bytes, 1, True))
+        written = measured["distinct_tokens"] * models.PACE.kv_bytes_per_token
+        checks.append(at_most("KV written, as a share of the free disk", written / free_bytes, 1, needs_gpu=True))
     figures = {
         "Requests": measured["succeeded"],
         _REQUESTS_PER_S: measured["requests_per_s"],
@@ -89,6 +90,7 @@ def outcome_of(setup: str, measured: Mapping[str, Any], free_bytes: int) -> Outc
         **{f"Hit rate from {tier}": rate for tier, rate in by_tier.items() if tier != "unknown"},
         "Hit rate of a cache without limit": measured["ceiling_hit_rate"],
         "Joules a request": measured["joules_per_request"],
+        "Share of the steps in which the CPU fell behind the pace": (measured["paced_steps"] or {}).get("late_share"),
     }
     return Outcome(setup, checks, {label: value for label, value in figures.items() if value is not None})
 

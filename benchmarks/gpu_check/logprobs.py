@@ -86,11 +86,10 @@ def compare_tiers(server: Server, load: Load) -> tuple[list[Check], dict[str, fl
     cold = sample_all([random_tokens(length) for length in lengths])
     checks = [logprob_check(server, "cold", cold, load.tolerance)]
     compared = len(cold)
-    figures: dict[str, float] = {}
 
     # These hold the first answers too, so that KV which decoding steps wrote is restored as well.
     follow_ups = [sample.prompt + sample.tokens for sample in cold]
-    restorable = sum((len(prompt) - 1) // chunk_tokens * chunk_tokens for prompt in follow_ups)
+    restorable = sum(len(prompt) // chunk_tokens * chunk_tokens for prompt in follow_ups)
     disks = ("disk", "remote") if len(status["shards"]) > 1 else ("disk",)
     for cleared, tiers in ((("hbm",), ("dram",)), (("hbm", "dram"), disks)):
         source = " and ".join(tiers)
@@ -109,8 +108,7 @@ def compare_tiers(server: Server, load: Load) -> tuple[list[Check], dict[str, fl
     preempted = server.status()["replicas"][0]["late_lookups"] - replica["late_lookups"]
     checks.append(at_least("Preempted requests that resumed through the cache", preempted, 1))
     checks.append(_sensitivity_check(server, cold[0], load.tolerance))
-    figures["Logprobs compared"] = compared * load.output_tokens
-    return checks, figures
+    return checks, {"Logprobs compared": compared * load.output_tokens}
 
 
 def largest_gap(logprobs: list[float], reference: list[float]) -> float:

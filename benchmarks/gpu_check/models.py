@@ -7,14 +7,22 @@ from typing import Any, NamedTuple
 from safetensors.numpy import save_file
 
 from benchmarks.gpu_check.options import Options
-from tests.models import LLAMA_CONFIG, _llama_weights, write_tokenizer
+from kvgrid.paced.catalogue import named_pace
+from kvgrid.paced.folder import write_model
+from kvgrid.paced.tokenizer import END_TOKEN, END_TOKEN_ID, VOCABULARY_SIZE, make_tokenizer
+from tests.models import LLAMA_CONFIG, _llama_weights
 
-KV_BYTES_PER_TOKEN = 128 << 10
-"""Of the timed model."""
-SIMULATED_PCIE_BYTES_PER_S = 55e9
-_PACE = "h200:llama-8b"
+PACE = named_pace("h200:llama-8b")
+"""The rehearsal's GPU and model. The timed model on a real GPU has the same bytes of KV a token."""
 _SIMULATED_DRIVE_RATE = "2.2GB"
-_LLAMA_8B = LLAMA_CONFIG | {
+_TINY_LLAMA = LLAMA_CONFIG | {
+    "tie_word_embeddings": False,
+    "vocab_size": VOCABULARY_SIZE,
+    "bos_token_id": None,
+    "eos_token_id": END_TOKEN_ID,
+    "pad_token_id": None,
+}
+_LLAMA_8B = _TINY_LLAMA | {
     "dtype": "bfloat16",
     "num_hidden_layers": 32,
     "hidden_size": 4096,
@@ -23,12 +31,9 @@ _LLAMA_8B = LLAMA_CONFIG | {
     "intermediate_size": 14336,
     "max_position_embeddings": 131072,
     "rope_theta": 500000.0,
-    "tie_word_embeddings": False,
-    "vocab_size": 128256,
 }
-_SENSITIVE_ON_CPU = LLAMA_CONFIG | {"tie_word_embeddings": False}
 # Its pages are as large as Llama 8B's. float16 runs the same kernels as bfloat16, with an eighth of the rounding.
-_SENSITIVE_ON_GPU = _SENSITIVE_ON_CPU | {
+_TINY_LLAMA_ON_GPU = _TINY_LLAMA | {
     "dtype": "float16",
     "num_hidden_layers": 4,
     "num_attention_heads": 8,
@@ -51,24 +56,25 @@ class Model(NamedTuple):
     def study_keys(self) -> dict[str, Any]:
         """The options of `kvgrid bench` that select it."""
         if self.paced:
-            return {"pace": _PACE, "drive_rate": _SIMULATED_DRIVE_RATE, "engine_args": self.flags}
+            return {"pace": PACE.name, "drive_rate": _SIMULATED_DRIVE_RATE, "engine_args": self.flags}
         return {"model": str(self.folder), "engine_args": self.flags}
 
 
 def timed_model(options: Options, folder: Path) -> Model:
     """Dummy weights take as long as real ones, and load at once. They are too small to expose wrong KV."""
     if options.on_gpu:
-        _write_config(folder, _LLAMA_8B)
+        _write_config_and_tokenizer(folder, _LLAMA_8B)
         flags = ["--load-format=dummy", *_GPU_FLAGS, *options.engine_flags]
-        return Model("Llama 8B's shape, with dummy weights.", folder, flags)
-    description = f"Simulated: the paced engine {_PACE}, and a drive of {_SIMULATED_DRIVE_RATE}/s."
+        return Model("Llama 8B's layers, with dummy weights.", folder, flags)
+    write_model(PACE, folder)
+    description = f"Simulated: the paced engine {PACE.name}, and a drive of {_SIMULATED_DRIVE_RATE}/s."
     return Model(description, folder, options.engine_flags, paced=True)
 
 
 def sensitive_model(options: Options, folder: Path) -> Model:
     """A tiny Llama whose random weights are large enough that wrong KV moves its logprobs."""
-    config = _SENSITIVE_ON_GPU if options.on_gpu else _SENSITIVE_ON_CPU
-    _write_config(folder, config)
+    config = _TINY_LLAMA_ON_GPU if options.on_gpu else _TINY_LLAMA
+    _write_config_and_tokenizer(folder, config)
     save_file(_llama_weights(config, seed=0), folder / "model.safetensors", metadata={"format": "pt"})
     # Asked for by name, async scheduling fails the start where it cannot be had. By default it would just be off.
     flags = ["--async-scheduling", f"--dtype={config['dtype']}", *(_GPU_FLAGS if options.on_gpu else [])]
@@ -76,7 +82,13 @@ def sensitive_model(options: Options, folder: Path) -> Model:
     return Model(description, folder, flags + options.engine_flags)
 
 
-def _write_config(folder: Path, config: dict[str, Any]) -> None:
+def _write_config_and_tokenizer(folder: Path, config: dict[str, Any]) -> None:
     folder.mkdir(parents=True)
     (folder / "config.json").write_text(json.dumps(config, indent=2))
-    write_tokenizer(folder, config["max_position_embeddings"])
+    make_tokenizer().save(str(folder / "tokenizer.json"))
+    tokenizer_config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "eos_token": END_TOKEN,
+        "model_max_length": config["max_position_embeddings"],
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer_config))

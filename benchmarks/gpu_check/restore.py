@@ -18,12 +18,13 @@ def run(options: Options, scratch: Path) -> Outcome:
     model = models.timed_model(options, scratch / "model")
     rounds = 5 if options.on_gpu else 2
     study = restore_study(DEFAULT_TOKENS, _TIER_GIB, options.cache_dir, **model.study_keys())
-    pcie_bytes_per_s = measure_pcie() if options.on_gpu else models.SIMULATED_PCIE_BYTES_PER_S
+    pcie_bytes_per_s = measure_pcie() if options.on_gpu else models.PACE.pcie_bytes_per_s
     print(f"PCIe: {pcie_bytes_per_s / 1e9:.1f} GB/s", flush=True)
     with running_arm(study, "nvme", scratch) as server:
         ours = time_kvgrid(server, DEFAULT_TOKENS, rounds)
     fs_s = time_vllm_tier(study, "vllm-fs", DEFAULT_TOKENS, rounds, scratch)
-    ours = ours._replace(prefix_bytes=DEFAULT_TOKENS * models.KV_BYTES_PER_TOKEN)
+    if model.paced:
+        ours = ours._replace(prefix_bytes=round(ours.prefix_bytes * models.PACE.scale))
     setup = f"{model.description} Time to the first token of {DEFAULT_TOKENS:,} tokens, median of {rounds} rounds."
     return outcome_of(setup, ours, fs_s, pcie_bytes_per_s)
 
@@ -31,8 +32,12 @@ def run(options: Options, scratch: Path) -> Outcome:
 def outcome_of(setup: str, ours: Restores, fs_s: float, pcie_bytes_per_s: float) -> Outcome:
     floor_s = ours.floor_s(pcie_bytes_per_s)
     checks = [
-        at_most("DRAM, in times the PCIe floor plus an HBM hit", ours.dram_s / floor_s, _MAX_TIMES_THE_FLOOR, True),
-        at_least("Disk, in times sooner than vLLM's fs tier", fs_s / ours.disk_s, _MIN_TIMES_SOONER_THAN_FS, True),
+        at_most(
+            "DRAM, in times the PCIe floor plus an HBM hit", ours.dram_s / floor_s, _MAX_TIMES_THE_FLOOR, needs_gpu=True
+        ),
+        at_least(
+            "Disk, in times sooner than vLLM's fs tier", fs_s / ours.disk_s, _MIN_TIMES_SOONER_THAN_FS, needs_gpu=True
+        ),
     ]
     figures = {
         "Recomputed, s": ours.cold_s,

@@ -15,7 +15,7 @@ class Check(msgspec.Struct):
     limit: str
     met: bool
     needs_gpu: bool
-    """A limit on a GPU's speed. A rehearsal shows it, and cannot fail on it."""
+    """A limit that holds for a real GPU and drive. A rehearsal shows it, and cannot fail on it."""
 
 
 class Outcome(msgspec.Struct):

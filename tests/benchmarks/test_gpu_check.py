@@ -124,7 +124,7 @@ def test_the_limits_on_restores_bind_on_a_gpu_and_are_only_shown_in_a_rehearsal(
 def bench_run(arm, **changes):
     run = {"arm": arm, "failed": 0, "succeeded": 9, "requests_per_s": 1.0, "ttft_s": {"p50": 0.8, "p95": 2.0}}
     run |= {"hit_rate": 0.5, "ceiling_hit_rate": 0.6, "hit_rate_by_tier": {"disk": 0.5}, "joules_per_request": None}
-    return run | {"prompt_tokens": 1000, "distinct_tokens": 400} | changes
+    return run | {"prompt_tokens": 1000, "distinct_tokens": 400, "paced_steps": None} | changes
 
 
 @pytest.mark.parametrize(
