@@ -50,6 +50,7 @@ class Backend:
         self.recorder, self.router, self._metrics = recorder, router, metrics
         self._deployment, self._handle, self._renderer = deployment, handle, renderer
         self._relay = RelayClient()
+        handle.options()  # this starts the handle's router, which keeps the roster
         self._settings_digest = settings_digest(settings)
         self.names, self.reuses_tokens = settings.names, renderer.reuses_tokens
         self.least_replicas = settings.least_replicas
