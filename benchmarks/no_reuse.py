@@ -118,7 +118,7 @@ def measure(ours: Contender, plain: Contender, load: Load) -> Overhead:
     for number in range(1 + load.rounds):  # round 0 warms up
         prompts = [random_tokens(load.prompt_tokens) for _ in range(load.concurrency)]
         for active, idle in (order, order[::-1]):
-            with _paused(idle.pid):
+            with paused(idle.pid):
                 if active.pid is not None:
                     _wait_until_awake(active.server)
                 turns[active].append(asyncio.run(_take_turn(active.server, prompts, load.output_tokens)))
@@ -148,7 +148,7 @@ def summarise(ours: Sequence[Turn], plain: Sequence[Turn]) -> Overhead:
 
 
 @contextmanager
-def _paused(pid: int | None) -> Iterator[None]:
+def paused(pid: int | None) -> Iterator[None]:
     """On shared cores, the idle server's upkeep would otherwise count against the other."""
     processes = [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)] if pid else []
     try:

@@ -186,7 +186,7 @@ def main() -> None:
         for _ in range(options.rounds):
             for name, (server, idle) in turns.items():
                 time.sleep(2)  # for the server that was paused to catch up
-                with paused(idle):
+                with paused(idle.process.pid):
                     rounds[name].append(asyncio.run(measure(server, Load())))
     print(report(rounds))
 
