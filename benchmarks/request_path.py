@@ -20,7 +20,9 @@ from benchmarks.no_reuse import paused
 from kvgrid.local.processes import free_port
 from kvgrid.paced.catalogue import named_pace
 from kvgrid.paced.folder import write_model
-from tests.e2e.harness import Server, kvgrid_up, plain_vllm, tokens
+from kvgrid.paced.steps import STEPS_FOLDER, read_steps
+from tests.e2e.harness import START_TIMEOUT_S, Server, kvgrid_up, plain_vllm, tokens
+from tests.support import wait_for
 
 _SHORT_PROMPT_TOKENS = 64
 _PARTS = {
@@ -170,13 +172,18 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--vllm-router", help="the path of that program, to measure it in front of plain vLLM")
     options = parser.parse_args()
+    if options.rounds < 1:
+        parser.error("--rounds must be at least 1")
     with tempfile.TemporaryDirectory(dir="/var/tmp") as folder, ExitStack() as running:
-        model = Path(folder, "model")
-        write_model(named_pace(options.pace), model)
-        grid = kvgrid_up(model, Path(folder, "cache"), engine_flags=[])
+        models = {name: Path(folder, name) for name in ("kvgrid", "Plain vLLM")}
+        for model in models.values():
+            write_model(named_pace(options.pace), model)
+            (model / STEPS_FOLDER).mkdir()
+        grid = kvgrid_up(models["kvgrid"], Path(folder, "cache"), engine_flags=[])
         running.callback(grid.stop)
-        plain = plain_vllm(model, ["--disable-uvicorn-access-log"], 2)
+        plain = plain_vllm(models["Plain vLLM"], ["--disable-uvicorn-access-log"], 2)
         running.callback(plain.stop)
+        wait_for(lambda: grid.process.poll() is not None or "kvgrid is serving" in grid.output, START_TIMEOUT_S)
         turns = {"Plain vLLM": (plain.ready(), grid), "kvgrid": (grid.ready(), plain)}
         if options.vllm_router:
             router = _start_vllm_router(options.vllm_router, plain.url)
@@ -185,10 +192,12 @@ def main() -> None:
         rounds: dict[str, list[Round]] = {name: [] for name in turns}
         for _ in range(options.rounds):
             for name, (server, idle) in turns.items():
-                time.sleep(2)  # for the server that was paused to catch up
                 with paused(idle.process.pid):
+                    time.sleep(1)  # for the server that was paused to catch up
                     rounds[name].append(asyncio.run(measure(server, Load())))
-    print(report(rounds))
+        print(report(rounds))
+        for name, model in models.items():
+            print(f"Simulated {options.pace}, {name}: {read_steps(model / STEPS_FOLDER).describe()}")
 
 
 if __name__ == "__main__":

@@ -6,6 +6,8 @@ from hashlib import sha256
 from typing import NamedTuple
 
 import cbor2
+import numpy as np
+from numpy.typing import NDArray
 from vllm.utils.hashing import sha256_cbor
 from vllm.v1.core.kv_cache_utils import DEFAULT_NONE_HASH_SEED, hash_block_tokens
 
@@ -14,7 +16,10 @@ from kvgrid.messages import Geometry
 from kvgrid_cache.keys import chunk_key, split_keys
 
 _RUN_BLOCKS = 64
-_MAX_REMEMBERED_ID = 1 << 19
+_CBOR_INTEGERS = ((24, 2, 0x18), (1 << 8, 3, 0x19), (1 << 16, 5, 0x1A))
+"""From which value on an integer takes so many bytes, and the first of them. Below 24 it is its own one byte."""
+_USED_COLUMNS = np.arange(5) >= 5 - np.arange(6)[:, None]
+"""By an integer's length, which of five right-aligned bytes it takes."""
 _ROOT_HASH = sha256_cbor(DEFAULT_NONE_HASH_SEED)
 
 
@@ -24,35 +29,37 @@ class Media(NamedTuple):
     name: str
 
 
-class _TokenEncodings(dict[int, bytes]):
-    """The CBOR bytes of each token id, remembered for ids as high as any vocabulary's."""
-
-    def __missing__(self, token_id: int) -> bytes:
-        encoded = cbor2.dumps(token_id)
-        if token_id < _MAX_REMEMBERED_ID:
-            self[token_id] = encoded
-        return encoded
-
-
-_encode_token = _TokenEncodings().__getitem__
+def _encode_tokens(token_ids: Sequence[int]) -> tuple[bytes, NDArray[np.int64]]:
+    """The ids as CBOR integers, one after another, and the offset at which each ends."""
+    ids = np.asarray(token_ids, np.uint32)
+    lengths = np.ones(len(ids), np.uint8)
+    rows = np.empty((len(ids), 5), np.uint8)  # each id's bytes end at its row's end
+    rows[:, 1:] = ids.astype(">u4").view(np.uint8).reshape(-1, 4)
+    for least, length, _ in _CBOR_INTEGERS:
+        lengths[ids >= least] = length
+    for _, length, marker in _CBOR_INTEGERS:
+        np.putmask(rows[:, -length], lengths == length, marker)
+    used = _USED_COLUMNS.take(lengths, axis=0)
+    return np.compress(used.ravel(), rows).tobytes(), lengths.cumsum(dtype=np.int64)
 
 
 def plain_block_hashes(parent: bytes, token_ids: Sequence[int], block_tokens: int) -> list[bytes]:
     """vLLM's `sha256_cbor` hashes of the whole blocks in `token_ids`, for blocks that have no extra keys.
 
-    vLLM encodes `(parent, tokens, None)` anew for each block, which takes several times as long as the hash.
-    This joins the same bytes from remembered pieces.
+    vLLM encodes `(parent, tokens, None)` anew for each block, which takes ten times as long as the hash.
+    This encodes all the tokens at once.
     """
     sample = cbor2.dumps((parent, [None] * block_tokens, None))
     before_parent, _, after_parent = sample.partition(parent)
     before_tokens = after_parent[: -block_tokens - 1]
     after_tokens = after_parent[-1:]
-    tokens = list(map(_encode_token, token_ids))
+    tokens, ends = _encode_tokens(token_ids)
     hashes = []
-    for start in range(0, len(tokens) - block_tokens + 1, block_tokens):
-        block = b"".join(tokens[start : start + block_tokens])
-        parent = sha256(b"".join((before_parent, parent, before_tokens, block, after_tokens))).digest()
+    start = 0
+    for end in ends[block_tokens - 1 :: block_tokens].tolist():
+        parent = sha256(b"".join((before_parent, parent, before_tokens, tokens[start:end], after_tokens))).digest()
         hashes.append(parent)
+        start = end
     return hashes
 
 

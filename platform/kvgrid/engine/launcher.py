@@ -56,6 +56,8 @@ async def launch(model: ModelSettings, cache: CacheSettings, address: str, engin
     if bypass is None:
         engine_arguments.kv_transfer_config = _connector_config(engine_arguments, cache, address, engine)
         allow_expandable_segments(engine_arguments, model.engine_args)
+    else:  # only keys need `sha256_cbor`, and vLLM's default is quicker
+        engine_arguments.prefix_caching_hash_algo = AsyncEngineArgs.prefix_caching_hash_algo
     config = engine_arguments.create_engine_config(usage_context=UsageContext.OPENAI_API_SERVER)
     stamps = {path: file_stamp(path) for path in model_files(model)}
 

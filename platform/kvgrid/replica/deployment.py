@@ -39,6 +39,7 @@ class Replica:
         self._id = serve.get_replica_context().replica_id.unique_id
         self._node = ray.get_runtime_context().get_node_id()
         self._model, self._settings_digest = model.names[0], settings_digest(model)
+        self._on_gpu = on_gpu
         self._served = 0
         prepare_process(on_gpu, model.threads or (None if on_gpu else cpu_threads(model.replicas * model.flags.gpus)))
         detach_resource_tracker()
@@ -105,6 +106,8 @@ class Replica:
             "address": ray.util.get_node_ip_address(),
             "model": self._model,
             "pid": os.getpid(),
+            "on_gpu": self._on_gpu,
+            "hbm_bytes": self._engine.hbm_bytes,
             "problems": problems,
             "bypass": self._engine.bypass,
             "requests_served": self._served,

@@ -7,6 +7,7 @@ from typing import Any
 from vllm.utils.hashing import sha256_cbor
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.engine import core
+from vllm.v1.token_buffer import token_slice
 
 from kvgrid.engine.connector.options import ADAPTER_FIELD
 from kvgrid.engine.hashing import plain_block_hashes
@@ -52,7 +53,7 @@ def hash_adapters_by_salt() -> None:
 def hash_text_quickly() -> None:
     """Call it in the scheduler's process, before vLLM makes its block hasher.
 
-    Keys need `sha256_cbor`, since its hashes are the same in every process. vLLM's own code for it is several times
+    Keys need `sha256_cbor`, since its hashes are the same in every process. vLLM's own code for it is
     slower than for its default, and every prompt pays that before its first token.
     """
     core.get_request_block_hasher = quick_block_hasher
@@ -72,9 +73,10 @@ def quick_block_hasher(block_tokens: int, hash_function: Any, num_hash_lookahead
         end = request.num_tokens // block_tokens * block_tokens
         if end <= start:
             return []
-        if request.mm_features or extra_keys(request, end - block_tokens) is not None:
+        is_one_block = end - start == block_tokens  # as while decoding, when there is nothing to gain
+        if is_one_block or request.mm_features or extra_keys(request, end - block_tokens) is not None:
             return by_vllm(request)
-        tokens = request.all_token_ids[start:end]
+        tokens = token_slice(request._all_token_ids, start, end)
         if start:
             return plain_block_hashes(request.block_hashes[-1], tokens, block_tokens)
         first = kv_cache_utils.hash_block_tokens(hash_function, None, tokens[:block_tokens], extra_keys(request, 0))
