@@ -1,12 +1,13 @@
 """Tiny runs of the benchmarks that need one server."""
 
+import asyncio
 from contextlib import contextmanager
 from itertools import pairwise
 
 import pytest
 from tokenizers import Tokenizer
 
-from benchmarks import follow_up, restart
+from benchmarks import follow_up, request_path, restart
 from tests.e2e.harness import tiers, tokens
 
 pytestmark = pytest.mark.e2e
@@ -35,3 +36,17 @@ def test_benchmark_restart(grid):
     assert cold.answer["kvgrid"]["cached"] == tiers()
     assert warm.answer["kvgrid"]["cached"] == tiers(disk=512)
     assert warm.gap_to(cold) < 1e-3
+
+
+def test_benchmark_request_path(grid):
+    load = request_path.Load(
+        streams=3, stream_tokens=4, short_clients=2, short_requests_each=2, long_prompt_tokens=600, hits=1
+    )
+    before = sum(replica["requests_served"] for replica in grid.status()["replicas"])
+    found = asyncio.run(request_path.measure(grid, load))
+    grid.assert_idle()
+    assert sum(replica["requests_served"] for replica in grid.status()["replicas"]) == before + 8 + 1 + 3 + 4 + 2
+    assert {"HAProxy", "gateway", "replica", "engine"} <= found.cpu_s_per_token.keys()
+    slower = found._replace(cold_ttft_s=2 * found.cold_ttft_s)
+    table = request_path.report({"plain": [found], "slower": [slower]})
+    assert (table.count("(1.000x)"), table.count("(2.000x)")) == (4, 1)
