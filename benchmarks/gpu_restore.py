@@ -52,11 +52,11 @@ def measure_pcie() -> float:
     return float(subprocess.check_output([sys.executable, "-c", _PCIE_RATE]).split()[-1])
 
 
-def restore_study(tokens: int, gib: int, folder: str, **model: object) -> Study:
+def restore_study(arms: list[ArmName], tokens: int, gib: int, folder: str, **model: object) -> Study:
     """HBM holds one prompt. DRAM should hold two, or a slow drive makes the shard drop writes."""
     length = tokens + _SPARE_TOKENS
     budgets = {"context_tokens": length, "hbm_tokens": length, "dram": gib << 30, "disk": gib << 30}
-    return Study.parse({"workload": "unique", "cache_dirs": folder, **budgets, **model})
+    return Study.parse({"workload": "unique", "arms": arms, "cache_dirs": folder, **budgets, **model})
 
 
 def time_kvgrid(server: Server, tokens: int, rounds: int) -> Restores:
@@ -144,7 +144,8 @@ def _tokens_from(server: Server, source: str) -> float:
 def compare(options: argparse.Namespace, flags: list[str]) -> None:
     if not visible_gpus():
         raise SetupError("There is no GPU. `make gpu-check STAGES=restore` rehearses this on the paced engine.")
-    study = restore_study(options.tokens, options.gib, options.dir, model=options.model, engine_args=flags)
+    arms: list[ArmName] = ["nvme", "vllm-dram", "vllm-fs"]
+    study = restore_study(arms, options.tokens, options.gib, options.dir, model=options.model, engine_args=flags)
     pcie_bytes_per_s = measure_pcie()
     logs = Path(tempfile.mkdtemp(prefix="gpu-restore-"))
     print(f"The servers' logs are in {logs}")

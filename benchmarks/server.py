@@ -88,7 +88,8 @@ class Server:
 
 @contextmanager
 def running_arm(study: Study, arm: ArmName, logs: Path) -> Iterator[Server]:
-    arms = Arms(study.model_copy(update={"arms": [arm]}))
+    """Checks first that this machine can run all of the study's arms."""
+    arms = Arms(study)
     arms.check()
     print(f"Starting the {arm} arm", flush=True)
     with arms.running(arm, logs) as target:

@@ -55,7 +55,7 @@ def run(options: Options, scratch: Path) -> Outcome:
         raise SetupError("The remote tier needs a second node, and two nodes need redis-server on PATH.")
     load = _GPU_LOAD if options.on_gpu else _CPU_LOAD
     model = models.sensitive_model(options, scratch / "model")
-    keys = {"workload": "unique", "cache_dirs": options.cache_dir, **model.study_keys()}
+    keys = {"workload": "unique", "arms": ["pooled"], "cache_dirs": options.cache_dir, **model.study_keys()}
     study = Study.parse(keys | (_GPU_BUDGETS if options.on_gpu else _CPU_BUDGETS))
     # One replica on two nodes: about half of its chunks go to the other node's disk, and come back as `remote`.
     with running_arm(study, "pooled", scratch) as server:

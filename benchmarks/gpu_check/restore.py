@@ -17,7 +17,7 @@ _TIER_GIB = 26
 def run(options: Options, scratch: Path) -> Outcome:
     model = models.timed_model(options, scratch / "model")
     rounds = 5 if options.on_gpu else 2
-    study = restore_study(DEFAULT_TOKENS, _TIER_GIB, options.cache_dir, **model.study_keys())
+    study = restore_study(["nvme", "vllm-fs"], DEFAULT_TOKENS, _TIER_GIB, options.cache_dir, **model.study_keys())
     pcie_bytes_per_s = measure_pcie() if options.on_gpu else models.PACE.pcie_bytes_per_s
     print(f"PCIe: {pcie_bytes_per_s / 1e9:.1f} GB/s", flush=True)
     with running_arm(study, "nvme", scratch) as server:
