@@ -53,9 +53,11 @@ def measure_pcie() -> float:
 
 
 def restore_study(arms: list[ArmName], tokens: int, gib: int, folder: str, **model: object) -> Study:
-    """HBM holds one prompt. DRAM should hold two, or a slow drive makes the shard drop writes."""
-    length = tokens + _SPARE_TOKENS
-    budgets = {"context_tokens": length, "hbm_tokens": length, "dram": gib << 30, "disk": gib << 30}
+    """DRAM should hold two prompts, or a slow drive makes the shard drop writes.
+
+    HBM is left to vLLM: `hbm_tokens` would also force blocks of 16 tokens, and so more and smaller copies.
+    """
+    budgets = {"context_tokens": tokens + _SPARE_TOKENS, "dram": gib << 30, "disk": gib << 30}
     return Study.parse({"workload": "unique", "arms": arms, "cache_dirs": folder, **budgets, **model})
 
 
