@@ -1,5 +1,6 @@
 """The `kvgrid` command. Imports wait until a command needs them, so that --help is quick."""
 
+import os
 import sys
 from enum import StrEnum
 from pathlib import Path
@@ -52,8 +53,8 @@ def up(
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int | None, typer.Option(min=1, max=65535, help="[default: 8000]")] = None,
     cache_dir: Annotated[list[str] | None, typer.Option(help="Repeat it per drive. [default: ~/.cache/kvgrid]")] = None,
-    dram: Annotated[str | None, typer.Option(help="DRAM budget per node. [default: 2GiB]")] = None,
-    disk: Annotated[str | None, typer.Option(help="Disk budget per node; 0 for none. [default: 20GiB]")] = None,
+    dram: Annotated[str | None, typer.Option(help="DRAM budget per node. [default: by the machine]")] = None,
+    disk: Annotated[str | None, typer.Option(help="Disk budget per node; 0 for none. [default: by the drive]")] = None,
     restore: Annotated[Restore | None, typer.Option(help="always takes a hit even if recomputing is faster.")] = None,
     record_dir: Annotated[str | None, typer.Option(help="Write the traffic there as a trace, with no text.")] = None,
     redis_url: Annotated[str | None, typer.Option(help="[default: a private redis-server, if installed]")] = None,
@@ -73,6 +74,11 @@ def up(
             raise SetupError("Give either --model or --pace, which brings a model of its own.")
         model = install_model(pace)
     file = read_config(config) if config else ConfigFile({})
+    os.environ.update(file.variables)  # every process of the local cluster inherits them
+    api_key = api_key or file.variables.get("KVGRID_API_KEY")
+    admin_key = admin_key or file.variables.get("KVGRID_ADMIN_KEY")
+    for key in file.unused:
+        typer.echo(f"Warning: kvgrid up runs in this environment, and does not apply runtime_env.{key}.", err=True)
     settings = override(
         file.arguments,
         top={"record_dir": record_dir, "redis_url": redis_url, "api_key": api_key, "admin_key": admin_key},

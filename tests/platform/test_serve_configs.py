@@ -13,6 +13,7 @@ from kvgrid.examples import configs_directory
 from kvgrid.local.config_file import read_config
 from kvgrid.local.preflight import gpus_wanted
 from kvgrid.units import parse_size
+from kvgrid_cache.errors import SetupError
 
 CONFIGS = configs_directory()
 SERVE_FILES = sorted(CONFIGS.glob("*.yaml"))
@@ -85,3 +86,25 @@ def test_every_pod_of_the_ray_service_has_the_keys_and_may_reach_redis(manifests
         assert variables["RAY_worker_niceness"]["value"] == "0"
         assert all("secretKeyRef" in variables[name]["valueFrom"] for name in ("KVGRID_API_KEY", "KVGRID_ADMIN_KEY"))
         assert admitted.items() <= group["template"]["metadata"]["labels"].items()
+
+
+@pytest.mark.parametrize("path", [*SERVE_FILES, RAY_SERVICE], ids=lambda path: path.name)
+def test_a_config_asks_for_haproxy_and_lets_long_streams_outlast_its_reloads(path, manifests):
+    text = manifests["RayService"]["spec"]["serveConfigV2"] if path == RAY_SERVICE else path.read_text()
+    variables = ServeDeploySchema.model_validate(yaml.safe_load(text)).controller_options.runtime_env["env_vars"]
+    assert variables["RAY_SERVE_ENABLE_HA_PROXY"] == "1"
+    assert int(variables["RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S"]) >= 3600
+
+
+def test_kvgrid_up_takes_a_configs_variables_and_names_what_it_cannot_use(tmp_path):
+    def read(runtime_env):
+        config = yaml.safe_load((CONFIGS / "cpu.yaml").read_text())
+        config["applications"][0]["runtime_env"] = runtime_env
+        (tmp_path / "serve.yaml").write_text(yaml.safe_dump(config))
+        return read_config(tmp_path / "serve.yaml")
+
+    file = read({"env_vars": {"HF_TOKEN": "secret"}, "pip": ["timm"]})
+    assert (file.variables["HF_TOKEN"], file.variables["RAY_SERVE_ENABLE_HA_PROXY"]) == ("secret", "1")
+    assert file.unused == ["pip"]
+    with pytest.raises(SetupError, match=r"runtime_env\.env_vars\.VLLM_USE_X: Input should be a valid string"):
+        read({"env_vars": {"VLLM_USE_X": 1}})

@@ -1,15 +1,32 @@
 """Reads the file given to `kvgrid up`: a Serve config, or just the application's arguments."""
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from pydantic import BaseModel, ValidationError
 
 from kvgrid.yaml_file import read_yaml
 from kvgrid_cache.errors import SetupError
 
 
 class ConfigFile(NamedTuple):
+    """What `kvgrid up` takes from a config file."""
+
     arguments: dict[str, Any]
     port: int | None = None
+    variables: Mapping[str, str] = {}
+    """The `env_vars` of Serve's controller and of the application."""
+    unused: Sequence[str] = ()
+    """The other keys of the application's `runtime_env`."""
+
+
+class _RuntimeEnv(BaseModel, extra="allow"):
+    env_vars: dict[str, str] = {}
+
+
+class _RayOptions(BaseModel):
+    runtime_env: _RuntimeEnv = _RuntimeEnv()
 
 
 def read_config(path: Path) -> ConfigFile:
@@ -26,4 +43,11 @@ def read_config(path: Path) -> ConfigFile:
     port = http.get("port") if isinstance(http, dict) else None
     if port is not None and not (isinstance(port, int) and 0 < port < 65536):
         raise SetupError(f"{path}: http_options.port must be a number from 1 to 65535.")
-    return ConfigFile(ours[0]["args"], port)
+    try:
+        controller = _RayOptions.model_validate(content.get("controller_options") or {}).runtime_env
+        application = _RayOptions.model_validate(ours[0]).runtime_env
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise SetupError(f"{path}: {'.'.join(map(str, problem['loc']))}: {problem['msg']}") from None
+    variables = controller.env_vars | application.env_vars
+    return ConfigFile(ours[0]["args"], port, variables, sorted(application.model_extra or ()))

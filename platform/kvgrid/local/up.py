@@ -133,6 +133,7 @@ class LocalCluster:
                 f"{r['model']} bypasses the cache: {r['bypass']}" for r in status["replicas"] if r.get("bypass")
             }
             warnings.update(problem for part in (*status["shards"], status["index"]) for problem in part["problems"])
+            warnings.update(status["warnings"])
             for warning in sorted(warnings):
                 self._console.print(f"Warning: {warning}", style="yellow")
         if pace := read_pace(self._settings.models[0].model):

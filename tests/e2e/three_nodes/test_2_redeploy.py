@@ -39,6 +39,8 @@ def test_a_rolling_update_outlasts_a_failed_start_fails_no_request_and_keeps_the
     prompt = tokens(800)
     old = cluster.complete(prompt)["kvgrid"]["replica"]
     shards = {shard["pid"] for shard in cluster.status()["shards"]}
+    long_answer = {"prompt": tokens(5), "max_tokens": 1500, "ignore_eos": True, "stream": True}
+    stream = cluster.http.send(cluster.http.build_request("POST", "/v1/completions", json=long_answer), stream=True)
     deploy_with_variables(cluster, update)
     reference = plain.uncached(prompt)
     os.kill(wait_for(lambda: starting_replica(cluster, "Replica-split"), 200, pause_s=0.5), signal.SIGKILL)
@@ -52,6 +54,8 @@ def test_a_rolling_update_outlasts_a_failed_start_fails_no_request_and_keeps_the
     wait_for(updated, 500, pause_s=1)
     assert {shard["pid"] for shard in cluster.status()["shards"]} == shards
     assert old not in cluster.replicas()
+    events = stream.read()
+    assert (events.count(b'"finish_reason":"length"'), events.endswith(b"[DONE]\n\n")) == (1, True)
 
 
 def test_the_applications_variables_reach_the_gateway_and_vllm(cluster):
