@@ -32,7 +32,7 @@ STAGES = {
 
 def choose_stages(names: Sequence[str]) -> list[str]:
     """No name means every stage, and `agents` means the stage of each arm. Commas separate names as spaces do."""
-    chosen = []
+    chosen: list[str] = []
     for name in " ".join(names).replace(",", " ").split() or STAGES:
         if name == "agents":
             chosen += map(agents.stage_name, agents.ARMS)
