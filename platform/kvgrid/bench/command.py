@@ -25,6 +25,7 @@ def bench(
     sessions: Annotated[int | None, option("Active sessions or chats, or documents. [default: 32]")] = None,
     back_to_back: Annotated[int | None, option("Slots that keep to one agent. [default: one in 8]")] = None,
     warm_turns: Annotated[int | None, option("Turns of each agent to send before measuring. [default: 0]")] = None,
+    join_midway: Annotated[bool | None, option("Start each of the first agents at a random turn.")] = None,
     questions: Annotated[int | None, option("Per document. [default: 8]")] = None,
     prompt_tokens: Annotated[int | None, option("[default: documents 100000, unique 1024]")] = None,
     output_tokens: Annotated[int | None, option("Of documents and unique. [default: 128]")] = None,

@@ -46,6 +46,7 @@ class Study(Section):
     sessions: PositiveInt = 32
     back_to_back: int | None = Field(None, ge=0)
     warm_turns: int = Field(0, ge=0)
+    join_midway: bool = False
     questions: PositiveInt = 8
     prompt_tokens: PositiveInt | None = None
     output_tokens: PositiveInt | None = None
@@ -88,8 +89,9 @@ class Study(Section):
             raise ValueError(f"the {self.workload} workload reads no trace; agents and trace do")
         if self.workload == "agents" and (self.back_to_back or 0) > min(self.concurrency):
             raise ValueError("back_to_back counts slots among the concurrency, and cannot exceed it")
-        if self.warm_turns and self.workload != "agents":
-            raise ValueError(f"warm_turns is for the agents workload, not for {self.workload}")
+        for key in ("warm_turns", "join_midway"):
+            if getattr(self, key) and self.workload != "agents":
+                raise ValueError(f"{key} is for the agents workload, not for {self.workload}")
         if max(self.loads) > self.greatest_load:
             raise ValueError("a session has one request in flight at most, so raise sessions to the concurrency")
         return self

@@ -1,7 +1,7 @@
 """Turns a study into the requests to send at one level of load. The same study always gives the same requests."""
 
 from collections.abc import Iterable, Iterator
-from itertools import count, islice
+from itertools import chain, count, islice
 from pathlib import Path
 from random import Random
 from typing import NamedTuple
@@ -86,15 +86,23 @@ class Workload:
         eager = slots // _SLOTS_PER_BACK_TO_BACK if study.back_to_back is None else study.back_to_back
         each = study.requests and study.requests // slots
         rest = study.requests and study.requests - eager * (each or 0)
-        steady = take_turns(self._agent_sessions(-1), study.sessions)
+        steady = self._agent_turns(-1, study.sessions)
         warm_up = list(islice(steady, study.warm_turns * study.sessions))
         lanes = [Lane("steady", islice(steady, rest), slots - eager)]
         for slot in range(eager):
-            turns = take_turns(self._agent_sessions(slot), 1)
+            turns = self._agent_turns(slot, 1)
             warm_up += islice(turns, study.warm_turns)
             lanes.append(Lane("back-to-back", islice(turns, each), 1))
         # No later prompt holds an answer's tokens, so one token of each leaves the same hits in the cache.
         return [request._replace(output_tokens=1) for request in warm_up], lanes
+
+    def _agent_turns(self, stream: int, active: int) -> Iterator[Request]:
+        sessions = self._agent_sessions(stream)
+        if self._study.join_midway:  # a server that has run for a while has sessions of every age
+            rng = Random(seed_of(self._study.seed, stream, active))
+            whole = [list(session) for session in islice(sessions, active)]
+            sessions = chain([turns[rng.randrange(len(turns)) :] for turns in whole], sessions)
+        return take_turns(sessions, active)
 
     def _agent_sessions(self, stream: int) -> Iterator[Iterable[Request]]:
         """A trace's sessions are used again and again, each time with new content."""

@@ -69,6 +69,15 @@ def test_warm_turns_are_sent_first_and_left_out_of_the_figures(bench, fake_serve
     assert (run["working_set_tokens"], run["working_set_to_hbm"], run["simulated"]) == (3 * 647, 3, False)
 
 
+def test_sessions_joined_midway_start_at_different_turns_and_go_on_from_there(bench, fake_server, tmp_path):
+    trace = write_sessions(tmp_path / "sessions", count=4, turns=50)
+    options = ("--sessions", 4, "--concurrency", 1, "--requests", 4, "--warm-turns", 1, "--join-midway")
+    bench("agents", "--trace", trace, *options)
+    lengths = [len(prompt) for prompt in fake_server.prompts[1:]]
+    assert len(set(lengths[:4])) > 2
+    assert lengths[4:] == [length + 128 for length in lengths[:4]]
+
+
 def test_a_paced_server_is_known_by_its_answer(bench, monkeypatch, tmp_path):
     monkeypatch.setattr("kvgrid.bench.runner._PACED_GREETING", "ab")
     report = bench("unique", "--requests", 2)
