@@ -75,7 +75,8 @@ def test_sessions_joined_midway_start_at_different_turns_and_go_on_from_there(be
     bench("agents", "--trace", trace, *options)
     lengths = [len(prompt) for prompt in fake_server.prompts[1:]]
     assert len(set(lengths[:4])) > 2
-    assert lengths[4:] == [length + 128 for length in lengths[:4]]
+    steps = [later - first for first, later in zip(lengths[:4], lengths[4:], strict=True)]
+    assert (steps.count(128), lengths[4:].count(519)) == (3, 1)  # one has ended, and a new one starts at its first turn
 
 
 def test_a_paced_server_is_known_by_its_answer(bench, monkeypatch, tmp_path):
