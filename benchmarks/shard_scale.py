@@ -26,9 +26,13 @@ class Timing(NamedTuple):
     seconds: float
 
 
+def disk_budget(chunks: int) -> int:
+    return 3 * chunks * PAGE_BYTES
+
+
 def config_for(directory: str, chunks: int) -> ShardConfig:
     node = ray.get_runtime_context().get_node_id()
-    return ShardConfig("scale", node, (directory,), _DRAM, 3 * chunks * PAGE_BYTES, io_threads=8)
+    return ShardConfig("scale", node, (directory,), _DRAM, disk_budget(chunks), io_threads=8)
 
 
 async def chunk_rates(chunks: int, redis_url: str) -> tuple[Timing, Timing]:
@@ -61,7 +65,7 @@ async def reopen_times(parent: Path, sizes: list[int], redis_url: str) -> list[T
         filled = 0
         for size in sizes:
             names = range(filled, size // _PREFIX_CHUNKS)
-            await fill_directory(Path(directory), config.disk_bytes, names, _PREFIX_CHUNKS, PAGE_BYTES)
+            await fill_directory(Path(directory), disk_budget(max(sizes)), names, _PREFIX_CHUNKS, PAGE_BYTES)
             filled = names.stop
             opened_in: list[float] = []
             async with running_shard(config, redis_url, opened_in) as shard:
