@@ -163,7 +163,9 @@ def _start_vllm_router(program: str, worker_url: str) -> Any:
         "--policy",
         "cache_aware",
     ]
-    return Server([*command, "--prometheus-host", "127.0.0.1", "--prometheus-port", free_port(), "--log-level", "warning"])
+    return Server(
+        [*command, "--prometheus-host", "127.0.0.1", "--prometheus-port", free_port(), "--log-level", "warning"]
+    )
 
 
 def main() -> None:

@@ -130,7 +130,7 @@ async def test_a_request_stops_when_its_caller_goes(serve, client, who):
     await until(lambda: not server.running)
 
 
-async def test_a_request_cancelled_at_once_never_runs(serve, client):
+async def test_a_request_cancelled_before_it_is_read_never_runs(serve, client):
     seen = []
 
     async def handler(call, answer):
@@ -138,7 +138,9 @@ async def test_a_request_cancelled_at_once_never_runs(serve, client):
         await echo(call, answer)
 
     _, endpoint = await serve(handler)
-    (await client.open(endpoint, CALL._replace(body=b"cancelled"), lambda: None)).close()
+    reply = await client.open(endpoint, CALL._replace(body=b"cancelled"), lambda: None)
+    reply.close()
+    reply._link.channel.flush()
     await whole(client, endpoint)
     assert seen == [b"{}"]
 

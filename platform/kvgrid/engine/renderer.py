@@ -14,6 +14,7 @@ from vllm.entrypoints.launchers.render.app_state import init_render_app_state
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
+from vllm.renderers.chat_utils.chat_message import has_non_text_content
 
 from kvgrid.config import ModelSettings
 from kvgrid.engine.arguments import parse_arguments
@@ -79,6 +80,8 @@ class Renderer:
         # Only the replica knows the length to truncate to, since vLLM may lower it to fit the GPU.
         truncates = fields.get("truncate_prompt_tokens") is not None or fields.get("truncation") == "auto"
         needs_text = truncates or any(fields.get(name) for name in _NEEDS_PROMPT_TEXT)
+        if schema is ChatCompletionRequest and has_non_text_content(fields.get("messages")):
+            needs_text = True  # ids cannot stand for embeddings, and vLLM can no longer tell after validation
         replaces_prompt = schema is CompletionRequest and not needs_text
         short_body = json.dumps(fields | _STAND_IN).encode() if replaces_prompt else None
         if adapter:

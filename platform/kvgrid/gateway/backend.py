@@ -135,6 +135,8 @@ class Backend:
     async def _send(self, call: Call, attempt: Attempt, seat: Seat | None) -> Reply:
         replica, metadata = await self._choose(call, attempt.preference)
         attempt.sent_to(replica)
+        if "endpoint" not in metadata:
+            raise ConnectionError(f"replica {replica} runs an older kvgrid, and is about to be replaced")
         if metadata["settings_digest"] != self._settings_digest:  # in a rolling update it may run another tokenizer
             call = call._replace(rendered=None)
         elif call.rendered is not None and call.rendered.short_body is not None:
@@ -164,7 +166,7 @@ class Backend:
             raise
 
     def _first_token(self, attempt: Attempt, seat: Seat | None) -> None:
-        if not attempt.queued:  # each of a request's prompts has a first token
+        if not attempt.queued:  # each of a request's prompts and samples has a first token
             return
         error_s = attempt.prefilled()
         if seat is not None:

@@ -1,7 +1,7 @@
 """An authenticated connection that carries the messages of many requests.
 
 Both ends first prove that they know the replica's secret, which never crosses the connection. After that, each frame
-is a 4-byte length and a MessagePack list of messages.
+is an 8-byte length and a MessagePack list of messages.
 """
 
 import asyncio
@@ -24,7 +24,7 @@ SILENCE_S = 30.0
 HANDSHAKE_S = 10.0
 READ_BUFFER_BYTES = 1 << 20
 _NONCE_BYTES = _PROOF_BYTES = 32
-_LENGTH_BYTES = 4
+_LENGTH_BYTES = 8
 
 
 class Endpoint(NamedTuple):
@@ -119,7 +119,7 @@ class Channel(Generic[Incoming]):
     def send(self, message: Message) -> None:
         """Never waits. All that is sent in one turn of the event loop, such as one engine step, goes in one write."""
         if not self._outbox:
-            self._loop.call_soon(self.flush)
+            self._loop.call_soon(self._flush_if_any)
         self._outbox.append(message)
 
     def flush(self) -> None:
@@ -142,6 +142,10 @@ class Channel(Generic[Incoming]):
 
     def abort(self) -> None:
         self._writer.transport.abort()
+
+    def _flush_if_any(self) -> None:
+        if self._outbox:
+            self.flush()
 
     async def _read(self, size: int) -> bytes:
         try:

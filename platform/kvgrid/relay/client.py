@@ -107,6 +107,7 @@ class _Link:
         stream = next(self._streams)
         self.replies[stream] = Reply(self, stream, on_first_token)
         self.channel.send(Open(stream, call))
+        self.channel.flush()  # prompts are large, and a frame of hundreds would stall both ends
         return self.replies[stream]
 
     async def run(self) -> None:

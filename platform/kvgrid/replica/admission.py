@@ -116,7 +116,8 @@ class Admission:
         return None
 
     def _on_prefilled(self, record: PromptRecord) -> None:
-        self._settle(record)
+        if not record.samples:
+            self._settle(record)
         self._on_first_token()
 
     def _settle(self, record: PromptRecord) -> None:

@@ -28,7 +28,9 @@ class PromptRecord:
     tokens: int
     ticket: Ticket | None
     samples: int
+    """Those that have no first token yet."""
     on_prefilled: Callable[["PromptRecord"], None]
+    """Called for each sample."""
     front: range = range(0)
     """The tokens that a split computed ahead. The engine then finds them in HBM, but they are no hits."""
     reads: bool = True
@@ -53,8 +55,7 @@ class PromptRecord:
             self.hits or (hbm_tokens, loaded_tokens), (hbm_tokens, loaded_tokens), key=lambda hit: (sum(hit), hit)
         )
         self.samples -= 1
-        if not self.samples:
-            self.on_prefilled(self)
+        self.on_prefilled(self)
 
     def account(self, geometry: Geometry | None) -> Account:
         hbm, loaded = self.hits or (0, 0)

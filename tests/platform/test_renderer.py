@@ -1,0 +1,77 @@
+"""What the gateway hands to a replica in place of a prompt."""
+
+import asyncio
+import base64
+import io
+import json
+from array import array
+
+import pytest
+
+from kvgrid.config import ModelSettings
+from kvgrid.engine.environment import prepare_process
+from kvgrid.engine.token_cache import TokenCache
+from kvgrid.messages import Call, Geometry
+from tests.models import make_tiny_llama
+
+pytestmark = pytest.mark.e2e
+GEOMETRY = Geometry(b"namespace", 16, 32, 1024)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return make_tiny_llama(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def tokenise(model):
+    with pytest.MonkeyPatch.context() as patch, asyncio.Runner() as runner:
+        patch.setenv("KVGRID_PORTABLE_CPU", "1")
+        prepare_process(on_gpu=False)
+        from kvgrid.engine.renderer import Renderer
+
+        flags = ["--served-model-name=tiny", "--max-model-len=100", "--enable-prompt-embeds"]
+        renderer = runner.run(Renderer.start(ModelSettings(model=str(model), engine_args=flags), TokenCache(1 << 20)))
+        yield lambda path, **fields: runner.run(
+            renderer.tokenise(Call("POST", path, [], b"", "acme"), fields, GEOMETRY, None)
+        )
+
+
+def test_a_completions_prompt_leaves_its_body_whether_it_is_text_or_ids(tokenise):
+    text = tokenise("/v1/completions", prompt="Hello there. " * 20, max_tokens=3)
+    (packed,) = text.token_ids
+    assert json.loads(text.short_body) == {"prompt": [0], "max_tokens": 3}
+    assert (text.tokens, len(text.keys)) == (len(packed) // 4, len(packed) // 4 // 32)
+    assert text.keys
+    assert tokenise("/v1/completions", prompt=array("I", packed).tolist(), max_tokens=3) == text
+
+
+def test_several_prompts_keep_their_order(tokenise):
+    found = tokenise("/v1/completions", prompt=[[5, 6], [7]])
+    assert [array("I", packed).tolist() for packed in found.token_ids] == [[5, 6], [7]]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"prompt": [-1]}, {"prompt": [1.5]}, {"prompt": [5] * 101}, {"model": "other"}, {"max_tokens": "many"}],
+    ids=str,
+)
+def test_a_request_that_vllm_refuses_is_left_whole_so_that_the_error_is_vllms(tokenise, fields):
+    assert tokenise("/v1/completions", **{"prompt": [5]} | fields) is None
+
+
+@pytest.mark.parametrize("fields", [{"echo": True}, {"truncate_prompt_tokens": 1}], ids=str)
+def test_a_request_that_needs_its_own_prompt_keeps_it(tokenise, fields):
+    found = tokenise("/v1/completions", prompt="Hello there", **fields)
+    assert (found.token_ids, found.short_body) == ([], None)
+
+
+def test_a_chat_with_embeddings_is_not_replaced_by_its_placeholder_ids(tokenise, model):
+    import torch
+
+    saved = io.BytesIO()
+    torch.save(torch.zeros(3, json.loads((model / "config.json").read_text())["hidden_size"]), saved)
+    text = {"type": "text", "text": "Hello"}
+    embeddings = {"type": "prompt_embeds", "data": base64.b64encode(saved.getvalue()).decode()}
+    assert tokenise("/v1/chat/completions", messages=[{"role": "user", "content": [text]}]).token_ids
+    assert not tokenise("/v1/chat/completions", messages=[{"role": "user", "content": [text, embeddings]}]).token_ids
