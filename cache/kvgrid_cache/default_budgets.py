@@ -12,7 +12,7 @@ from typing import NamedTuple
 import psutil
 
 from kvgrid_cache.arena import SHARED_MEMORY_DIR
-from kvgrid_cache.disk.drive import _slot_file_limit
+from kvgrid_cache.disk.drive import slot_file_limit
 from kvgrid_cache.disk.format import SLOT_FILE, load_manifest
 
 OWN_CGROUPS = Path("/proc/self/cgroup")
@@ -136,4 +136,4 @@ def _budget_that_keeps(directory: Path) -> int:
     extents = manifest.extents if manifest else []
     end = max((start + slot_bytes * count for start, slot_bytes, count in extents), default=0)
     # The smallest such budget, or a directory that is full would grow with every start.
-    return bisect.bisect_left(range(2 * end + _MIB), end, key=_slot_file_limit)
+    return bisect.bisect_left(range(2 * end + _MIB), end, key=slot_file_limit)

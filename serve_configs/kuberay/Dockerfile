@@ -1,5 +1,5 @@
 # The image of rayservice.yaml, for the head and the workers alike. Build it in a clone or an unpacked sdist:
-#   docker build -f serve_configs/kuberay/Dockerfile -t kvgrid:0.1.0 .
+#   docker build -f serve_configs/kuberay/Dockerfile -t kvgrid:0.2.0 .
 # It has not been run.
 FROM python:3.11-slim
 

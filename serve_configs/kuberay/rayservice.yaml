@@ -54,7 +54,7 @@ spec:
         spec:
           containers:
             - name: ray-head
-              image: &image kvgrid:0.1.0
+              image: &image kvgrid:0.2.0
               env: &env  # on every pod, since a gateway can run on any
                 - name: RAY_worker_niceness  # or the engines run at nice 15
                   value: "0"

@@ -30,8 +30,10 @@ def tokenise(model):
         prepare_process(on_gpu=False)
         from kvgrid.engine.renderer import Renderer
 
-        flags = ["--served-model-name=tiny", "--max-model-len=100", "--enable-prompt-embeds"]
+        flags = ["--served-model-name=tiny", "--max-model-len=100"]
         renderer = runner.run(Renderer.start(ModelSettings(model=str(model), engine_args=flags), TokenCache(1 << 20)))
+        # vLLM refuses this flag on the portable CPU, but rendering runs no model.
+        renderer._routes["/v1/completions"][1].__self__.online_renderer.model_config.enable_prompt_embeds = True
         yield lambda path, **fields: runner.run(
             renderer.tokenise(Call("POST", path, [], b"", "acme"), fields, GEOMETRY, None)
         )

@@ -25,7 +25,7 @@ _POLL_S = 0.02
 logger = logging.getLogger(__name__)
 
 
-def _slot_file_limit(budget: int) -> int:
+def slot_file_limit(budget: int) -> int:
     """Leaves room for two manifests and the file system's own blocks, so that `du` stays within the budget."""
     limit = budget - 8 * PAGE_BYTES - budget // 4096
     return max(PAGE_BYTES, limit - limit % PAGE_BYTES)
@@ -43,7 +43,7 @@ def _runs(slots: list[Slot]) -> list[tuple[int, int]]:
 class Drive:
     def __init__(self, directory: Path, budget: int, threads: int, on_change: OnChange) -> None:
         self.directory = directory
-        self.table = SlotTable(PAGE_BYTES, _slot_file_limit(budget), on_change)
+        self.table = SlotTable(PAGE_BYTES, slot_file_limit(budget), on_change)
         self.corrupt, self.corrupt_at = 0, 0.0
         self.error: str | None = None
         """Why the last write failed, until one succeeds."""
@@ -51,7 +51,7 @@ class Drive:
             resources.callback(os.close, claim_directory(directory))
             try:
                 saved = disk_format.load_manifest(directory)
-                self.file = SlotFile(directory, _slot_file_limit(budget))
+                self.file = SlotFile(directory, slot_file_limit(budget))
                 resources.callback(self.file.close)
                 self.manifest = saved or Manifest.fresh()
                 if saved is None:
