@@ -1,7 +1,6 @@
 """A long prefix from each tier, over HTTP, beside the PCIe floor and vLLM's own tiers. Needs a GPU."""
 
 import argparse
-import os
 import re
 import subprocess
 import sys
@@ -11,6 +10,7 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
+from benchmarks import vllm_reset
 from benchmarks.server import Server, random_tokens, running_arm
 from benchmarks.timing import Timed, first_token
 from kvgrid.bench.study import ArmName, Study
@@ -110,14 +110,15 @@ def _require_tier(run: Timed, tier: str, tokens: int) -> None:
 
 def time_vllm_tier(study: Study, arm: ArmName, tokens: int, rounds: int, logs: Path) -> float:
     """The median time to the first token from vLLM's own DRAM tier, or from its `fs` tier."""
-    os.environ["VLLM_SERVER_DEV_MODE"] = "1"  # adds the route that empties vLLM's caches
+    study = study.model_copy(update={"engine_args": [*study.engine_args, vllm_reset.FLAG]})
     source = "disk" if arm == "vllm-fs" else "host"
+    route = vllm_reset.RESET_HBM_AND_DRAM if arm == "vllm-fs" else vllm_reset.RESET_HBM
     prompt = random_tokens(tokens + 1)
     seconds = []
     with running_arm(study, arm, logs) as server:
         first_token(server, server.model, prompt)
         for _ in range(1 + rounds):
-            _reset_vllm(server, dram_too=source == "disk")
+            _reset_vllm(server, route)
             before = _tokens_from(server, source)
             seconds.append(first_token(server, server.model, prompt).seconds)
             restored = _tokens_from(server, source) - before
@@ -127,11 +128,11 @@ def time_vllm_tier(study: Study, arm: ArmName, tokens: int, rounds: int, logs: P
     return median(seconds[1:])
 
 
-def _reset_vllm(server: Server, dram_too: bool) -> None:
+def _reset_vllm(server: Server, route: str) -> None:
     """A reset waits for the `fs` tier's writes, and keeps its files. It is refused while a copy holds a block."""
     for _ in range(_RESET_TRIES):
         server.complete(random_tokens(8))  # an engine collects finished copies only when it steps
-        if server.post(f"/reset_prefix_cache?reset_external={str(dram_too).lower()}")["success"]:
+        if server.post(route)["success"]:
             server.complete(random_tokens(8))  # until it has stepped again, it reads nothing from `fs`
             return
         time.sleep(0.1)
