@@ -49,7 +49,7 @@ def test_the_gateway_and_the_engine_hash_a_prompt_as_vllm_does(hashers, block_to
 
 
 @pytest.mark.parametrize("kind", ["plain", "no salt", "adapter", "look-ahead"])
-@pytest.mark.parametrize("prompt_tokens", [3, 16, 40])
+@pytest.mark.parametrize("prompt_tokens", [3, 16, 40, 300])
 def test_the_engine_hashes_generated_tokens_as_vllm_does(hashers, kind, prompt_tokens):
     from vllm.lora.request import LoRARequest
 
@@ -59,4 +59,5 @@ def test_the_engine_hashes_generated_tokens_as_vllm_does(hashers, kind, prompt_t
     for request in requests:
         for token_id in range(240, 290):
             request.append_output_token_ids(token_id)
+        request.append_output_token_ids(list(range(400)))
     assert requests[0].block_hashes == requests[1].block_hashes != []

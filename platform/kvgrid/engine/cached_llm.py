@@ -60,6 +60,7 @@ class CachedLLM(AsyncLLM):
         record = await admission.admit(
             EnginePrompt(
                 len(token_ids),
+                max_output_tokens=params.max_tokens or self.model_config.max_model_len,
                 samples=params.n,
                 bypass=_UNKNOWN_ADAPTER if lora and not adapter else prompt_bypass(prompt, self.caching),
                 reads=not params.skip_reading_prefix_cache,

@@ -15,6 +15,8 @@ from kvgrid.engine.token_cache import Memo
 from kvgrid.messages import Geometry
 from kvgrid_cache.keys import chunk_key, split_keys
 
+FEW_BLOCKS = 16
+"""For fewer, vLLM's own code is quicker than `plain_block_hashes`."""
 _RUN_BLOCKS = 64
 _CBOR_INTEGERS = ((24, 2, 0x18), (1 << 8, 3, 0x19), (1 << 16, 5, 0x1A))
 """From which value on an integer takes so many bytes, and the first of them. Below 24 it is its own one byte."""
@@ -77,14 +79,16 @@ def block_hashes(
             hashes += split_keys(known)
             continue
         start = 0
-        while start + block_tokens <= len(run) and (first + start == 0 or first + start < media_end):
+        is_short = len(run) < FEW_BLOCKS * block_tokens
+        while start + block_tokens <= len(run) and (is_short or first + start == 0 or first + start < media_end):
             at = first + start
             extra: list[object] = [("mm", m.name, m.start - at) for m in media if m.start - block_tokens < at < m.end]
             extra += [] if at else [("cache_salt", salt)]
             block = run[start : start + block_tokens]
             hashes.append(hash_block_tokens(sha256_cbor, hashes[-1], block, tuple(extra) or None))
             start += block_tokens
-        hashes += plain_block_hashes(hashes[-1], run[start:], block_tokens)
+        if start + block_tokens <= len(run):
+            hashes += plain_block_hashes(hashes[-1], run[start:], block_tokens)
         if memo and key:
             memo.put(key, b"".join(hashes[-_RUN_BLOCKS:]))
     return hashes[1:]

@@ -35,17 +35,20 @@ class Body(NamedTuple):
 
 async def read_body(request: Request, limit: int) -> bytes:
     declared, content = request.headers.get("content-length", ""), bytearray()
-    too_large = Refusal(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, f"The body exceeds limits.body, {units.size(limit)}.")
     if declared.isdigit() and int(declared) > limit:
-        raise too_large
+        raise _too_large(limit)
     try:
         async for piece in request.stream():
             content += piece
             if len(content) > limit:
-                raise too_large
+                raise _too_large(limit)
     except ClientDisconnect:
         raise Refusal(HTTPStatus.BAD_REQUEST, "The body ends early.") from None
     return bytes(content)
+
+
+def _too_large(limit: int) -> Refusal:
+    return Refusal(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, f"The body exceeds limits.body, {units.size(limit)}.")
 
 
 def inspect_body(content: bytes, most_depth: int) -> Body:

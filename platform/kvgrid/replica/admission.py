@@ -18,7 +18,10 @@ from kvgrid_cache.protocol import Stage, Staged
 
 
 class EnginePrompt(NamedTuple):
+    """One prompt, as vLLM is about to give it to the engine."""
+
     tokens: int
+    max_output_tokens: int
     samples: int
     bypass: str | None
     reads: bool
@@ -41,13 +44,16 @@ class Admission:
 
     def prefetch(self, keys: list[bytes], tokens: int, may_split: bool) -> None:
         """Starts on the first prompt, with the gateway's keys, while vLLM is still parsing the request."""
-        if self._bypass is None:
+        if self._bypass is None and keys:
             self._prefetch = self._begin_staging(keys, tokens, True, may_split)
 
     async def admit(self, prompt: EnginePrompt) -> PromptRecord:
         self._bypass = self._bypass or prompt.bypass
         geometry, ticket, front = self._cache.geometry, None, range(0)
-        if geometry is not None and self._bypass is None:
+        cacheable = geometry is not None and self._bypass is None
+        # Such a request can neither hit nor store, so it need not wait for the shard.
+        too_short = geometry is not None and prompt.tokens + prompt.max_output_tokens < geometry.chunk_tokens
+        if geometry is not None and cacheable and not too_short:
             request, staging = self._take_prefetch(prompt, geometry) or self._begin_staging(
                 prompt.derive_keys(geometry), prompt.tokens, prompt.reads, prompt.compute_front is not None
             )
@@ -65,6 +71,7 @@ class Admission:
             tenant = tenant_tag(self.tenant)
             ticket = Ticket(geometry.namespace, tenant, request.keys, staged, self._cost_to_beat, self._stores)
         record = PromptRecord(prompt.tokens, ticket, prompt.samples, self._on_prefilled, front, prompt.reads)
+        record.too_short = cacheable and too_short
         self.prompts.append(record)
         if self._closed:  # nobody is left to read an answer, or to end this lease later
             self._settle(record)

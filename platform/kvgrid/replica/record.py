@@ -34,6 +34,8 @@ class PromptRecord:
     front: range = range(0)
     """The tokens that a split computed ahead. The engine then finds them in HBM, but they are no hits."""
     reads: bool = True
+    too_short: bool = False
+    """It has no ticket only because its prompt and answer together cannot fill a chunk."""
     submitted_at: float = field(default_factory=time.monotonic)
     request_ids: list[str] = field(default_factory=list)
     hits: tuple[int, int] | None = None
@@ -62,7 +64,9 @@ class PromptRecord:
         cached: Counter[str] = Counter({Tier.HBM: hbm - self.front_within(hbm)})
         missed: Counter[str] = Counter({Shortfall.SPLIT: self.front_within(hbm)})
         staged, counted = self.ticket.staged if self.ticket else None, hbm + loaded
-        if staged is None or geometry is None or not self.reads:
+        if self.too_short and self.reads:
+            stretches = [(self.tokens, "new")]
+        elif staged is None or geometry is None or not self.reads:
             stretches = [(self.tokens, SHARD_UNAVAILABLE if self.ticket and self.reads else "bypassed")]
         else:
             cached.update(_loaded_by_tier(staged, geometry, hbm, counted))

@@ -1,4 +1,4 @@
-"""The places where vLLM's own behaviour would make a stored chunk wrong or lost, or a hit slow."""
+"""The places where vLLM's own behaviour would make a stored chunk wrong or lost, or a request slow."""
 
 import sys
 from collections.abc import Callable
@@ -7,10 +7,11 @@ from typing import Any
 from vllm.utils.hashing import sha256_cbor
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.engine import core
+from vllm.v1.kv_offload.base import StoreTrigger
 from vllm.v1.token_buffer import token_slice
 
 from kvgrid.engine.connector.options import ADAPTER_FIELD
-from kvgrid.engine.hashing import plain_block_hashes
+from kvgrid.engine.hashing import FEW_BLOCKS, plain_block_hashes
 
 _RUNNERS = {
     "vllm.v1.worker.gpu.model_runner": "GPUModelRunner",
@@ -73,8 +74,11 @@ def quick_block_hasher(block_tokens: int, hash_function: Any, num_hash_lookahead
         end = request.num_tokens // block_tokens * block_tokens
         if end <= start:
             return []
-        is_one_block = end - start == block_tokens  # as while decoding, when there is nothing to gain
-        if is_one_block or request.mm_features or extra_keys(request, end - block_tokens) is not None:
+        if (
+            end - start < FEW_BLOCKS * block_tokens
+            or request.mm_features
+            or extra_keys(request, end - block_tokens) is not None
+        ):
             return by_vllm(request)
         tokens = token_slice(request._all_token_ids, start, end)
         if start:
@@ -83,3 +87,26 @@ def quick_block_hasher(block_tokens: int, hash_function: Any, num_hash_lookahead
         return [first, *plain_block_hashes(first, tokens[block_tokens:], block_tokens)]
 
     return new_hashes
+
+
+def look_for_stores_at_chunk_ends(scheduler: Any) -> None:
+    """vLLM searches every running request for chunks to store in every step, at about 10 µs a token.
+
+    `scheduler` is the connector's. It is now shown only the requests that have ended or have filled another chunk.
+    """
+    handler = scheduler._store_handlers[StoreTrigger.ON_COMPUTE]
+    build_store_jobs = handler.build_store_jobs
+    chunk_tokens = min(group.tokens_per_chunk for group in scheduler.config.kv_group_configs)
+
+    def build_where_due(step: Any, states: Any, sink: Any) -> None:
+        offered = handler._next_stored_chunk_idxs
+        due = {request_id: states.get(request_id) for request_id in step.finished_req_ids or ()}
+        for request_id, new_tokens in step.num_scheduled_tokens.items():
+            state = states.get(request_id)
+            if request_id not in offered or (
+                (state.req.num_computed_tokens + new_tokens) // chunk_tokens > min(offered[request_id])
+            ):
+                due[request_id] = state
+        build_store_jobs(step, due, sink)
+
+    handler.build_store_jobs = build_where_due

@@ -10,8 +10,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import Of
 from vllm.v1.core.kv_cache_utils import is_mamba_group
 from vllm.v1.kv_offload.base import OffloadingSpec
 
+from kvgrid.engine.connector import hooks
 from kvgrid.engine.connector.control import Control
-from kvgrid.engine.connector.hooks import fence_block_reuse, hash_adapters_by_salt, hash_text_quickly
 from kvgrid.engine.connector.manager import ArenaManager
 from kvgrid.engine.connector.options import ConnectorOptions, SlotLayout
 from kvgrid.engine.connector.worker import ArenaWorker
@@ -59,7 +59,7 @@ class ArenaConnector(OffloadingConnector):
         super().register_kv_caches(kv_caches)
         backends = {backend.get_name() for backend in get_current_attn_backends(self._vllm_config)}
         pages = {f"{tuple(pages.shape[1:])} {pages.stride()[1:]} {pages.dtype}" for pages in kv_caches.values()}
-        usable = fence_block_reuse(self.handle_preemptions) and self.connector_worker.worker.pages_fit
+        usable = hooks.fence_block_reuse(self.handle_preemptions) and self.connector_worker.worker.pages_fit
         self._page_format = _PageFormat(sorted(backends | pages), self.connector_worker.spec.layout, usable)
 
     def get_handshake_metadata(self) -> _PageFormat:
@@ -87,8 +87,9 @@ class ArenaConnector(OffloadingConnector):
             "pages": metadata[0].description,
         }
         Control(manager, layout).install()
-        hash_adapters_by_salt()
-        hash_text_quickly()
+        hooks.hash_adapters_by_salt()
+        hooks.hash_text_quickly()
+        hooks.look_for_stores_at_chunk_ends(self.scheduler)
 
     def bind_gpu_block_pool(self, gpu_block_pool: Any) -> None:
         self.scheduler.manager.hbm.watch(gpu_block_pool)
