@@ -25,6 +25,8 @@ from tests.e2e.harness import START_TIMEOUT_S, Server, kvgrid_up, plain_vllm, to
 from tests.support import wait_for
 
 _SHORT_PROMPT_TOKENS = 64
+_CATCH_UP_S = 4
+"""After a pause, all the timers and health checks of a server are due at once."""
 _PARTS = {
     ":Gateway": "gateway",
     ":Replica-": "replica",
@@ -195,7 +197,7 @@ def main() -> None:
         for _ in range(options.rounds):
             for name, (server, idle) in turns.items():
                 with paused(idle.process.pid):
-                    time.sleep(1)  # for the server that was paused to catch up
+                    time.sleep(_CATCH_UP_S)
                     rounds[name].append(asyncio.run(measure(server, Load())))
         print(report(rounds))
         for name, model in models.items():
