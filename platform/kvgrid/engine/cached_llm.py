@@ -16,6 +16,7 @@ from kvgrid.engine.eligibility import prompt_bypass
 from kvgrid.engine.hashing import Media, block_hashes, chunk_keys
 from kvgrid.engine.media import name_media_by_content
 from kvgrid.messages import Geometry
+from kvgrid.paced.pace import read_pace
 from kvgrid.replica.admission import EnginePrompt, current_admission
 from kvgrid.replica.prefill_meter import PrefillMeter
 from kvgrid.replica.record import PromptRecord
@@ -28,7 +29,8 @@ _current_prompt: ContextVar[PromptRecord | None] = ContextVar("kvgrid_prompt", d
 class CachedLLM(AsyncLLM):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.prefill_meter = PrefillMeter(self.model_config.get_hidden_size())
+        pace = read_pace(self.model_config.model)  # a paced engine prefills as the model that it stands for does
+        self.prefill_meter = PrefillMeter(pace.hidden_size if pace else self.model_config.get_hidden_size())
         self.keeps_prefixes = bool(self.vllm_config.cache_config.enable_prefix_caching)
         self._awaiting_prefill: dict[str, PromptRecord] = {}
         self.caching = "proved"
