@@ -81,7 +81,11 @@ class PagedAttention(AttentionImpl):
             raise NotImplementedError("The portable CPU platform has no ALiBi, attention soft cap or attention sinks")
         if attn_type != AttentionType.DECODER:
             raise NotImplementedError("The portable CPU platform runs decoder-only models")
-        self.num_heads, self.head_size, self.scale, self.window = num_heads, head_size, scale, sliding_window
+        self.num_heads = num_heads
+        self.num_kv_heads = num_kv_heads  # vLLM reads it when it describes the layer
+        self.head_size = head_size
+        self.scale = scale
+        self.window = sliding_window
 
     def do_kv_cache_update(
         self, layer: AttentionLayer, key: Tensor, value: Tensor, cache: Tensor, slots: Tensor
