@@ -56,7 +56,7 @@ def default_dram(shards_on_machine: int = 1, last_arena_bytes: int = 0) -> int:
     shm = shutil.disk_usage(SHARED_MEMORY_DIR)
     wanted = max((memory.total - _MEMORY_FOR_PROCESSES) // 2, min(_SMALL_MACHINE_DRAM, memory.total // 4))
     share = min(wanted, _leave_room_in_shm(shm.total)) // shards_on_machine
-    free = min(memory.available * 3 // 4, _leave_room_in_shm(shm.free))
+    free = min(memory.available * 3 // 4, _leave_room_in_shm(shm.free)) // shards_on_machine
     return max(_MIN_DRAM, _round_down(min(share, max(free, last_arena_bytes))))
 
 

@@ -95,6 +95,12 @@ def test_shards_on_one_machine_and_directories_on_one_drive_share_it(machine, tm
     assert default_disk([tmp_path / "a"], shards_on_machine=2) == 250 * GIB
 
 
+@pytest.mark.parametrize("scarce", [{"available": 40}, {"shm_free": 10}])
+def test_shards_that_start_together_share_what_is_free(machine, scarce):
+    machine(**scarce)
+    assert 2 * default_dram(shards_on_machine=2) == default_dram()
+
+
 def test_the_disk_budget_does_not_fall_as_the_cache_fills_the_drive(machine, tmp_path):
     machine(drive_free=12 / 1024)
     (tmp_path / SLOT_FILE).write_bytes(b"x" * 4 * MIB)
