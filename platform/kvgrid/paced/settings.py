@@ -11,6 +11,7 @@ from kvgrid.units import number, parse_size, size
 from kvgrid_cache.errors import SetupError
 
 CACHE_DIRECTORY = "~/.cache/kvgrid-paced"
+_SUBDIRECTORY = "paced"
 DEFAULT_DRAM = 128 << 30
 DEFAULT_DISK = 2 * 10**12
 DEFAULT_DRIVE_RATE = 7 * 10**9
@@ -48,6 +49,8 @@ def common_pace(models: list[str]) -> Pace | None:
 def apply_pace(arguments: dict[str, Any], pace: Pace, given_cache_keys: Container[str]) -> None:
     """Changes the application's arguments in place. Their sizes must be numbers already."""
     cache = arguments["cache"]
+    # A real model's chunks may lie in the given directories, and the divided budget would drop them.
+    cache["dirs"] = [str(Path(directory, _SUBDIRECTORY)) for directory in cache["dirs"]]
     cache |= {key: value for key, value in _DEFAULTS.items() if key not in given_cache_keys}
     cache["simulated_read_rate"] = max(1, pace.shrink(cache["simulated_read_rate"] or DEFAULT_DRIVE_RATE))
     _shrink_budgets(cache, "cache", pace)

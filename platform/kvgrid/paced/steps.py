@@ -10,6 +10,8 @@ from kvgrid.units import percent, seconds
 
 STEPS_FOLDER = "steps"
 """If a paced model's folder has this subfolder, each engine keeps its counts in a file there."""
+STEPS_VARIABLE = "KVGRID_PACED_STEPS"
+"""It names a folder for the same counts, by which `kvgrid up` tells its engines from others of the same model."""
 _RECORD = struct.Struct("<qqdd")
 
 
@@ -48,6 +50,12 @@ class StepFile:
 
     def write(self, counts: StepCounts) -> None:
         _RECORD.pack_into(self._memory, 0, counts.steps, counts.late_steps, counts.late_s, counts.busy_s)
+
+
+def open_step_files(model: str) -> list[StepFile]:
+    """One in each folder in which this engine is asked to keep its counts."""
+    folders = [os.path.join(model, STEPS_FOLDER), os.environ.get(STEPS_VARIABLE, "")]
+    return [StepFile(Path(folder)) for folder in folders if os.path.isdir(folder)]
 
 
 def read_steps(folder: Path) -> StepCounts:

@@ -106,6 +106,11 @@ def test_by_default_a_paced_server_has_its_own_directory_and_a_drive_that_is_not
     assert (settings.models[0].names, settings.models[0].device) == (["simulated-h200-llama-8b"], "cpu")
 
 
+def test_a_paced_server_keeps_out_of_a_real_models_directories(folder):
+    assert served(folder, {"cache": {"dirs": "/nvme0"}}).cache.dirs == ["/nvme0/paced"]
+    assert served(folder, dirs=["/nvme0", "/nvme1"]).cache.dirs == ["/nvme0/paced", "/nvme1/paced"]
+
+
 def test_a_paced_model_shares_no_cache_with_a_real_one(folder):
     with pytest.raises(SetupError, match="cannot share a cache"):
         override({"models": [{"model": str(folder)}, {"model": "real"}]}, {}, {}, {}, [])

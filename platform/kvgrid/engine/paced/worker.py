@@ -3,7 +3,6 @@
 import logging
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -13,7 +12,7 @@ from kvgrid.engine.paced.answers import Answers
 from kvgrid.engine.paced.gpu import SimulatedGpu
 from kvgrid.engine.portable_cpu.worker import PortableWorker
 from kvgrid.paced.pace import read_pace
-from kvgrid.paced.steps import STEPS_FOLDER, StepFile
+from kvgrid.paced.steps import open_step_files
 from kvgrid_cache.timeline import sleep_until
 
 _LOG_INTERVAL_S = 10.0
@@ -34,8 +33,7 @@ class PacedWorker(PortableWorker):
         self._contexts: dict[str, int] = {}
         self._ends_at = 0.0
         self._logged_at = time.monotonic()
-        steps_folder = Path(self.model_config.model, STEPS_FOLDER)
-        self._step_file = StepFile(steps_folder) if steps_folder.is_dir() else None
+        self._step_files = open_step_files(self.model_config.model)
         logger.warning("This engine is simulated: it sleeps to the pace of %s, and its answers mean nothing", pace.name)
 
     def init_device(self) -> None:
@@ -88,8 +86,8 @@ class PacedWorker(PortableWorker):
         self._ends_at = self._gpu.run_step(pace.step_s + work_s, continues=bool(cached.req_ids))
         self._step = step
         self._contexts = contexts
-        if self._step_file is not None:
-            self._step_file.write(self._gpu.counts)
+        for step_file in self._step_files:
+            step_file.write(self._gpu.counts)
         if time.monotonic() - self._logged_at > _LOG_INTERVAL_S:
             self._log()
 
