@@ -54,7 +54,11 @@ class CachedLLM(AsyncLLM):
         salt, media = engine_salt(admission.tenant, prompt.get("cache_salt"), adapter), self._media(prompt, lora)
 
         def derive_keys(geometry: Geometry) -> list[bytes]:
-            return chunk_keys(block_hashes(token_ids, geometry.block_tokens, salt, media=media), geometry)
+            try:
+                return chunk_keys(block_hashes(token_ids, geometry.block_tokens, salt, media=media), geometry)
+            except OverflowError:  # an id beyond 32 bits, which vLLM refuses in its own words
+                self.renderer.validate_token_ids(token_ids)
+                raise
 
         async def compute_front(tokens: int) -> range:
             return await self._compute_front(token_ids[:tokens], salt, kwargs.get("priority", 0))

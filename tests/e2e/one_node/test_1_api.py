@@ -220,6 +220,13 @@ def test_choosing_a_replica_needs_admin_rights_and_a_real_replica(grid):
     ]
 
 
+@pytest.mark.parametrize("token_id", [10**6, 1 << 32, 1 << 70])
+def test_a_token_id_outside_the_vocabulary_is_refused(grid, token_id):
+    response = grid.http.post("/v1/completions", json={"prompt": [*tokens(300), token_id], "max_tokens": 1})
+    assert response.status_code == 400
+    assert "out of vocabulary" in response.json()["error"]["message"]
+
+
 def test_a_client_cannot_steer_the_connector(grid):
     body = {"messages": [{"role": "user", "content": "hi"}], "max_tokens": 1}
     forged = {"kv_transfer_params": {"prompt_token_ids": tokens(300)}}
