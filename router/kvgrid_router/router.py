@@ -89,7 +89,7 @@ def _soonest_first(
 class Router:
     def __init__(self, policy: Policy, mirror: Mirror, loads: LoadBook, always_restore: bool) -> None:
         """`mirror` must leave out this gateway's own updates, or its loads would count twice."""
-        self._policy, self._mirror, self._always_restore = policy, mirror, always_restore
+        self.policy, self._mirror, self._always_restore = policy, mirror, always_restore
         self.loads = loads
         self.history = History()
         self._turn = 0
@@ -100,14 +100,14 @@ class Router:
         loads = self.loads.total(
             owner.info.loads for owner in self._mirror.owners.values() if isinstance(owner.info, GatewayInfo)
         )
-        replicas, reason = [candidate.replica for candidate in candidates], str(self._policy)
-        if not replicas or self._policy == "prefix_affinity":
+        replicas, reason = [candidate.replica for candidate in candidates], str(self.policy)
+        if not replicas or self.policy == "prefix_affinity":
             ranking = []
-        elif self._policy == "round_robin":
+        elif self.policy == "round_robin":
             replicas.sort()
             turn, self._turn = self._turn % len(replicas), self._turn + counts
             ranking = replicas[turn:] + replicas[:turn]
-        elif self._policy == "least_loaded":
+        elif self.policy == "least_loaded":
             ranking = sorted(replicas, key=lambda r: (loads.get(r, _IDLE).active, loads.get(r, _IDLE).recent))
         else:
             previous = self.history.previous_turn(prompt, predicted.cached_chunks, counts)

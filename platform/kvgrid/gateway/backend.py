@@ -104,12 +104,15 @@ class Backend:
         With `only`, no other replica will do.
         """
         failed: set[str] = set()
+        tries_left = 1 if only else _ATTEMPTS
         try:
-            for _ in range(1 if only else _ATTEMPTS):
+            while tries_left:
                 attempt = Attempt(self.router, prompt, self.roster, failed, only)
+                reply = None
                 head = None
                 try:
-                    with closing(await self._send(call, attempt, seat)) as reply:
+                    reply = await self._send(call, attempt, seat)
+                    with closing(reply):
                         head = await reply.head()
                         yield head
                         while piece := await reply.read():
@@ -119,6 +122,10 @@ class Backend:
                     logger.warning("Replica %s failed a request: %r", attempt.replica, error)
                     if head is not None:
                         raise
+                    # A lost node leaves all its replicas on the roster for a few seconds. Passing one costs no try.
+                    found_dead = reply is None and attempt.replica is not None and attempt.replica not in failed
+                    if only or not found_dead:
+                        tries_left -= 1
                     failed.add(attempt.replica or "")
                 finally:
                     attempt.finished()
@@ -149,7 +156,9 @@ class Backend:
         Serve also holds the request while no replica is running, and its autoscaler counts it as queued.
         """
         if not preference.ranking:
-            chosen: tuple[str, dict[str, Any]] = await self._ask("identify", preference, call._replace(rendered=None))
+            body = call.body if self.router.policy == "prefix_affinity" else b""  # only Ray's own router reads it
+            shown = call._replace(body=body, rendered=None)
+            chosen: tuple[str, dict[str, Any]] = await self._ask("identify", preference, shown)
             return chosen
         replica = preference.ranking[0]
         if replica not in self.roster.metadata:
