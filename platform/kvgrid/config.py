@@ -126,6 +126,7 @@ class CacheSettings(Section):
     chunk_tokens: int = Field(256, ge=16, multiple_of=16)
     restore: Restore = "auto"
     restore_deadline_s: float = Field(10.0, gt=0)
+    arena_wait_s: float = Field(10.0, ge=0, le=3600)
     io_threads: int = Field(8, ge=1, le=256)
     copies: int = Field(1, ge=1, le=3)
     transport: Literal["ray", "nixl", "auto"] = "ray"

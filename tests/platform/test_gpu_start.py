@@ -164,8 +164,7 @@ def test_the_worker_makes_no_copy_that_straddles_two_pieces(model, arena, monkey
         tensors=[SimpleNamespace(tensor=SimpleNamespace(device=None))],
     )
     monkeypatch.setattr(worker.ShardLink, "run", lambda _: asyncio.sleep(0))
-    monkeypatch.setattr(worker, "_FIRST_MAPPING_TIMEOUT_S", 0)
-    options = ConnectorOptions("\0none", 1, 1.0, 16, 16)
+    options = ConnectorOptions("\0none", 1, 1.0, 16, 16, arena_wait_s=0)
     arena_worker = worker.ArenaWorker(options, SlotLayout(16, 1, page, 1), 0, caches, NotingCopier())
     arena_worker._remap(arena.ref)
     kv = np.random.default_rng(0).integers(256, size=page, dtype=np.uint8)

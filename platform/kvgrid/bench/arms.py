@@ -32,6 +32,8 @@ from kvgrid_cache.errors import SetupError
 _BLOCK_TOKENS = 16
 _START_TIMEOUT_S = 3600.0
 _STOP_TIMEOUT_S = 45.0
+_ARENA_WAIT_S = 1800.0
+"""vLLM's own tiers pin their memory before they serve, so kvgrid's arms do too."""
 _PLAIN_ARMS = ("hbm", "vllm-dram", "vllm-fs")
 _ROUTER_ARMS = ("round-robin", "least-loaded", "prefix-affinity")
 _PACED_TIERS = "kvgrid.engine.paced.vllm_tiers"
@@ -115,6 +117,7 @@ class Arms:
             "dram": study.dram // nodes,
             "disk": 0 if arm == "dram" else study.disk // nodes,
             "chunk_tokens": study.chunk_tokens,
+            "arena_wait_s": _ARENA_WAIT_S,
             "simulated_read_rate": study.drive_rate and study.drive_rate // nodes,
         }
         model = self._model.model_copy(update={"model": self._model_name(directories)})

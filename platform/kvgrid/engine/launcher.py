@@ -86,6 +86,7 @@ async def launch(model: ModelSettings, cache: CacheSettings, address: str, engin
 
 def _connector_config(arguments: Any, cache: CacheSettings, address: str, engine: int) -> Any:
     step = arguments.max_num_batched_tokens or 8192
+    options = ConnectorOptions(address, engine, cache.restore_deadline_s, cache.chunk_tokens, step, cache.arena_wait_s)
     return ArenaTransferConfig(
         kv_connector="ArenaConnector",
         kv_connector_module_path=_CONNECTOR_MODULE,
@@ -95,7 +96,7 @@ def _connector_config(arguments: Any, cache: CacheSettings, address: str, engine
             "spec_name": "ArenaSpec",
             "spec_module_path": _CONNECTOR_MODULE,
             "offload_prompt_only": False,
-            "kvgrid": list(ConnectorOptions(address, engine, cache.restore_deadline_s, cache.chunk_tokens, step)),
+            "kvgrid": list(options),
         },
     )
 

@@ -14,6 +14,8 @@ class ConnectorOptions(NamedTuple):
     chunk_tokens: int
     """As configured. The model decides what a chunk really holds."""
     tokens_per_step: int
+    arena_wait_s: float
+    """Pinning hundreds of GiB for a GPU takes minutes. After this long the engine serves meanwhile, and misses."""
 
 
 class SlotLayout(NamedTuple):

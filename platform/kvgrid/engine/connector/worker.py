@@ -16,8 +16,6 @@ from kvgrid.engine.connector.options import ConnectorOptions, SlotLayout
 from kvgrid_cache.arena import Arena, ArenaRef
 from kvgrid_cache.link import ShardLink, start_loop_thread
 
-_FIRST_MAPPING_TIMEOUT_S = 10.0
-"""Pinning hundreds of GiB for a GPU takes minutes. The engine serves meanwhile, and misses."""
 logger = logging.getLogger("vllm.kvgrid")
 
 
@@ -48,7 +46,7 @@ class ArenaWorker(OffloadingWorker):
         self._tried_mapping = threading.Event()
         link = ShardLink(options.address, options.engine, self._remap)
         self._following = asyncio.run_coroutine_threadsafe(link.run(), start_loop_thread("kvgrid-arena"))
-        self._tried_mapping.wait(_FIRST_MAPPING_TIMEOUT_S)
+        self._tried_mapping.wait(options.arena_wait_s)
 
     def submit_store(self, job_id: int, device_ptrs: Any, dst_spec: Any) -> bool:
         return self._submit(job_id, device_ptrs, dst_spec, load=False)
