@@ -96,15 +96,19 @@ def outcome_of(setup: str, measured: Mapping[str, Any], free_bytes: int) -> Outc
 
 
 def compare_arms(stages: Mapping[str, StageResult]) -> list[list[str]]:
-    """A row for each arm that passed with the same set-up and on the same machine as kvgrid's."""
+    """A row for each arm that passed. It has ratios only if the set-up and the machine were those of kvgrid's arm."""
     ours = stages.get(stage_name("nvme"))
     if ours is None or not ours.passed:
         return []
     rows = []
     for arm in ARMS:
         other = stages.get(stage_name(arm))
-        if other and other is not ours and other.passed and (other.setup, other.machine) == (ours.setup, ours.machine):
+        if other is None or other is ours or not other.passed:
+            continue
+        if (other.setup, other.machine) == (ours.setup, ours.machine):
             throughput = ours.figures[_REQUESTS_PER_S] / other.figures[_REQUESTS_PER_S]
             ttft = other.figures[_MEDIAN_TTFT] / ours.figures[_MEDIAN_TTFT]
             rows.append([arm, number(throughput), number(ttft)])
+        else:
+            rows.append([arm, "Not compared: another set-up, machine or commit", ""])
     return rows

@@ -40,7 +40,7 @@ _TINY_LLAMA_ON_GPU = _TINY_LLAMA | {
     "num_key_value_heads": 8,
     "head_dim": 128,
 }
-# CUDA graphs without torch.compile, which costs minutes at each start, and which fails on PyTorch 2.11.
+# CUDA graphs without torch.compile, which costs minutes at each start.
 _GRAPHS = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY", "max_cudagraph_capture_size": 64}
 _GPU_FLAGS = [f"--compilation-config={json.dumps(_GRAPHS)}"]
 

@@ -148,7 +148,10 @@ def test_only_arms_that_passed_with_the_same_setup_are_compared():
         ("another trace", bench_run("vllm-dram")),
     ]
     stages = {f"agents-{run['arm']}": judged(agents.outcome_of(setup, run, 1 << 30)) for setup, run in runs}
-    assert agents.compare_arms(stages) == [["hbm", "3", "8"]]
+    assert agents.compare_arms(stages) == [
+        ["hbm", "3", "8"],
+        ["vllm-dram", "Not compared: another set-up, machine or commit", ""],
+    ]
 
 
 def test_overhead_is_compared_within_each_round_so_that_drift_cancels():
