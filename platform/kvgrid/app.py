@@ -17,6 +17,7 @@ from kvgrid.engine.environment import QUIET_SERVE
 from kvgrid.gateway.access import is_loopback, key_variables
 from kvgrid.gateway.deployment import Gateway
 from kvgrid.replica.deployment import Replica
+from kvgrid.serve_proxy import HAPROXY_HOSTS, HAPROXY_VARIABLE
 from kvgrid_cache.errors import SetupError
 from kvgrid_router.router import Policy
 
@@ -37,6 +38,8 @@ _REQUIRED_VARIABLES = {
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
 }
+CHECKED_VARIABLES = {"OMP_NUM_THREADS", *_REQUIRED_VARIABLES}
+"""Those of the application's `env_vars` that `build` acts on."""
 _GPU_VARIABLES = {"RAY_NUM_THREADS_ENV_VARS": ""}
 """Stops Ray from setting OMP_NUM_THREADS=1. vLLM then loads weights on many threads, and serves on one."""
 
@@ -67,14 +70,30 @@ def build(args: dict[str, Any]) -> Any:
     return gateway.bind(settings, generation, replicas, key_variables(os.environ))
 
 
-def _gateway_placement() -> dict[str, Any]:
-    """HAProxy reaches a gateway on `http_options.host`. If that is loopback, the gateway must be on the head node."""
+def _haproxy_http_options() -> Any:
+    """Serve's `http_options`, if it has started and runs HAProxy."""
     if not (ray.is_initialized() and RAY_SERVE_ENABLE_HA_PROXY):
-        return {}
+        return None
     client = serve.context._get_global_client(raise_if_no_controller_running=False)
-    if client is None or not is_loopback(client.http_config.host):
+    return client and client.http_config
+
+
+def _gateway_placement() -> dict[str, Any]:
+    """Where HAProxy can reach the gateways. If they listen on loopback, that is the head node alone."""
+    http = _haproxy_http_options()
+    if http is None:
         return {}
-    return {"resources": {"node:__internal_head__": 0.001}}
+    if http.host not in (None, *HAPROXY_HOSTS):
+        raise SetupError(
+            f"Serve's HAProxy cannot reach gateways on http_options.host {http.host}. "
+            f"Use 127.0.0.1 or 0.0.0.0, or remove {HAPROXY_VARIABLE}."
+        )
+    if http.ssl_certfile:
+        raise SetupError(
+            "Serve's HAProxy does not speak TLS. End TLS before it and remove http_options.ssl_certfile, "
+            f"or remove {HAPROXY_VARIABLE}."
+        )
+    return {"resources": {"node:__internal_head__": 0.001}} if is_loopback(http.host) else {}
 
 
 def _application_runtime_env() -> dict[str, Any]:

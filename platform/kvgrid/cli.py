@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import suppress
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -74,25 +75,22 @@ def up(
             raise SetupError("Give either --model or --pace, which brings a model of its own.")
         model = install_model(pace)
     file = read_config(config) if config else ConfigFile({})
-    os.environ.update(file.variables)  # every process of the local cluster inherits them
-    api_key = api_key or file.variables.get("KVGRID_API_KEY")
-    admin_key = admin_key or file.variables.get("KVGRID_ADMIN_KEY")
     for key in file.unused:
         typer.echo(f"Warning: kvgrid up runs in this environment, and does not apply runtime_env.{key}.", err=True)
-    settings = override(
-        file.arguments,
-        top={"record_dir": record_dir, "redis_url": redis_url, "api_key": api_key, "admin_key": admin_key},
-        cache={"dirs": cache_dir, "dram": dram, "disk": disk, "restore": restore and restore.value},
-        model={"model": model, "replicas": replicas},
-        engine_flags=context.obj or [],
-        nodes=nodes,
-        drive_rate=drive_rate,
-    )
-    listen = Listen(host, port or file.port or 8000, free_port(preferred=8265) if dashboard else None)
-    try:
-        LocalCluster(settings, listen, nodes).run()
-    except KeyboardInterrupt:
-        return
+    with file.exported(), suppress(KeyboardInterrupt):  # every process of the local cluster inherits the variables
+        api_key = api_key or os.environ.get("KVGRID_API_KEY") or None
+        admin_key = admin_key or os.environ.get("KVGRID_ADMIN_KEY") or None
+        settings = override(
+            file.arguments,
+            top={"record_dir": record_dir, "redis_url": redis_url, "api_key": api_key, "admin_key": admin_key},
+            cache={"dirs": cache_dir, "dram": dram, "disk": disk, "restore": restore and restore.value},
+            model={"model": model, "replicas": replicas},
+            engine_flags=context.obj or [],
+            nodes=nodes,
+            drive_rate=drive_rate,
+        )
+        listen = Listen(host, port or file.port or 8000, free_port(preferred=8265) if dashboard else None)
+        LocalCluster(settings, listen, nodes, list(file.variables)).run()
 
 
 app.command(epilog="Flags after -- go to the vLLM of each arm.")(bench)

@@ -9,9 +9,11 @@ PYTHON_PROXY_COST = (
 )
 PYTHON_PROXY_FIX = (
     "Set RAY_SERVE_ENABLE_HA_PROXY=1 in every Ray node's environment and restart Ray, or set it in the config's "
-    "controller_options and restart Serve: see docs/deploying.md."
+    "controller_options and restart Serve. Set http_options.host to 127.0.0.1 or 0.0.0.0 too: see docs/deploying.md."
 )
 HAPROXY_VARIABLE = "RAY_SERVE_ENABLE_HA_PROXY"
+HAPROXY_HOSTS = ("127.0.0.1", "localhost", "0.0.0.0")
+"""A gateway listens on Serve's host, but HAProxy looks for those of its own node on 127.0.0.1."""
 ANSWER_MARK = "haproxy: "
 
 

@@ -31,7 +31,7 @@ spec:
           gateways: 2
           models:
             - model: Qwen/Qwen3-8B
-              device: cuda  # auto would choose the CPU if no worker had joined yet
+              device: cuda
               replicas: 2
               engine_args:
                 max_model_len: 32768

@@ -122,7 +122,8 @@ class Server(Client):
 
     def __init__(self, command, key=None, environment=None):
         port = free_port()
-        super().__init__(f"http://127.0.0.1:{port}", key)
+        host = command[command.index("--host") + 1] if "--host" in command else "127.0.0.1"
+        super().__init__(f"http://{host}:{port}", key)
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         command = [str(part).replace("{port}", str(port)) for part in command]
         self.process = subprocess.Popen(

@@ -11,6 +11,7 @@ from ray._private.ray_constants import get_num_threads_env_vars
 from ray.runtime_env import RuntimeEnv
 from ray.serve._private.build_app import build_app
 from ray.serve._private.constants import MAX_PER_REPLICA_RETRY_COUNT
+from ray.serve.config import HTTPOptions
 
 from kvgrid import devices
 from kvgrid.app import build
@@ -129,6 +130,25 @@ def test_before_ray_has_started_auto_goes_by_this_machine(monkeypatch, present):
     monkeypatch.setattr(ray, "is_initialized", lambda: False)
     monkeypatch.setattr(devices, "visible_gpus", lambda: present)
     assert devices.expects_gpus() == bool(present)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"host": "127.0.0.1"}, {"node:__internal_head__": 0.001}),
+        ({"host": "0.0.0.0"}, None),
+        ({"host": "192.0.2.1"}, "cannot reach gateways on http_options.host 192.0.2.1"),
+        ({"host": "::"}, "cannot reach gateways"),
+        ({"host": "0.0.0.0", "ssl_certfile": "c.pem", "ssl_keyfile": "k.pem"}, "does not speak TLS"),
+    ],
+)
+def test_gateways_run_where_haproxy_reaches_them_or_the_cause_is_named(deployments, monkeypatch, options, expected):
+    monkeypatch.setattr("kvgrid.app._haproxy_http_options", lambda: HTTPOptions(**options))
+    if isinstance(expected, str):
+        with pytest.raises(SetupError, match=expected):
+            deployments()
+    else:
+        assert deployments()["Gateway"].ray_actor_options.get("resources") == expected
 
 
 def test_a_nodes_label_wins_and_a_budget_that_nobody_gives_is_left_to_its_shard():

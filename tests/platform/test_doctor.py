@@ -102,6 +102,13 @@ def test_a_tenants_missing_key_is_found(doctor):
     assert found.startswith("failure: tenants.a.api_keys_env")
 
 
+def test_a_key_that_the_configs_own_variables_supply_is_found(doctor):
+    arguments = {"tenants": {"a": {"api_keys_env": "KVT_UNSET"}}}
+    application = {"import_path": "kvgrid.app:build", "args": arguments}
+    assert "keys" in doctor(applications=[application])
+    assert "keys" not in doctor(applications=[application | {"runtime_env": {"env_vars": {"KVT_UNSET": "key"}}}])
+
+
 def test_a_record_directory_is_tried(doctor):
     assert doctor(record_dir="traces")["record_dir"].startswith("ok")
     assert doctor(record_dir="/dev/null/traces")["record_dir"].startswith("failure")

@@ -1,5 +1,6 @@
 """The shipped configs, most of which need hardware that the tests do not have."""
 
+import os
 import re
 from importlib.metadata import version
 from itertools import takewhile
@@ -10,8 +11,10 @@ from ray.serve.schema import ServeDeploySchema
 
 from kvgrid.config import Settings
 from kvgrid.examples import configs_directory
-from kvgrid.local.config_file import read_config
+from kvgrid.local.config_file import ConfigFile, read_config
+from kvgrid.local.haproxy import connection_limit_warning
 from kvgrid.local.preflight import gpus_wanted
+from kvgrid.local.services import ray_environment
 from kvgrid.units import parse_size
 from kvgrid_cache.errors import SetupError
 
@@ -94,6 +97,27 @@ def test_a_config_asks_for_haproxy_and_lets_long_streams_outlast_its_reloads(pat
     variables = ServeDeploySchema.model_validate(yaml.safe_load(text)).controller_options.runtime_env["env_vars"]
     assert variables["RAY_SERVE_ENABLE_HA_PROXY"] == "1"
     assert int(variables["RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S"]) >= 3600
+
+
+def test_a_configs_variables_are_expanded_as_ray_expands_them(monkeypatch):
+    monkeypatch.setenv("PATH", "/bin")
+    monkeypatch.setenv("HF_TOKEN", "secret")
+    variables = {"PATH": "/cuda:${PATH}", "HF_TOKEN": "${HF_TOKEN}", "KEY": "a$b${KVGRID_UNSET}"}
+    with ConfigFile({}, variables=variables).exported():
+        assert [os.environ[name] for name in variables] == ["/cuda:/bin", "secret", "a$b"]
+    assert os.environ["PATH"] == "/bin" and "KEY" not in os.environ
+
+
+def test_kvgrid_up_takes_no_more_connections_than_it_has_files_for(monkeypatch, tmp_path):
+    monkeypatch.setattr("resource.getrlimit", lambda _: (1024, 3000))
+    for asked, warned in ((None, False), ("1000", False), ("20000", True)):
+        if asked:
+            monkeypatch.setenv("RAY_SERVE_HAPROXY_MAXCONN", asked)
+        assert ray_environment(tmp_path)["RAY_SERVE_HAPROXY_MAXCONN"] == "1000"
+        assert ("allows 1000 connections" in (connection_limit_warning() or "")) == warned
+    monkeypatch.setenv("RAY_SERVE_HAPROXY_MAXCONN", "many")
+    with pytest.raises(SetupError, match="MAXCONN is 'many'"):
+        ray_environment(tmp_path)
 
 
 def test_kvgrid_up_takes_a_configs_variables_and_names_what_it_cannot_use(tmp_path):

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from kvgrid.doctor.findings import Finding, failure, ok, warning
 from kvgrid.doctor.proxy_check import check_proxy
 from kvgrid.doctor.redis_check import check_redis
 from kvgrid.gateway.access import Access
-from kvgrid.local.config_file import read_config
+from kvgrid.local.config_file import ConfigFile, read_config
 from kvgrid.local.overrides import override
 from kvgrid.local.preflight import selects_nodes
 from kvgrid.weights import fetch_model, is_local_path
@@ -21,16 +22,23 @@ from kvgrid_cache.errors import SetupError
 def examine(config: Path | None, top: dict[str, Any], cache: dict[str, Any], model: dict[str, Any]) -> list[Finding]:
     """`top`, `cache` and `model` override the file as in `kvgrid up`."""
     findings = list(versions.check_versions())
-    try:
-        arguments = read_config(config).arguments if config else {}
-        settings = override(arguments, top, cache, model, engine_flags=[])
-    except SetupError as error:
-        return [*findings, failure("config", str(error), "Correct it and run this again: the other checks need it.")]
+    with ExitStack() as environment:
+        try:
+            file = read_config(config) if config else ConfigFile({})
+            environment.enter_context(file.exported())
+            settings = override(file.arguments, top, cache, model, engine_flags=[])
+        except SetupError as error:
+            fix = "Correct it and run this again: the other checks need it."
+            return [*findings, failure("config", str(error), fix)]
+        findings += _check_settings(settings, config)
+    return [*findings, check_proxy(config)]
+
+
+def _check_settings(settings: Settings, config: Path | None) -> list[Finding]:
     # This machine may be one that only stores, so what a replica needs is then not required of it.
     clustered = settings.redis_url is not None or selects_nodes(settings)
     directories = [Path(name) for name in settings.cache.dirs] if settings.cache.uses_disk else []
     return [
-        *findings,
         versions.check_nixl(settings.cache.transport),
         ok("config", f"{config} is valid." if config else "No file was given, so the defaults are checked."),
         *_check_keys(settings),
@@ -42,7 +50,6 @@ def examine(config: Path | None, top: dict[str, Any], cache: dict[str, Any], mod
         *drives.check_drives(directories, settings.cache.disk),
         *([drives.check_record_directory(Path(settings.record_dir))] if settings.record_dir else []),
         check_redis(settings.redis_url),
-        check_proxy(config),
     ]
 
 

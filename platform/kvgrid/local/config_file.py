@@ -1,6 +1,8 @@
 """Reads the file given to `kvgrid up`: a Serve config, or just the application's arguments."""
 
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +21,20 @@ class ConfigFile(NamedTuple):
     """The `env_vars` of Serve's controller and of the application."""
     unused: Sequence[str] = ()
     """The other keys of the application's `runtime_env`."""
+
+    @contextmanager
+    def exported(self) -> Iterator[None]:
+        """Puts the variables into this process's environment as Ray would, which expands `${NAME}` in them."""
+        before = dict(os.environ)
+        if self.variables:
+            from ray._private.utils import update_envs
+
+            update_envs(dict(self.variables))
+        try:
+            yield
+        finally:
+            os.environ.clear()
+            os.environ.update(before)
 
 
 class _RuntimeEnv(BaseModel, extra="allow"):

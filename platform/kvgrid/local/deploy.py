@@ -11,7 +11,7 @@ from typing import Any
 import ray
 from ray import serve
 
-from kvgrid.app import build
+from kvgrid.app import CHECKED_VARIABLES, build
 from kvgrid.local.haproxy import SETUP_HOOK
 from kvgrid.local.up import APP_NAME, PROGRESS_MARK
 
@@ -46,7 +46,9 @@ def _watch(failure_file: Path) -> None:
 
 def main(order_file: str) -> None:
     order = json.loads(Path(order_file).read_text())
-    runtime_env = {"env_vars": {"HOME": order["home"]}, "worker_process_setup_hook": SETUP_HOOK}
+    # Workers inherit the config's variables from their node. `build` looks for these among the application's own.
+    checked = {name: os.environ[name] for name in order["variable_names"] if name in CHECKED_VARIABLES}
+    runtime_env = {"env_vars": checked | {"HOME": order["home"]}, "worker_process_setup_hook": SETUP_HOOK}
     ray.init(order["address"], log_to_driver=False, runtime_env=runtime_env)
     application = build(order["arguments"])
     address = {"host": order["host"], "port": order["port"]}

@@ -6,8 +6,10 @@ from functools import partial
 from pathlib import Path
 
 from kvgrid.local.processes import free_port
+from kvgrid_cache.errors import SetupError
 
 SETUP_HOOK = "kvgrid.local.haproxy.keep_metrics_port_local"
+CONNECTIONS_VARIABLE = "RAY_SERVE_HAPROXY_MAXCONN"
 _MAX_CONNECTIONS = 65536
 """HAProxy holds further clients back without an answer. Serve's default is 4,096."""
 _FILES_PER_CONNECTION = 3
@@ -17,10 +19,8 @@ _LONGEST_STREAM_S = 4 * 3600
 
 def haproxy_environment(run_directory: Path) -> dict[str, str]:
     """For every Ray node. Its files and ports are the run's own, so that two clusters can share a machine."""
-    _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)  # HAProxy does not start if it cannot have enough
     return {
         "RAY_SERVE_ENABLE_HA_PROXY": "1",
-        "RAY_SERVE_HAPROXY_MAXCONN": str(min(_MAX_CONNECTIONS, max_files // _FILES_PER_CONNECTION)),
         "RAY_SERVE_HAPROXY_NBTHREAD": str(max(1, min(4, len(os.sched_getaffinity(0)) // 2))),
         "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": str(_LONGEST_STREAM_S),
         "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "2",  # no load balancer has to learn that a gateway stops
@@ -34,6 +34,31 @@ def haproxy_environment(run_directory: Path) -> dict[str, str]:
         "RAY_SERVE_HAPROXY_EXPORTER_SOCKET_PATH": str(run_directory / "e"),
         "RAY_SERVE_HAPROXY_METRICS_SOCKET_PATH": str(run_directory / "m"),
     }
+
+
+def connection_limit() -> int:
+    """What the environment asks for, as far as HAProxy can open files for it. With more, it would not start."""
+    _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return min(_connections_asked_for() or _MAX_CONNECTIONS, max_files // _FILES_PER_CONNECTION)
+
+
+def connection_limit_warning() -> str | None:
+    asked = _connections_asked_for()
+    if asked is None or asked == connection_limit():
+        return None
+    return (
+        f"{CONNECTIONS_VARIABLE} is {asked}, and the limit on open files allows {connection_limit()} connections. "
+        "Raise `ulimit -Hn` for more."
+    )
+
+
+def _connections_asked_for() -> int | None:
+    text = os.environ.get(CONNECTIONS_VARIABLE)
+    if text is None:
+        return None
+    if not text.isdecimal() or int(text) < 1:
+        raise SetupError(f"{CONNECTIONS_VARIABLE} is {text!r}, and must be a number from 1 up.")
+    return int(text)
 
 
 def keep_metrics_port_local() -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from kvgrid.config import SUBDIR_LABEL
 from kvgrid.engine.environment import QUIET_SERVE
-from kvgrid.local.haproxy import haproxy_environment
+from kvgrid.local.haproxy import CONNECTIONS_VARIABLE, connection_limit, haproxy_environment
 from kvgrid.local.preflight import subdirectory, visible_gpus
 from kvgrid.local.processes import Processes, free_port
 
@@ -44,6 +44,7 @@ def ray_environment(run_directory: Path) -> dict[str, str]:
         **QUIET_SERVE,
         **haproxy_environment(run_directory),
         **inherited,
+        CONNECTIONS_VARIABLE: str(connection_limit()),
         "RAY_AUTH_MODE": "token",  # or Ray's ports would lead around the API key
         "HOME": str(run_directory),
         "PYTHONUSERBASE": site.getuserbase(),

@@ -10,6 +10,7 @@ import signal
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -19,12 +20,15 @@ from rich.console import Console
 
 from kvgrid.config import Settings
 from kvgrid.gateway.access import Access, is_loopback
+from kvgrid.local.haproxy import connection_limit_warning
 from kvgrid.local.monitoring import prometheus_command
 from kvgrid.local.preflight import check_machine
 from kvgrid.local.processes import Processes
 from kvgrid.local.services import RAY_HEAD, ray_environment, start_ray, start_redis
 from kvgrid.paced.pace import read_pace
 from kvgrid.paced.settings import describe_simulation
+from kvgrid.paced.steps import STEPS_FOLDER, STEPS_VARIABLE, read_steps
+from kvgrid.serve_proxy import HAPROXY_HOSTS, HAPROXY_VARIABLE
 from kvgrid.weights import fetch_model
 from kvgrid_cache.errors import SetupError
 
@@ -48,12 +52,15 @@ class Listen(NamedTuple):
 
 
 class LocalCluster:
-    def __init__(self, settings: Settings, listen: Listen, nodes: int) -> None:
+    def __init__(self, settings: Settings, listen: Listen, nodes: int, variable_names: Sequence[str] = ()) -> None:
+        """`variable_names` are those of this process's variables that the config file has set."""
+        self._variable_names = variable_names
         # Beyond loopback the /cache routes need a key, and so does the last flush.
         self._own_admin_key = not (is_loopback(listen.host) or settings.admin_key or settings.tenants)
         if self._own_admin_key:
             settings = settings.model_copy(update={"admin_key": secrets.token_hex(16)})
         self._settings, self._listen, self._nodes = settings, listen, nodes
+        self._pace = read_pace(settings.models[0].model)
         self._console = Console(highlight=False, markup=False, soft_wrap=True)
         key = settings.admin_key or settings.api_key
         self._http = httpx.Client(
@@ -88,6 +95,7 @@ class LocalCluster:
                 signal.signal(stop, signal.SIG_IGN)
             if serving:
                 with suppress(OSError):  # the terminal may be what has gone
+                    self._print_lateness(directory)
                     self._console.print("Saving the cache and stopping")
                 with suppress(httpx.HTTPError):
                     self._http.post("/cache/flush", timeout=_LAST_FLUSH_S)
@@ -100,12 +108,20 @@ class LocalCluster:
         index = "your Redis" if self._settings.redis_url else "a private Redis" if redis_url else "the embedded index"
         self._console.print(f"Starting Ray with {self._nodes} node(s) and {index}")
         environment, failure = ray_environment(directory), directory / "failure.txt"
+        if self._listen.host not in HAPROXY_HOSTS:
+            environment[HAPROXY_VARIABLE] = "0"
+        elif warning := connection_limit_warning():
+            self._console.print(f"Warning: {warning}", style="yellow")
+        if self._pace:
+            (directory / STEPS_FOLDER).mkdir()
+            environment[STEPS_VARIABLE] = str(directory / STEPS_FOLDER)
         order = {
             "address": start_ray(processes, environment, self._nodes, self._listen.dashboard_port),
             "arguments": self._settings.model_dump() | {"redis_url": redis_url},
             "host": self._listen.host,
             "port": self._listen.port,
             "home": str(Path.home()),
+            "variable_names": self._variable_names,
             "failure_file": str(failure),
         }
         (directory / "order.json").write_text(json.dumps(order))
@@ -126,6 +142,10 @@ class LocalCluster:
             raise SetupError(_cause(traceback, directory))
         self._announce(directory)
 
+    def _print_lateness(self, directory: Path) -> None:
+        if self._pace:
+            self._console.print(f"Simulated {self._pace.name}: {read_steps(directory / STEPS_FOLDER).describe()}")
+
     def _announce(self, directory: Path) -> None:
         with suppress(httpx.HTTPError):
             status = self._http.get("/cache/status", timeout=30).raise_for_status().json()
@@ -136,8 +156,11 @@ class LocalCluster:
             warnings.update(status["warnings"])
             for warning in sorted(warnings):
                 self._console.print(f"Warning: {warning}", style="yellow")
-        if pace := read_pace(self._settings.models[0].model):
-            self._console.print(describe_simulation(self._settings.cache, pace), style="yellow")
+        if self._listen.host not in HAPROXY_HOSTS:
+            message = f"Warning: HAProxy cannot serve on --host {self._listen.host}, only on 127.0.0.1 or 0.0.0.0."
+            self._console.print(message, style="yellow")
+        if self._pace:
+            self._console.print(describe_simulation(self._settings.cache, self._pace), style="yellow")
         messages = [{"role": "user", "content": "Name three colours."}]
         body = json.dumps({"model": self._settings.models[0].names[0], "messages": messages, "max_tokens": 32})
         key = ' -H "Authorization: Bearer $KVGRID_API_KEY"' if self._settings.api_key or self._settings.tenants else ""

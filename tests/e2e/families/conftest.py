@@ -67,8 +67,7 @@ def running_families(tmp_path_factory, request):
     (root / "config.yaml").write_text(json.dumps({"models": models, "cache": cache}))
     python_path = os.pathsep.join(filter(None, (str(INJECTED_FAULTS), os.environ.get("PYTHONPATH"))))
     environment = {"KVT_FAULTS": str(root), "PYTHONPATH": python_path}
-    environment["RAY_SERVE_ENABLE_HA_PROXY"] = "0"  # the other clusters use HAProxy
-    options = [root / "config.yaml", "--nodes", "2"]
+    options = [root / "config.yaml", "--nodes", "2", "--host", "127.0.0.2"]  # that host needs Serve's Python proxy
     server = kvgrid_up(None, root / "cache", *options, environment=environment, engine_flags=[]).ready()
     server.models = server.directory = root
     wait_for(lambda: "is serving" in server.output, 300)

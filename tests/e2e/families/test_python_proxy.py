@@ -13,6 +13,7 @@ def test_the_status_and_the_start_warn_of_the_python_proxy(grid):
     assert status["proxy"] == "python"
     assert any("RAY_SERVE_ENABLE_HA_PROXY" in warning for warning in status["warnings"])
     assert "Python proxy" in grid.output
+    assert "HAProxy cannot serve on --host 127.0.0.2" in grid.output
 
 
 def test_a_stream_passes_the_python_proxy_and_stops_when_its_client_goes(grid):
