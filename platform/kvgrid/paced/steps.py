@@ -54,8 +54,10 @@ class StepFile:
 
 def open_step_files(model: str) -> list[StepFile]:
     """One in each folder in which this engine is asked to keep its counts."""
-    folders = [os.path.join(model, STEPS_FOLDER), os.environ.get(STEPS_VARIABLE, "")]
-    return [StepFile(Path(folder)) for folder in folders if os.path.isdir(folder)]
+    folders = [Path(model, STEPS_FOLDER)]
+    if named := os.environ.get(STEPS_VARIABLE):
+        folders.append(Path(named))
+    return [StepFile(folder) for folder in folders if folder.is_dir()]
 
 
 def read_steps(folder: Path) -> StepCounts:
