@@ -103,7 +103,7 @@ def test_a_tenants_missing_key_is_found(doctor):
 
 
 def test_a_key_that_the_configs_own_variables_supply_is_found(doctor):
-    arguments = {"tenants": {"a": {"api_keys_env": "KVT_UNSET"}}}
+    arguments = {"tenants": {"a": {"api_keys_env": "KVT_UNSET"}}, "admin_key": "admin"}
     application = {"import_path": "kvgrid.app:build", "args": arguments}
     assert "keys" in doctor(applications=[application])
     assert "keys" not in doctor(applications=[application | {"runtime_env": {"env_vars": {"KVT_UNSET": "key"}}}])
