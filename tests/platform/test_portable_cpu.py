@@ -307,7 +307,8 @@ def test_a_finished_grammar_ends_the_reply_despite_min_tokens(server: Server) ->
 @pytest.mark.parametrize("tool_choice", ["required", {"type": "function", "function": {"name": "weather"}}])
 def test_tool_choice_forces_a_valid_call(server: Server, tool_choice: Any) -> None:
     tools = [{"type": "function", "function": {"name": "weather", "parameters": SCHEMA, "strict": True}}]
-    reply = server.chat(tools=tools, tool_choice=tool_choice, logit_bias={END_OF_TURN: 100})
+    # One call only, because random weights may go on calling until the answer is cut off.
+    reply = server.chat(tools=tools, tool_choice=tool_choice, parallel_tool_calls=False, logit_bias={END_OF_TURN: 100})
     call = reply["tool_calls"][0]["function"]
     assert call["name"] == "weather"
     assert json.loads(call["arguments"]) in PLACES

@@ -28,12 +28,16 @@ def tokenise(model):
     with pytest.MonkeyPatch.context() as patch, asyncio.Runner() as runner:
         patch.setenv("KVGRID_PORTABLE_CPU", "1")
         prepare_process(on_gpu=False)
-        from kvgrid.engine.renderer import Renderer
+        from kvgrid.engine.renderer import Renderer, init_render_app_state
 
+        async def init_with_embeddings(config, *others):
+            """vLLM refuses this flag on the portable CPU, but rendering runs no model."""
+            config.model_config.enable_prompt_embeds = True
+            await init_render_app_state(config, *others)
+
+        patch.setattr("kvgrid.engine.renderer.init_render_app_state", init_with_embeddings)
         flags = ["--served-model-name=tiny", "--max-model-len=100"]
         renderer = runner.run(Renderer.start(ModelSettings(model=str(model), engine_args=flags), TokenCache(1 << 20)))
-        # vLLM refuses this flag on the portable CPU, but rendering runs no model.
-        renderer._routes["/v1/completions"][1].__self__.online_renderer.model_config.enable_prompt_embeds = True
         yield lambda path, **fields: runner.run(
             renderer.tokenise(Call("POST", path, [], b"", "acme"), fields, GEOMETRY, None)
         )
