@@ -8,7 +8,7 @@ controller_options:  # HAProxy in place of Serve's Python proxy: see docs/deploy
   runtime_env:
     env_vars:
       RAY_SERVE_ENABLE_HA_PROXY: "1"
-      RAY_SERVE_HAPROXY_MAXCONN: "20000"
+      RAY_SERVE_HAPROXY_MAXCONN: "0"  # as many as the limit on open files allows
       RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "14400"
 applications:
   - name: kvgrid

@@ -21,7 +21,7 @@ spec:
       runtime_env:
         env_vars:
           RAY_SERVE_ENABLE_HA_PROXY: "1"
-          RAY_SERVE_HAPROXY_MAXCONN: "20000"
+          RAY_SERVE_HAPROXY_MAXCONN: "0"  # as many as the limit on open files allows
           RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "14400"
     applications:
       - name: kvgrid

@@ -97,6 +97,7 @@ def test_a_config_asks_for_haproxy_and_lets_long_streams_outlast_its_reloads(pat
     variables = ServeDeploySchema.model_validate(yaml.safe_load(text)).controller_options.runtime_env["env_vars"]
     assert variables["RAY_SERVE_ENABLE_HA_PROXY"] == "1"
     assert int(variables["RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S"]) >= 3600
+    assert variables["RAY_SERVE_HAPROXY_MAXCONN"] == "0"  # HAProxy does not start with more than it has files for
 
 
 def test_a_configs_variables_are_expanded_as_ray_expands_them(monkeypatch):
@@ -110,10 +111,10 @@ def test_a_configs_variables_are_expanded_as_ray_expands_them(monkeypatch):
 
 def test_kvgrid_up_takes_no_more_connections_than_it_has_files_for(monkeypatch, tmp_path):
     monkeypatch.setattr("resource.getrlimit", lambda _: (1024, 3000))
-    for asked, warned in ((None, False), ("1000", False), ("20000", True)):
+    for asked, taken, warned in ((None, "0", False), ("0", "0", False), ("900", "900", False), ("20000", "1000", True)):
         if asked:
             monkeypatch.setenv("RAY_SERVE_HAPROXY_MAXCONN", asked)
-        assert ray_environment(tmp_path)["RAY_SERVE_HAPROXY_MAXCONN"] == "1000"
+        assert ray_environment(tmp_path)["RAY_SERVE_HAPROXY_MAXCONN"] == taken
         assert ("allows 1000 connections" in (connection_limit_warning() or "")) == warned
     monkeypatch.setenv("RAY_SERVE_HAPROXY_MAXCONN", "many")
     with pytest.raises(SetupError, match="MAXCONN is 'many'"):

@@ -10,8 +10,8 @@ from kvgrid_cache.errors import SetupError
 
 SETUP_HOOK = "kvgrid.local.haproxy.keep_metrics_port_local"
 CONNECTIONS_VARIABLE = "RAY_SERVE_HAPROXY_MAXCONN"
-_MAX_CONNECTIONS = 65536
-"""HAProxy holds further clients back without an answer. Serve's default is 4,096."""
+_AS_MANY_AS_FILES_ALLOW = 0
+"""HAProxy then asks the system. Serve's default is 4,096, and further clients wait without an answer."""
 _FILES_PER_CONNECTION = 3
 _LONGEST_STREAM_S = 4 * 3600
 """HAProxy reloads when any gateway comes or goes, and cuts older streams this long after. Serve's default is 120 s."""
@@ -24,6 +24,7 @@ def haproxy_environment(run_directory: Path) -> dict[str, str]:
         "RAY_SERVE_HAPROXY_NBTHREAD": str(max(1, min(4, len(os.sched_getaffinity(0)) // 2))),
         "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": str(_LONGEST_STREAM_S),
         "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "2",  # no load balancer has to learn that a gateway stops
+        "RAY_SERVE_HAPROXY_LOG_TARGET": "ring@buf0",  # in memory; syslog would open a UDP port on every interface
         "RAY_SERVE_HAPROXY_METRICS_PORT": str(free_port()),
         "RAY_SERVE_FALLBACK_PROXY_HTTP_PORT": str(free_port()),
         # Serve puts a node's id before each name, and a socket's path has room for little more.
@@ -39,12 +40,12 @@ def haproxy_environment(run_directory: Path) -> dict[str, str]:
 def connection_limit() -> int:
     """What the environment asks for, as far as HAProxy can open files for it. With more, it would not start."""
     _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    return min(_connections_asked_for() or _MAX_CONNECTIONS, max_files // _FILES_PER_CONNECTION)
+    return min(_connections_asked_for(), max_files // _FILES_PER_CONNECTION)
 
 
 def connection_limit_warning() -> str | None:
     asked = _connections_asked_for()
-    if asked is None or asked == connection_limit():
+    if asked == connection_limit():
         return None
     return (
         f"{CONNECTIONS_VARIABLE} is {asked}, and the limit on open files allows {connection_limit()} connections. "
@@ -52,12 +53,10 @@ def connection_limit_warning() -> str | None:
     )
 
 
-def _connections_asked_for() -> int | None:
-    text = os.environ.get(CONNECTIONS_VARIABLE)
-    if text is None:
-        return None
-    if not text.isdecimal() or int(text) < 1:
-        raise SetupError(f"{CONNECTIONS_VARIABLE} is {text!r}, and must be a number from 1 up.")
+def _connections_asked_for() -> int:
+    text = os.environ.get(CONNECTIONS_VARIABLE, str(_AS_MANY_AS_FILES_ALLOW))
+    if not text.isdecimal():
+        raise SetupError(f"{CONNECTIONS_VARIABLE} is {text!r}. Give a number, or 0 for as many as open files allow.")
     return int(text)
 
 
