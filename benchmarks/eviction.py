@@ -11,7 +11,7 @@ from typing import NamedTuple
 from kvgrid.plan.simulated_pool import keep
 from kvgrid.traces.reader import Trace
 from kvgrid.traces.request import Request, reshape
-from kvgrid_cache.slots import SlotTable
+from kvgrid_cache.policy.slots import SlotTable
 
 _GRACES_S = (30, 120, 600)
 _LIVE_WITHIN_S = {"any follow-up": inf, "a follow-up within a minute": 60}

@@ -15,7 +15,7 @@ from benchmarks.server import Server, random_tokens, running_arm
 from benchmarks.timing import Timed, first_token
 from kvgrid.bench.study import ArmName, Study
 from kvgrid.local.preflight import visible_gpus
-from kvgrid_cache.errors import SetupError
+from kvgrid_cache.types.errors import SetupError
 
 DEFAULT_TOKENS = 98_304
 _SPARE_TOKENS = 512

@@ -21,7 +21,7 @@ from kvgrid.bench.client import Answer, Client, Target
 from kvgrid.config import DEFAULT_MODEL
 from kvgrid.engine.environment import prepare_process
 from kvgrid.local.processes import Processes, free_port
-from kvgrid_cache.errors import SetupError
+from kvgrid_cache.types.errors import SetupError
 
 _START_TIMEOUT_S = 600.0
 _STOP_TIMEOUT_S = 45.0

@@ -13,7 +13,7 @@ import msgspec
 
 from kvgrid.bench.arms import Arms
 from kvgrid.bench.study import ArmName, Study
-from kvgrid_cache.errors import SetupError
+from kvgrid_cache.types.errors import SetupError
 
 _TOKEN_IDS = range(1000, 30_000)
 _REQUEST_TIMEOUT_S = 180.0

@@ -15,9 +15,9 @@ import ray
 
 from benchmarks.shards import Reader, driving, fill_directory, reading_from, running_shard
 from kvgrid.units import parse_size
-from kvgrid_cache.chunk import Tier
 from kvgrid_cache.disk.format import SLOT_FILE
-from kvgrid_cache.shard import ShardConfig
+from kvgrid_cache.shard.node import ShardConfig
+from kvgrid_cache.types.chunk import Tier
 from tests.support import keys_of
 
 _THREADS = 8

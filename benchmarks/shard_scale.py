@@ -10,9 +10,9 @@ from typing import NamedTuple
 import ray
 
 from benchmarks.shards import driving, fill_directory, reading_from, running_shard
-from kvgrid_cache.chunk import PAGE_BYTES, Tier
-from kvgrid_cache.protocol import Ping
-from kvgrid_cache.shard import ShardConfig
+from kvgrid_cache.shard.node import ShardConfig
+from kvgrid_cache.types.chunk import PAGE_BYTES, Tier
+from kvgrid_cache.types.protocol import Ping
 from tests.support import keys_of
 
 _PREFIX_CHUNKS = 250

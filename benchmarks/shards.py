@@ -13,13 +13,13 @@ from unittest.mock import patch
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from kvgrid_cache.actor import CacheShard
-from kvgrid_cache.chunk import Tier
+from kvgrid_cache.client.link import ShardLink
 from kvgrid_cache.index.address import IndexAddress
-from kvgrid_cache.link import ShardLink
 from kvgrid_cache.named_actor import NAMESPACE, shard_name
-from kvgrid_cache.protocol import Commit, Grant, Granted, Release, Stage, Stored, socket_address
-from kvgrid_cache.shard import ShardConfig
+from kvgrid_cache.shard.actor import CacheShard
+from kvgrid_cache.shard.node import ShardConfig
+from kvgrid_cache.types.chunk import Tier
+from kvgrid_cache.types.protocol import Commit, Grant, Granted, Release, Stage, Stored, socket_address
 from tests.e2e.ray_cluster import RayCluster
 from tests.support import chunk_of, eventually, keys_of, open_store
 

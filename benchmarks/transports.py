@@ -14,9 +14,9 @@ import ray
 
 from benchmarks.shards import driving, fill_directory, reading_from, running_shard
 from kvgrid.units import parse_size
-from kvgrid_cache.chunk import Tier
-from kvgrid_cache.pool.member import PoolConfig
-from kvgrid_cache.shard import ShardConfig
+from kvgrid_cache.shard.node import ShardConfig
+from kvgrid_cache.shard.pool_member import PoolConfig
+from kvgrid_cache.types.chunk import Tier
 
 _PREFIXES = 3
 _LINKS = {"unshaped": None, "1 Gbit/s": 10**9}

@@ -8,14 +8,14 @@ import shutil
 import subprocess
 import time
 
-from kvgrid_cache.arena import Arena
-from kvgrid_cache.chunk import Chunk, page_aligned
 from kvgrid_cache.disk.tier import DiskTier
-from kvgrid_cache.dram import DramTier
-from kvgrid_cache.ghosts import Ghosts
-from kvgrid_cache.keys import NO_PARENT, tenant_tag
-from kvgrid_cache.protocol import Grant, Stage
-from kvgrid_cache.store import LocalPlacement, Store
+from kvgrid_cache.dram.arena import Arena
+from kvgrid_cache.dram.tier import DramTier
+from kvgrid_cache.policy.ghosts import Ghosts
+from kvgrid_cache.shard.store import LocalPlacement, Store
+from kvgrid_cache.types.chunk import Chunk, page_aligned
+from kvgrid_cache.types.keys import NO_PARENT, tenant_tag
+from kvgrid_cache.types.protocol import Grant, Stage
 
 SIZE = 16384
 MIB = 1 << 20

@@ -10,7 +10,7 @@ from benchmarks.gpu_check.runner import Runner
 from benchmarks.gpu_check.stages import STAGES, choose_stages
 from kvgrid.engine_flags import check_flags
 from kvgrid.local.preflight import visible_gpus
-from kvgrid_cache.errors import SetupError
+from kvgrid_cache.types.errors import SetupError
 
 
 def parse_arguments(arguments: list[str]) -> argparse.Namespace:

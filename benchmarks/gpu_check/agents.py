@@ -13,7 +13,7 @@ from benchmarks.gpu_check.options import Options
 from benchmarks.gpu_check.results import Outcome, StageResult, at_least, at_most
 from kvgrid.bench.study import ArmName, Study, load_study
 from kvgrid.units import number, size
-from kvgrid_cache.errors import SetupError
+from kvgrid_cache.types.errors import SetupError
 
 PRESET = "agents-one-gpu"
 ARMS: tuple[ArmName, ...] = ("hbm", "vllm-dram", "vllm-fs", "nvme")

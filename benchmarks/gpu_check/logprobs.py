@@ -18,7 +18,7 @@ from benchmarks.gpu_check.options import Options
 from benchmarks.gpu_check.results import Check, Outcome, at_least, at_most
 from benchmarks.server import Server, random_tokens, running_arm
 from kvgrid.bench.study import Study
-from kvgrid_cache.errors import SetupError
+from kvgrid_cache.types.errors import SetupError
 
 _BLOCK_TOKENS = 16
 _MIN_RESTORED_SHARE = 0.9

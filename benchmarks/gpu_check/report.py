@@ -10,7 +10,7 @@ from benchmarks.gpu_check.agents import compare_arms
 from benchmarks.gpu_check.results import Check, StageResult
 from benchmarks.gpu_check.stages import STAGES
 from kvgrid.units import number, size
-from kvgrid_cache.errors import SetupError
+from kvgrid_cache.types.errors import SetupError
 
 _REHEARSAL = (
     "**This is a rehearsal: not run on a GPU.** Its timings are simulated by the paced engine, so the limits on speed "

@@ -18,7 +18,7 @@ from benchmarks.gpu_check.options import Options
 from benchmarks.gpu_check.report import headline, load_report, save_report
 from benchmarks.gpu_check.results import Outcome, StageResult, judge
 from kvgrid.local.processes import kill_all
-from kvgrid_cache.errors import SetupError
+from kvgrid_cache.types.errors import SetupError
 
 STAGE_COMMAND = (sys.executable, "-m", "benchmarks.gpu_check.stages")
 _POLL_S = 0.5

@@ -12,7 +12,7 @@ import msgspec
 from benchmarks.gpu_check import agents, logprobs, overhead, restore
 from benchmarks.gpu_check.options import Options
 from benchmarks.gpu_check.results import Outcome
-from kvgrid_cache.errors import SetupError
+from kvgrid_cache.types.errors import SetupError
 
 
 class Stage(NamedTuple):

@@ -18,7 +18,7 @@ from kvgrid.gateway.access import is_loopback, key_variables
 from kvgrid.gateway.deployment import Gateway
 from kvgrid.replica.deployment import Replica
 from kvgrid.serve_proxy import HAPROXY_HOSTS, HAPROXY_VARIABLE
-from kvgrid_cache.errors import SetupError
+from kvgrid_cache.types.errors import SetupError
 from kvgrid_router.router import Policy
 
 __all__ = ["build"]

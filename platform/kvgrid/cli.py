@@ -16,7 +16,7 @@ from kvgrid.doctor.command import doctor
 from kvgrid.examples import configs
 from kvgrid.paced.command import paced
 from kvgrid.plan.command import plan
-from kvgrid_cache.errors import SetupError
+from kvgrid_cache.types.errors import SetupError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.add_typer(cache, name="cache")

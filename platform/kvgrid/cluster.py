@@ -11,12 +11,12 @@ from ray import serve
 
 from kvgrid.config import DISK_LABEL, DRAM_LABEL, SUBDIR_LABEL, Settings
 from kvgrid.units import parse_size
-from kvgrid_cache.errors import SetupError
 from kvgrid_cache.index.address import IndexAddress
-from kvgrid_cache.keys import tenant_tag
-from kvgrid_cache.pool.member import MOST_BYTES_IN_FLIGHT, PoolConfig
-from kvgrid_cache.quotas import Quota
-from kvgrid_cache.shard import ShardConfig
+from kvgrid_cache.policy.quotas import Quota
+from kvgrid_cache.shard.node import ShardConfig
+from kvgrid_cache.shard.pool_member import MOST_BYTES_IN_FLIGHT, PoolConfig
+from kvgrid_cache.types.errors import SetupError
+from kvgrid_cache.types.keys import tenant_tag
 
 _OBJECT_STORE_SHARE = 1 / 8
 """For each direction: far from where Ray would start to spill."""

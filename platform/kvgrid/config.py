@@ -10,8 +10,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from kvgrid.engine_flags import EngineFlags, check_flags, to_flags
 from kvgrid.units import parse_size
-from kvgrid_cache.errors import SetupError
-from kvgrid_cache.keys import DEFAULT_TENANT
+from kvgrid_cache.types.errors import SetupError
+from kvgrid_cache.types.keys import DEFAULT_TENANT
 from kvgrid_router.router import Policy
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from kvgrid_cache.errors import SetupError
+from kvgrid_cache.types.errors import SetupError
 
 
 def configs_directory() -> Path:

@@ -5,8 +5,8 @@ import secrets
 from typing import NamedTuple
 
 from kvgrid.config import ModelSettings, Restore
-from kvgrid_cache.groups import Groups
-from kvgrid_cache.protocol import Stage
+from kvgrid_cache.types.groups import Groups
+from kvgrid_cache.types.protocol import Stage
 
 TOKEN_IDS_KEY = "kvgrid.token_ids"
 """Where an ASGI scope holds `Rendered.token_ids`."""

@@ -17,14 +17,14 @@ from ray import serve
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from kvgrid.cluster import Deployed, shard_config, shards_on_machine, tenant_quotas
-from kvgrid_cache.actor import CacheShard
-from kvgrid_cache.epochs import Epochs
-from kvgrid_cache.errors import SetupError
 from kvgrid_cache.index.embedded_feed import EmbeddedFeed
 from kvgrid_cache.index.feed import Feed
 from kvgrid_cache.named_actor import NAMESPACE, NamedActor, shard_name, supervisor_name
-from kvgrid_cache.shard import SizingHints
+from kvgrid_cache.shard.actor import CacheShard
+from kvgrid_cache.shard.node import SizingHints
 from kvgrid_cache.tasks import Background, Signal
+from kvgrid_cache.types.epochs import Epochs
+from kvgrid_cache.types.errors import SetupError
 
 _ROUND_S = 1.0
 _ROUNDS_PER_SERVE_STATUS = 10

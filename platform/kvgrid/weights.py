@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from kvgrid.config import ModelSettings
-from kvgrid_cache.errors import SetupError
+from kvgrid_cache.types.errors import SetupError
 
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 _COMPANIONS = (

@@ -5,7 +5,7 @@ from typing import Any
 
 import yaml
 
-from kvgrid_cache.errors import SetupError
+from kvgrid_cache.types.errors import SetupError
 
 
 class _StrictLoader(yaml.SafeLoader):

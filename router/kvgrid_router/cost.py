@@ -6,10 +6,10 @@ from itertools import repeat, takewhile
 from math import inf
 from typing import NamedTuple
 
-from kvgrid_cache.chunk import Tier
 from kvgrid_cache.index.feed import ReplicaInfo, ShardInfo
 from kvgrid_cache.index.mirror import Mirror, bits_of
-from kvgrid_cache.rates import PrefillCost
+from kvgrid_cache.types.chunk import Tier
+from kvgrid_cache.types.rates import PrefillCost
 
 _UNMEASURED_PREFILL = PrefillCost(seconds_per_token=1e-4, doubling_tokens=32768)
 """Only orders the very first requests, for which any positive cost will do."""

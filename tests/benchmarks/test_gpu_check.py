@@ -18,7 +18,7 @@ from benchmarks.gpu_check.results import Outcome, StageResult, at_least, at_most
 from benchmarks.gpu_check.runner import Runner
 from benchmarks.gpu_check.stages import STAGES, choose_stages
 from benchmarks.gpu_restore import Restores
-from kvgrid_cache.errors import SetupError
+from kvgrid_cache.types.errors import SetupError
 
 STAGE_PROLOGUE = """
 import json, os, pathlib, subprocess, sys, time

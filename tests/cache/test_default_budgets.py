@@ -4,11 +4,11 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from kvgrid_cache import default_budgets
-from kvgrid_cache.default_budgets import default_disk, default_dram, usable_memory
 from kvgrid_cache.disk.format import SLOT_FILE
 from kvgrid_cache.index.embedded_feed import EmbeddedFeed
-from kvgrid_cache.shard import Shard, ShardConfig, SizingHints
+from kvgrid_cache.shard import default_budgets
+from kvgrid_cache.shard.default_budgets import default_disk, default_dram, usable_memory
+from kvgrid_cache.shard.node import Shard, ShardConfig, SizingHints
 from tests.support import MIB, get, keys_of, put
 
 GIB = 1 << 30

@@ -7,18 +7,18 @@ from concurrent.futures import Future
 import pytest
 from msgspec.structs import replace
 
-from kvgrid_cache import link as link_module
-from kvgrid_cache.arena import Arena
-from kvgrid_cache.engine_side.reads import Reads
-from kvgrid_cache.engine_side.session import Session
-from kvgrid_cache.engine_side.ticket import Shape, Ticket
-from kvgrid_cache.engine_side.visit import Answer, Visit
-from kvgrid_cache.engine_side.writes import Writes
+from kvgrid_cache.client import link as link_module
+from kvgrid_cache.client.link import ShardLink
+from kvgrid_cache.client.reads import Reads
+from kvgrid_cache.client.session import Session
+from kvgrid_cache.client.ticket import Shape, Ticket
+from kvgrid_cache.client.visit import Answer, Visit
+from kvgrid_cache.client.writes import Writes
+from kvgrid_cache.dram.arena import Arena
 from kvgrid_cache.index.embedded_feed import EmbeddedFeed
-from kvgrid_cache.link import ShardLink
-from kvgrid_cache.protocol import Split, socket_address
-from kvgrid_cache.server import EngineServer
-from kvgrid_cache.shard import Shard, ShardConfig
+from kvgrid_cache.shard.node import Shard, ShardConfig
+from kvgrid_cache.shard.server import EngineServer
+from kvgrid_cache.types.protocol import Split, socket_address
 from tests.support import SIZE, eventually, get, keys_of, payload, put, stage_request
 
 KEYS = keys_of("prompt", 4)

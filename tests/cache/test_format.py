@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 import xxhash
 
-from kvgrid_cache.errors import SetupError
-from kvgrid_cache.keys import chunk_key, engine_salt, namespace_digest
+from kvgrid_cache.types.errors import SetupError
+from kvgrid_cache.types.keys import chunk_key, engine_salt, namespace_digest
 from tests.support import get, keys_of, put
 
 STORED = keys_of("format 1", 3)

@@ -7,12 +7,12 @@ import msgspec
 import pytest
 import redis
 
-from kvgrid_cache.chunk import PAGE_BYTES, Tier
 from kvgrid_cache.index.feed import GatewayInfo, Load, ReplicaInfo, ShardInfo, Update
 from kvgrid_cache.index.mirror import Mirror
 from kvgrid_cache.index.redis_feed import RedisFeed
-from kvgrid_cache.pool.homes import Home, choose_homes
-from kvgrid_cache.rates import PrefillCost
+from kvgrid_cache.policy.homes import Home, choose_homes
+from kvgrid_cache.types.chunk import PAGE_BYTES, Tier
+from kvgrid_cache.types.rates import PrefillCost
 from kvgrid_router.cost import Candidate, Prompt
 from kvgrid_router.loads import LoadBook
 from kvgrid_router.router import Router

@@ -1,8 +1,8 @@
 import pytest
 
-from kvgrid_cache.groups import Groups
-from kvgrid_cache.protocol import Shortfall
-from kvgrid_cache.rates import PrefillCost
+from kvgrid_cache.types.groups import Groups
+from kvgrid_cache.types.protocol import Shortfall
+from kvgrid_cache.types.rates import PrefillCost
 from tests.support import MIB, SIZE, get, keys_of, put
 
 HYBRID = Groups((2, None))

@@ -6,13 +6,13 @@ import pytest
 import redis
 
 from kvgrid.local.processes import free_port
-from kvgrid_cache.chunk import Tier
 from kvgrid_cache.index.embedded_feed import EmbeddedFeed
 from kvgrid_cache.index.feed import ShardInfo, Update
 from kvgrid_cache.index.mirror import SILENCE_S, Mirror
 from kvgrid_cache.index.publisher import Publisher
 from kvgrid_cache.index.redis_feed import RedisFeed
 from kvgrid_cache.tasks import Background
+from kvgrid_cache.types.chunk import Tier
 from tests.support import RedisServer, eventually, keys_of
 
 KEYS = keys_of("index", 10000)

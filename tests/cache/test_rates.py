@@ -1,7 +1,7 @@
 import pytest
 
-from kvgrid_cache.rates import Meter
-from kvgrid_cache.restore_plan import plan_restore
+from kvgrid_cache.policy.restore_plan import plan_restore
+from kvgrid_cache.types.rates import Meter
 
 
 def meter_at(bytes_per_s):

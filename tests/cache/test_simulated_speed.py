@@ -5,7 +5,7 @@ import pytest
 
 from kvgrid_cache.disk import simulated_speed
 from kvgrid_cache.disk.simulated_speed import SimulatedSpeed
-from kvgrid_cache.timeline import Timeline, sleep_until
+from kvgrid_cache.policy.timeline import Timeline, sleep_until
 
 
 def test_jobs_queue_and_idle_time_is_not_saved_up():

@@ -1,7 +1,7 @@
 import random
 
-from kvgrid_cache.eviction import rank_of
-from kvgrid_cache.slots import SlotTable
+from kvgrid_cache.policy.eviction import rank_of
+from kvgrid_cache.policy.slots import SlotTable
 from tests.support import chunk_of, keys_of
 
 PAGE = 4096

@@ -6,13 +6,13 @@ import threading
 
 import pytest
 
-from kvgrid_cache import write_behind
-from kvgrid_cache.arena import Arena
-from kvgrid_cache.chunk import Tier
 from kvgrid_cache.disk.slot_file import SlotFile
-from kvgrid_cache.errors import SetupError
-from kvgrid_cache.protocol import Grant, Shortfall
-from kvgrid_cache.rates import PrefillCost
+from kvgrid_cache.dram.arena import Arena
+from kvgrid_cache.shard import write_behind
+from kvgrid_cache.types.chunk import Tier
+from kvgrid_cache.types.errors import SetupError
+from kvgrid_cache.types.protocol import Grant, Shortfall
+from kvgrid_cache.types.rates import PrefillCost
 from tests.support import MIB, SIZE, chunk_of, disk_usage, eventually, get, keys_of, open_store, put, stage_request
 
 KEYS = keys_of("prefix", 8)

@@ -2,11 +2,11 @@ import asyncio
 
 import pytest
 
-from kvgrid_cache.epochs import model_scope, tenant_scope
-from kvgrid_cache.keys import tenant_tag
-from kvgrid_cache.pins import PINS_FILE, Pin, Pins
-from kvgrid_cache.protocol import Shortfall
-from kvgrid_cache.quotas import Quota
+from kvgrid_cache.policy.quotas import Quota
+from kvgrid_cache.shard.pins import PINS_FILE, Pin, Pins
+from kvgrid_cache.types.epochs import model_scope, tenant_scope
+from kvgrid_cache.types.keys import tenant_tag
+from kvgrid_cache.types.protocol import Shortfall
 from tests.support import MIB, SIZE, get, keys_of, payload, put
 
 A, B = tenant_tag("a"), tenant_tag("b")

@@ -2,10 +2,10 @@ import pytest
 
 from kvgrid.messages import Geometry
 from kvgrid.replica.record import PromptRecord
-from kvgrid_cache.chunk import Tier
-from kvgrid_cache.engine_side.ticket import Ticket
-from kvgrid_cache.groups import Groups
-from kvgrid_cache.protocol import Shortfall, Staged
+from kvgrid_cache.client.ticket import Ticket
+from kvgrid_cache.types.chunk import Tier
+from kvgrid_cache.types.groups import Groups
+from kvgrid_cache.types.protocol import Shortfall, Staged
 
 DRAM, DISK, REMOTE = Tier.DRAM, Tier.DISK, Tier.REMOTE
 

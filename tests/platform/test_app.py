@@ -18,8 +18,8 @@ from kvgrid.app import build
 from kvgrid.cluster import Deployed, shard_config
 from kvgrid.config import Settings
 from kvgrid.local.deploy import first_failure
-from kvgrid_cache.errors import SetupError
 from kvgrid_cache.index.address import IndexAddress
+from kvgrid_cache.types.errors import SetupError
 
 GCS_ADDRESS = "127.0.0.1:1"
 

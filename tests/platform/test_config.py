@@ -5,7 +5,7 @@ from kvgrid.config import Settings
 from kvgrid.local.config_file import read_config
 from kvgrid.local.overrides import override
 from kvgrid.units import parse_size
-from kvgrid_cache.errors import SetupError
+from kvgrid_cache.types.errors import SetupError
 
 MODELS = {"models": [{"model": "org/model"}]}
 CLEAN = "models:\n  - model: org/model\n\ncache:\n  dram: 1GiB\n"

@@ -15,9 +15,9 @@ from kvgrid.doctor import hardware, proxy_check, redis_check
 from kvgrid.examples import configs_directory
 from kvgrid.local import cuda_driver
 from kvgrid.local.processes import free_port
-from kvgrid_cache.default_budgets import Memory
 from kvgrid_cache.disk import format as disk_format
 from kvgrid_cache.disk.slot_file import SlotFile, claim_directory
+from kvgrid_cache.shard.default_budgets import Memory
 from tests.support import RedisServer
 
 MIB, GIB = 1 << 20, 1 << 30

@@ -9,9 +9,9 @@ from kvgrid.gateway.body import inspect_body
 from kvgrid.gateway.errors import Refusal
 from kvgrid.gateway.waiting_room import WaitingRoom
 from kvgrid.replica.usage import annotate_events
-from kvgrid_cache.errors import SetupError
 from kvgrid_cache.index.embedded_feed import EmbeddedFeed
 from kvgrid_cache.index.mirror import Mirror
+from kvgrid_cache.types.errors import SetupError
 from kvgrid_router.cost import Candidate, Prompt
 from kvgrid_router.loads import LoadBook
 from kvgrid_router.roster import Roster

@@ -13,7 +13,7 @@ from kvgrid.config import CacheSettings, ModelSettings
 from kvgrid.engine.connector.copy_plan import PIECE_BYTES
 from kvgrid.engine.connector.options import ConnectorOptions, SlotLayout
 from kvgrid.engine.environment import prepare_process
-from kvgrid_cache.arena import Arena
+from kvgrid_cache.dram.arena import Arena
 from tests.models import make_tiny_llama
 
 ARENA_BYTES = 2 * PIECE_BYTES + 8192

@@ -7,7 +7,7 @@ import pytest
 from kvgrid.config import ModelSettings
 from kvgrid.engine.environment import prepare_process
 from kvgrid.weights import digest_files, model_files
-from kvgrid_cache.keys import namespace_digest
+from kvgrid_cache.types.keys import namespace_digest
 from tests.models import make_tiny_llama
 
 pytestmark = pytest.mark.e2e

@@ -16,7 +16,7 @@ from kvgrid.local.haproxy import connection_limit_warning
 from kvgrid.local.preflight import gpus_wanted
 from kvgrid.local.services import ray_environment
 from kvgrid.units import parse_size
-from kvgrid_cache.errors import SetupError
+from kvgrid_cache.types.errors import SetupError
 
 CONFIGS = configs_directory()
 SERVE_FILES = sorted(CONFIGS.glob("*.yaml"))

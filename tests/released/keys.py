@@ -10,8 +10,8 @@ from typing import NamedTuple
 from kvgrid.config import ModelSettings
 from kvgrid.messages import Geometry
 from kvgrid.weights import digest_files, model_files
-from kvgrid_cache.groups import Groups
-from kvgrid_cache.keys import engine_salt, model_tag, namespace_digest, tenant_tag
+from kvgrid_cache.types.groups import Groups
+from kvgrid_cache.types.keys import engine_salt, model_tag, namespace_digest, tenant_tag
 
 CBOR_BOUNDARIES = [0, 23, 24, 255, 256, 65535, 65536, 2**32 - 1]
 """CBOR, which vLLM hashes, writes an integer in 1, 2, 3 or 5 bytes."""

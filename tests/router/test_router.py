@@ -3,11 +3,11 @@ from collections import Counter
 
 import pytest
 
-from kvgrid_cache.chunk import Tier
 from kvgrid_cache.index.embedded_feed import EmbeddedFeed
 from kvgrid_cache.index.feed import GatewayInfo, Load, ReplicaInfo, ShardInfo, Update
 from kvgrid_cache.index.mirror import Mirror
-from kvgrid_cache.rates import PrefillCost
+from kvgrid_cache.types.chunk import Tier
+from kvgrid_cache.types.rates import PrefillCost
 from kvgrid_router.cost import Candidate, Prompt
 from kvgrid_router.loads import LoadBook
 from kvgrid_router.router import Router

@@ -9,17 +9,17 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from kvgrid_cache.chunk import PAGE_BYTES, Chunk, Tier
 from kvgrid_cache.disk import format as disk_format
 from kvgrid_cache.disk.format import Manifest, Record, pack_record, payload_checksum
 from kvgrid_cache.disk.io_queue import IoQueue
 from kvgrid_cache.disk.recovery import recover
 from kvgrid_cache.disk.slot_file import SlotFile, claim_directory
-from kvgrid_cache.epochs import Epochs, cleared_by, purges
-from kvgrid_cache.errors import CorruptChunk, SetupError
-from kvgrid_cache.eviction import rank_of
-from kvgrid_cache.extents import Extent
-from kvgrid_cache.slots import OnChange, Slot, SlotTable
+from kvgrid_cache.policy.eviction import rank_of
+from kvgrid_cache.policy.extents import Extent
+from kvgrid_cache.policy.slots import OnChange, Slot, SlotTable
+from kvgrid_cache.types.chunk import PAGE_BYTES, Chunk, Tier
+from kvgrid_cache.types.epochs import Epochs, cleared_by, purges
+from kvgrid_cache.types.errors import CorruptChunk, SetupError
 
 _POLL_S = 0.02
 logger = logging.getLogger(__name__)

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import msgspec
 import xxhash
 
-from kvgrid_cache.chunk import Chunk
-from kvgrid_cache.epochs import Epochs
-from kvgrid_cache.errors import SetupError
+from kvgrid_cache.types.chunk import Chunk
+from kvgrid_cache.types.epochs import Epochs
+from kvgrid_cache.types.errors import SetupError
 
 FORMAT = 1
 SLOT_FILE = "chunks.kvg"

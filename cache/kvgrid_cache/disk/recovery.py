@@ -2,12 +2,12 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-from kvgrid_cache.chunk import PAGE_BYTES, Tier, page_aligned
 from kvgrid_cache.disk.format import Manifest, Record, unpack_record
 from kvgrid_cache.disk.slot_file import SlotFile
-from kvgrid_cache.epochs import cleared_by
-from kvgrid_cache.extents import Extent
-from kvgrid_cache.slots import SlotTable
+from kvgrid_cache.policy.extents import Extent
+from kvgrid_cache.policy.slots import SlotTable
+from kvgrid_cache.types.chunk import PAGE_BYTES, Tier, page_aligned
+from kvgrid_cache.types.epochs import cleared_by
 
 
 def recover(file: SlotFile, manifest: Manifest, table: SlotTable, threads: int) -> int:

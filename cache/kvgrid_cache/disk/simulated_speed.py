@@ -5,7 +5,7 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from kvgrid_cache.timeline import Timeline
+from kvgrid_cache.policy.timeline import Timeline
 
 T = TypeVar("T")
 _QUEUE_DEPTH = 16

@@ -8,9 +8,9 @@ import os
 import threading
 from pathlib import Path
 
-from kvgrid_cache.chunk import PAGE_BYTES
 from kvgrid_cache.disk.format import SLOT_FILE, check_file_header, file_header
-from kvgrid_cache.errors import SetupError
+from kvgrid_cache.types.chunk import PAGE_BYTES
+from kvgrid_cache.types.errors import SetupError
 
 _local = threading.local()
 _PUNCH_HOLE_KEEPING_SIZE = 3

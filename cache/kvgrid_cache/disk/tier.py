@@ -7,13 +7,13 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from kvgrid_cache.chunk import PAGE_BYTES, Chunk, Tier, page_aligned
 from kvgrid_cache.disk.drive import Drive
 from kvgrid_cache.disk.recovery import promote_ancestors
 from kvgrid_cache.disk.simulated_speed import SimulatedSpeed
 from kvgrid_cache.disk.write_budget import WriteBudget
-from kvgrid_cache.rates import Meter, Totals
-from kvgrid_cache.slots import OnChange, Slot
+from kvgrid_cache.policy.slots import OnChange, Slot
+from kvgrid_cache.types.chunk import PAGE_BYTES, Chunk, Tier, page_aligned
+from kvgrid_cache.types.rates import Meter, Totals
 
 
 def _slot_bytes(chunk: Chunk) -> int:

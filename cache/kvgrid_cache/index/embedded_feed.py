@@ -7,12 +7,12 @@ from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from typing import Any
 
-from kvgrid_cache.chunk import Tier
-from kvgrid_cache.epochs import Epochs
 from kvgrid_cache.index.feed import OWNER_LIFETIME_S, READ_WAIT_S, Snapshot, Update
-from kvgrid_cache.keys import split_keys
 from kvgrid_cache.named_actor import NamedActor
 from kvgrid_cache.tasks import Signal
+from kvgrid_cache.types.chunk import Tier
+from kvgrid_cache.types.epochs import Epochs
+from kvgrid_cache.types.keys import split_keys
 
 _TIMEOUT_S = 3.0
 

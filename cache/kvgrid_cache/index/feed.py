@@ -4,9 +4,9 @@ from typing import Annotated, NamedTuple, Protocol
 
 import msgspec
 
-from kvgrid_cache.chunk import Tier
-from kvgrid_cache.epochs import Epochs
-from kvgrid_cache.rates import PrefillCost
+from kvgrid_cache.types.chunk import Tier
+from kvgrid_cache.types.epochs import Epochs
+from kvgrid_cache.types.rates import PrefillCost
 
 INDEX_FORMAT = 1
 HEARTBEAT_S = 1.0

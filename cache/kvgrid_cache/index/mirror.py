@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import repeat, takewhile
 
-from kvgrid_cache.chunk import Tier
 from kvgrid_cache.index.feed import HEARTBEAT_S, Feed, Info, ReplicaInfo, ShardInfo, Snapshot, Update
 from kvgrid_cache.index.publisher import FeedMark
-from kvgrid_cache.keys import split_keys
 from kvgrid_cache.tasks import Signal
+from kvgrid_cache.types.chunk import Tier
+from kvgrid_cache.types.keys import split_keys
 
 SILENCE_S = 5 * HEARTBEAT_S
 _SLICE_KEYS = 8192

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
-from kvgrid_cache.chunk import Tier
 from kvgrid_cache.index.feed import HEARTBEAT_S, Feed, Info, Update
 from kvgrid_cache.tasks import Signal
+from kvgrid_cache.types.chunk import Tier
 
 _BATCH_KEYS = 4096
 _BATCH_GAP_S = 0.02

@@ -9,10 +9,10 @@ import msgspec
 from redis import RedisError
 from redis.asyncio import Redis
 
-from kvgrid_cache.chunk import Tier
-from kvgrid_cache.epochs import Epochs
 from kvgrid_cache.index.feed import INDEX_FORMAT, OWNER_LIFETIME_S, READ_WAIT_S, Snapshot, Update
-from kvgrid_cache.keys import split_keys
+from kvgrid_cache.types.chunk import Tier
+from kvgrid_cache.types.epochs import Epochs
+from kvgrid_cache.types.keys import split_keys
 
 _TIMEOUT_S = 3.0
 _HELD_TIERS = (Tier.HBM, Tier.DRAM, Tier.DISK)

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
-from kvgrid_cache.arena import Arena
+from kvgrid_cache.dram.arena import Arena
 from kvgrid_cache.pool.transport import Fetch, Lent, TransportError
 from kvgrid_cache.tasks import outlast
 

@@ -9,15 +9,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from kvgrid_cache.chunk import Chunk, Tier
 from kvgrid_cache.disk.format import payload_checksum
-from kvgrid_cache.epochs import Epochs
-from kvgrid_cache.errors import CorruptChunk
 from kvgrid_cache.pool.batching import Batcher, ByteBudget, Parcel
-from kvgrid_cache.pool.lender import PEER_TIMEOUT_S, Borrow, Loan
 from kvgrid_cache.pool.transport import Fetch, Lent, Transport, TransportError
-from kvgrid_cache.rates import Meter
+from kvgrid_cache.shard.lender import PEER_TIMEOUT_S, Borrow, Loan
 from kvgrid_cache.tasks import Background, in_thread
+from kvgrid_cache.types.chunk import Chunk, Tier
+from kvgrid_cache.types.epochs import Epochs
+from kvgrid_cache.types.errors import CorruptChunk
+from kvgrid_cache.types.rates import Meter
 
 _RETURN_AFTER_S = 0.02
 """Within a long fetch the next call comes sooner, and returns the loan at no cost."""

@@ -6,15 +6,15 @@ from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
-from kvgrid_cache.chunk import Chunk, Tier
-from kvgrid_cache.epochs import Epochs
 from kvgrid_cache.index.feed import ShardInfo
 from kvgrid_cache.index.mirror import SILENCE_S, Mirror, bits_of
-from kvgrid_cache.pool.homes import Home, choose_homes
+from kvgrid_cache.policy.homes import Home, choose_homes
+from kvgrid_cache.policy.slots import Slot
 from kvgrid_cache.pool.peer import LocalEnd, Peer, Remote
-from kvgrid_cache.slots import Slot
-from kvgrid_cache.staging import Source
-from kvgrid_cache.store import LocalPlacement
+from kvgrid_cache.shard.staging import Source
+from kvgrid_cache.shard.store import LocalPlacement
+from kvgrid_cache.types.chunk import Chunk, Tier
+from kvgrid_cache.types.epochs import Epochs
 
 
 class _Placed(NamedTuple):

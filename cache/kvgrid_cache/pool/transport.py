@@ -6,10 +6,10 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from kvgrid_cache.arena import Arena
-from kvgrid_cache.chunk import Chunk
+from kvgrid_cache.dram.arena import Arena
 from kvgrid_cache.pool.batching import Parcel
 from kvgrid_cache.tasks import in_thread
+from kvgrid_cache.types.chunk import Chunk
 
 
 class TransportError(ConnectionError):

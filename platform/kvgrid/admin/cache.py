@@ -12,7 +12,7 @@ import typer
 from kvgrid.admin.client import DEFAULT_URL, AdminKey, Url, request
 from kvgrid.admin.explanation import explanation
 from kvgrid.admin.request_files import read_one
-from kvgrid_cache.errors import SetupError
+from kvgrid_cache.types.errors import SetupError
 
 cache = typer.Typer(no_args_is_help=True, help="Control the cache of a running server.")
 

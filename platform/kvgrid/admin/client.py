@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 
 import typer
 
-from kvgrid_cache.errors import SetupError
+from kvgrid_cache.types.errors import SetupError
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 _CONNECT_TIMEOUT_S, _STATUS_TIMEOUT_S = 10.0, 60.0

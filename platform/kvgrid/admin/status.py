@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from kvgrid.admin.client import DEFAULT_URL, AdminKey, Url, request
-from kvgrid_cache.errors import SetupError
+from kvgrid_cache.types.errors import SetupError
 
 _POLL_S = 2.0
 

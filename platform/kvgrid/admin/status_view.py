@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from kvgrid.units import number, percent, size
-from kvgrid_cache.errors import SetupError
+from kvgrid_cache.types.errors import SetupError
 
 Status = dict[str, Any]
 

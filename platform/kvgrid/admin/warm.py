@@ -12,7 +12,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from kvgrid.admin.client import Refused
 from kvgrid.admin.request_files import read_lines
-from kvgrid_cache.errors import SetupError
+from kvgrid_cache.types.errors import SetupError
 
 _PLAIN_REPORTS = 10
 

@@ -26,8 +26,8 @@ from kvgrid.paced.catalogue import named_pace
 from kvgrid.paced.folder import write_model
 from kvgrid.paced.steps import STEPS_FOLDER
 from kvgrid.weights import fetch_model
-from kvgrid_cache.arena import require_shared_memory
-from kvgrid_cache.errors import SetupError
+from kvgrid_cache.dram.arena import require_shared_memory
+from kvgrid_cache.types.errors import SetupError
 
 _BLOCK_TOKENS = 16
 _START_TIMEOUT_S = 3600.0

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import aiohttp
 import msgspec
 
-from kvgrid_cache.errors import SetupError
+from kvgrid_cache.types.errors import SetupError
 
 _ERROR_CHARACTERS = 300
 _LONGEST_EVENT_BYTES = 1 << 22

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from kvgrid.options import given_options, option
-from kvgrid_cache.errors import SetupError
+from kvgrid_cache.types.errors import SetupError
 
 
 def bench(

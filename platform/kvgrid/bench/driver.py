@@ -13,8 +13,8 @@ from kvgrid.bench.prompts import Prompts
 from kvgrid.bench.workloads import Lane
 from kvgrid.traces.request import Request
 from kvgrid.traces.reuse import Reuse
-from kvgrid_cache.errors import SetupError
 from kvgrid_cache.tasks import Signal
+from kvgrid_cache.types.errors import SetupError
 
 _PASSED_OVER_PER_SLOT = 4
 _PAUSE_AFTER_FAILURE_S = 0.5

@@ -9,7 +9,7 @@ import aiofiles
 import msgspec
 
 from kvgrid.paced.steps import StepCounts
-from kvgrid_cache.errors import SetupError
+from kvgrid_cache.types.errors import SetupError
 
 RESULT_FORMAT = 1
 JOURNAL_FILE = "journal.jsonl"

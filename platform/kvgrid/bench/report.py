@@ -12,7 +12,7 @@ from kvgrid.bench.journal import read_journal
 from kvgrid.bench.page import render_page
 from kvgrid.bench.summary import Figures, summarise
 from kvgrid.bench.tables import remarks, run_names, table
-from kvgrid_cache.errors import SetupError
+from kvgrid_cache.types.errors import SetupError
 
 _MOST_COLUMNS = 4
 """More would not fit 80 characters, so each arm then gets its own table."""

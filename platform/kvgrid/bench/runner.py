@@ -29,7 +29,7 @@ from kvgrid.gateway.access import is_loopback
 from kvgrid.paced.pace import ANSWER_WORD
 from kvgrid.paced.steps import read_steps
 from kvgrid.traces.request import seed_of
-from kvgrid_cache.errors import SetupError
+from kvgrid_cache.types.errors import SetupError
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 _MOST_DOUBLINGS = 10

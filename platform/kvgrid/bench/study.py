@@ -12,7 +12,7 @@ from kvgrid.engine_flags import check_flags, to_flags
 from kvgrid.paced.catalogue import named_pace
 from kvgrid.paced.settings import DEFAULT_DISK, DEFAULT_DRAM, DEFAULT_DRIVE_RATE, parse_drive_rate
 from kvgrid.yaml_file import read_yaml
-from kvgrid_cache.errors import SetupError
+from kvgrid_cache.types.errors import SetupError
 
 PRESETS = Path(__file__).parent / "presets"
 Workload = Literal["agents", "trace", "documents", "chat", "unique"]

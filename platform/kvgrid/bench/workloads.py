@@ -11,7 +11,7 @@ from kvgrid.bench.study import Study
 from kvgrid.traces.reader import Trace
 from kvgrid.traces.request import Request, seed_of
 from kvgrid.traces.session import Session, as_stranger, take_turns
-from kvgrid_cache.errors import SetupError
+from kvgrid_cache.types.errors import SetupError
 
 DEFAULT_DURATION_S = 120.0
 _SLOTS_PER_BACK_TO_BACK = 8

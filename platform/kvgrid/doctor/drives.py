@@ -10,11 +10,11 @@ from pathlib import Path
 
 from kvgrid.doctor.findings import Finding, failure, ok, warning
 from kvgrid.units import size
-from kvgrid_cache.chunk import PAGE_BYTES
-from kvgrid_cache.default_budgets import default_disk, nearest_existing
 from kvgrid_cache.disk.format import MANIFEST_FILE, SLOT_FILE, load_manifest
 from kvgrid_cache.disk.slot_file import SlotFile, claim_directory
-from kvgrid_cache.errors import SetupError
+from kvgrid_cache.shard.default_budgets import default_disk, nearest_existing
+from kvgrid_cache.types.chunk import PAGE_BYTES
+from kvgrid_cache.types.errors import SetupError
 
 _ELSEWHERE = "choose another directory with cache.dirs (--cache-dir)"
 

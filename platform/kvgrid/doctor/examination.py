@@ -16,7 +16,7 @@ from kvgrid.local.config_file import ConfigFile, read_config
 from kvgrid.local.overrides import override
 from kvgrid.local.preflight import selects_nodes
 from kvgrid.weights import fetch_model, is_local_path
-from kvgrid_cache.errors import SetupError
+from kvgrid_cache.types.errors import SetupError
 
 
 def examine(config: Path | None, top: dict[str, Any], cache: dict[str, Any], model: dict[str, Any]) -> list[Finding]:

@@ -13,9 +13,9 @@ from kvgrid.doctor.findings import Finding, failure, ok, warning
 from kvgrid.local.cuda_driver import DriverError, require_driver
 from kvgrid.local.preflight import gpus_wanted, visible_gpus
 from kvgrid.units import size
-from kvgrid_cache.arena import SHARED_MEMORY_DIR, require_shared_memory
-from kvgrid_cache.default_budgets import default_dram, usable_memory
-from kvgrid_cache.errors import SetupError
+from kvgrid_cache.dram.arena import SHARED_MEMORY_DIR, require_shared_memory
+from kvgrid_cache.shard.default_budgets import default_dram, usable_memory
+from kvgrid_cache.types.errors import SetupError
 
 RDMA_DEVICES = Path("/sys/class/infiniband")
 PROCESS_STATUS = Path("/proc/self/status")

@@ -9,7 +9,7 @@ from packaging.specifiers import SpecifierSet
 
 from kvgrid.doctor.findings import Finding, failure, ok, warning
 from kvgrid.engine.environment import check_vllm_version
-from kvgrid_cache.errors import SetupError
+from kvgrid_cache.types.errors import SetupError
 
 
 def check_versions() -> Iterator[Finding]:

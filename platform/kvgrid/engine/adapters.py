@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from vllm.lora.utils import get_adapter_absolute_path
 
 from kvgrid.weights import digest_files, files_in
-from kvgrid_cache.errors import SetupError
+from kvgrid_cache.types.errors import SetupError
 
 
 class Adapter(NamedTuple):

@@ -7,7 +7,7 @@ from vllm.entrypoints.common.cli_args import init_parser_plugin, make_arg_parser
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from kvgrid.config import ModelSettings
-from kvgrid_cache.errors import SetupError
+from kvgrid_cache.types.errors import SetupError
 
 _NO_HOST = "none, unless engine_args.allowed_media_domains names some"
 """vLLM takes an empty list to allow every host. This one shows in its refusal."""

@@ -20,7 +20,7 @@ from kvgrid.paced.pace import read_pace
 from kvgrid.replica.admission import EnginePrompt, current_admission
 from kvgrid.replica.prefill_meter import PrefillMeter
 from kvgrid.replica.record import PromptRecord
-from kvgrid_cache.keys import engine_salt
+from kvgrid_cache.types.keys import engine_salt
 
 _UNKNOWN_ADAPTER = "kvgrid caches only the adapters that lora_modules names"
 _current_prompt: ContextVar[PromptRecord | None] = ContextVar("kvgrid_prompt", default=None)

@@ -10,7 +10,7 @@ from importlib.metadata import version
 from multiprocessing import resource_tracker
 from pathlib import Path
 
-from kvgrid_cache.errors import SetupError
+from kvgrid_cache.types.errors import SetupError
 
 SUPPORTED_VLLM = "0.35"
 QUIET_SERVE = {"RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "2000"}

@@ -13,7 +13,7 @@ from vllm.v1.core.kv_cache_utils import DEFAULT_NONE_HASH_SEED, hash_block_token
 
 from kvgrid.engine.token_cache import Memo
 from kvgrid.messages import Geometry
-from kvgrid_cache.keys import chunk_key, split_keys
+from kvgrid_cache.types.keys import chunk_key, split_keys
 
 FEW_BLOCKS = 16
 """For fewer, vLLM's own code is quicker than `plain_block_hashes`."""

@@ -21,8 +21,8 @@ from kvgrid.engine.eligibility import cache_identity, engine_bypass, layout_bypa
 from kvgrid.engine.stat_logger import StatLogger
 from kvgrid.messages import Geometry
 from kvgrid.weights import digest_files, file_stamp, model_files
-from kvgrid_cache.groups import Groups
-from kvgrid_cache.keys import namespace_digest
+from kvgrid_cache.types.groups import Groups
+from kvgrid_cache.types.keys import namespace_digest
 
 _CONNECTOR_MODULE = "kvgrid.engine.connector.spec"
 

@@ -22,7 +22,7 @@ from kvgrid.engine.hashing import block_hashes, chunk_keys
 from kvgrid.engine.token_cache import TokenCache
 from kvgrid.engine.tokenizer_hook import current_memo, tokenise_by_pieces
 from kvgrid.messages import Call, Geometry
-from kvgrid_cache.keys import engine_salt
+from kvgrid_cache.types.keys import engine_salt
 
 _NEEDS_PROMPT_TEXT = ("echo", "suffix", "prompt_embeds", "return_token_offsets", "return_prompt_text")
 _STAND_IN = {"prompt": [0]}

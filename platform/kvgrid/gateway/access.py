@@ -9,8 +9,8 @@ from http import HTTPStatus
 
 from kvgrid.config import Settings, suggest
 from kvgrid.gateway.errors import Refusal
-from kvgrid_cache.errors import SetupError
-from kvgrid_cache.keys import DEFAULT_TENANT
+from kvgrid_cache.types.errors import SetupError
+from kvgrid_cache.types.keys import DEFAULT_TENANT
 
 _ADMIN = "<admin>"
 """No tenant can have this name."""

@@ -8,10 +8,10 @@ from kvgrid.config import suggest
 from kvgrid.gateway.backend import Backend
 from kvgrid.gateway.errors import Refusal
 from kvgrid.gateway.fleet import QUICK_S, WORK_S, Fleet
-from kvgrid_cache.chunk import Tier
-from kvgrid_cache.epochs import model_scope, tenant_scope
-from kvgrid_cache.errors import SetupError
-from kvgrid_cache.keys import model_tag, tenant_tag
+from kvgrid_cache.types.chunk import Tier
+from kvgrid_cache.types.epochs import model_scope, tenant_scope
+from kvgrid_cache.types.errors import SetupError
+from kvgrid_cache.types.keys import model_tag, tenant_tag
 
 
 def _choose_node(name: str, shards: list[dict[str, Any]]) -> str:

@@ -18,8 +18,8 @@ from kvgrid.gateway.fleet import Fleet
 from kvgrid.gateway.prefix_control import PrefixControl, Subject
 from kvgrid.gateway.status import gather_status
 from kvgrid.units import parse_seconds
-from kvgrid_cache.chunk import Tier
-from kvgrid_cache.keys import DEFAULT_TENANT
+from kvgrid_cache.types.chunk import Tier
+from kvgrid_cache.types.keys import DEFAULT_TENANT
 
 _PATHS = {"messages": "/v1/chat/completions", "prompt": "/v1/completions", "input": "/v1/responses"}
 _LONGEST_PIN_S = 366 * 86_400

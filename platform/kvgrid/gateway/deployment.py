@@ -22,10 +22,10 @@ from kvgrid.gateway.recorder import Recorder
 from kvgrid.gateway.routes import Routes
 from kvgrid.supervisor import ensure_supervisor
 from kvgrid.weights import fetch_model
-from kvgrid_cache.epochs import tenant_scope
-from kvgrid_cache.errors import SetupError
-from kvgrid_cache.keys import tenant_tag
 from kvgrid_cache.tasks import Background
+from kvgrid_cache.types.epochs import tenant_scope
+from kvgrid_cache.types.errors import SetupError
+from kvgrid_cache.types.keys import tenant_tag
 from kvgrid_router.routers import Routers
 
 _REMIND_SUPERVISOR_S, _SAMPLE_S = 3.0, 2.0

@@ -12,10 +12,10 @@ from kvgrid.gateway.cache_control import CacheControl
 from kvgrid.gateway.errors import Refusal
 from kvgrid.gateway.fleet import QUICK_S, WORK_S, Fleet
 from kvgrid.messages import Call, Geometry
-from kvgrid_cache.chunk import Tier
 from kvgrid_cache.index.mirror import bits_of
-from kvgrid_cache.pins import Pin
-from kvgrid_cache.protocol import Staged
+from kvgrid_cache.shard.pins import Pin
+from kvgrid_cache.types.chunk import Tier
+from kvgrid_cache.types.protocol import Staged
 from kvgrid_router.cost import Prompt
 from kvgrid_router.router import REASONS
 

@@ -20,7 +20,7 @@ import msgspec
 from kvgrid.gateway.errors import Refusal
 from kvgrid.messages import Head
 from kvgrid.traces.formats import RECORDING_FORMAT, RecordingHeader, Row
-from kvgrid_cache.errors import SetupError
+from kvgrid_cache.types.errors import SetupError
 from kvgrid_router.cost import Prompt
 
 _SAVE_INTERVAL_S = 1.0

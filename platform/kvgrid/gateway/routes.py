@@ -19,7 +19,7 @@ from kvgrid.gateway.metrics import GatewayMetrics
 from kvgrid.gateway.relay_response import RelayResponse
 from kvgrid.gateway.waiting_room import Seat, WaitingRoom
 from kvgrid.messages import Call, Head
-from kvgrid_cache.keys import DEFAULT_TENANT
+from kvgrid_cache.types.keys import DEFAULT_TENANT
 from kvgrid_router.cost import Prompt
 
 _MODEL_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", "/tokenize", "/detokenize")

@@ -14,9 +14,9 @@ from kvgrid.gateway.fleet import QUICK_S, Fleet
 from kvgrid.gateway.status_warnings import device_warnings, tier_warnings
 from kvgrid.replica.tally import STEP_S, STEPS
 from kvgrid.serve_proxy import PYTHON_PROXY_COST, PYTHON_PROXY_FIX, ask_for_haproxy
-from kvgrid_cache.chunk import Tier
 from kvgrid_cache.index.feed import GatewayInfo
-from kvgrid_cache.keys import tenant_tag
+from kvgrid_cache.types.chunk import Tier
+from kvgrid_cache.types.keys import tenant_tag
 
 _LATELY_S = 60
 _proxy: str | None = None

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel, ValidationError
 
 from kvgrid.yaml_file import read_yaml
-from kvgrid_cache.errors import SetupError
+from kvgrid_cache.types.errors import SetupError
 
 
 class ConfigFile(NamedTuple):

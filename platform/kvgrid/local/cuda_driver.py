@@ -5,7 +5,7 @@ import runpy
 from importlib.metadata import distribution
 from typing import NamedTuple
 
-from kvgrid_cache.errors import SetupError
+from kvgrid_cache.types.errors import SetupError
 
 DRIVER_LIBRARY = "libcuda.so.1"
 

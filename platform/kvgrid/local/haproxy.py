@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from kvgrid.local.processes import free_port
-from kvgrid_cache.errors import SetupError
+from kvgrid_cache.types.errors import SetupError
 
 SETUP_HOOK = "kvgrid.local.haproxy.keep_metrics_port_local"
 CONNECTIONS_VARIABLE = "RAY_SERVE_HAPROXY_MAXCONN"

@@ -6,7 +6,7 @@ from typing import Any
 
 from kvgrid.config import DEFAULT_MODEL, Settings
 from kvgrid.paced.settings import apply_pace, common_pace, parse_drive_rate
-from kvgrid_cache.errors import SetupError
+from kvgrid_cache.types.errors import SetupError
 
 
 def _absolute(name: str) -> str:

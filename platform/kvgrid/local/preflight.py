@@ -9,11 +9,11 @@ from kvgrid.config import Settings
 from kvgrid.engine.environment import check_vllm_version
 from kvgrid.gateway.recorder import make_record_directory
 from kvgrid.local.cuda_driver import require_driver
-from kvgrid_cache.arena import require_shared_memory
-from kvgrid_cache.default_budgets import default_dram
 from kvgrid_cache.disk.format import load_manifest
 from kvgrid_cache.disk.slot_file import claim_directory
-from kvgrid_cache.errors import SetupError
+from kvgrid_cache.dram.arena import require_shared_memory
+from kvgrid_cache.shard.default_budgets import default_dram
+from kvgrid_cache.types.errors import SetupError
 
 
 def subdirectory(node: int) -> str:

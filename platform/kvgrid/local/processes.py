@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from kvgrid_cache.errors import SetupError
+from kvgrid_cache.types.errors import SetupError
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _EXIT_TIMEOUT_S = 10

@@ -30,7 +30,7 @@ from kvgrid.paced.settings import describe_simulation
 from kvgrid.paced.steps import STEPS_FOLDER, STEPS_VARIABLE, read_steps
 from kvgrid.serve_proxy import HAPROXY_HOSTS, HAPROXY_VARIABLE
 from kvgrid.weights import fetch_model
-from kvgrid_cache.errors import SetupError
+from kvgrid_cache.types.errors import SetupError
 
 APP_NAME = "kvgrid"
 PROGRESS_MARK = "progress: "

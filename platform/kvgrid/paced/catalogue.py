@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from kvgrid.config import suggest
 from kvgrid.paced.pace import Pace
-from kvgrid_cache.errors import SetupError
+from kvgrid_cache.types.errors import SetupError
 
 FITTED_PACE = "h200:llama-8b"
 # With these, the fitted pace matches two prefills measured on an H200: 32,768 tokens in 1.25 s, and 98,304 in 6.22 s.

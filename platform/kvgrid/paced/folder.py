@@ -10,7 +10,7 @@ from safetensors.numpy import save
 
 from kvgrid.paced.pace import CONFIG_KEY, Pace, read_pace
 from kvgrid.paced.tokenizer import CHAT_TEMPLATE, END_TOKEN, END_TOKEN_ID, VOCABULARY_SIZE, make_tokenizer
-from kvgrid_cache.errors import SetupError
+from kvgrid_cache.types.errors import SetupError
 
 _WIDTH = 16
 _MAX_POSITIONS = 1 << 20

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import msgspec
 
-from kvgrid_cache.errors import SetupError
+from kvgrid_cache.types.errors import SetupError
 
 CONFIG_KEY = "kvgrid_pace"
 ANSWER_WORD = " simulated"

@@ -8,7 +8,7 @@ from kvgrid.config import CacheSettings
 from kvgrid.paced.catalogue import named_pace
 from kvgrid.paced.pace import Pace, read_pace
 from kvgrid.units import number, parse_size, size
-from kvgrid_cache.errors import SetupError
+from kvgrid_cache.types.errors import SetupError
 
 CACHE_DIRECTORY = "~/.cache/kvgrid-paced"
 _SUBDIRECTORY = "paced"

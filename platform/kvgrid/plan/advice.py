@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvgrid.units import number, percent, seconds, size
-from kvgrid_cache.rates import PrefillCost
+from kvgrid_cache.types.rates import PrefillCost
 
 _WORTHWHILE_GAIN = 0.05
 _SHARE_OF_GAIN = 0.98

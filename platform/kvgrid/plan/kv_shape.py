@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from kvgrid.weights import is_local_path
-from kvgrid_cache.errors import SetupError
+from kvgrid_cache.types.errors import SetupError
 
 _DTYPE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "fp8": 1}
 _WINDOW_KINDS = ("sliding_attention", "chunked_attention")

@@ -18,11 +18,11 @@ from kvgrid.bench.client import Client, Target
 from kvgrid.bench.generators import unique_requests
 from kvgrid.bench.prompts import Prompts
 from kvgrid.bench.study import Study
-from kvgrid_cache.chunk import PAGE_BYTES, page_aligned
 from kvgrid_cache.disk.format import payload_checksum
 from kvgrid_cache.disk.slot_file import SlotFile
-from kvgrid_cache.errors import SetupError
-from kvgrid_cache.rates import PrefillCost
+from kvgrid_cache.types.chunk import PAGE_BYTES, page_aligned
+from kvgrid_cache.types.errors import SetupError
+from kvgrid_cache.types.rates import PrefillCost
 
 _READERS, _WRITERS = 6, 2
 """How a shard's default threads divide when stores keep coming."""

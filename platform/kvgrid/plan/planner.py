@@ -14,8 +14,8 @@ from kvgrid.plan.simulated_pool import Cluster
 from kvgrid.plan.simulation import Simulation
 from kvgrid.plan.traffic import Traffic
 from kvgrid.traces.reuse import Reuse
-from kvgrid_cache.errors import SetupError
-from kvgrid_cache.rates import PrefillCost
+from kvgrid_cache.types.errors import SetupError
+from kvgrid_cache.types.rates import PrefillCost
 
 PLAN_FORMAT = 1
 _CHUNK_TOKENS = 256

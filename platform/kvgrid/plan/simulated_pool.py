@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
-from kvgrid_cache.chunk import Chunk, Tier
-from kvgrid_cache.eviction import rank_of
 from kvgrid_cache.index.embedded_feed import EmbeddedFeed
 from kvgrid_cache.index.feed import Info, ReplicaInfo, ShardInfo, Update, shard_owner
 from kvgrid_cache.index.mirror import Mirror
-from kvgrid_cache.keys import NO_PARENT
-from kvgrid_cache.pool.homes import Home, choose_homes
-from kvgrid_cache.rates import PrefillCost
-from kvgrid_cache.slots import SlotTable
+from kvgrid_cache.policy.eviction import rank_of
+from kvgrid_cache.policy.homes import Home, choose_homes
+from kvgrid_cache.policy.slots import SlotTable
+from kvgrid_cache.types.chunk import Chunk, Tier
+from kvgrid_cache.types.keys import NO_PARENT
+from kvgrid_cache.types.rates import PrefillCost
 from kvgrid_router.cost import Candidate
 
 

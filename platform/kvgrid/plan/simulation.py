@@ -16,10 +16,10 @@ import numpy as np
 from kvgrid.plan.simulated_affinity import SimulatedAffinity
 from kvgrid.plan.simulated_pool import Cluster, SimulatedPool
 from kvgrid.traces.request import Request
-from kvgrid_cache.chunk import Tier
-from kvgrid_cache.keys import KEY_BYTES, split_keys
-from kvgrid_cache.rates import Meter
-from kvgrid_cache.restore_plan import plan_restore
+from kvgrid_cache.policy.restore_plan import plan_restore
+from kvgrid_cache.types.chunk import Tier
+from kvgrid_cache.types.keys import KEY_BYTES, split_keys
+from kvgrid_cache.types.rates import Meter
 from kvgrid_router.cost import Candidate, Prompt
 from kvgrid_router.loads import Booking, LoadBook
 from kvgrid_router.router import Policy, Router

@@ -12,7 +12,7 @@ from kvgrid.plan.question import Question
 from kvgrid.traces.reader import Trace
 from kvgrid.traces.request import Request, reshape
 from kvgrid.traces.session import as_stranger, take_turns
-from kvgrid_cache.errors import SetupError
+from kvgrid_cache.types.errors import SetupError
 
 _ACTIVE_SESSIONS = 512
 

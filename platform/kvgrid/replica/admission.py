@@ -11,10 +11,10 @@ from msgspec.structs import replace
 from kvgrid.messages import Call, Geometry
 from kvgrid.replica.cache_client import CacheClient
 from kvgrid.replica.record import Account, PromptRecord
-from kvgrid_cache.chunk import Tier
-from kvgrid_cache.engine_side.ticket import Ticket
-from kvgrid_cache.keys import tenant_tag
-from kvgrid_cache.protocol import Stage, Staged
+from kvgrid_cache.client.ticket import Ticket
+from kvgrid_cache.types.chunk import Tier
+from kvgrid_cache.types.keys import tenant_tag
+from kvgrid_cache.types.protocol import Stage, Staged
 
 
 class EnginePrompt(NamedTuple):

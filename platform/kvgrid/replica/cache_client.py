@@ -10,13 +10,13 @@ from msgspec.structs import replace
 from kvgrid.config import CacheSettings, Restore
 from kvgrid.messages import Geometry
 from kvgrid.replica.tally import Tally
-from kvgrid_cache.chunk import Tier
+from kvgrid_cache.client.link import ShardLink
 from kvgrid_cache.index.feed import Feed, ReplicaInfo
 from kvgrid_cache.index.publisher import Publisher
-from kvgrid_cache.link import ShardLink
-from kvgrid_cache.protocol import Release, Stage, Staged
-from kvgrid_cache.rates import PrefillCost
 from kvgrid_cache.tasks import Background
+from kvgrid_cache.types.chunk import Tier
+from kvgrid_cache.types.protocol import Release, Stage, Staged
+from kvgrid_cache.types.rates import PrefillCost
 
 if TYPE_CHECKING:
     from kvgrid.engine.cached_llm import CachedLLM

@@ -22,10 +22,10 @@ from kvgrid.replica.exchange import Exchange
 from kvgrid.replica.tally import Tally
 from kvgrid.supervisor import ensure_supervisor
 from kvgrid.weights import fetch_model
-from kvgrid_cache.errors import SetupError
+from kvgrid_cache.client.link import ShardLink
 from kvgrid_cache.index.publisher import FeedMark
-from kvgrid_cache.link import ShardLink
-from kvgrid_cache.protocol import socket_address
+from kvgrid_cache.types.errors import SetupError
+from kvgrid_cache.types.protocol import socket_address
 
 _RESET_TRIES = 50
 _ENGINE_PING_S, _ENGINE_STALL_S = 5.0, 300.0

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 
-from kvgrid_cache.rates import PrefillCost
+from kvgrid_cache.types.rates import PrefillCost
 
 _SMALLEST_SAMPLE_TOKENS = 128
 _KEPT = 0.9

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kvgrid.messages import Geometry
-from kvgrid_cache.chunk import Tier
-from kvgrid_cache.engine_side.ticket import Ticket
-from kvgrid_cache.protocol import Shortfall, Staged
+from kvgrid_cache.client.ticket import Ticket
+from kvgrid_cache.types.chunk import Tier
+from kvgrid_cache.types.protocol import Shortfall, Staged
 
 SHARD_UNAVAILABLE = "shard_unavailable"
 MISS_REASONS = ("new", "evicted", "bypassed", "no_state", SHARD_UNAVAILABLE, *map(str, Shortfall))

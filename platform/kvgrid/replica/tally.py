@@ -7,9 +7,9 @@ from typing import Any
 from ray.util import metrics
 
 from kvgrid.replica.record import MISS_REASONS, Account
-from kvgrid_cache.chunk import Tier
-from kvgrid_cache.counters import add
-from kvgrid_cache.rates import PrefillCost
+from kvgrid_cache.shard.counters import add
+from kvgrid_cache.types.chunk import Tier
+from kvgrid_cache.types.rates import PrefillCost
 
 STEP_S, STEPS = 10, 90
 LATENCY_BUCKETS_S = [0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.2, 0.35, 0.5, 0.75, 1, 2, 3.5, 5, 10, 20, 60]

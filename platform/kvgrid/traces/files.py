@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from kvgrid_cache.errors import SetupError
+from kvgrid_cache.types.errors import SetupError
 
 _TRACE_NAME = re.compile(r".*\.(json|jsonl|ndjson)(\.gz|\.xz|\.zst|\.bz2)?", re.IGNORECASE)
 _UNREAD_COMPRESSIONS = (b"\x28\xb5\x2f\xfd", b"BZh", b"PK\3\4")

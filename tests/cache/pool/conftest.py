@@ -5,10 +5,10 @@ import secrets
 
 import pytest
 
-from kvgrid_cache.actor import CacheShard
 from kvgrid_cache.index.embedded_feed import EmbeddedFeed
-from kvgrid_cache.pool.member import PoolConfig
-from kvgrid_cache.shard import Shard, ShardConfig
+from kvgrid_cache.shard.actor import CacheShard
+from kvgrid_cache.shard.node import Shard, ShardConfig
+from kvgrid_cache.shard.pool_member import PoolConfig
 from tests.support import MIB
 
 

@@ -3,13 +3,13 @@ import sys
 
 import pytest
 
-from kvgrid_cache.chunk import Tier
-from kvgrid_cache.errors import SetupError
-from kvgrid_cache.pool import lender
 from kvgrid_cache.pool.nixl_transport import NixlTransport
 from kvgrid_cache.pool.transport import RayTransport, TransportError
-from kvgrid_cache.protocol import Shortfall
-from kvgrid_cache.rates import PrefillCost
+from kvgrid_cache.shard import lender
+from kvgrid_cache.types.chunk import Tier
+from kvgrid_cache.types.errors import SetupError
+from kvgrid_cache.types.protocol import Shortfall
+from kvgrid_cache.types.rates import PrefillCost
 from tests.support import MIB, SIZE, eventually, get, keys_of, put
 
 KEYS = keys_of("prefix", 24)
@@ -96,7 +96,7 @@ async def test_another_copy_is_read_when_a_holder_has_died_unnoticed(pool):
 
 
 async def test_a_frozen_holder_costs_one_deadline_and_is_used_again_when_it_wakes(pool, monkeypatch):
-    monkeypatch.setattr("kvgrid_cache.store._PROBE_INTERVAL_S", 0)
+    monkeypatch.setattr("kvgrid_cache.shard.store._PROBE_INTERVAL_S", 0)
     reader = await held_by_others(pool)
     await get(reader, KEYS[:4])
     await eventually(pool.idle)

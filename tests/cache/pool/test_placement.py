@@ -3,8 +3,8 @@ from collections import Counter
 
 import pytest
 
-from kvgrid_cache.errors import SetupError
-from kvgrid_cache.pool.homes import Home, choose_homes
+from kvgrid_cache.policy.homes import Home, choose_homes
+from kvgrid_cache.types.errors import SetupError
 from tests.support import MIB, SIZE, eventually, get, keys_of, put
 
 KEYS = keys_of("prefix", 40)

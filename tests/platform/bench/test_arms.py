@@ -10,7 +10,7 @@ from kvgrid.bench.study import PRESETS, load_study
 from kvgrid.bench.workloads import Workload
 from kvgrid.traces.request import Request, chain
 from kvgrid.traces.reuse import Reuse
-from kvgrid_cache.errors import SetupError
+from kvgrid_cache.types.errors import SetupError
 
 
 def arms(**options):

@@ -16,7 +16,7 @@ from kvgrid.paced.pace import read_pace
 from kvgrid.paced.settings import describe_simulation
 from kvgrid.paced.steps import StepCounts, StepFile, read_steps
 from kvgrid.paced.tokenizer import ANSWER_TOKEN_ID, END_TOKEN_ID
-from kvgrid_cache.errors import SetupError
+from kvgrid_cache.types.errors import SetupError
 
 H200 = named_pace("h200:llama-8b")
 

@@ -5,7 +5,7 @@ import pytest
 
 from kvgrid.engine.paced import gpu as module
 from kvgrid.paced.catalogue import named_pace
-from kvgrid_cache.timeline import Timeline
+from kvgrid_cache.policy.timeline import Timeline
 
 ONE_SECOND_OF_PCIE = 55e9 / 1024
 """In the tiny model's bytes."""

@@ -8,7 +8,7 @@ from rich.console import Console
 from kvgrid.plan.advice import Speeds, crossover_tokens
 from kvgrid.plan.measure import fit_prefill, measure_drive
 from kvgrid.plan.printout import print_plan
-from kvgrid_cache.rates import PrefillCost
+from kvgrid_cache.types.rates import PrefillCost
 from tests.trace_samples import lines, row, write_sessions
 
 CONFIG = {"hidden_size": 4096, "num_attention_heads": 32, "num_key_value_heads": 8, "num_hidden_layers": 32}

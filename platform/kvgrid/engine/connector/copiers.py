@@ -8,8 +8,8 @@ from typing import Any, Protocol
 import torch
 
 from kvgrid.engine.connector.copy_plan import PIECE_BYTES, CopyPlan
-from kvgrid_cache.arena import Arena
-from kvgrid_cache.chunk import PAGE_BYTES
+from kvgrid_cache.dram.arena import Arena
+from kvgrid_cache.types.chunk import PAGE_BYTES
 
 _REGISTRATION_PACE = 2.0
 """After each piece, pause for twice the time that it took. Registering holds a driver lock that the engine needs."""

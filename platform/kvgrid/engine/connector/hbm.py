@@ -4,7 +4,7 @@ from typing import Any
 
 from vllm.v1.kv_offload.base import get_offload_block_hash
 
-from kvgrid_cache.groups import Groups
+from kvgrid_cache.types.groups import Groups
 
 
 class HbmTracker:

@@ -10,14 +10,14 @@ from vllm.v1.kv_offload import base
 
 from kvgrid.engine.connector.hbm import HbmTracker
 from kvgrid.engine.connector.options import TICKET_FIELD, ConnectorOptions, SlotLayout
-from kvgrid_cache.engine_side.reads import Reads
-from kvgrid_cache.engine_side.session import Session
-from kvgrid_cache.engine_side.ticket import Places, Shape, Ticket
-from kvgrid_cache.engine_side.visit import Answer, Visit
-from kvgrid_cache.engine_side.writes import Writes
-from kvgrid_cache.groups import Groups
-from kvgrid_cache.keys import chunk_key
-from kvgrid_cache.rates import Meter
+from kvgrid_cache.client.reads import Reads
+from kvgrid_cache.client.session import Session
+from kvgrid_cache.client.ticket import Places, Shape, Ticket
+from kvgrid_cache.client.visit import Answer, Visit
+from kvgrid_cache.client.writes import Writes
+from kvgrid_cache.types.groups import Groups
+from kvgrid_cache.types.keys import chunk_key
+from kvgrid_cache.types.rates import Meter
 
 _RESULTS = {
     Answer.HIT: base.LookupResult.HIT,

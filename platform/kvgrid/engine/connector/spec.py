@@ -16,7 +16,7 @@ from kvgrid.engine.connector.manager import ArenaManager
 from kvgrid.engine.connector.options import ConnectorOptions, SlotLayout
 from kvgrid.engine.connector.worker import ArenaWorker
 from kvgrid.engine.paced.copier import paced_copier
-from kvgrid_cache.groups import Groups
+from kvgrid_cache.types.groups import Groups
 
 
 class ArenaSpec(OffloadingSpec):

@@ -13,8 +13,8 @@ from vllm.v1.kv_offload.pointer_utils import iter_pointer_groups
 from kvgrid.engine.connector.copiers import Completion, Copier, CpuCopier, CudaCopier
 from kvgrid.engine.connector.copy_plan import CopyPlan, plan_copies, split_at_pieces
 from kvgrid.engine.connector.options import ConnectorOptions, SlotLayout
-from kvgrid_cache.arena import Arena, ArenaRef
-from kvgrid_cache.link import ShardLink, start_loop_thread
+from kvgrid_cache.client.link import ShardLink, start_loop_thread
+from kvgrid_cache.dram.arena import Arena, ArenaRef
 
 logger = logging.getLogger("vllm.kvgrid")
 

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from kvgrid.paced.pace import Pace
 from kvgrid.paced.steps import StepCounts
-from kvgrid_cache.timeline import Timeline, sleep_until
+from kvgrid_cache.policy.timeline import Timeline, sleep_until
 
 
 class SimulatedGpu:

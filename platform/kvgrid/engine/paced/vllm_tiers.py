@@ -15,7 +15,7 @@ from vllm.v1.kv_offload.tiering.spec import TieringOffloadingSpec
 
 from kvgrid.engine.paced.gpu import Copy, SimulatedGpu
 from kvgrid.paced.settings import DEFAULT_DRIVE_RATE, parse_drive_rate
-from kvgrid_cache.timeline import Timeline, sleep_until
+from kvgrid_cache.policy.timeline import Timeline, sleep_until
 
 
 def _gpu() -> SimulatedGpu:

@@ -13,7 +13,7 @@ from kvgrid.engine.paced.gpu import SimulatedGpu
 from kvgrid.engine.portable_cpu.worker import PortableWorker
 from kvgrid.paced.pace import read_pace
 from kvgrid.paced.steps import open_step_files
-from kvgrid_cache.timeline import sleep_until
+from kvgrid_cache.policy.timeline import sleep_until
 
 _LOG_INTERVAL_S = 10.0
 logger = logging.getLogger("vllm.kvgrid")

@@ -6,9 +6,9 @@ from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from kvgrid_cache.arena import ArenaRef
-from kvgrid_cache.link import ShardLink, start_loop_thread
-from kvgrid_cache.protocol import Message
+from kvgrid_cache.client.link import ShardLink, start_loop_thread
+from kvgrid_cache.dram.arena import ArenaRef
+from kvgrid_cache.types.protocol import Message
 
 T = TypeVar("T")
 

@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
-from kvgrid_cache.chunk import Chunk, Tier
-from kvgrid_cache.engine_side.reads import Lease, Reads
-from kvgrid_cache.engine_side.ticket import Places, Ticket
-from kvgrid_cache.engine_side.writes import Writes
-from kvgrid_cache.keys import NO_PARENT, model_tag
-from kvgrid_cache.protocol import Staged
+from kvgrid_cache.client.reads import Lease, Reads
+from kvgrid_cache.client.ticket import Places, Ticket
+from kvgrid_cache.client.writes import Writes
+from kvgrid_cache.types.chunk import Chunk, Tier
+from kvgrid_cache.types.keys import NO_PARENT, model_tag
+from kvgrid_cache.types.protocol import Staged
 
 
 class Answer(Enum):

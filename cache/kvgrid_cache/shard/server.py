@@ -5,11 +5,11 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from kvgrid_cache import protocol
-from kvgrid_cache.protocol import Commit, Grant, Granted, Hello, Message, Ping, Release, Stage, Welcome
-from kvgrid_cache.slots import Slot
-from kvgrid_cache.store import Store
+from kvgrid_cache.policy.slots import Slot
+from kvgrid_cache.shard.store import Store
 from kvgrid_cache.tasks import Background
+from kvgrid_cache.types import protocol
+from kvgrid_cache.types.protocol import Commit, Grant, Granted, Hello, Message, Ping, Release, Stage, Welcome
 
 _QUARANTINE_AFTER_S = 300.0
 

@@ -12,23 +12,23 @@ from typing import Any
 
 import msgspec
 
-from kvgrid_cache.arena import Arena
-from kvgrid_cache.chunk import Tier
-from kvgrid_cache.default_budgets import default_disk, default_dram
 from kvgrid_cache.disk.tier import DiskTier
-from kvgrid_cache.dram import DramTier
-from kvgrid_cache.epochs import Epochs
-from kvgrid_cache.errors import SetupError
-from kvgrid_cache.ghosts import Ghosts
+from kvgrid_cache.dram.arena import Arena
+from kvgrid_cache.dram.tier import DramTier
 from kvgrid_cache.index.feed import Feed, ShardInfo, shard_owner
 from kvgrid_cache.index.publisher import FeedMark, Publisher
-from kvgrid_cache.pins import Pin, Pins
-from kvgrid_cache.pool.member import PoolConfig, PoolMember
+from kvgrid_cache.policy.ghosts import Ghosts
+from kvgrid_cache.policy.slots import SlotTable
 from kvgrid_cache.pool.peer import Remote
-from kvgrid_cache.protocol import socket_address
-from kvgrid_cache.server import EngineServer
-from kvgrid_cache.slots import SlotTable
+from kvgrid_cache.shard.default_budgets import default_disk, default_dram
+from kvgrid_cache.shard.pins import Pin, Pins
+from kvgrid_cache.shard.pool_member import PoolConfig, PoolMember
+from kvgrid_cache.shard.server import EngineServer
 from kvgrid_cache.tasks import Background
+from kvgrid_cache.types.chunk import Tier
+from kvgrid_cache.types.epochs import Epochs
+from kvgrid_cache.types.errors import SetupError
+from kvgrid_cache.types.protocol import socket_address
 
 _HOUSEKEEPING_S = 0.5
 

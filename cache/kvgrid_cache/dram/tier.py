@@ -1,7 +1,7 @@
 """The DRAM tier: the arena and its slot table."""
 
-from kvgrid_cache.arena import Arena
-from kvgrid_cache.slots import OnChange, Slot, SlotTable
+from kvgrid_cache.dram.arena import Arena
+from kvgrid_cache.policy.slots import OnChange, Slot, SlotTable
 from kvgrid_cache.tasks import Signal
 
 

@@ -9,10 +9,10 @@ from enum import StrEnum
 
 import msgspec
 
-from kvgrid_cache.arena import ArenaRef
-from kvgrid_cache.chunk import Chunk, Tier
-from kvgrid_cache.groups import Groups
-from kvgrid_cache.rates import PrefillCost
+from kvgrid_cache.dram.arena import ArenaRef
+from kvgrid_cache.types.chunk import Chunk, Tier
+from kvgrid_cache.types.groups import Groups
+from kvgrid_cache.types.rates import PrefillCost
 
 _WIRE_FORMAT = 3
 

@@ -6,24 +6,24 @@ from typing import Any, Literal
 
 import msgspec
 
-from kvgrid_cache.arena import Arena
 from kvgrid_cache.disk.tier import DiskTier
-from kvgrid_cache.dram import DramTier
-from kvgrid_cache.errors import SetupError
-from kvgrid_cache.ghosts import Ghosts
+from kvgrid_cache.dram.arena import Arena
+from kvgrid_cache.dram.tier import DramTier
 from kvgrid_cache.index.feed import Feed, shard_owner
 from kvgrid_cache.index.mirror import Mirror
 from kvgrid_cache.index.publisher import FeedMark
+from kvgrid_cache.policy.ghosts import Ghosts
 from kvgrid_cache.pool.batching import ByteBudget
-from kvgrid_cache.pool.lender import Lender
-from kvgrid_cache.pool.mover import Mover
 from kvgrid_cache.pool.nixl_transport import NixlTransport
 from kvgrid_cache.pool.peer import LocalEnd, Remote
 from kvgrid_cache.pool.placement import PooledPlacement
 from kvgrid_cache.pool.transport import RayTransport, Transport, TransportError
-from kvgrid_cache.rates import Meter
-from kvgrid_cache.store import LocalPlacement, Store
+from kvgrid_cache.shard.lender import Lender
+from kvgrid_cache.shard.mover import Mover
+from kvgrid_cache.shard.store import LocalPlacement, Store
 from kvgrid_cache.tasks import Background
+from kvgrid_cache.types.errors import SetupError
+from kvgrid_cache.types.rates import Meter
 
 MOST_BYTES_IN_FLIGHT = 128 << 20
 logger = logging.getLogger(__name__)

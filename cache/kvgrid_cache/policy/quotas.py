@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import NamedTuple
 
-from kvgrid_cache.eviction import EvictionQueue
+from kvgrid_cache.policy.eviction import EvictionQueue
 
 
 class Quota(NamedTuple):

@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from kvgrid_cache.disk.format import replace_file
-from kvgrid_cache.slots import SlotTable
+from kvgrid_cache.policy.slots import SlotTable
 
 PINS_FILE = "pins-1.json"
 logger = logging.getLogger(__name__)

@@ -8,18 +8,18 @@ from typing import Any
 
 import ray
 
-from kvgrid_cache.chunk import Chunk
-from kvgrid_cache.epochs import Epochs
 from kvgrid_cache.index.address import IndexAddress
 from kvgrid_cache.index.publisher import FeedMark
 from kvgrid_cache.named_actor import NamedActor, shard_name
-from kvgrid_cache.pins import Pin
-from kvgrid_cache.pool.lender import Borrow, Loan
-from kvgrid_cache.protocol import Stage, Staged
-from kvgrid_cache.quotas import Quota
-from kvgrid_cache.shard import Shard, ShardConfig, SizingHints
-from kvgrid_cache.shard_metrics import ShardMetrics
+from kvgrid_cache.policy.quotas import Quota
+from kvgrid_cache.shard.lender import Borrow, Loan
+from kvgrid_cache.shard.metrics import ShardMetrics
+from kvgrid_cache.shard.node import Shard, ShardConfig, SizingHints
+from kvgrid_cache.shard.pins import Pin
 from kvgrid_cache.tasks import Background
+from kvgrid_cache.types.chunk import Chunk
+from kvgrid_cache.types.epochs import Epochs
+from kvgrid_cache.types.protocol import Stage, Staged
 
 _LAST_WRITES_S = 10.0
 _METRICS_INTERVAL_S = 2.0

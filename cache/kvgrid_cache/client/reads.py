@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from kvgrid_cache.engine_side.session import Session
-from kvgrid_cache.engine_side.ticket import Shape, Ticket
-from kvgrid_cache.protocol import Release, Stage, Staged
+from kvgrid_cache.client.session import Session
+from kvgrid_cache.client.ticket import Shape, Ticket
+from kvgrid_cache.types.protocol import Release, Stage, Staged
 
 _REMEMBERED_ENDS = 4096
 

@@ -3,12 +3,12 @@
 import asyncio
 import time
 
-from kvgrid_cache.chunk import Chunk, page_aligned
-from kvgrid_cache.epochs import Epochs
+from kvgrid_cache.policy.slots import Slot
 from kvgrid_cache.pool.peer import AVOID_PEER_S
 from kvgrid_cache.pool.placement import PooledPlacement
-from kvgrid_cache.slots import Slot
-from kvgrid_cache.store import Store
+from kvgrid_cache.shard.store import Store
+from kvgrid_cache.types.chunk import Chunk, page_aligned
+from kvgrid_cache.types.epochs import Epochs
 
 _ROOM_TIMEOUT_S = 1.0
 _PARALLEL_MOVES = 16

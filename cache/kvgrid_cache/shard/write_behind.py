@@ -5,8 +5,8 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
-from kvgrid_cache.dram import DramTier
-from kvgrid_cache.slots import Slot
+from kvgrid_cache.dram.tier import DramTier
+from kvgrid_cache.policy.slots import Slot
 from kvgrid_cache.tasks import Background
 
 _PATIENCE_S = 1.0

@@ -5,9 +5,9 @@ from collections import OrderedDict
 from collections.abc import Collection
 from concurrent.futures import Future
 
-from kvgrid_cache.chunk import Chunk, page_aligned
-from kvgrid_cache.engine_side.session import Session
-from kvgrid_cache.protocol import Commit, Grant, Granted, Ping, Stored
+from kvgrid_cache.client.session import Session
+from kvgrid_cache.types.chunk import Chunk, page_aligned
+from kvgrid_cache.types.protocol import Commit, Grant, Granted, Ping, Stored
 
 _REMEMBERED_STORES = 16384
 _FLUSH_TIMEOUT_S = 30.0

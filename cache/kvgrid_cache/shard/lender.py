@@ -7,13 +7,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from kvgrid_cache.disk.format import payload_checksum
-from kvgrid_cache.epochs import Epochs
+from kvgrid_cache.policy.slots import Slot
 from kvgrid_cache.pool.batching import ByteBudget
 from kvgrid_cache.pool.transport import Lent, Transport
-from kvgrid_cache.protocol import Shortfall
-from kvgrid_cache.slots import Slot
-from kvgrid_cache.store import Store
+from kvgrid_cache.shard.store import Store
 from kvgrid_cache.tasks import in_thread
+from kvgrid_cache.types.epochs import Epochs
+from kvgrid_cache.types.protocol import Shortfall
 
 PEER_TIMEOUT_S = 30.0
 _ROOM_TIMEOUT_S = 10.0

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import psutil
 
-from kvgrid_cache.arena import SHARED_MEMORY_DIR
 from kvgrid_cache.disk.drive import slot_file_limit
 from kvgrid_cache.disk.format import SLOT_FILE, load_manifest
+from kvgrid_cache.dram.arena import SHARED_MEMORY_DIR
 
 OWN_CGROUPS = Path("/proc/self/cgroup")
 CGROUP_ROOT = Path("/sys/fs/cgroup")

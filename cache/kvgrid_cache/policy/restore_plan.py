@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from kvgrid_cache.rates import Meter
+from kvgrid_cache.types.rates import Meter
 
 _MOST_BYSTANDERS = 3
 _SPLIT_GAIN = 0.05

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import msgspec
 
-from kvgrid_cache.chunk import PAGE_BYTES
-from kvgrid_cache.errors import SetupError
+from kvgrid_cache.types.chunk import PAGE_BYTES
+from kvgrid_cache.types.errors import SetupError
 
 SHARED_MEMORY_DIR = "/dev/shm"
 _MADV_POPULATE_WRITE = 23

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import msgspec
 
-from kvgrid_cache.groups import Groups
-from kvgrid_cache.protocol import Staged
-from kvgrid_cache.rates import PrefillCost
+from kvgrid_cache.types.groups import Groups
+from kvgrid_cache.types.protocol import Staged
+from kvgrid_cache.types.rates import PrefillCost
 
 
 class Ticket(msgspec.Struct, frozen=True):

@@ -4,7 +4,7 @@ from typing import Any
 
 from ray.util.metrics import Counter, Gauge
 
-from kvgrid_cache.counters import add
+from kvgrid_cache.shard.counters import add
 
 
 class ShardMetrics:

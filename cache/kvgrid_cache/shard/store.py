@@ -9,19 +9,19 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from kvgrid_cache.chunk import Chunk, Tier, page_aligned
 from kvgrid_cache.disk.tier import DiskTier
-from kvgrid_cache.dram import DramTier
-from kvgrid_cache.epochs import Epochs, cleared_by
-from kvgrid_cache.eviction import rank_of
-from kvgrid_cache.ghosts import Ghosts
-from kvgrid_cache.protocol import Grant, Shortfall, Split, Stage, Staged
-from kvgrid_cache.quotas import Quota
-from kvgrid_cache.restore_plan import RestorePlan, plan_restore
-from kvgrid_cache.slots import Slot
-from kvgrid_cache.staging import Source, Stager
+from kvgrid_cache.dram.tier import DramTier
+from kvgrid_cache.policy.eviction import rank_of
+from kvgrid_cache.policy.ghosts import Ghosts
+from kvgrid_cache.policy.quotas import Quota
+from kvgrid_cache.policy.restore_plan import RestorePlan, plan_restore
+from kvgrid_cache.policy.slots import Slot
+from kvgrid_cache.shard.staging import Source, Stager
+from kvgrid_cache.shard.write_behind import WriteBehind
 from kvgrid_cache.tasks import Background
-from kvgrid_cache.write_behind import WriteBehind
+from kvgrid_cache.types.chunk import Chunk, Tier, page_aligned
+from kvgrid_cache.types.epochs import Epochs, cleared_by
+from kvgrid_cache.types.protocol import Grant, Shortfall, Split, Stage, Staged
 
 _GRANT_WAIT_S = 0.25
 _SHORTEST_WAIT_S = 0.5

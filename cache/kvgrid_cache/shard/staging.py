@@ -6,13 +6,13 @@ from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from kvgrid_cache.chunk import Chunk, Tier, page_aligned
-from kvgrid_cache.dram import DramTier
-from kvgrid_cache.errors import CorruptChunk
-from kvgrid_cache.protocol import Shortfall
-from kvgrid_cache.rates import Meter
-from kvgrid_cache.slots import Slot
+from kvgrid_cache.dram.tier import DramTier
+from kvgrid_cache.policy.slots import Slot
 from kvgrid_cache.tasks import Background
+from kvgrid_cache.types.chunk import Chunk, Tier, page_aligned
+from kvgrid_cache.types.errors import CorruptChunk
+from kvgrid_cache.types.protocol import Shortfall
+from kvgrid_cache.types.rates import Meter
 
 _SPARE_FOR_PEERS = 16
 """While it waits for a peer, staging leaves one part in so many unpinned, or each node could wait for the other."""

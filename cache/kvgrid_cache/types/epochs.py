@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 
-from kvgrid_cache.chunk import Chunk, Tier
+from kvgrid_cache.types.chunk import Chunk, Tier
 
 Epochs = dict[str, int]
 """When each scope was last cleared, in microseconds since 1970."""

@@ -5,10 +5,10 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from statistics import median_low
 
-from kvgrid_cache.chunk import Chunk
-from kvgrid_cache.eviction import KEPT, EvictionQueue, Rank, rank_of
-from kvgrid_cache.extents import Extent, ExtentMap
-from kvgrid_cache.quotas import Ledger
+from kvgrid_cache.policy.eviction import KEPT, EvictionQueue, Rank, rank_of
+from kvgrid_cache.policy.extents import Extent, ExtentMap
+from kvgrid_cache.policy.quotas import Ledger
+from kvgrid_cache.types.chunk import Chunk
 
 OnChange = Callable[[bytes, bool], None]
 """Told a key, and whether it is now held."""

@@ -1,0 +1,1 @@
+"""The DRAM tier: one arena of shared memory for each node."""
