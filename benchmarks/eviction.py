@@ -8,9 +8,9 @@ from math import inf
 from pathlib import Path
 from typing import NamedTuple
 
-from kvgrid.plan.simulated_pool import keep
-from kvgrid.traces.reader import Trace
-from kvgrid.traces.request import Request, reshape
+from kvgrid.tools.plan.simulated_pool import keep
+from kvgrid.tools.traces.reader import Trace
+from kvgrid.tools.traces.request import Request, reshape
 from kvgrid_cache.policy.slots import SlotTable
 
 _GRACES_S = (30, 120, 600)

@@ -17,10 +17,10 @@ import numpy as np
 import psutil
 
 from benchmarks.server import Server, random_tokens
-from kvgrid.bench.client import Answer, Client, Target
-from kvgrid.config import DEFAULT_MODEL
+from kvgrid.config.settings import DEFAULT_MODEL
 from kvgrid.engine.environment import prepare_process
-from kvgrid.local.processes import Processes, free_port
+from kvgrid.tools.bench.client import Answer, Client, Target
+from kvgrid.tools.up.processes import Processes, free_port
 from kvgrid_cache.types.errors import SetupError
 
 _START_TIMEOUT_S = 600.0

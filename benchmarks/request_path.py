@@ -17,10 +17,10 @@ from typing import Any, NamedTuple
 import psutil
 
 from benchmarks.no_reuse import paused
-from kvgrid.local.processes import free_port
 from kvgrid.paced.catalogue import named_pace
 from kvgrid.paced.folder import write_model
 from kvgrid.paced.steps import STEPS_FOLDER, read_steps
+from kvgrid.tools.up.processes import free_port
 from tests.e2e.harness import START_TIMEOUT_S, Server, kvgrid_up, plain_vllm, tokens
 from tests.support import wait_for
 

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from benchmarks.timing import Timed, first_token
-from kvgrid.config import DEFAULT_MODEL
+from kvgrid.config.settings import DEFAULT_MODEL
 from tests.e2e.harness import kvgrid_up, tokens
 
 

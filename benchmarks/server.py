@@ -11,8 +11,8 @@ from typing import Any
 import httpx
 import msgspec
 
-from kvgrid.bench.arms import Arms
-from kvgrid.bench.study import ArmName, Study
+from kvgrid.tools.bench.arms import Arms
+from kvgrid.tools.bench.study import ArmName, Study
 from kvgrid_cache.types.errors import SetupError
 
 _TOKEN_IDS = range(1000, 30_000)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from benchmarks.holder import RemoteTier, engine_and_holder
 from benchmarks.timing import Timed
-from kvgrid.config import DEFAULT_MODEL, CacheSettings
+from kvgrid.config.settings import DEFAULT_MODEL, CacheSettings
 from tests.e2e.harness import tokens
 from tests.support import wait_for
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from benchmarks.holder import RemoteTier, engine_and_holder
 from benchmarks.timing import Timed
-from kvgrid.config import DEFAULT_MODEL
+from kvgrid.config.settings import DEFAULT_MODEL
 from tests.e2e.harness import tokens
 
 _NEW_TOKENS = 8

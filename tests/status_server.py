@@ -82,7 +82,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         if self.path in ("/llm/cache", "/llm/cache/"):
-            self._answer(200, files("kvgrid.gateway").joinpath("page.html").read_text(), "text/html")
+            self._answer(200, files("kvgrid.gateway.admin").joinpath("page.html").read_text(), "text/html")
         elif self.path != "/llm/cache/status":
             self._answer(404, "{}")
         elif self.server.key and self.headers["authorization"] != f"Bearer {self.server.key}":

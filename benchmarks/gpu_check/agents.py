@@ -11,7 +11,7 @@ from typing import Any
 from benchmarks.gpu_check import models
 from benchmarks.gpu_check.options import Options
 from benchmarks.gpu_check.results import Outcome, StageResult, at_least, at_most
-from kvgrid.bench.study import ArmName, Study, load_study
+from kvgrid.tools.bench.study import ArmName, Study, load_study
 from kvgrid.units import number, size
 from kvgrid_cache.types.errors import SetupError
 

@@ -17,7 +17,7 @@ from benchmarks.gpu_check.logs import find_logs
 from benchmarks.gpu_check.options import Options
 from benchmarks.gpu_check.results import Check, Outcome, at_least, at_most
 from benchmarks.server import Server, random_tokens, running_arm
-from kvgrid.bench.study import Study
+from kvgrid.tools.bench.study import Study
 from kvgrid_cache.types.errors import SetupError
 
 _BLOCK_TOKENS = 16

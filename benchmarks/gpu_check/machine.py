@@ -8,7 +8,7 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
-from kvgrid.bench.hardware import describe_hardware
+from kvgrid.tools.bench.hardware import describe_hardware
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 _SOURCE_ROOTS = (REPOSITORY / "cache", REPOSITORY / "router", REPOSITORY / "platform", REPOSITORY)

@@ -17,7 +17,7 @@ from benchmarks.gpu_check.machine import REPOSITORY, describe_machine, stage_env
 from benchmarks.gpu_check.options import Options
 from benchmarks.gpu_check.report import headline, load_report, save_report
 from benchmarks.gpu_check.results import Outcome, StageResult, judge
-from kvgrid.local.processes import kill_all
+from kvgrid.tools.up.processes import kill_all
 from kvgrid_cache.types.errors import SetupError
 
 STAGE_COMMAND = (sys.executable, "-m", "benchmarks.gpu_check.stages")

@@ -11,13 +11,13 @@ from ray import serve
 from ray.serve._private.constants import RAY_SERVE_ENABLE_HA_PROXY
 from ray.serve.config import AutoscalingConfig, RequestRouterConfig
 
-from kvgrid.config import ModelSettings, Settings, suggest
-from kvgrid.devices import expects_gpus
+from kvgrid.cluster.devices import expects_gpus
+from kvgrid.cluster.serve_proxy import HAPROXY_HOSTS, HAPROXY_VARIABLE
+from kvgrid.config.settings import ModelSettings, Settings, suggest
 from kvgrid.engine.environment import QUIET_SERVE
 from kvgrid.gateway.access import is_loopback, key_variables
 from kvgrid.gateway.deployment import Gateway
 from kvgrid.replica.deployment import Replica
-from kvgrid.serve_proxy import HAPROXY_HOSTS, HAPROXY_VARIABLE
 from kvgrid_cache.types.errors import SetupError
 from kvgrid_router.router import Policy
 

@@ -9,13 +9,13 @@ from typing import Annotated
 
 import typer
 
-from kvgrid.admin.cache import cache
-from kvgrid.admin.status import status
-from kvgrid.bench.command import bench
-from kvgrid.doctor.command import doctor
-from kvgrid.examples import configs
-from kvgrid.paced.command import paced
-from kvgrid.plan.command import plan
+from kvgrid.tools.admin.cache import cache
+from kvgrid.tools.admin.status import status
+from kvgrid.tools.bench.command import bench
+from kvgrid.tools.doctor.command import doctor
+from kvgrid.tools.examples import configs
+from kvgrid.tools.paced import paced
+from kvgrid.tools.plan.command import plan
 from kvgrid_cache.types.errors import SetupError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -64,11 +64,11 @@ def up(
     dashboard: Annotated[bool, typer.Option(help="Start Ray's dashboard.")] = True,
 ) -> None:
     """Serve on this machine until Ctrl-C. Options override the config file."""
-    from kvgrid.local.config_file import ConfigFile, read_config
-    from kvgrid.local.overrides import override
-    from kvgrid.local.processes import free_port
-    from kvgrid.local.up import Listen, LocalCluster
     from kvgrid.paced.settings import install_model
+    from kvgrid.tools.up.config_file import ConfigFile, read_config
+    from kvgrid.tools.up.local_cluster import Listen, LocalCluster
+    from kvgrid.tools.up.overrides import override
+    from kvgrid.tools.up.processes import free_port
 
     if pace is not None:
         if model is not None:

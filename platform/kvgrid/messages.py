@@ -4,7 +4,7 @@ import hashlib
 import secrets
 from typing import NamedTuple
 
-from kvgrid.config import ModelSettings, Restore
+from kvgrid.config.settings import ModelSettings, Restore
 from kvgrid_cache.types.groups import Groups
 from kvgrid_cache.types.protocol import Stage
 

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from kvgrid.config import ModelSettings
+from kvgrid.config.settings import ModelSettings
 from kvgrid_cache.types.errors import SetupError
 
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf")

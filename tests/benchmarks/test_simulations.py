@@ -3,7 +3,7 @@
 import pytest
 
 from benchmarks import eviction, routing
-from kvgrid.traces.reader import Trace
+from kvgrid.tools.traces.reader import Trace
 from tests.trace_samples import lines, row, write_sessions
 
 

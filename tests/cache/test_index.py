@@ -5,7 +5,7 @@ import subprocess
 import pytest
 import redis
 
-from kvgrid.local.processes import free_port
+from kvgrid.tools.up.processes import free_port
 from kvgrid_cache.index.embedded_feed import EmbeddedFeed
 from kvgrid_cache.index.feed import ShardInfo, Update
 from kvgrid_cache.index.mirror import SILENCE_S, Mirror

@@ -16,7 +16,7 @@ import psutil
 import pytest
 
 from kvgrid.engine.environment import prepare_process
-from kvgrid.local.processes import free_port
+from kvgrid.tools.up.processes import free_port
 from tests.support import wait_for
 
 BIN = Path(sys.executable).parent

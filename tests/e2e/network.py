@@ -10,7 +10,7 @@ from pathlib import Path
 import httpx
 import psutil
 
-from kvgrid.local.processes import kill_all
+from kvgrid.tools.up.processes import kill_all
 
 _CLONE_NEWNET = 0x40000000
 _libc = ctypes.CDLL(None, use_errno=True)

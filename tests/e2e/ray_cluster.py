@@ -11,8 +11,8 @@ from pathlib import Path
 import redis
 import yaml
 
-from kvgrid.examples import configs_directory
-from kvgrid.local.services import ray_environment
+from kvgrid.tools.examples import configs_directory
+from kvgrid.tools.up.services import ray_environment
 from tests.e2e.harness import BIN, START_TIMEOUT_S, Client
 from tests.e2e.network import FromHost, Network
 from tests.support import wait_for

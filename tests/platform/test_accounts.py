@@ -1,7 +1,7 @@
 import pytest
 
+from kvgrid.engine.record import PromptRecord
 from kvgrid.messages import Geometry
-from kvgrid.replica.record import PromptRecord
 from kvgrid_cache.client.ticket import Ticket
 from kvgrid_cache.types.chunk import Tier
 from kvgrid_cache.types.groups import Groups

@@ -13,11 +13,11 @@ from ray.serve._private.build_app import build_app
 from ray.serve._private.constants import MAX_PER_REPLICA_RETRY_COUNT
 from ray.serve.config import HTTPOptions
 
-from kvgrid import devices
 from kvgrid.app import build
-from kvgrid.cluster import Deployed, shard_config
-from kvgrid.config import Settings
-from kvgrid.local.deploy import first_failure
+from kvgrid.cluster import devices
+from kvgrid.cluster.deployed import Deployed, shard_config
+from kvgrid.config.settings import Settings
+from kvgrid.tools.up.deploy import first_failure
 from kvgrid_cache.index.address import IndexAddress
 from kvgrid_cache.types.errors import SetupError
 

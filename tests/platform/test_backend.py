@@ -4,7 +4,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from kvgrid.config import ModelSettings
+from kvgrid.config.settings import ModelSettings
 from kvgrid.gateway.backend import Backend
 from kvgrid.gateway.errors import Refusal
 from kvgrid.messages import Call, Head, settings_digest

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvgrid.local.processes import free_port
+from kvgrid.tools.up.processes import free_port
 from kvgrid_cache.disk import format as disk_format
 
 

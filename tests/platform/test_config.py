@@ -1,9 +1,9 @@
 import pytest
 import yaml
 
-from kvgrid.config import Settings
-from kvgrid.local.config_file import read_config
-from kvgrid.local.overrides import override
+from kvgrid.config.settings import Settings
+from kvgrid.tools.up.config_file import read_config
+from kvgrid.tools.up.overrides import override
 from kvgrid.units import parse_size
 from kvgrid_cache.types.errors import SetupError
 

@@ -11,10 +11,10 @@ from types import SimpleNamespace
 import pytest
 from redis import Redis
 
-from kvgrid.doctor import hardware, proxy_check, redis_check
-from kvgrid.examples import configs_directory
-from kvgrid.local import cuda_driver
-from kvgrid.local.processes import free_port
+from kvgrid.tools.doctor import hardware, proxy_check, redis_check
+from kvgrid.tools.examples import configs_directory
+from kvgrid.tools.up import cuda_driver
+from kvgrid.tools.up.processes import free_port
 from kvgrid_cache.disk import format as disk_format
 from kvgrid_cache.disk.slot_file import SlotFile, claim_directory
 from kvgrid_cache.shard.default_budgets import Memory
@@ -132,7 +132,7 @@ def test_a_version_is_judged(doctor, monkeypatch, package, installed, transport,
             raise PackageNotFoundError(name)
         return installed if name == package else version(name)
 
-    monkeypatch.setattr("kvgrid.doctor.versions.version", pretend)
+    monkeypatch.setattr("kvgrid.tools.doctor.versions.version", pretend)
     monkeypatch.setattr("kvgrid.engine.environment.version", pretend)
     assert doctor(cache={"transport": transport})[package].startswith(expected)
 
@@ -170,7 +170,7 @@ def gpu_machine(monkeypatch):
         monkeypatch.setattr(cuda_driver.ctypes, "CDLL", load)
         monkeypatch.setattr(cuda_driver, "torch_cuda", lambda: cuda_driver.CudaVersion(13, 2))
         monkeypatch.setattr(hardware, "visible_gpus", lambda: ["0"])
-        monkeypatch.setattr("kvgrid.local.preflight.visible_gpus", lambda: ["0"])
+        monkeypatch.setattr("kvgrid.tools.up.preflight.visible_gpus", lambda: ["0"])
 
     return install
 

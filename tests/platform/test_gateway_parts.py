@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from kvgrid.config import Settings
+from kvgrid.config.settings import Settings
 from kvgrid.gateway.access import Access
 from kvgrid.gateway.attempt import Attempt
 from kvgrid.gateway.body import inspect_body

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from kvgrid.config import CacheSettings, ModelSettings
+from kvgrid.config.settings import CacheSettings, ModelSettings
 from kvgrid.engine.connector.copy_plan import PIECE_BYTES
 from kvgrid.engine.connector.options import ConnectorOptions, SlotLayout
 from kvgrid.engine.environment import prepare_process

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from kvgrid.config import ModelSettings
+from kvgrid.config.settings import ModelSettings
 from kvgrid.engine.environment import prepare_process
 from kvgrid.weights import digest_files, model_files
 from kvgrid_cache.types.keys import namespace_digest

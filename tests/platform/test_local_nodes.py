@@ -8,8 +8,8 @@ pytestmark = pytest.mark.e2e
 # In a process of its own, since `Processes.stop` ends every descendant.
 SCRIPT = """
 import re, sys, pathlib
-from kvgrid.local.processes import Processes
-from kvgrid.local.services import ray_environment, start_ray
+from kvgrid.tools.up.processes import Processes
+from kvgrid.tools.up.services import ray_environment, start_ray
 directory = pathlib.Path(sys.argv[1])
 processes = Processes(directory)
 try:

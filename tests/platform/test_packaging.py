@@ -53,7 +53,11 @@ def test_the_wheel_holds_the_packages_with_their_data_and_nothing_else(wheel):
     names = {name for name in wheel.namelist() if ".dist-info/" not in name}
     assert names == {f"{target}/{name}" for source, target in IN_WHEEL.items() for name in files_in(ROOT / source)}
     assert {f"{package}/py.typed" for package in ("kvgrid", "kvgrid_cache", "kvgrid_router")} <= names
-    assert {"kvgrid/bench/page.html", "kvgrid/bench/presets/chat-cpu.yaml", "kvgrid/serve_configs/cpu.yaml"} <= names
+    assert {
+        "kvgrid/tools/bench/page.html",
+        "kvgrid/tools/bench/presets/chat-cpu.yaml",
+        "kvgrid/serve_configs/cpu.yaml",
+    } <= names
 
 
 def test_the_wheel_states_its_licence_and_its_command(wheel):

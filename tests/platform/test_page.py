@@ -24,7 +24,7 @@ def server():
 
 
 def test_the_mock_has_the_gateways_content_security_policy():
-    assert f'"{PAGE_POLICY}"' in files("kvgrid.gateway").joinpath("cache_routes.py").read_text()
+    assert f'"{PAGE_POLICY}"' in files("kvgrid.gateway.admin").joinpath("routes.py").read_text()
 
 
 @pytest.mark.parametrize("path", ["/cache", "/cache/"])

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from jinja2 import Template
 from tokenizers import AddedToken, Tokenizer, pre_tokenizers
 
-from kvgrid.engine import piece_tokenizer
-from kvgrid.engine.piece_tokenizer import PieceTokenizer
+from kvgrid.engine.render import piece_tokenizer
+from kvgrid.engine.render.piece_tokenizer import PieceTokenizer
 from kvgrid.engine.token_cache import TokenCache
 from tests.models import CHAT_TEMPLATE, TOKENIZER_REPO
 

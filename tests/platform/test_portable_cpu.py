@@ -17,7 +17,7 @@ import httpx
 import numpy as np
 import pytest
 
-from kvgrid.local.processes import free_port
+from kvgrid.tools.up.processes import free_port
 from tests.models import make_tiny_llama
 
 pytestmark = pytest.mark.e2e

@@ -8,7 +8,7 @@ import pytest
 from kvgrid.gateway.errors import Refusal
 from kvgrid.gateway.recorder import Recorder
 from kvgrid.messages import Head
-from kvgrid.traces.reader import Trace
+from kvgrid.tools.traces.reader import Trace
 from kvgrid_router.cost import Prompt
 
 EVENT = b'data: {"choices":[{"text":"\\"completion_tokens\\":999"}],"usage":null}\n\n'

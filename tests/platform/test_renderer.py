@@ -8,7 +8,7 @@ from array import array
 
 import pytest
 
-from kvgrid.config import ModelSettings
+from kvgrid.config.settings import ModelSettings
 from kvgrid.engine.environment import prepare_process
 from kvgrid.engine.token_cache import TokenCache
 from kvgrid.messages import Call, Geometry
@@ -28,14 +28,14 @@ def tokenise(model):
     with pytest.MonkeyPatch.context() as patch, asyncio.Runner() as runner:
         patch.setenv("KVGRID_PORTABLE_CPU", "1")
         prepare_process(on_gpu=False)
-        from kvgrid.engine.renderer import Renderer, init_render_app_state
+        from kvgrid.engine.render.renderer import Renderer, init_render_app_state
 
         async def init_with_embeddings(config, *others):
             """vLLM refuses this flag on the portable CPU, but rendering runs no model."""
             config.model_config.enable_prompt_embeds = True
             await init_render_app_state(config, *others)
 
-        patch.setattr("kvgrid.engine.renderer.init_render_app_state", init_with_embeddings)
+        patch.setattr("kvgrid.engine.render.renderer.init_render_app_state", init_with_embeddings)
         flags = ["--served-model-name=tiny", "--max-model-len=100"]
         renderer = runner.run(Renderer.start(ModelSettings(model=str(model), engine_args=flags), TokenCache(1 << 20)))
         yield lambda path, **fields: runner.run(

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from kvgrid.admin.request_files import read_lines, read_one
+from kvgrid.tools.admin.request_files import read_lines, read_one
 from kvgrid.units import parse_seconds
 
 CHAT = {"messages": [{"role": "user", "content": "Grüß dich\u2028und tschüss"}]}

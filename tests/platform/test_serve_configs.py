@@ -9,12 +9,12 @@ import pytest
 import yaml
 from ray.serve.schema import ServeDeploySchema
 
-from kvgrid.config import Settings
-from kvgrid.examples import configs_directory
-from kvgrid.local.config_file import ConfigFile, read_config
-from kvgrid.local.haproxy import connection_limit_warning
-from kvgrid.local.preflight import gpus_wanted
-from kvgrid.local.services import ray_environment
+from kvgrid.config.settings import Settings
+from kvgrid.tools.examples import configs_directory
+from kvgrid.tools.up.config_file import ConfigFile, read_config
+from kvgrid.tools.up.haproxy import connection_limit_warning
+from kvgrid.tools.up.preflight import gpus_wanted
+from kvgrid.tools.up.services import ray_environment
 from kvgrid.units import parse_size
 from kvgrid_cache.types.errors import SetupError
 

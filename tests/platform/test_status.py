@@ -31,7 +31,7 @@ def watch(kvgrid, server, monkeypatch):
                 raise KeyboardInterrupt
             server.status = later.pop(0)
 
-        monkeypatch.setattr("kvgrid.admin.status.time", SimpleNamespace(sleep=sleep))
+        monkeypatch.setattr("kvgrid.tools.admin.status.time", SimpleNamespace(sleep=sleep))
         return kvgrid("status", "--watch", *options)
 
     return run
@@ -121,5 +121,5 @@ def test_watching_json_prints_one_line_per_poll(watch):
 
 
 def test_registering_the_command_imports_neither_httpx_nor_the_view():
-    probe = "import sys, kvgrid.admin.status; print({'httpx', 'rich.table'} & set(sys.modules))"
+    probe = "import sys, kvgrid.tools.admin.status; print({'httpx', 'rich.table'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", probe], text=True) == "set()\n"

@@ -4,10 +4,10 @@ from types import MappingProxyType, SimpleNamespace
 import pytest
 from ray.exceptions import RayActorError
 
-from kvgrid.config import Settings
-from kvgrid.gateway import status
-from kvgrid.gateway.fleet import Replies
-from kvgrid.gateway.status_warnings import device_warnings, tier_warnings
+from kvgrid.config.settings import Settings
+from kvgrid.gateway.admin import status
+from kvgrid.gateway.admin.fleet import Replies
+from kvgrid.gateway.admin.status_warnings import device_warnings, tier_warnings
 
 GIB = 1 << 30
 

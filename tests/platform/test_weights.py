@@ -1,6 +1,6 @@
 import os
 
-from kvgrid.config import ModelSettings
+from kvgrid.config.settings import ModelSettings
 from kvgrid.weights import digest_files, model_files
 
 

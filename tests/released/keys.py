@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from types import SimpleNamespace
 from typing import NamedTuple
 
-from kvgrid.config import ModelSettings
+from kvgrid.config.settings import ModelSettings
 from kvgrid.messages import Geometry
 from kvgrid.weights import digest_files, model_files
 from kvgrid_cache.types.groups import Groups

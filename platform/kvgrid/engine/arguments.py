@@ -6,7 +6,7 @@ from typing import NoReturn
 from vllm.entrypoints.common.cli_args import init_parser_plugin, make_arg_parser, validate_parsed_serve_args
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from kvgrid.config import ModelSettings
+from kvgrid.config.settings import ModelSettings
 from kvgrid_cache.types.errors import SetupError
 
 _NO_HOST = "none, unless engine_args.allowed_media_domains names some"

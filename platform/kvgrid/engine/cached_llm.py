@@ -11,15 +11,15 @@ from vllm.inputs.engine import tokens_input
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from kvgrid.engine.adapters import Adapter
+from kvgrid.engine.admission import EnginePrompt, current_admission
 from kvgrid.engine.connector.options import ADAPTER_FIELD, CONTROL_METHOD, TICKET_FIELD
 from kvgrid.engine.eligibility import prompt_bypass
 from kvgrid.engine.hashing import Media, block_hashes, chunk_keys
 from kvgrid.engine.media import name_media_by_content
+from kvgrid.engine.prefill_meter import PrefillMeter
+from kvgrid.engine.record import PromptRecord
 from kvgrid.messages import Geometry
 from kvgrid.paced.pace import read_pace
-from kvgrid.replica.admission import EnginePrompt, current_admission
-from kvgrid.replica.prefill_meter import PrefillMeter
-from kvgrid.replica.record import PromptRecord
 from kvgrid_cache.types.keys import engine_salt
 
 _UNKNOWN_ADAPTER = "kvgrid caches only the adapters that lora_modules names"

@@ -11,7 +11,7 @@ from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.app import build_app
 from vllm.usage.usage_lib import UsageContext
 
-from kvgrid.config import CacheSettings, ModelSettings
+from kvgrid.config.settings import CacheSettings, ModelSettings
 from kvgrid.engine.adapters import copy_adapters
 from kvgrid.engine.arguments import parse_arguments
 from kvgrid.engine.cached_llm import CachedLLM

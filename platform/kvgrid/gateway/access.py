@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection, Mapping
 from http import HTTPStatus
 
-from kvgrid.config import Settings, suggest
+from kvgrid.config.settings import Settings, suggest
 from kvgrid.gateway.errors import Refusal
 from kvgrid_cache.types.errors import SetupError
 from kvgrid_cache.types.keys import DEFAULT_TENANT

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from ray.exceptions import RayActorError
 from ray.serve.exceptions import RayServeException
 
-from kvgrid.config import ModelSettings
+from kvgrid.config.settings import ModelSettings
 from kvgrid.gateway.attempt import Attempt
 from kvgrid.gateway.body import Body
 from kvgrid.gateway.errors import Refusal
@@ -29,7 +29,7 @@ from kvgrid_router.router import Router
 from kvgrid_router.serve_adapter import Preference
 
 if TYPE_CHECKING:
-    from kvgrid.engine.renderer import Renderer
+    from kvgrid.engine.render.renderer import Renderer
 
 _ATTEMPTS = 4
 _CHARACTERS_PER_TOKEN, _TOKENS_PER_TURN = 4, 256

@@ -9,18 +9,18 @@ from typing import Any
 from fastapi import FastAPI
 from ray import serve
 
-from kvgrid.cluster import Deployed, keep_serve_port_local
-from kvgrid.config import Settings
+from kvgrid.cluster.deployed import Deployed, keep_serve_port_local
+from kvgrid.cluster.supervisor import ensure_supervisor
+from kvgrid.config.settings import Settings
 from kvgrid.engine.environment import prepare_process
 from kvgrid.engine.token_cache import TokenCache
 from kvgrid.gateway.access import Access, is_loopback
+from kvgrid.gateway.admin.fleet import Fleet
+from kvgrid.gateway.admin.routes import CacheRoutes
 from kvgrid.gateway.backend import Backend
-from kvgrid.gateway.cache_routes import CacheRoutes
-from kvgrid.gateway.fleet import Fleet
 from kvgrid.gateway.metrics import GatewayMetrics
 from kvgrid.gateway.recorder import Recorder
 from kvgrid.gateway.routes import Routes
-from kvgrid.supervisor import ensure_supervisor
 from kvgrid.weights import fetch_model
 from kvgrid_cache.tasks import Background
 from kvgrid_cache.types.epochs import tenant_scope
@@ -47,7 +47,7 @@ class Gateway:
         if None not in problems.values():
             raise SetupError(next(iter(problems.values()), "No Ray node has the labels of cache.node_selector."))
 
-        from kvgrid.engine.renderer import Renderer
+        from kvgrid.engine.render.renderer import Renderer
 
         own_id, app = serve.get_replica_context().replica_id.unique_id, deployed.index.app
         always = settings.cache.restore == "always"

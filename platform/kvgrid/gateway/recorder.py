@@ -19,7 +19,7 @@ import msgspec
 
 from kvgrid.gateway.errors import Refusal
 from kvgrid.messages import Head
-from kvgrid.traces.formats import RECORDING_FORMAT, RecordingHeader, Row
+from kvgrid.tools.traces.formats import RECORDING_FORMAT, RecordingHeader, Row
 from kvgrid_cache.types.errors import SetupError
 from kvgrid_router.cost import Prompt
 

@@ -9,12 +9,12 @@ from typing import cast, get_args
 from fastapi import FastAPI, Request
 from starlette.responses import JSONResponse, Response
 
-from kvgrid.config import Limits, Restore
+from kvgrid.config.settings import Limits, Restore
 from kvgrid.gateway.access import Access
+from kvgrid.gateway.admin.fleet import QUICK_S, Fleet
 from kvgrid.gateway.backend import Backend
 from kvgrid.gateway.body import inspect_body, read_body
 from kvgrid.gateway.errors import Refusal
-from kvgrid.gateway.fleet import QUICK_S, Fleet
 from kvgrid.gateway.metrics import GatewayMetrics
 from kvgrid.gateway.relay_response import RelayResponse
 from kvgrid.gateway.waiting_room import Seat, WaitingRoom

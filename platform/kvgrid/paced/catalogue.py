@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from kvgrid.config import suggest
+from kvgrid.config.settings import suggest
 from kvgrid.paced.pace import Pace
 from kvgrid_cache.types.errors import SetupError
 

@@ -4,7 +4,7 @@ from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
-from kvgrid.config import CacheSettings
+from kvgrid.config.settings import CacheSettings
 from kvgrid.paced.catalogue import named_pace
 from kvgrid.paced.pace import Pace, read_pace
 from kvgrid.units import number, parse_size, size

@@ -5,8 +5,8 @@ from string import ascii_lowercase
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from kvgrid.bench.words import WORDS
 from kvgrid.paced.pace import ANSWER_WORD
+from kvgrid.paced.words import WORDS
 
 VOCABULARY_SIZE = 49_152
 END_TOKEN = "<|im_end|>"

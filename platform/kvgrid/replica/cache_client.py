@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from kvgrid.config import CacheSettings, Restore
+from kvgrid.config.settings import CacheSettings, Restore
 from kvgrid.messages import Geometry
 from kvgrid.replica.tally import Tally
 from kvgrid_cache.client.link import ShardLink

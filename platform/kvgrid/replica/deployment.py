@@ -11,16 +11,16 @@ from typing import Any
 import ray
 from ray import serve
 
-from kvgrid.cluster import Deployed, keep_serve_port_local
-from kvgrid.config import Settings
+from kvgrid.cluster.deployed import Deployed, keep_serve_port_local
+from kvgrid.cluster.supervisor import ensure_supervisor
+from kvgrid.config.settings import Settings
+from kvgrid.engine.admission import Admission, current_admission
 from kvgrid.engine.environment import cpu_threads, detach_resource_tracker, prepare_process
 from kvgrid.messages import Call, settings_digest
 from kvgrid.relay.server import Answer, RelayServer
-from kvgrid.replica.admission import Admission, current_admission
 from kvgrid.replica.cache_client import CacheClient
 from kvgrid.replica.exchange import Exchange
 from kvgrid.replica.tally import Tally
-from kvgrid.supervisor import ensure_supervisor
 from kvgrid.weights import fetch_model
 from kvgrid_cache.client.link import ShardLink
 from kvgrid_cache.index.publisher import FeedMark

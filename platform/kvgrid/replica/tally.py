@@ -6,7 +6,7 @@ from typing import Any
 
 from ray.util import metrics
 
-from kvgrid.replica.record import MISS_REASONS, Account
+from kvgrid.engine.record import MISS_REASONS, Account
 from kvgrid_cache.shard.counters import add
 from kvgrid_cache.types.chunk import Tier
 from kvgrid_cache.types.rates import PrefillCost

@@ -12,8 +12,13 @@ KEYS = keys_of("prefix", 40)
 
 @pytest.fixture
 def impatient(monkeypatch):
-    for name in ("mover.REPAIR_AFTER_S", "mover._WATCH_S", "mover.AVOID_PEER_S", "peer.AVOID_PEER_S"):
-        monkeypatch.setattr(f"kvgrid_cache.pool.{name}", 0.02)
+    for name in (
+        "shard.mover.REPAIR_AFTER_S",
+        "shard.mover._WATCH_S",
+        "shard.mover.AVOID_PEER_S",
+        "pool.peer.AVOID_PEER_S",
+    ):
+        monkeypatch.setattr(f"kvgrid_cache.{name}", 0.02)
     monkeypatch.setattr("kvgrid_cache.pool.placement.SILENCE_S", 0)
 
 

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from kvgrid.local.processes import free_port
+from kvgrid.tools.up.processes import free_port
 from tests.e2e.harness import BIN, assert_same, tiers, tokens
 from tests.support import wait_for
 

@@ -3,13 +3,13 @@ from contextlib import nullcontext
 
 import pytest
 
-from kvgrid.bench.arms import Arms
-from kvgrid.bench.balancer import Balancer
-from kvgrid.bench.client import Target
-from kvgrid.bench.study import PRESETS, load_study
-from kvgrid.bench.workloads import Workload
-from kvgrid.traces.request import Request, chain
-from kvgrid.traces.reuse import Reuse
+from kvgrid.tools.bench.arms import Arms
+from kvgrid.tools.bench.balancer import Balancer
+from kvgrid.tools.bench.client import Target
+from kvgrid.tools.bench.study import PRESETS, load_study
+from kvgrid.tools.bench.workloads import Workload
+from kvgrid.tools.traces.request import Request, chain
+from kvgrid.tools.traces.reuse import Reuse
 from kvgrid_cache.types.errors import SetupError
 
 
@@ -36,7 +36,7 @@ def test_options_override_a_preset_file(tmp_path):
 
 
 def test_all_arms_get_the_same_budgets_and_engine_flags(monkeypatch):
-    monkeypatch.setattr("kvgrid.bench.arms.visible_gpus", lambda: ["0", "1", "2", "3"])
+    monkeypatch.setattr("kvgrid.tools.bench.arms.visible_gpus", lambda: ["0", "1", "2", "3"])
     setups = arms(replicas=2, nodes=4, engine_args=["-tp=2"])
     dram, nvme, pooled, baseline = (setups.settings(arm, ["d"]) for arm in ("dram", "nvme", "pooled", "round-robin"))
     budgets = [(settings.cache.dram >> 30, settings.cache.disk >> 30) for settings in (dram, nvme, pooled)]

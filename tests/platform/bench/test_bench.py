@@ -80,7 +80,7 @@ def test_sessions_joined_midway_start_at_different_turns_and_go_on_from_there(be
 
 
 def test_a_paced_server_is_known_by_its_answer(bench, monkeypatch, tmp_path):
-    monkeypatch.setattr("kvgrid.bench.runner._PACED_GREETING", "ab")
+    monkeypatch.setattr("kvgrid.tools.bench.runner._PACED_GREETING", "ab")
     report = bench("unique", "--requests", 2)
     assert report["simulated"] and "Every figure is simulated" in report["printed"]
     assert "<h1>kvgrid bench: unique (simulated)</h1>" in (tmp_path / "out/report.html").read_text()
@@ -137,7 +137,7 @@ def test_failures_count_against_the_run(bench, fake_server, tmp_path):
 
 def test_a_sweep_doubles_the_load_until_throughput_stops_rising(bench, monkeypatch):
     answers = iter([False, False, True])
-    monkeypatch.setattr("kvgrid.bench.runner.is_saturated", lambda *_: next(answers))
+    monkeypatch.setattr("kvgrid.tools.bench.runner.is_saturated", lambda *_: next(answers))
     report = bench("documents", "--scale", "1/512", "--sessions", 3, "--concurrency", "1,3", "--sweep")
     assert [(run["load"], run["requests"]) for run in report["runs"]] == [(1, 24), (3, 24), (6, 24), (12, 24)]
     assert "server peaks at load" in report["printed"]

@@ -5,11 +5,11 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from kvgrid.bench import hardware
-from kvgrid.bench.journal import Energy, Header, Run, RunEnd, RunStart, Sample
-from kvgrid.bench.summary import summarise
-from kvgrid.bench.tables import remarks, table
 from kvgrid.paced.steps import StepCounts
+from kvgrid.tools.bench import hardware
+from kvgrid.tools.bench.journal import Energy, Header, Run, RunEnd, RunStart, Sample
+from kvgrid.tools.bench.summary import summarise
+from kvgrid.tools.bench.tables import remarks, table
 
 HEADER = Header(1, "0", "", {"windows": 2}, {})
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from kvgrid.config import ModelSettings
+from kvgrid.config.settings import ModelSettings
 from kvgrid.engine.environment import prepare_process
 from kvgrid.paced.catalogue import named_pace
 from kvgrid.paced.folder import write_model

@@ -6,16 +6,16 @@ import shlex
 import pytest
 from tokenizers import Tokenizer
 
-from kvgrid.bench.arms import Arms
-from kvgrid.bench.study import load_study
-from kvgrid.bench.words import WORDS
-from kvgrid.local.overrides import override
 from kvgrid.paced.catalogue import named_pace
 from kvgrid.paced.folder import write_model
 from kvgrid.paced.pace import read_pace
 from kvgrid.paced.settings import describe_simulation
 from kvgrid.paced.steps import StepCounts, StepFile, read_steps
 from kvgrid.paced.tokenizer import ANSWER_TOKEN_ID, END_TOKEN_ID
+from kvgrid.paced.words import WORDS
+from kvgrid.tools.bench.arms import Arms
+from kvgrid.tools.bench.study import load_study
+from kvgrid.tools.up.overrides import override
 from kvgrid_cache.types.errors import SetupError
 
 H200 = named_pace("h200:llama-8b")

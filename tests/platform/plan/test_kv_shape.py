@@ -1,6 +1,6 @@
 import pytest
 
-from kvgrid.plan.kv_shape import kv_shape
+from kvgrid.tools.plan.kv_shape import kv_shape
 from kvgrid_cache.types.errors import SetupError
 
 GQA = {"hidden_size": 4096, "num_attention_heads": 32, "num_key_value_heads": 8, "num_hidden_layers": 32}

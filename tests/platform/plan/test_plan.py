@@ -5,9 +5,9 @@ from functools import partial
 import pytest
 from rich.console import Console
 
-from kvgrid.plan.advice import Speeds, crossover_tokens
-from kvgrid.plan.measure import fit_prefill, measure_drive
-from kvgrid.plan.printout import print_plan
+from kvgrid.tools.plan.advice import Speeds, crossover_tokens
+from kvgrid.tools.plan.measure import fit_prefill, measure_drive
+from kvgrid.tools.plan.printout import print_plan
 from kvgrid_cache.types.rates import PrefillCost
 from tests.trace_samples import lines, row, write_sessions
 
@@ -95,7 +95,7 @@ def test_a_preset_is_planned_at_its_scale_and_chunk_size(plan):
 
 
 def test_measuring_reads_the_drive_and_the_server_and_leaves_no_file(plan, fake_server, tmp_path, monkeypatch):
-    monkeypatch.setattr("kvgrid.plan.planner.measure_drive", partial(measure_drive, duration_s=0.1, file_bytes=0))
+    monkeypatch.setattr("kvgrid.tools.plan.planner.measure_drive", partial(measure_drive, duration_s=0.1, file_bytes=0))
     (tmp_path / "drive").mkdir()
     answer = plan("--model", ".", "--chunk-tokens", 16, "--measure", "--cache-dir", "drive", "--url", fake_server.url)
     assert answer["drive"]["chunk_bytes"] == 16 * TOKEN_BYTES

@@ -6,10 +6,10 @@ import tracemalloc
 
 import pytest
 
-from kvgrid.traces.files import TraceError
-from kvgrid.traces.reader import Trace
-from kvgrid.traces.reuse import Reuse
-from kvgrid.traces.session import take_turns
+from kvgrid.tools.traces.files import TraceError
+from kvgrid.tools.traces.reader import Trace
+from kvgrid.tools.traces.reuse import Reuse
+from kvgrid.tools.traces.session import take_turns
 from tests.fuzz import mutate
 from tests.trace_samples import lines, row, session, turn
 

@@ -4,9 +4,9 @@ from itertools import takewhile
 
 import pytest
 
-from kvgrid.traces.request import Request, chain, reshape
-from kvgrid.traces.reuse import Reuse
-from kvgrid.traces.session import Session, take_turns
+from kvgrid.tools.traces.request import Request, chain, reshape
+from kvgrid.tools.traces.reuse import Reuse
+from kvgrid.tools.traces.session import Session, take_turns
 from tests.trace_samples import shared_length
 
 

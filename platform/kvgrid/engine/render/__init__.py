@@ -1,0 +1,1 @@
+"""Turns a request into token ids in the gateway, with vLLM's own code."""

@@ -1,0 +1,1 @@
+"""The /cache routes: the status, the live page and cache control."""

@@ -1,0 +1,1 @@
+"""The commands of `kvgrid`. No code that serves requests imports them."""

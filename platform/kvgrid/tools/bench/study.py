@@ -1,0 +1,145 @@
+"""What to send and to whom: the options of `kvgrid bench`, which are also the keys of a preset."""
+
+from fractions import Fraction
+from math import inf
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
+
+from kvgrid.config.engine_flags import check_flags, to_flags
+from kvgrid.config.settings import Commas, Key, Section, Size, as_list
+from kvgrid.config.yaml_file import read_yaml
+from kvgrid.paced.catalogue import named_pace
+from kvgrid.paced.settings import DEFAULT_DISK, DEFAULT_DRAM, DEFAULT_DRIVE_RATE, parse_drive_rate
+from kvgrid_cache.types.errors import SetupError
+
+PRESETS = Path(__file__).parent / "presets"
+Workload = Literal["agents", "trace", "documents", "chat", "unique"]
+ArmName = Literal[
+    "hbm", "vllm-dram", "vllm-fs", "dram", "nvme", "pooled", "round-robin", "least-loaded", "prefix-affinity"
+]
+
+
+def parse_scale(value: object) -> float:
+    try:
+        scale = float(Fraction(str(value).replace(" ", "")))
+    except (ValueError, ArithmeticError):
+        scale = 0.0
+    if not 1e-6 <= scale <= 16:
+        raise ValueError(f"{value!r} is not a scale from 0.000001 to 16; write it like 0.25 or 1/64")
+    return scale
+
+
+Scale = Annotated[float, BeforeValidator(parse_scale)]
+DriveRate = Annotated[int, BeforeValidator(parse_drive_rate)]
+_PACED_DEFAULTS = {"dram": DEFAULT_DRAM, "disk": DEFAULT_DISK, "drive_rate": DEFAULT_DRIVE_RATE}
+
+
+class Study(Section):
+    workload: Workload
+    trace: str | None = None
+    trace_block_tokens: PositiveInt | None = None
+    seed: int = 0
+    scale: Scale = 1.0
+    context_tokens: int | None = Field(None, ge=16)
+    sessions: PositiveInt = 32
+    back_to_back: int | None = Field(None, ge=0)
+    warm_turns: int = Field(0, ge=0)
+    join_midway: bool = False
+    questions: PositiveInt = 8
+    prompt_tokens: PositiveInt | None = None
+    output_tokens: PositiveInt | None = None
+
+    concurrency: Annotated[list[PositiveInt], Commas] = Field([8], min_length=1)
+    speed: Annotated[list[PositiveFloat], Commas] = Field([1.0], min_length=1)
+    sweep: bool = False
+    duration_s: PositiveFloat | None = None
+    requests: PositiveInt | None = None
+    stall_s: PositiveFloat = 300.0
+    windows: int = Field(8, ge=1, le=1000)
+
+    url: str | None = None
+    api_key: Key | None = Field(None, exclude=True, repr=False)
+    model: str | None = Field(None, min_length=1)
+    api: Literal["completions", "chat"] = "completions"
+    ignore_eos: bool = True
+    gpus: int | None = Field(None, ge=0)
+
+    arms: Annotated[list[ArmName], Commas] = Field([])
+    pace: str | None = None
+    drive_rate: DriveRate | None = None
+    replicas: PositiveInt = 1
+    nodes: int = Field(2, ge=2)
+    hbm_tokens: int | None = Field(None, ge=16)
+    dram: Size = 2 << 30
+    disk: Size = 20 << 30
+    cache_dirs: Annotated[list[str], BeforeValidator(as_list)] = Field(["~/.cache/kvgrid-bench"], min_length=1)
+    chunk_tokens: int = Field(256, ge=16, multiple_of=16)
+    engine_args: Annotated[list[str], BeforeValidator(to_flags)] = Field([])
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        check_flags(self.engine_args)
+        if self.url and self.arms:
+            raise ValueError("give either url, for a running server, or arms, to start servers")
+        if len(set(self.arms)) < len(self.arms):
+            raise ValueError("arms names a set-up twice")
+        if self.trace and self.workload not in ("agents", "trace"):
+            raise ValueError(f"the {self.workload} workload reads no trace; agents and trace do")
+        if self.workload == "agents" and (self.back_to_back or 0) > min(self.concurrency):
+            raise ValueError("back_to_back counts slots among the concurrency, and cannot exceed it")
+        for key in ("warm_turns", "join_midway"):
+            if getattr(self, key) and self.workload != "agents":
+                raise ValueError(f"{key} is for the agents workload, not for {self.workload}")
+        if max(self.loads) > self.greatest_load:
+            raise ValueError("a session has one request in flight at most, so raise sessions to the concurrency")
+        return self
+
+    @model_validator(mode="after")
+    def _check_pace(self) -> Self:
+        if self.pace is None:
+            if self.drive_rate is not None:
+                raise ValueError("drive_rate sets the speed of a simulated drive, so it needs pace")
+            return self
+        if not self.arms:
+            raise ValueError("pace is for arms; to measure a running server, start it with `kvgrid up --pace`")
+        if self.model is not None:
+            raise ValueError("give either model or pace, which brings a model of its own")
+        named_pace(self.pace)
+        return self
+
+    @property
+    def greatest_load(self) -> float:
+        return self.sessions + (self.back_to_back or 0) if self.workload in ("agents", "chat") else inf
+
+    @property
+    def loads(self) -> list[float]:
+        return list(self.speed if self.workload == "trace" else self.concurrency)
+
+
+def load_study(preset: str | None, options: dict[str, Any]) -> Study:
+    """Lays the options over a preset, which is a built-in name or a file."""
+    keys = _read_preset(preset) if preset else {}
+    if "workload" not in keys | options:
+        raise SetupError("Name a workload (agents, trace, documents, chat or unique), or a --preset.")
+    if "url" in options:
+        for key in ("arms", "pace", "drive_rate"):
+            keys.pop(key, None)
+    if "arms" in options:
+        keys.pop("url", None)
+    if "engine_args" in options and isinstance(flags := to_flags(keys.get("engine_args")), list):
+        options = options | {"engine_args": flags + options["engine_args"]}
+    defaults = _PACED_DEFAULTS if (keys | options).get("pace") else {}
+    return Study.parse(defaults | keys | options)
+
+
+def _read_preset(name: str) -> dict[str, Any]:
+    built_in = {path.stem: path for path in sorted(PRESETS.glob("*.yaml"))}
+    path = built_in.get(name, Path(name))
+    if not path.exists():
+        raise SetupError(f"{name} is neither a file nor one of the presets: {', '.join(built_in)}.")
+    keys = read_yaml(path)
+    if not isinstance(keys, dict):
+        raise SetupError(f"{path} must hold a mapping, with keys such as `workload` and `scale`.")
+    return keys

@@ -1,0 +1,29 @@
+"""The `kvgrid doctor` command. Imports wait until it runs, so that --help is quick."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def doctor(
+    config: Annotated[Path | None, typer.Argument(help="A Serve config, or the application's arguments.")] = None,
+    model: Annotated[str | None, typer.Option(help="A Hugging Face name or a folder. [default: SmolLM2-135M]")] = None,
+    cache_dir: Annotated[list[str] | None, typer.Option(help="Repeat it per drive. [default: ~/.cache/kvgrid]")] = None,
+    dram: Annotated[str | None, typer.Option(help="DRAM budget. [default: from the memory]")] = None,
+    disk: Annotated[str | None, typer.Option(help="Disk budget; 0 for none. [default: half the free space]")] = None,
+    redis_url: Annotated[str | None, typer.Option(help="[default: look for redis-server]")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
+) -> None:
+    """Check that this machine can serve a config. Exits with 1 on a failure, and with 0 on warnings."""
+    from kvgrid.tools.doctor.examination import examine
+    from kvgrid.tools.doctor.findings import to_json, to_text, worst
+
+    findings = examine(
+        config,
+        top={"redis_url": redis_url},
+        cache={"dirs": cache_dir, "dram": dram, "disk": disk},
+        model={"model": model},
+    )
+    typer.echo(to_json(findings) if as_json else to_text(findings))
+    raise typer.Exit(1 if worst(findings) == "failure" else 0)

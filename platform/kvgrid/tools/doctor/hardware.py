@@ -1,0 +1,144 @@
+"""Checks the GPUs, the memory and the RDMA devices."""
+
+import os
+import re
+import resource
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from kvgrid.config.settings import CacheSettings, Settings
+from kvgrid.tools.doctor.findings import Finding, failure, ok, warning
+from kvgrid.tools.up.cuda_driver import DriverError, require_driver
+from kvgrid.tools.up.preflight import gpus_wanted, visible_gpus
+from kvgrid.units import size
+from kvgrid_cache.dram.arena import SHARED_MEMORY_DIR, require_shared_memory
+from kvgrid_cache.shard.default_budgets import default_dram, usable_memory
+from kvgrid_cache.types.errors import SetupError
+
+RDMA_DEVICES = Path("/sys/class/infiniband")
+PROCESS_STATUS = Path("/proc/self/status")
+_CAP_IPC_LOCK = 14
+_SMALLEST_OBJECT_STORE = 1 << 30
+
+
+def check_gpus(settings: Settings, clustered: bool) -> Finding:
+    gpus = len(visible_gpus())
+    wanted = gpus_wanted(settings, gpus)
+    message = f"The replicas need {wanted} GPU(s), and this machine has {gpus}."
+    look = "check `nvidia-smi -L` and CUDA_VISIBLE_DEVICES"
+    if wanted > gpus and clustered:
+        return warning("gpu", message, f"Make sure that other nodes have the rest, or {look}.")
+    if wanted > gpus:
+        return failure("gpu", message, f"Use fewer replicas or `device: cpu`, or {look}.")
+    if not gpus and any(model.device == "auto" for model in settings.models):
+        return warning("gpu", "None found, so engines here run on the CPU.", f"Set `device: cpu`, or {look}.")
+    return ok("gpu", message)
+
+
+def check_gpu_software(settings: Settings) -> Iterator[Finding]:
+    """Nothing, unless an engine would use a GPU of this machine."""
+    if not visible_gpus() or all(model.device == "cpu" for model in settings.models):
+        return
+    yield _check_driver()
+    compiler = shutil.which(os.environ.get("CC") or "gcc") or shutil.which("clang")
+    if compiler:
+        yield ok("compiler", compiler)
+    else:
+        yield failure("compiler", "None found, and Triton needs one to launch GPU kernels.", "Install gcc, or set CC.")
+
+
+def _check_driver() -> Finding:
+    try:
+        supported, needed = require_driver()
+    except DriverError as error:
+        return failure("driver", error.problem, error.fix)
+    message = f"It supports CUDA {supported}, and PyTorch was built for {needed}."
+    if supported < needed:
+        return warning("driver", f"{message} Kernels that are compiled at start may fail.", "Upgrade the driver.")
+    return ok("driver", message)
+
+
+def check_memory(cache: CacheSettings, shard_running: bool) -> Iterator[Finding]:
+    """With no cache.dram, it checks the size that a shard would choose."""
+    try:
+        dram = cache.dram or default_dram()
+    except OSError as error:
+        yield _no_shared_memory(error)
+        return
+    total = usable_memory().total
+    name = "cache.dram" if cache.dram else "cache.dram by default"
+    message = f"This machine or its cgroup allows {size(total)}, and {name} is {size(dram)}."
+    if dram < total:
+        yield ok("memory", message)
+    else:
+        yield failure("memory", message, "Lower cache.dram (--dram), or raise the memory limit.")
+    yield _check_shared_memory(dram, shard_running)
+    yield _check_locked_memory(dram, cache.transport)
+
+
+def _no_shared_memory(error: OSError) -> Finding:
+    return failure("shm", f"Cannot use {SHARED_MEMORY_DIR}: {error.strerror}.", "Mount a tmpfs there.")
+
+
+def _check_shared_memory(dram: int, shard_running: bool) -> Finding:
+    fix = f"Lower cache.dram (--dram), or enlarge {SHARED_MEMORY_DIR} (--shm-size in Docker)."
+    try:
+        free = shutil.disk_usage(SHARED_MEMORY_DIR).free
+    except OSError as error:
+        return _no_shared_memory(error)
+    message = f"{SHARED_MEMORY_DIR} has {size(free)} free, and cache.dram is {size(dram)}."
+    try:
+        require_shared_memory(dram)
+    except SetupError:
+        if shard_running and dram <= shutil.disk_usage(SHARED_MEMORY_DIR).total:
+            return warning("shm", f"{message} A running shard holds some.", "Stop it, and run this again.")
+        return failure("shm", message, fix)
+    if free - dram < _SMALLEST_OBJECT_STORE:
+        return warning("shm", f"{message} That leaves Ray's object store only {size(free - dram)}.", fix)
+    return ok("shm", message)
+
+
+def _check_locked_memory(dram: int, transport: str) -> Finding:
+    """RDMA counts the registered arena against this limit."""
+    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    if limit == resource.RLIM_INFINITY or _may_lock_any_amount():
+        return ok("memlock", "No limit applies.")
+    if transport == "ray" or not _active_rdma_ports():
+        return ok("memlock", f"The limit is {size(limit)}, which matters only with RDMA.")
+    message = f"The limit is {size(limit)}, and RDMA locks all {size(dram)} of cache.dram."
+    if limit > dram:
+        return ok("memlock", message)
+    fix = "Run `ulimit -l unlimited` before Ray starts (LimitMEMLOCK=infinity in systemd, IPC_LOCK in a container)."
+    return warning("memlock", message, fix)
+
+
+def check_rdma(settings: Settings) -> Finding:
+    ports, transport = ", ".join(_active_rdma_ports()), settings.cache.transport
+    if ports and transport == "ray" and settings.redis_url:
+        return warning("rdma", f"Active, but not used by `transport: ray`: {ports}.", "Set cache.transport to auto.")
+    if ports:
+        return ok("rdma", f"Active: {ports}.")
+    devices = ", ".join(sorted(device.name for device in RDMA_DEVICES.glob("*")))
+    found = f"No port of {devices} is active" if devices else "No device"
+    if transport == "ray":
+        return ok("rdma", f"{found}; `transport: ray` needs none.")
+    fix = "Bring a link up; `rdma link` lists them" if devices else "Load the adapter's RDMA driver"
+    return warning("rdma", f"{found}, so NIXL would use TCP.", f"{fix}. With no fabric, nothing needs to change.")
+
+
+def _active_rdma_ports() -> list[str]:
+    ports = []
+    for state in sorted(RDMA_DEVICES.glob("*/ports/*/state")):
+        with suppress(OSError):
+            if state.read_text().strip().endswith(" ACTIVE"):
+                ports.append(f"{state.parents[2].name}:{state.parent.name}")
+    return ports
+
+
+def _may_lock_any_amount() -> bool:
+    with suppress(OSError):
+        if found := re.search(r"^CapEff:\s*(\w+)", PROCESS_STATUS.read_text(), re.MULTILINE):
+            return bool(int(found[1], 16) >> _CAP_IPC_LOCK & 1)
+    return False

@@ -1,0 +1,75 @@
+"""Checks which proxy Serve runs on the Ray cluster that `serve deploy` would use from this machine."""
+
+import os
+import re
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from kvgrid.cluster.serve_proxy import ANSWER_MARK, HAPROXY_VARIABLE, PYTHON_PROXY_COST, PYTHON_PROXY_FIX
+from kvgrid.config.yaml_file import read_yaml
+from kvgrid.tools.doctor.findings import Finding, ok, warning
+
+_CONNECT_TIMEOUT_S = 3.0
+_ANSWER_TIMEOUT_S = 60.0
+
+
+def check_proxy(config: Path | None) -> Finding:
+    address = _cluster_address()
+    if address is None:
+        message = (
+            "No Ray cluster runs here. `kvgrid up` uses HAProxy; your own cluster needs RAY_SERVE_ENABLE_HA_PROXY=1."
+        )
+        return ok("proxy", message)
+    haproxy = _uses_haproxy(address, _configured_value(config)) if _may_be_running(address) else None
+    if haproxy is None:
+        fix = "Start it, or correct RAY_ADDRESS and Ray's token. `kvgrid status` also reports a slow proxy."
+        return warning("proxy", f"The Ray cluster at {address} did not say which proxy Serve runs.", fix)
+    if haproxy:
+        return ok("proxy", f"Serve uses HAProxy on the cluster at {address}.")
+    return warning("proxy", PYTHON_PROXY_COST, PYTHON_PROXY_FIX)
+
+
+def _configured_value(config: Path | None) -> str:
+    """What a Serve config sets the variable to, for a controller that it would start. Empty if it does not."""
+    value = read_yaml(config) if config else None
+    for key in ("controller_options", "runtime_env", "env_vars", HAPROXY_VARIABLE):
+        value = value.get(key) if isinstance(value, dict) else None
+    return "" if value is None else str(value)
+
+
+def _cluster_address() -> str | None:
+    """RAY_ADDRESS, or else the address that `ray start` noted, if that cluster still runs."""
+    address = os.environ.get("RAY_ADDRESS", "auto")
+    if address not in ("", "auto", "local"):
+        return address
+    temp = os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR") or "/tmp"
+    with suppress(OSError):
+        noted = Path(temp, "ray/ray_current_cluster").read_text().strip()
+        if noted and _may_be_running(noted):
+            return noted
+    return None
+
+
+def _may_be_running(address: str) -> bool:
+    """False if nothing listens there, which Ray would take minutes to conclude."""
+    parts = re.fullmatch(r"(?:\w+://)?\[?(.+?)\]?:(\d{1,5})/?", address)
+    if parts is None:
+        return False
+    try:
+        socket.create_connection((parts[1], int(parts[2])), _CONNECT_TIMEOUT_S).close()
+    except (OSError, OverflowError, UnicodeError):
+        return False
+    return True
+
+
+def _uses_haproxy(address: str, configured: str) -> bool | None:
+    command = [sys.executable, "-m", "kvgrid.cluster.serve_proxy", address, configured]
+    try:
+        printed = subprocess.run(command, capture_output=True, text=True, timeout=_ANSWER_TIMEOUT_S).stdout
+    except subprocess.TimeoutExpired:
+        return None
+    answer = re.search(f"^{ANSWER_MARK}(True|False)$", printed, re.MULTILINE)
+    return answer[1] == "True" if answer else None

@@ -1,0 +1,53 @@
+"""The options of `kvgrid plan`. `Question` checks their values."""
+
+import json
+from typing import Annotated
+
+import typer
+
+from kvgrid.tools.options import given_options, option
+
+
+def plan(
+    context: typer.Context,
+    trace: Annotated[str | None, option("A file or a folder.")] = None,
+    preset: Annotated[str | None, option("Plan for the requests that this study of kvgrid bench sends.")] = None,
+    as_json: Annotated[bool, option("Print JSON.", "--json")] = False,
+    capacity_tokens: Annotated[str | None, option("The curve's points, with commas. [default: round ones]")] = None,
+    trace_block_tokens: Annotated[int | None, option("Of a Mooncake trace. [default: 512]")] = None,
+    chunk_tokens: Annotated[int | None, option("[default: for the curve the trace's block size, else 256]")] = None,
+    sessions: Annotated[int | None, option("How many of a trace's sessions are active at once. [default: 512]")] = None,
+    requests: Annotated[int | None, option("Stop after so many.")] = None,
+    requests_per_s: Annotated[float | None, option("[default: the trace's]")] = None,
+    model: Annotated[str | None, option("A config.json, its folder, or a Hugging Face name.")] = None,
+    kv_dtype: Annotated[str | None, option("float32, float16, bfloat16 or fp8. [default: as on a GPU]")] = None,
+    tensor_parallel: Annotated[int | None, option("[default: 1]")] = None,
+    hbm_tokens: Annotated[int | None, option("Each replica's own cache. [default: 0]")] = None,
+    replicas: Annotated[int | None, option("Per node. [default: 1]")] = None,
+    measure: Annotated[bool | None, option("Measure --cache-dir, --url or both.", "--measure")] = None,
+    cache_dir: Annotated[str | None, option("A folder on the drive, with 2 GiB free.")] = None,
+    url: Annotated[str | None, option("An idle server of the model.")] = None,
+    api_key: Annotated[str | None, option("For that server.", envvar="KVGRID_API_KEY")] = None,
+    disk_rate: Annotated[str | None, option("A node's reads per second, as in 6GB, if not measured.")] = None,
+    prefill_tokens_per_s: Annotated[float | None, option("Of a replica on short prompts, if not measured.")] = None,
+    nodes: Annotated[str | None, option("Simulate clusters of these sizes, from 1 to 256, with commas.")] = None,
+    dram: Annotated[str | None, option("Of each simulated node. [default: as advised]")] = None,
+    disk: Annotated[str | None, option("Likewise.")] = None,
+    network_rate: Annotated[str | None, option("Into each simulated node, per second. [default: 10GB]")] = None,
+    routing: Annotated[str | None, option("Any of the config's routing values, with commas.")] = None,
+) -> None:
+    """Size the cache for a trace: the hit rate at each capacity, and what to buy."""
+    from rich.console import Console
+    from rich.text import Text
+
+    from kvgrid.tools.plan.planner import Planner
+    from kvgrid.tools.plan.printout import print_plan
+    from kvgrid.tools.plan.question import Question
+
+    question = Question.parse(given_options(context, Question.model_fields))
+    with Console(stderr=True).status("Planning") as status:
+        answer = Planner(question, lambda step: status.update(Text(step))).plan()
+    if as_json:
+        typer.echo(json.dumps(answer, indent=1))
+    else:
+        print_plan(answer, Console(highlight=False, markup=False))

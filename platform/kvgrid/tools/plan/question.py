@@ -1,0 +1,56 @@
+"""The options of `kvgrid plan`."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from kvgrid.config.settings import Commas, Key, Section, Size
+from kvgrid_router.router import Policy
+
+Rate = Annotated[Size, Field(gt=0)]
+
+
+class Question(Section):
+    trace: str | None = None
+    preset: str | None = None
+    trace_block_tokens: PositiveInt | None = None
+    chunk_tokens: PositiveInt | None = None
+    sessions: PositiveInt | None = None
+    requests: PositiveInt | None = None
+    requests_per_s: PositiveFloat | None = None
+    capacity_tokens: Annotated[list[NonNegativeInt], Commas] | None = None
+
+    model: str | None = Field(None, min_length=1)
+    kv_dtype: Literal["auto", "float32", "float16", "bfloat16", "fp8"] = "auto"
+    tensor_parallel: PositiveInt = 1
+    hbm_tokens: NonNegativeInt = 0
+    replicas: PositiveInt = 1
+
+    measure: bool = False
+    cache_dir: str | None = None
+    url: str | None = None
+    api_key: Key | None = Field(None, repr=False)
+    disk_rate: Rate | None = None
+    prefill_tokens_per_s: PositiveFloat | None = None
+
+    nodes: Annotated[list[Annotated[int, Field(ge=1, le=256)]], Commas] = Field([])
+    dram: Size | None = None
+    disk: Size | None = None
+    network_rate: Rate = 10**10
+    routing: Annotated[list[Policy], Commas] = Field(["cache_aware"])
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not (self.trace or self.preset):
+            raise ValueError("name a --trace, or a --preset of kvgrid bench")
+        if self.measure != bool(self.cache_dir or self.url):
+            raise ValueError("--measure goes with --cache-dir for the drive, --url for prefill, or both")
+        if (self.measure or self.nodes) and not self.model:
+            raise ValueError("--measure and --nodes need --model, for the size of a chunk")
+        if self.nodes and not self.hbm_tokens:
+            raise ValueError("--nodes needs --hbm-tokens, which vLLM logs at start as its KV cache size")
+        if idle := not self.nodes and self.model_fields_set & {"dram", "disk", "network_rate", "routing"}:
+            raise ValueError(f"--{min(idle).replace('_', '-')} is for the simulation, and needs --nodes")
+        if idle := not self.model and self.model_fields_set & {"hbm_tokens", "disk_rate", "prefill_tokens_per_s"}:
+            raise ValueError(f"--{min(idle).replace('_', '-')} is for the advice, and needs --model")
+        return self

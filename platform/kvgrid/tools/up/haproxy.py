@@ -1,0 +1,67 @@
+"""Puts Serve's HAProxy in front of a local cluster, in place of its Python proxy, and keeps it private."""
+
+import os
+import resource
+from functools import partial
+from pathlib import Path
+
+from kvgrid.tools.up.processes import free_port
+from kvgrid_cache.types.errors import SetupError
+
+SETUP_HOOK = "kvgrid.tools.up.haproxy.keep_metrics_port_local"
+CONNECTIONS_VARIABLE = "RAY_SERVE_HAPROXY_MAXCONN"
+_AS_MANY_AS_FILES_ALLOW = 0
+"""HAProxy then asks the system. Serve's default is 4,096, and further clients wait without an answer."""
+_FILES_PER_CONNECTION = 3
+_LONGEST_STREAM_S = 4 * 3600
+"""HAProxy reloads when any gateway comes or goes, and cuts older streams this long after. Serve's default is 120 s."""
+
+
+def haproxy_environment(run_directory: Path) -> dict[str, str]:
+    """For every Ray node. Its files and ports are the run's own, so that two clusters can share a machine."""
+    return {
+        "RAY_SERVE_ENABLE_HA_PROXY": "1",
+        "RAY_SERVE_HAPROXY_NBTHREAD": str(max(1, min(4, len(os.sched_getaffinity(0)) // 2))),
+        "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": str(_LONGEST_STREAM_S),
+        "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "2",  # no load balancer has to learn that a gateway stops
+        "RAY_SERVE_HAPROXY_LOG_TARGET": "ring@buf0",  # in memory; syslog would open a UDP port on every interface
+        "RAY_SERVE_HAPROXY_METRICS_PORT": str(free_port()),
+        "RAY_SERVE_FALLBACK_PROXY_HTTP_PORT": str(free_port()),
+        # Serve puts a node's id before each name, and a socket's path has room for little more.
+        "RAY_SERVE_HAPROXY_CONFIG_FILE_LOC": str(run_directory / "haproxy.cfg"),
+        "RAY_SERVE_HAPROXY_SERVER_STATE_BASE": str(run_directory),
+        "RAY_SERVE_HAPROXY_SERVER_STATE_FILE": str(run_directory / "state"),
+        "RAY_SERVE_HAPROXY_SOCKET_PATH": str(run_directory / "a"),
+        "RAY_SERVE_HAPROXY_EXPORTER_SOCKET_PATH": str(run_directory / "e"),
+        "RAY_SERVE_HAPROXY_METRICS_SOCKET_PATH": str(run_directory / "m"),
+    }
+
+
+def connection_limit() -> int:
+    """What the environment asks for, as far as HAProxy can open files for it. With more, it would not start."""
+    _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return min(_connections_asked_for(), max_files // _FILES_PER_CONNECTION)
+
+
+def connection_limit_warning() -> str | None:
+    asked = _connections_asked_for()
+    if asked == connection_limit():
+        return None
+    return (
+        f"{CONNECTIONS_VARIABLE} is {asked}, and the limit on open files allows {connection_limit()} connections. "
+        "Raise `ulimit -Hn` for more."
+    )
+
+
+def _connections_asked_for() -> int:
+    text = os.environ.get(CONNECTIONS_VARIABLE, str(_AS_MANY_AS_FILES_ALLOW))
+    if not text.isdecimal():
+        raise SetupError(f"{CONNECTIONS_VARIABLE} is {text!r}. Give a number, or 0 for as many as open files allow.")
+    return int(text)
+
+
+def keep_metrics_port_local() -> None:
+    """Ray runs this as each worker starts. Serve has no setting for the address of HAProxy's metrics."""
+    from ray._private.authentication import http_token_authentication as module
+
+    module.start_metrics_wsgi_server = partial(module.start_metrics_wsgi_server, addr="127.0.0.1")

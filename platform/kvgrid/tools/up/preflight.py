@@ -1,0 +1,73 @@
+"""Finds, in a moment, the mistakes that would otherwise show after a minute of starting up."""
+
+import os
+import socket
+import subprocess
+from pathlib import Path
+
+from kvgrid.config.settings import Settings
+from kvgrid.engine.environment import check_vllm_version
+from kvgrid.gateway.recorder import make_record_directory
+from kvgrid.tools.up.cuda_driver import require_driver
+from kvgrid_cache.disk.format import load_manifest
+from kvgrid_cache.disk.slot_file import claim_directory
+from kvgrid_cache.dram.arena import require_shared_memory
+from kvgrid_cache.shard.default_budgets import default_dram
+from kvgrid_cache.types.errors import SetupError
+
+
+def subdirectory(node: int) -> str:
+    """The first node uses the cache directory itself, so that its chunks stay when nodes are added."""
+    return f"node-{node}" if node else ""
+
+
+def visible_gpus() -> list[str]:
+    if (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) in ("", "-1"):
+        return []
+    try:
+        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=True, timeout=60).stdout
+    except (OSError, subprocess.SubprocessError):
+        return []
+    return chosen.split(",") if chosen else [str(index) for index in range(listing.count("GPU "))]
+
+
+def gpus_wanted(settings: Settings, present: int) -> int:
+    """By the replicas that start at once. `device: auto` wants a GPU only if one is present."""
+    on_gpu = [model for model in settings.models if model.device == "cuda" or (model.device == "auto" and present)]
+    return sum(model.flags.gpus * model.least_replicas for model in on_gpu)
+
+
+def selects_nodes(settings: Settings) -> bool:
+    return bool(settings.cache.node_selector or any(model.node_selector for model in settings.models))
+
+
+def check_machine(settings: Settings, host: str, port: int, nodes: int) -> None:
+    check_vllm_version()
+    _check_port(host, port)
+    require_shared_memory((settings.cache.dram or default_dram(nodes)) * nodes)
+    for directory in settings.cache.dirs if settings.cache.uses_disk else ():
+        for node in range(nodes):
+            path = Path(directory, subdirectory(node))
+            os.close(claim_directory(path))
+            if not os.access(path, os.W_OK):
+                raise SetupError(f"Cannot use {path} as a cache directory: it is not writable.")
+            load_manifest(path)
+    if settings.record_dir:
+        make_record_directory(Path(settings.record_dir))
+    gpus = len(visible_gpus())
+    if (wanted := gpus_wanted(settings, gpus)) > gpus:
+        raise SetupError(
+            f"The replicas need {wanted} GPU(s), and this machine has {gpus}. Use fewer, or `device: cpu`."
+        )
+    if wanted:
+        require_driver()
+    if selects_nodes(settings):
+        raise SetupError("node_selector needs your own Ray cluster, with labelled nodes: use `serve deploy`.")
+
+
+def _check_port(host: str, port: int) -> None:
+    try:
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error
+        raise SetupError(f"Cannot listen on port {port} of {host}: {reason}. Choose another with --port.") from None

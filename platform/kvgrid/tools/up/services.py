@@ -1,0 +1,78 @@
+"""A private Redis and private Ray nodes, all on loopback."""
+
+import json
+import os
+import secrets
+import shutil
+import site
+import sys
+from pathlib import Path
+
+from kvgrid.config.settings import SUBDIR_LABEL
+from kvgrid.engine.environment import QUIET_SERVE
+from kvgrid.tools.up.haproxy import CONNECTIONS_VARIABLE, connection_limit, haproxy_environment
+from kvgrid.tools.up.preflight import subdirectory, visible_gpus
+from kvgrid.tools.up.processes import Processes, free_port
+
+_OBJECT_STORE_BYTES = 1 << 30
+RAY_HEAD = "ray-0"
+
+
+def start_redis(processes: Processes, run_directory: Path) -> str | None:
+    """Returns its URL, or None if there is no redis-server. Only this user can reach its socket."""
+    server = shutil.which("redis-server")
+    if server is None:
+        return None
+    path = run_directory / "redis.sock"
+    options = ["--port", "0", "--unixsocket", str(path), "--save", "", "--dir", str(run_directory)]
+    processes.start("redis", [server, *options], os.environ)
+    processes.wait_until("redis", path.exists, 30)
+    return f"unix://{path}"
+
+
+def ray_environment(run_directory: Path) -> dict[str, str]:
+    """Keeps Ray on loopback, and from calling out."""
+    # Ray asks cloud metadata addresses where it runs unless it finds this file in HOME. Workers get the real HOME back.
+    (run_directory / "ray_bootstrap_config.yaml").write_text("{}\n")
+    inherited = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
+    return {
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "NCCL_SOCKET_IFNAME": "lo",
+        "UCX_NET_DEVICES": "lo",
+        "UCX_TLS": "tcp",
+        "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
+        **QUIET_SERVE,
+        **haproxy_environment(run_directory),
+        **inherited,
+        CONNECTIONS_VARIABLE: str(connection_limit()),
+        "RAY_AUTH_MODE": "token",  # or Ray's ports would lead around the API key
+        "HOME": str(run_directory),
+        "PYTHONUSERBASE": site.getuserbase(),
+        "PYTHONUNBUFFERED": "1",
+        "RAY_TMPDIR": str(run_directory),
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_worker_niceness": "0",
+        "TMPDIR": str(run_directory),
+    }
+
+
+def start_ray(processes: Processes, environment: dict[str, str], nodes: int, dashboard_port: int | None) -> str:
+    """Returns the cluster's address. The machine's GPUs are shared out among the nodes."""
+    port, gpus = free_port(), visible_gpus()
+    for node in range(nodes):
+        own_gpus = gpus[node * len(gpus) // nodes : (node + 1) * len(gpus) // nodes]
+        module = "kvgrid.tools.up.ray_worker_node" if node else "ray.scripts.scripts"
+        command = [sys.executable, "-m", module, "start", "--block", "--disable-usage-stats"]
+        command += ["--node-ip-address=127.0.0.1", "--min-worker-port=0", "--max-worker-port=0", "--num-cpus=1"]
+        command += [f"--num-gpus={len(own_gpus)}", f"--object-store-memory={_OBJECT_STORE_BYTES}"]
+        command += ["--dashboard-agent-listen-port=0", "--include-log-monitor=false"]
+        if node:
+            command += [f"--address=127.0.0.1:{port}", f"--labels={SUBDIR_LABEL}={subdirectory(node)}"]
+        else:
+            command += ["--head", f"--port={port}", f"--include-dashboard={json.dumps(dashboard_port is not None)}"]
+            command += [f"--dashboard-port={dashboard_port or free_port()}"]
+        name = f"ray-{node}"
+        processes.start(name, command, environment | ({"CUDA_VISIBLE_DEVICES": ",".join(own_gpus)} if gpus else {}))
+        processes.wait_until(name, lambda name=name: "Ray runtime started" in processes.output(name), 180)  # type: ignore[misc]
+    return f"127.0.0.1:{port}"
