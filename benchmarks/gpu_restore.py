@@ -13,8 +13,8 @@ from typing import NamedTuple
 from benchmarks import vllm_reset
 from benchmarks.server import Server, random_tokens, running_arm
 from benchmarks.timing import Timed, first_token
+from kvgrid.cluster.gpus import visible_gpus
 from kvgrid.tools.bench.study import ArmName, Study
-from kvgrid.tools.up.preflight import visible_gpus
 from kvgrid_cache.types.errors import SetupError
 
 DEFAULT_TOKENS = 98_304

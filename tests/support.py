@@ -12,7 +12,8 @@ from kvgrid_cache.disk.tier import DiskTier
 from kvgrid_cache.dram.arena import Arena
 from kvgrid_cache.dram.tier import DramTier
 from kvgrid_cache.policy.ghosts import Ghosts
-from kvgrid_cache.shard.store import LocalPlacement, Store
+from kvgrid_cache.pool.local_placement import LocalPlacement
+from kvgrid_cache.shard.store import Store
 from kvgrid_cache.types.chunk import Chunk, page_aligned
 from kvgrid_cache.types.keys import NO_PARENT, tenant_tag
 from kvgrid_cache.types.protocol import Grant, Stage

@@ -8,8 +8,8 @@ from pathlib import Path
 from benchmarks.gpu_check.options import Options
 from benchmarks.gpu_check.runner import Runner
 from benchmarks.gpu_check.stages import STAGES, choose_stages
+from kvgrid.cluster.gpus import visible_gpus
 from kvgrid.config.engine_flags import check_flags
-from kvgrid.tools.up.preflight import visible_gpus
 from kvgrid_cache.types.errors import SetupError
 
 

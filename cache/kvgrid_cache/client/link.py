@@ -8,9 +8,8 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from kvgrid_cache.dram.arena import ArenaRef
 from kvgrid_cache.types import protocol
-from kvgrid_cache.types.protocol import Hello, Message, Ping, Release, Stage, Staged, Welcome
+from kvgrid_cache.types.protocol import ArenaRef, Hello, Message, Ping, Release, Stage, Staged, Welcome
 
 _RECONNECT_S = 0.25
 _PING_AFTER_S = 0.25

@@ -7,8 +7,7 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from kvgrid_cache.client.link import ShardLink, start_loop_thread
-from kvgrid_cache.dram.arena import ArenaRef
-from kvgrid_cache.types.protocol import Message
+from kvgrid_cache.types.protocol import ArenaRef, Message
 
 T = TypeVar("T")
 

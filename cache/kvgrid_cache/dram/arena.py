@@ -11,24 +11,15 @@ import struct
 import threading
 from pathlib import Path
 
-import msgspec
-
 from kvgrid_cache.types.chunk import PAGE_BYTES
 from kvgrid_cache.types.errors import SetupError
+from kvgrid_cache.types.protocol import ArenaRef
 
 SHARED_MEMORY_DIR = "/dev/shm"
 _MADV_POPULATE_WRITE = 23
 _POPULATE_BYTES = 32 << 20
 _madvise = ctypes.CDLL(None).madvise  # mmap's own would hold the GIL
 _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-
-
-class ArenaRef(msgspec.Struct, frozen=True):
-    id: int
-    """New with every shard boot. An offset means nothing without it."""
-    path: str
-    inode: int
-    size: int
 
 
 def require_shared_memory(size: int) -> None:

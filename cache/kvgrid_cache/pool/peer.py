@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, Protocol
 
 from kvgrid_cache.disk.format import payload_checksum
 from kvgrid_cache.pool.batching import Batcher, ByteBudget, Parcel
+from kvgrid_cache.pool.messages import PEER_TIMEOUT_S, Borrow, Loan
 from kvgrid_cache.pool.transport import Fetch, Lent, Transport, TransportError
-from kvgrid_cache.shard.lender import PEER_TIMEOUT_S, Borrow, Loan
 from kvgrid_cache.tasks import Background, in_thread
 from kvgrid_cache.types.chunk import Chunk, Tier
 from kvgrid_cache.types.epochs import Epochs

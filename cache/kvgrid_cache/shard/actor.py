@@ -12,7 +12,7 @@ from kvgrid_cache.index.address import IndexAddress
 from kvgrid_cache.index.publisher import FeedMark
 from kvgrid_cache.named_actor import NamedActor, shard_name
 from kvgrid_cache.policy.quotas import Quota
-from kvgrid_cache.shard.lender import Borrow, Loan
+from kvgrid_cache.pool.messages import Borrow, Loan
 from kvgrid_cache.shard.metrics import ShardMetrics
 from kvgrid_cache.shard.node import Shard, ShardConfig, SizingHints
 from kvgrid_cache.shard.pins import Pin

@@ -4,38 +4,18 @@ import asyncio
 import itertools
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from kvgrid_cache.disk.format import payload_checksum
 from kvgrid_cache.policy.slots import Slot
 from kvgrid_cache.pool.batching import ByteBudget
+from kvgrid_cache.pool.messages import PEER_TIMEOUT_S, Borrow, Loan
 from kvgrid_cache.pool.transport import Lent, Transport
 from kvgrid_cache.shard.store import Store
 from kvgrid_cache.tasks import in_thread
-from kvgrid_cache.types.epochs import Epochs
 from kvgrid_cache.types.protocol import Shortfall
 
-PEER_TIMEOUT_S = 30.0
 _ROOM_TIMEOUT_S = 10.0
-
-
-class Borrow(NamedTuple):
-    chunks: list[tuple[bytes, int]]
-    """Key and size."""
-    epochs: Epochs
-    transport: str
-    greeting: Any
-    returned: Sequence[int] = ()
-    """Earlier loans that the borrower is done with."""
-
-
-class Loan(NamedTuple):
-    number: int
-    lent: list[Lent | None]
-    offer: Any
-    ask_again: list[int]
-    """Positions of chunks that are on the lender's disk, and for which its arena has no room just now."""
-    corrupt: list[int]
 
 
 class _Pinned(NamedTuple):

@@ -14,13 +14,14 @@ from kvgrid_cache.index.mirror import Mirror
 from kvgrid_cache.index.publisher import FeedMark
 from kvgrid_cache.policy.ghosts import Ghosts
 from kvgrid_cache.pool.batching import ByteBudget
+from kvgrid_cache.pool.local_placement import LocalPlacement
 from kvgrid_cache.pool.nixl_transport import NixlTransport
 from kvgrid_cache.pool.peer import LocalEnd, Remote
 from kvgrid_cache.pool.placement import PooledPlacement
 from kvgrid_cache.pool.transport import RayTransport, Transport, TransportError
 from kvgrid_cache.shard.lender import Lender
 from kvgrid_cache.shard.mover import Mover
-from kvgrid_cache.shard.store import LocalPlacement, Store
+from kvgrid_cache.shard.store import Store
 from kvgrid_cache.tasks import Background
 from kvgrid_cache.types.errors import SetupError
 from kvgrid_cache.types.rates import Meter

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from kvgrid_cache.dram.tier import DramTier
 from kvgrid_cache.policy.slots import Slot
@@ -12,24 +12,10 @@ from kvgrid_cache.tasks import Background
 from kvgrid_cache.types.chunk import Chunk, Tier, page_aligned
 from kvgrid_cache.types.errors import CorruptChunk
 from kvgrid_cache.types.protocol import Shortfall
-from kvgrid_cache.types.rates import Meter
+from kvgrid_cache.types.source import Source
 
 _SPARE_FOR_PEERS = 16
 """While it waits for a peer, staging leaves one part in so many unpinned, or each node could wait for the other."""
-
-
-class Source(Protocol):
-    """The local disk, or another node's shard."""
-
-    name: str
-    tier: Tier
-    meter: Meter
-
-    async def read(self, key: bytes, size: int, buffer: memoryview) -> tuple[Chunk, int] | None:
-        """Fills `buffer` with verified bytes, and returns their chunk and checksum.
-
-        Whether it returns, raises or is cancelled, it ends only once nothing can write to `buffer` any more.
-        """
 
 
 @dataclass(slots=True, eq=False)

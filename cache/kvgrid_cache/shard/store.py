@@ -2,10 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Collection
 from contextlib import suppress
 from itertools import takewhile
-from typing import Protocol
 
 from msgspec.structs import replace
 
@@ -16,7 +14,8 @@ from kvgrid_cache.policy.ghosts import Ghosts
 from kvgrid_cache.policy.quotas import Quota
 from kvgrid_cache.policy.restore_plan import RestorePlan, plan_restore
 from kvgrid_cache.policy.slots import Slot
-from kvgrid_cache.shard.staging import Source, Stager
+from kvgrid_cache.pool.local_placement import Placement
+from kvgrid_cache.shard.staging import Stager
 from kvgrid_cache.shard.write_behind import WriteBehind
 from kvgrid_cache.tasks import Background
 from kvgrid_cache.types.chunk import Chunk, Tier, page_aligned
@@ -28,37 +27,6 @@ _SHORTEST_WAIT_S = 0.5
 _PROBE_INTERVAL_S = 2.0
 _SPLIT_COSTS_S, _SPLIT_COSTS_TOKENS = 0.01, 64
 """A split is one more request: a trip to the engine, and a step in which the weights are read."""
-
-
-class Placement(Protocol):
-    """Where chunks lie below the arena. The one in `pool/placement.py` asks the local one below, and then the peers."""
-
-    def locate(self, key: bytes, tried: Collection[str] = ()) -> Source | None: ...
-
-    def touch(self, key: bytes, used_at: int) -> None: ...
-
-    def needs_write(self, key: bytes) -> bool: ...
-
-    async def persist(self, slot: Slot) -> bool:
-        """Writes a pinned arena slot to wherever it belongs."""
-
-
-class LocalPlacement:
-    def __init__(self, dram: DramTier, disk: DiskTier) -> None:
-        self.dram, self.disk = dram, disk
-
-    def locate(self, key: bytes, tried: Collection[str] = ()) -> Source | None:
-        return self.disk if key in self.disk and self.disk.name not in tried else None
-
-    def touch(self, key: bytes, used_at: int) -> None:
-        self.disk.touch(key, used_at)
-
-    def needs_write(self, key: bytes) -> bool:
-        return bool(self.disk.drives) and key not in self.disk
-
-    async def persist(self, slot: Slot) -> bool:
-        assert slot.chunk is not None
-        return await self.disk.write(slot.chunk, slot.used_at, self.dram.buffer(slot))
 
 
 class Store:

@@ -9,7 +9,6 @@ from enum import StrEnum
 
 import msgspec
 
-from kvgrid_cache.dram.arena import ArenaRef
 from kvgrid_cache.types.chunk import Chunk, Tier
 from kvgrid_cache.types.groups import Groups
 from kvgrid_cache.types.rates import PrefillCost
@@ -27,6 +26,16 @@ class Shortfall(StrEnum):
     QUOTA = "quota"
     CHEAPER_TO_RECOMPUTE = "cheaper_to_recompute"
     SPLIT = "split"
+
+
+class ArenaRef(msgspec.Struct, frozen=True):
+    """Tells another process on the node how to map the arena."""
+
+    id: int
+    """New with every shard boot. An offset means nothing without it."""
+    path: str
+    inode: int
+    size: int
 
 
 class _Message(msgspec.Struct, frozen=True, tag=True):

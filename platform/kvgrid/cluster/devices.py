@@ -7,7 +7,7 @@ import psutil
 import ray
 import yaml
 
-from kvgrid.tools.up.preflight import visible_gpus
+from kvgrid.cluster.gpus import visible_gpus
 
 _NODE_GROUP_LABEL = "ray.io/node-group"
 """KubeRay and Ray's autoscaler give it to the nodes that they start."""

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from kvgrid.engine.cache_client import CacheClient
 from kvgrid.engine.record import Account, PromptRecord
 from kvgrid.messages import Call, Geometry
-from kvgrid.replica.cache_client import CacheClient
 from kvgrid_cache.client.ticket import Ticket
 from kvgrid_cache.types.chunk import Tier
 from kvgrid_cache.types.keys import tenant_tag

@@ -18,8 +18,8 @@ import aiofiles.os
 import msgspec
 
 from kvgrid.gateway.errors import Refusal
+from kvgrid.gateway.recording import RECORDING_FORMAT, RecordingHeader, Row
 from kvgrid.messages import Head
-from kvgrid.tools.traces.formats import RECORDING_FORMAT, RecordingHeader, Row
 from kvgrid_cache.types.errors import SetupError
 from kvgrid_router.cost import Prompt
 

@@ -15,10 +15,10 @@ from kvgrid.cluster.deployed import Deployed, keep_serve_port_local
 from kvgrid.cluster.supervisor import ensure_supervisor
 from kvgrid.config.settings import Settings
 from kvgrid.engine.admission import Admission, current_admission
+from kvgrid.engine.cache_client import CacheClient
 from kvgrid.engine.environment import cpu_threads, detach_resource_tracker, prepare_process
 from kvgrid.messages import Call, settings_digest
 from kvgrid.relay.server import Answer, RelayServer
-from kvgrid.replica.cache_client import CacheClient
 from kvgrid.replica.exchange import Exchange
 from kvgrid.replica.tally import Tally
 from kvgrid.weights import fetch_model
@@ -61,7 +61,7 @@ class Replica:
         link, feed = ShardLink(address, engine), deployed.index.open()
         self._tally, self._engine_heard_at = Tally(deployed.index.app, self._model, self._id), time.monotonic()
         llm, geometry = self._engine.llm, self._engine.geometry
-        self._cache = CacheClient(self._id, llm, geometry, settings.cache, link, feed, self._tally)
+        self._cache = CacheClient(self._id, llm, geometry, settings.cache, link, feed, self._tally.waited)
         self._cache.background.spawn(link.run())
         self._cache.background.spawn(self._ping_engine())
         accept_token_ids(self._engine.app.state)

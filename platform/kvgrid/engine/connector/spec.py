@@ -14,8 +14,8 @@ from kvgrid.engine.connector import hooks
 from kvgrid.engine.connector.control import Control
 from kvgrid.engine.connector.manager import ArenaManager
 from kvgrid.engine.connector.options import ConnectorOptions, SlotLayout
+from kvgrid.engine.connector.paced_copier import paced_copier
 from kvgrid.engine.connector.worker import ArenaWorker
-from kvgrid.engine.paced.copier import paced_copier
 from kvgrid_cache.types.groups import Groups
 
 

@@ -14,7 +14,8 @@ from kvgrid.engine.connector.copiers import Completion, Copier, CpuCopier, CudaC
 from kvgrid.engine.connector.copy_plan import CopyPlan, plan_copies, split_at_pieces
 from kvgrid.engine.connector.options import ConnectorOptions, SlotLayout
 from kvgrid_cache.client.link import ShardLink, start_loop_thread
-from kvgrid_cache.dram.arena import Arena, ArenaRef
+from kvgrid_cache.dram.arena import Arena
+from kvgrid_cache.types.protocol import ArenaRef
 
 logger = logging.getLogger("vllm.kvgrid")
 

@@ -6,7 +6,7 @@ A platform sees the config only after vLLM has filled in its own defaults, when 
 from functools import cache, wraps
 from typing import Any
 
-from kvgrid.engine.paced.config import use_gpu_defaults
+from kvgrid.engine.portable_cpu.paced_config import use_gpu_defaults
 from kvgrid.paced.pace import read_pace
 
 

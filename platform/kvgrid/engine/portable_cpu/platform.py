@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from vllm.platforms.cpu import CpuPlatform
 
-from kvgrid.engine.paced.config import WORKER_CLASS, check_paced_config
 from kvgrid.engine.portable_cpu.defaults import install_defaults
+from kvgrid.engine.portable_cpu.paced_config import WORKER_CLASS, check_paced_config
 from kvgrid.paced.pace import read_pace
 
 # Resolving vllm.config needs the platform, so this module cannot import it while it loads.

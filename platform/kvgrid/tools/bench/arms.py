@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import httpx
 
+from kvgrid.cluster.gpus import visible_gpus
 from kvgrid.config.settings import DEFAULT_MODEL, ModelSettings, Settings
 from kvgrid.engine.environment import cpu_threads, prepare_process
 from kvgrid.paced.catalogue import named_pace
@@ -23,7 +24,7 @@ from kvgrid.paced.steps import STEPS_FOLDER
 from kvgrid.tools.bench.client import Target
 from kvgrid.tools.bench.study import ArmName, Study
 from kvgrid.tools.up.overrides import override
-from kvgrid.tools.up.preflight import check_machine, visible_gpus
+from kvgrid.tools.up.preflight import check_machine
 from kvgrid.tools.up.processes import Processes, free_port
 from kvgrid.weights import fetch_model
 from kvgrid_cache.dram.arena import require_shared_memory

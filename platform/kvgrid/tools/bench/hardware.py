@@ -11,7 +11,7 @@ from typing import Any
 import psutil
 import pynvml
 
-from kvgrid.tools.up.preflight import visible_gpus
+from kvgrid.cluster.gpus import visible_gpus
 
 
 class Gpus:

@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from kvgrid.cluster.gpus import visible_gpus
 from kvgrid.config.settings import CacheSettings, Settings
 from kvgrid.tools.doctor.findings import Finding, failure, ok, warning
 from kvgrid.tools.up.cuda_driver import DriverError, require_driver
-from kvgrid.tools.up.preflight import gpus_wanted, visible_gpus
+from kvgrid.tools.up.preflight import gpus_wanted
 from kvgrid.units import size
 from kvgrid_cache.dram.arena import SHARED_MEMORY_DIR, require_shared_memory
 from kvgrid_cache.shard.default_budgets import default_dram, usable_memory

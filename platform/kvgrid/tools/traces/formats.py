@@ -5,58 +5,39 @@ from collections.abc import Iterator
 from itertools import chain as concatenate
 from itertools import islice
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
-from msgspec import Meta
 
+from kvgrid.gateway.recording import RECORDING_FORMAT, BlockSize, RecordingHeader, Row, Timestamp, TokenCount
 from kvgrid.tools.traces.files import TraceError, read_lines
 from kvgrid.tools.traces.request import Request, chain, seed_of
 from kvgrid.tools.traces.session import Session
 
-RECORDING_FORMAT = 1
 MOONCAKE_BLOCK_TOKENS = 512
 
-_Length = Annotated[int, Meta(ge=0, le=1 << 31)]
-_BlockSize = Annotated[int, Meta(ge=1, le=1 << 31)]
-_Time = Annotated[float, Meta(ge=0, le=1e15)]
 T = TypeVar("T")
-
-
-class RecordingHeader(msgspec.Struct):
-    kvgrid_trace: int
-    block_size: _BlockSize
-    model: str
-
-
-class Row(msgspec.Struct, omit_defaults=True):
-    timestamp: _Time
-    """In milliseconds."""
-    input_length: _Length
-    output_length: _Length
-    hash_ids: list[int]
-    session: str | None = None
 
 
 class _WekaSession(msgspec.Struct):
     requests: list[msgspec.Raw]
-    block_size: _BlockSize = 64
+    block_size: BlockSize = 64
     hash_id_scope: Literal["local", "global"] = "local"
 
 
 class _WekaEntry(msgspec.Struct):
     """A request, or a sub-agent with requests of its own."""
 
-    t: _Time
+    t: Timestamp
     type: str = "n"
     requests: list[msgspec.Raw] = []
-    duration_ms: _Time | None = None
+    duration_ms: Timestamp | None = None
 
 
 class _WekaRequest(msgspec.Struct):
-    prompt: _Length = msgspec.field(name="in")
-    out: _Length
+    prompt: TokenCount = msgspec.field(name="in")
+    out: TokenCount
     hash_ids: list[int]
 
 

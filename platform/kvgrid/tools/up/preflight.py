@@ -2,9 +2,9 @@
 
 import os
 import socket
-import subprocess
 from pathlib import Path
 
+from kvgrid.cluster.gpus import visible_gpus
 from kvgrid.config.settings import Settings
 from kvgrid.engine.environment import check_vllm_version
 from kvgrid.gateway.recorder import make_record_directory
@@ -19,16 +19,6 @@ from kvgrid_cache.types.errors import SetupError
 def subdirectory(node: int) -> str:
     """The first node uses the cache directory itself, so that its chunks stay when nodes are added."""
     return f"node-{node}" if node else ""
-
-
-def visible_gpus() -> list[str]:
-    if (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) in ("", "-1"):
-        return []
-    try:
-        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=True, timeout=60).stdout
-    except (OSError, subprocess.SubprocessError):
-        return []
-    return chosen.split(",") if chosen else [str(index) for index in range(listing.count("GPU "))]
 
 
 def gpus_wanted(settings: Settings, present: int) -> int:

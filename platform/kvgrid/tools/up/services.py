@@ -8,10 +8,11 @@ import site
 import sys
 from pathlib import Path
 
+from kvgrid.cluster.gpus import visible_gpus
 from kvgrid.config.settings import SUBDIR_LABEL
 from kvgrid.engine.environment import QUIET_SERVE
 from kvgrid.tools.up.haproxy import CONNECTIONS_VARIABLE, connection_limit, haproxy_environment
-from kvgrid.tools.up.preflight import subdirectory, visible_gpus
+from kvgrid.tools.up.preflight import subdirectory
 from kvgrid.tools.up.processes import Processes, free_port
 
 _OBJECT_STORE_BYTES = 1 << 30

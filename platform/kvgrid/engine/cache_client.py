@@ -2,14 +2,15 @@
 
 import secrets
 import time
+from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 from msgspec.structs import replace
 
 from kvgrid.config.settings import CacheSettings, Restore
+from kvgrid.engine.prefill_meter import PrefillMeter
 from kvgrid.messages import Geometry
-from kvgrid.replica.tally import Tally
 from kvgrid_cache.client.link import ShardLink
 from kvgrid_cache.index.feed import Feed, ReplicaInfo
 from kvgrid_cache.index.publisher import Publisher
@@ -18,23 +19,32 @@ from kvgrid_cache.types.chunk import Tier
 from kvgrid_cache.types.protocol import Release, Stage, Staged
 from kvgrid_cache.types.rates import PrefillCost
 
-if TYPE_CHECKING:
-    from kvgrid.engine.cached_llm import CachedLLM
+
+class Engine(Protocol):
+    """What the cache client needs of `CachedLLM`."""
+
+    prefill_meter: PrefillMeter
+    keeps_prefixes: bool
+
+    async def control(self, method: str, *arguments: object) -> Any: ...
 
 
 class CacheClient:
     def __init__(
         self,
         replica: str,
-        engine: "CachedLLM",
+        engine: Engine,
         geometry: Geometry | None,
         settings: CacheSettings,
         link: ShardLink,
         feed: Feed,
-        tally: Tally,
+        on_waited: Callable[[float], None],
     ) -> None:
+        """`on_waited` gets the seconds that each request waited for the shard."""
         self.geometry, self.link = geometry, link
-        self._engine, self._settings, self._tally = engine, settings, tally
+        self._engine = engine
+        self._settings = settings
+        self._on_waited = on_waited
         self._load_rate: float | None = None
         self.hbm: set[bytes] = set()
         self.calls = 0
@@ -64,7 +74,7 @@ class CacheClient:
     async def stage(self, request: Stage) -> Staged | None:
         began = time.monotonic()
         staged = await self.link.stage(request)
-        self._tally.waited(time.monotonic() - began)
+        self._on_waited(time.monotonic() - began)
         return staged
 
     async def stage_tail(self, request: Stage, advised: Staged) -> Staged | None:

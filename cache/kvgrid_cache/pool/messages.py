@@ -1,0 +1,28 @@
+"""What one shard asks of another to fetch chunks, and the reply."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from kvgrid_cache.pool.transport import Lent
+from kvgrid_cache.types.epochs import Epochs
+
+PEER_TIMEOUT_S = 30.0
+
+
+class Borrow(NamedTuple):
+    chunks: list[tuple[bytes, int]]
+    """Key and size."""
+    epochs: Epochs
+    transport: str
+    greeting: Any
+    returned: Sequence[int] = ()
+    """Earlier loans that the borrower is done with."""
+
+
+class Loan(NamedTuple):
+    number: int
+    lent: list[Lent | None]
+    offer: Any
+    ask_again: list[int]
+    """Positions of chunks that are on the lender's disk, and for which its arena has no room just now."""
+    corrupt: list[int]
