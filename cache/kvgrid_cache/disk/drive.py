@@ -80,7 +80,7 @@ class Drive:
                 return None
             return payload_checksum(buffer[: chunk.size])
 
-        self.table.pin(slot)
+        self.table.acquire(slot)
         try:
             checksum = await self._io.read(read_and_sum)
             if checksum is not None and checksum == slot.checksum:
@@ -89,10 +89,10 @@ class Drive:
             self.table.discard(slot)
             raise CorruptChunk(f"a chunk in {self.directory} is damaged")
         finally:
-            self.table.unpin(slot)
+            self.table.release(slot)
 
     async def write(self, chunk: Chunk, used_at: int, buffer: memoryview) -> bool:
-        """False if the drive failed, or holds only chunks that are worth more."""
+        """False if the drive failed, or holds only chunks of a higher priority."""
         if self._is_cleared(chunk):
             return True
         slot = self.table.allocate(PAGE_BYTES + len(buffer), rank_of(used_at, chunk.depth), chunk.tenant)
@@ -120,7 +120,7 @@ class Drive:
             self.error = error.strerror
             return False
         finally:
-            self.table.unpin(slot)
+            self.table.release(slot)
 
     def set_epochs(self, epochs: Epochs) -> None:
         """Forgets what the epochs clear. `settle` makes that last."""
@@ -145,7 +145,7 @@ class Drive:
         async with self._erasing:
             slots = list(filter(None, map(self.table.published.get, keys)))
             for slot in slots:
-                self.table.pin(slot)
+                self.table.acquire(slot)
                 self.table.discard(slot)
             await self._erase_slots(slots)
         await self._io.write(self.file.sync)
@@ -174,15 +174,15 @@ class Drive:
             self.file.erase(*gap)
 
     async def _erase_slots(self, slots: list[Slot]) -> None:
-        """Ends the caller's pins. It outwaits the reads and writes under way, and spares what those publish."""
+        """Releases the caller's slots. It waits for the reads and writes under way, and spares what they publish."""
         try:
-            while any(slot.pins > 1 and not self.table.is_published(slot) for slot in slots):
+            while any(slot.ref_count > 1 and not self.table.is_published(slot) for slot in slots):
                 await asyncio.sleep(_POLL_S)
             if runs := _runs([slot for slot in slots if not self.table.is_published(slot)]):
                 await self._io.write(lambda: self._erase(runs))
         finally:
             for slot in slots:
-                self.table.unpin(slot)
+                self.table.release(slot)
 
     def _erase(self, runs: list[tuple[int, int]]) -> None:
         for run in runs:

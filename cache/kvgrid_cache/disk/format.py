@@ -20,7 +20,7 @@ MANIFEST_FILE = "manifest.kvg"
 _FILE_MAGIC = b"KVGRID\r\n"
 _FILE_HEADER = struct.Struct("<8sI")
 _RECORD = struct.Struct("<32s32sIQ8s8sQQQQ")
-_SEAL_BYTES = 8
+_CHECKSUM_BYTES = 8
 
 
 class Record(NamedTuple):
@@ -33,7 +33,7 @@ class Record(NamedTuple):
 class Manifest(msgspec.Struct, frozen=True):
     shard: str
     salt: int
-    """Seeds the seal of every record header, so records that outlive their manifest are never believed."""
+    """Seeds the checksum of every record header, so records that outlive their manifest are never believed."""
     epochs: Epochs = {}
     extents: list[tuple[int, int, int]] = []
     """Start, slot size and slot count."""
@@ -49,22 +49,22 @@ def payload_checksum(payload: memoryview) -> int:
     return xxhash.xxh3_64_intdigest(payload)
 
 
-def _seal(body: bytes, seed: int = 0) -> bytes:
+def _with_checksum(body: bytes, seed: int = 0) -> bytes:
     return body + xxhash.xxh3_64_digest(body, seed)
 
 
-def _unseal(sealed: bytes, seed: int = 0) -> bytes | None:
-    body = sealed[:-_SEAL_BYTES]
-    return body if _seal(body, seed) == sealed else None
+def _verified(stored: bytes, seed: int = 0) -> bytes | None:
+    body = stored[:-_CHECKSUM_BYTES]
+    return body if _with_checksum(body, seed) == stored else None
 
 
 def file_header() -> bytes:
-    return _seal(_FILE_HEADER.pack(_FILE_MAGIC, FORMAT))
+    return _with_checksum(_FILE_HEADER.pack(_FILE_MAGIC, FORMAT))
 
 
 def check_file_header(head: bytes, path: Path) -> None:
-    """Refuses a file of another format. A damaged header passes, because everything behind it is sealed too."""
-    if body := _unseal(head[: _FILE_HEADER.size + _SEAL_BYTES].ljust(_FILE_HEADER.size + _SEAL_BYTES)):
+    """Refuses a file of another format. A damaged header passes, because everything behind it has its own checksum."""
+    if body := _verified(head[: _FILE_HEADER.size + _CHECKSUM_BYTES].ljust(_FILE_HEADER.size + _CHECKSUM_BYTES)):
         version = _FILE_HEADER.unpack(body)[1]
         if version != FORMAT:
             raise SetupError(
@@ -74,11 +74,11 @@ def check_file_header(head: bytes, path: Path) -> None:
 
 
 def pack_record(record: Record, salt: int, offset: int) -> bytes:
-    return _seal(_RECORD.pack(*msgspec.structs.astuple(record.chunk), *record[1:]), salt ^ offset)
+    return _with_checksum(_RECORD.pack(*msgspec.structs.astuple(record.chunk), *record[1:]), salt ^ offset)
 
 
 def unpack_record(header: memoryview, salt: int, offset: int) -> Record | None:
-    body = _unseal(bytes(header[: _RECORD.size + _SEAL_BYTES]), salt ^ offset)
+    body = _verified(bytes(header[: _RECORD.size + _CHECKSUM_BYTES]), salt ^ offset)
     if body is None:
         return None
     *chunk, sequence, used_at, checksum = _RECORD.unpack(body)
@@ -93,7 +93,7 @@ def load_manifest(directory: Path) -> Manifest | None:
     except FileNotFoundError:
         return None
     check_file_header(content, path)
-    body = _unseal(content[len(file_header()) :])
+    body = _verified(content[len(file_header()) :])
     try:
         return msgspec.json.decode(body or b"", type=Manifest)
     except (msgspec.DecodeError, UnicodeDecodeError):
@@ -101,7 +101,7 @@ def load_manifest(directory: Path) -> Manifest | None:
 
 
 def save_manifest(directory: Path, manifest: Manifest) -> None:
-    replace_file(directory / MANIFEST_FILE, file_header() + _seal(msgspec.json.encode(manifest)))
+    replace_file(directory / MANIFEST_FILE, file_header() + _with_checksum(msgspec.json.encode(manifest)))
 
 
 def replace_file(path: Path, content: bytes) -> None:

@@ -39,7 +39,7 @@ def recover(file: SlotFile, manifest: Manifest, table: SlotTable, threads: int) 
         slot.checksum = record.checksum
         table.publish(slot, record.chunk, record.used_at)
     for _, slot in found:
-        table.unpin(slot)
+        table.release(slot)
     return found[0][0].sequence if found else 0
 
 

@@ -12,12 +12,12 @@ class DramTier(SlotTable):
         self.room = Signal()
         """Fires when an allocation that failed may now succeed."""
         self.unwritten = 0
-        """Slots that are pinned until a disk has them."""
+        """How many slots stay in use until a disk has their chunks."""
 
     def buffer(self, slot: Slot) -> memoryview:
         return self.arena.view(slot.offset, slot.extent.slot_bytes)
 
-    def unpin(self, slot: Slot) -> None:
-        super().unpin(slot)
-        if not slot.pins:
+    def release(self, slot: Slot) -> None:
+        super().release(slot)
+        if not slot.ref_count:
             self.room.fire()

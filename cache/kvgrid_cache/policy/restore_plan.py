@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from kvgrid_cache.types.rates import Meter
 
-_MOST_BYSTANDERS = 3
+_MAX_CONCURRENT_REQUESTS = 3
 _SPLIT_GAIN = 0.05
 """A split must promise so much more than it costs, since the rates are only estimates."""
 
@@ -33,7 +33,7 @@ def plan_restore(
 
     `compute_s(n)` is the time to compute the first n chunks. Without `split_costs_s`, `start` is 0.
     """
-    others = min(bystanders, _MOST_BYSTANDERS)
+    others = min(bystanders, _MAX_CONCURRENT_REQUESTS)
     computed = [compute_s(count) for count in range(len(origins) + 1)]
     costs = [wait + (1 + others) * (computed[-1] - computed[end]) for end, wait in enumerate(_waits(origins, meters))]
     start, end = 0, min(reversed(range(len(costs))), key=costs.__getitem__)

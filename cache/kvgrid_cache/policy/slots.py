@@ -1,11 +1,11 @@
-"""Allocation, pinning and eviction within one byte budget. The arena and every drive each have one table."""
+"""Allocation, reference counts and eviction within one byte budget. The arena and every drive each have one table."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from statistics import median_low
 
-from kvgrid_cache.policy.eviction import KEPT, EvictionQueue, Rank, rank_of
+from kvgrid_cache.policy.eviction import PINNED, EvictionQueue, Rank, rank_of
 from kvgrid_cache.policy.extents import Extent, ExtentMap
 from kvgrid_cache.policy.quotas import Ledger
 from kvgrid_cache.types.chunk import Chunk
@@ -16,55 +16,64 @@ OnChange = Callable[[bytes, bool], None]
 
 @dataclass(slots=True, eq=False)
 class Slot:
-    """One use of a place. The place is free again once the slot is neither pinned nor published."""
+    """One use of a place. The place is free again once the slot is neither in use nor published."""
 
     extent: Extent
     offset: int
-    pins: int = 1
+    ref_count: int = 1
+    """How many readers and writers use the slot. It is not evicted while it is in use."""
     chunk: Chunk | None = None
     used_at: int = 0
     checksum: int | None = None
     tenant: bytes | None = None
     """Whose quota the place counts against."""
-    kept: bool = False
+    pinned: bool = False
     """Part of a prefix that an operator has pinned."""
 
     @property
     def rank(self) -> Rank:
         assert self.chunk is not None
-        return rank_of(self.used_at, self.chunk.depth) + (KEPT if self.kept else 0)
+        return rank_of(self.used_at, self.chunk.depth) + (PINNED if self.pinned else 0)
 
 
 class SlotTable:
+    """The slots of one tier. Whoever allocates or acquires a slot must release it. One thread calls it."""
+
     def __init__(self, start: int, end: int, on_change: OnChange) -> None:
         self.extents = ExtentMap(start, end)
         self.capacity = max(0, end - start)
         self.published: dict[bytes, Slot] = {}
-        self.used_bytes = self.pinned = self.pinned_bytes = self.kept_bytes = self.evictions = 0
+        self.used_bytes = 0
+        """Of the published slots."""
+        self.in_use = 0
+        """How many slots have a `ref_count` above 0."""
+        self.in_use_bytes = 0
+        self.pinned_bytes = 0
+        self.evictions = 0
         self.ledger = Ledger()
-        self._to_keep: Collection[bytes] = ()
+        self._to_pin: Collection[bytes] = ()
         self._on_change = on_change
         self._occupants: dict[int, Slot] = {}
         self._with_room: defaultdict[int, dict[Extent, None]] = defaultdict(dict)
         self._evictable: defaultdict[int, EvictionQueue] = defaultdict(EvictionQueue)
 
-    def allocate(self, slot_bytes: int, worth: Rank | None = None, tenant: bytes | None = None) -> Slot | None:
-        """Returns a pinned slot, or None. With `worth`, only chunks that rank lower are evicted for it."""
-        if tenant is not None and not self.fit_quota(tenant, slot_bytes, worth):
+    def allocate(self, slot_bytes: int, priority: Rank | None = None, tenant: bytes | None = None) -> Slot | None:
+        """Returns a slot for the caller to release, or None. With `priority`, it evicts only lower-ranked chunks."""
+        if tenant is not None and not self.fit_quota(tenant, slot_bytes, priority):
             return None
         with_room = self._with_room[slot_bytes]
-        if not (with_room or self._carve(slot_bytes) or self._make_room(slot_bytes, worth)):
+        if not (with_room or self._carve(slot_bytes) or self._make_room(slot_bytes, priority)):
             return None
         extent = next(iter(with_room))
         slot = self._occupy(extent, extent.free.pop())
         self._charge(slot, tenant)
         return slot
 
-    def fit_quota(self, tenant: bytes, size: int, worth: Rank | None = None) -> bool:
+    def fit_quota(self, tenant: bytes, size: int, priority: Rank | None = None) -> bool:
         """Evicts the tenant's own chunks until it may hold `size` bytes more. False if that cannot be done."""
         while not self.ledger.allows(tenant, size):
             key = self.ledger.evictable[tenant].lowest()
-            if key is None or self.published[key].rank >= (KEPT if worth is None else worth):
+            if key is None or self.published[key].rank >= (PINNED if priority is None else priority):
                 return False
             self._evict(self.published[key])
         return True
@@ -73,42 +82,42 @@ class SlotTable:
         if limits != self.ledger.limits:
             self.ledger.set_limits(limits)
             for slot in self.published.values():
-                self._file(slot)
+                self._enqueue(slot)
             for tenant in limits:
                 self.fit_quota(tenant, 0)
 
-    def keep(self, keys: Collection[bytes]) -> None:
+    def pin(self, keys: Collection[bytes]) -> None:
         """Names the chunks to evict last, now or when they come. They get half of the budget, in the order given."""
-        for key in self._to_keep:
+        for key in self._to_pin:
             if key not in keys and (slot := self.published.get(key)):
-                self._set_kept(slot, False)
-        self._to_keep = keys
+                self._set_pinned(slot, False)
+        self._to_pin = keys
         for slot in filter(None, map(self.published.get, keys)):
-            self._set_kept(slot, True)
+            self._set_pinned(slot, True)
 
     def take_unpublished(self, extent: Extent) -> list[Slot]:
-        """Pins every place of an extent that is free, or is in use and cannot be found by key."""
+        """Acquires every place of an extent that is free, or is in use and cannot be found by key."""
         hidden = [slot for slot in map(self._occupants.get, extent.offsets) if slot and not self.is_published(slot)]
         for slot in hidden:
-            self.pin(slot)
+            self.acquire(slot)
         return hidden + [self._occupy(extent, extent.free.pop()) for _ in range(len(extent.free))]
 
     def restore(self, extent: Extent, offsets: set[int]) -> dict[int, Slot]:
-        """Pins the given places of a restored extent, and offers the others for allocation."""
+        """Acquires the given places of a restored extent, and offers the others for allocation."""
         extent.free = [offset for offset in extent.free if offset not in offsets]
         self._with_room[extent.slot_bytes][extent] = None
         return {offset: self._occupy(extent, offset) for offset in offsets}
 
     def publish(self, slot: Slot, chunk: Chunk, used_at: int) -> bool:
-        """Makes a pinned slot findable by key, unless another already holds that key."""
+        """Makes an acquired slot findable by key, unless another already holds that key."""
         slot.chunk, slot.used_at = chunk, used_at
         if self.published.setdefault(chunk.key, slot) is not slot:
             self.touch(chunk.key, used_at)
             return False
         self.used_bytes += slot.extent.slot_bytes
         self._charge(slot, chunk.tenant)
-        if chunk.key in self._to_keep:
-            self._set_kept(slot, True)
+        if chunk.key in self._to_pin:
+            self._set_pinned(slot, True)
         self._on_change(chunk.key, True)
         return True
 
@@ -119,37 +128,37 @@ class SlotTable:
         slot = self.published.get(key)
         if slot is not None and used_at > slot.used_at:
             slot.used_at = used_at
-            self._file(slot)
+            self._enqueue(slot)
         return slot
 
-    def pin(self, slot: Slot) -> None:
-        if not slot.pins:
+    def acquire(self, slot: Slot) -> None:
+        if not slot.ref_count:
             assert slot.chunk is not None and self.is_published(slot), "the slot's place may have been reused"
-            self._unfile(slot)
-            self._count_pinned(slot.extent, 1)
-        slot.pins += 1
+            self._dequeue(slot)
+            self._count_in_use(slot.extent, 1)
+        slot.ref_count += 1
 
-    def unpin(self, slot: Slot) -> None:
-        assert slot.pins > 0
-        slot.pins -= 1
-        if slot.pins:
+    def release(self, slot: Slot) -> None:
+        assert slot.ref_count > 0
+        slot.ref_count -= 1
+        if slot.ref_count:
             return
-        self._count_pinned(slot.extent, -1)
+        self._count_in_use(slot.extent, -1)
         if self.is_published(slot):
-            self._file(slot)
+            self._enqueue(slot)
         else:
             self._vacate(slot)
 
     def discard(self, slot: Slot) -> None:
-        """Hides the chunk at once. Whoever has the slot pinned may go on reading it."""
+        """Hides the chunk at once. Whoever has acquired the slot may go on reading it."""
         if slot.chunk is None or not self.is_published(slot):
             return
-        self._set_kept(slot, False)
+        self._set_pinned(slot, False)
         del self.published[slot.chunk.key]
         self.used_bytes -= slot.extent.slot_bytes
-        self._unfile(slot)
+        self._dequeue(slot)
         self._on_change(slot.chunk.key, False)
-        if not slot.pins:
+        if not slot.ref_count:
             self._vacate(slot)
 
     def discard_all(self, doomed: Callable[[Chunk], bool] = lambda _: True) -> None:
@@ -157,14 +166,14 @@ class SlotTable:
             if slot.chunk is not None and doomed(slot.chunk):
                 self.discard(slot)
 
-    def _file(self, slot: Slot) -> None:
-        """Gives a published slot its place in the order of eviction, unless it is pinned."""
-        if not slot.pins and slot.chunk is not None:
+    def _enqueue(self, slot: Slot) -> None:
+        """Gives a published slot its place in the order of eviction, unless it is in use."""
+        if not slot.ref_count and slot.chunk is not None:
             self._evictable[slot.extent.slot_bytes].put(slot.chunk.key, rank := slot.rank)
             if own := self.ledger.evictable.get(slot.chunk.tenant):
                 own.put(slot.chunk.key, rank)
 
-    def _unfile(self, slot: Slot) -> None:
+    def _dequeue(self, slot: Slot) -> None:
         assert slot.chunk is not None
         self._evictable[slot.extent.slot_bytes].remove(slot.chunk.key)
         if own := self.ledger.evictable.get(slot.chunk.tenant):
@@ -175,21 +184,21 @@ class SlotTable:
             slot.tenant = tenant
             self.ledger.held[tenant] += slot.extent.slot_bytes
 
-    def _set_kept(self, slot: Slot, kept: bool) -> None:
+    def _set_pinned(self, slot: Slot, pinned: bool) -> None:
         size = slot.extent.slot_bytes
-        if kept != slot.kept and not (kept and self.kept_bytes + size > self.capacity // 2):
-            slot.kept = kept
-            self.kept_bytes += size if kept else -size
-            self._file(slot)
+        if pinned != slot.pinned and not (pinned and self.pinned_bytes + size > self.capacity // 2):
+            slot.pinned = pinned
+            self.pinned_bytes += size if pinned else -size
+            self._enqueue(slot)
 
-    def _count_pinned(self, extent: Extent, change: int) -> None:
-        self.pinned += change
-        self.pinned_bytes += change * extent.slot_bytes
+    def _count_in_use(self, extent: Extent, change: int) -> None:
+        self.in_use += change
+        self.in_use_bytes += change * extent.slot_bytes
 
     def _occupy(self, extent: Extent, offset: int) -> Slot:
         if not extent.free:
             self._with_room[extent.slot_bytes].pop(extent, None)
-        self._count_pinned(extent, 1)
+        self._count_in_use(extent, 1)
         slot = self._occupants[offset] = Slot(extent, offset)
         return slot
 
@@ -206,7 +215,7 @@ class SlotTable:
             self._with_room[slot_bytes][extent] = None
         return extent is not None
 
-    def _release(self, extent: Extent) -> None:
+    def _release_extent(self, extent: Extent) -> None:
         del self._with_room[extent.slot_bytes][extent]
         self.extents.release(extent)
 
@@ -214,19 +223,19 @@ class SlotTable:
         self.evictions += 1
         self.discard(slot)
 
-    def _make_room(self, slot_bytes: int, worth: Rank | None) -> bool:
+    def _make_room(self, slot_bytes: int, priority: Rank | None) -> bool:
         for extent in [e for extents in self._with_room.values() for e in extents if len(e.free) == e.count]:
-            self._release(extent)
+            self._release_extent(extent)
         if self._carve(slot_bytes):
             return True
         lowest = {size: self.published[key] for size, queue in self._evictable.items() if (key := queue.lowest())}
         victim = lowest.pop(slot_bytes, None)
-        if victim is not None and worth is not None and victim.rank >= worth:
+        if victim is not None and priority is not None and victim.rank >= priority:
             victim = None
-        bar = worth if victim is None else victim.rank
+        bar = priority if victim is None else victim.rank
         candidates = [slot.extent for slot in lowest.values() if bar is None or slot.rank < bar]
         if candidates and victim is None:
-            # A pin in the coldest extent must not lock this slot size out of the whole budget.
+            # A slot in use in the coldest extent must not lock this slot size out of the whole budget.
             candidates += [extent for extent in self.extents if extent.slot_bytes != slot_bytes]
         if any(self._hand_over(extent, slot_bytes, bar) for extent in candidates):
             return True
@@ -238,12 +247,12 @@ class SlotTable:
         """Gives `extent` to another slot size if most of it ranks below `bar`, so two busy models don't trade it."""
         extents = self.extents.neighbourhood(extent, slot_bytes)
         slots = [self._occupants[offset] for e in extents for offset in e.offsets if offset in self._occupants]
-        if not slots or any(slot.pins or slot.kept for slot in slots):
+        if not slots or any(slot.ref_count or slot.pinned for slot in slots):
             return False
         if bar is not None and median_low(slot.rank for slot in slots) >= bar:
             return False
         for slot in slots:
             self._evict(slot)
         for emptied in extents:
-            self._release(emptied)
+            self._release_extent(emptied)
         return self._carve(slot_bytes)

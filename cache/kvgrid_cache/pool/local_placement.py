@@ -19,7 +19,7 @@ class Placement(Protocol):
     def needs_write(self, key: bytes) -> bool: ...
 
     async def persist(self, slot: Slot) -> bool:
-        """Writes a pinned arena slot to wherever it belongs."""
+        """Writes an arena slot to the disks where it belongs. The caller keeps the slot in use."""
 
 
 class LocalPlacement:

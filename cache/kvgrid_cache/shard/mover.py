@@ -86,4 +86,4 @@ class Mover:
             return False
         finally:
             dram.unwritten -= 1
-            dram.unpin(slot)  # never published: passing chunks must not push out this node's own
+            dram.release(slot)  # never published: passing chunks must not push out this node's own

@@ -72,7 +72,7 @@ def _fill(tables: list[SlotTable]) -> dict[str, Any]:
         "capacity_bytes": sum(table.capacity for table in tables),
         "used_bytes": sum(table.used_bytes for table in tables),
         "chunks": sum(len(table.published) for table in tables),
-        "kept_bytes": sum(table.kept_bytes for table in tables),
+        "kept_bytes": sum(table.pinned_bytes for table in tables),
         "by_tenant": {tag.hex(): held for tag, held in by_tenant.items()},
         "evictions": sum(table.evictions for table in tables),
     }
@@ -132,11 +132,11 @@ class Shard:
         return held, await self._publisher.sync()
 
     async def set_pin(self, name: str, pin: Pin | None) -> tuple[Pin | None, list[bool]]:
-        """Returns the pin that had this name, and which of the new one's chunks are kept here."""
+        """Returns the pin that had this name, and which of the new one's chunks are pinned here."""
         before = self.pins.set(name, pin)
         async with self._saving_pins:
             await asyncio.to_thread(self.pins.save)
-        return before, [self.pins.is_kept(key) for key in pin.keys] if pin else []
+        return before, [self.pins.is_pinned(key) for key in pin.keys] if pin else []
 
     async def flush(self) -> tuple[int, FeedMark | None]:
         """Returns the writes dropped since this shard started, and how far the index must get to show the rest."""
@@ -186,7 +186,7 @@ class Shard:
             "pins": {name: pin.until for name, pin in self.pins.by_name.items()},
             "writes": {"done": store.writes.written, "pending": store.dram.unwritten, "dropped": store.writes.dropped},
             "reads_in_flight": len(store.stager),
-            "pinned_slots": store.dram.pinned - engines["write_slots"],
+            "pinned_slots": store.dram.in_use - engines["write_slots"],
             **engines,
             **self.pool.status(),
         }

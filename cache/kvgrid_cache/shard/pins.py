@@ -36,7 +36,7 @@ class Pins:
     def set(self, name: str, pin: Pin | None) -> Pin | None:
         """Replaces or removes a pin, and returns the one that had this name. `save` makes that last."""
         before = self.by_name.get(name)
-        self.by_name = {other: kept for other, kept in (self.by_name | {name: pin}).items() if kept is not None}
+        self.by_name = {other: each for other, each in (self.by_name | {name: pin}).items() if each is not None}
         self._apply()
         return before
 
@@ -44,8 +44,8 @@ class Pins:
         if any(pin.until <= self._clock() for pin in self.by_name.values()):
             self._apply()
 
-    def is_kept(self, key: bytes) -> bool:
-        return any((slot := table.published.get(key)) and slot.kept for table in self._tables)
+    def is_pinned(self, key: bytes) -> bool:
+        return any((slot := table.published.get(key)) and slot.pinned for table in self._tables)
 
     def save(self) -> None:
         """Blocks. If the drive refuses, the pins last only until the shard restarts."""
@@ -59,4 +59,4 @@ class Pins:
         self.by_name = {name: pin for name, pin in self.by_name.items() if pin.until > self._clock()}
         keys = dict.fromkeys(key for pin in self.by_name.values() for key in pin.keys)
         for table in self._tables:
-            table.keep(keys)
+            table.pin(keys)

@@ -26,14 +26,14 @@ from kvgrid_cache.tasks import Background
 from kvgrid_cache.types.errors import SetupError
 from kvgrid_cache.types.rates import Meter
 
-MOST_BYTES_IN_FLIGHT = 128 << 20
+MAX_BYTES_IN_FLIGHT = 128 << 20
 logger = logging.getLogger(__name__)
 
 
 class PoolConfig(msgspec.Struct, frozen=True):
     copies: int = 1
     transport: Literal["ray", "nixl", "auto"] = "ray"
-    in_flight_bytes: int = MOST_BYTES_IN_FLIGHT
+    in_flight_bytes: int = MAX_BYTES_IN_FLIGHT
     """Bounds what this shard is fetching, and separately what it has lent."""
 
 

@@ -51,7 +51,7 @@ class EngineServer:
                 for lease in list(engine.leases):
                     self._release(engine, lease)
                 for slot in engine.grants.values():
-                    self._store.dram.unpin(slot)
+                    self._store.dram.release(slot)
 
     def status(self) -> dict[str, int]:
         leases = [lease for engine in self._engines.values() for lease in engine.leases.values()]
@@ -101,7 +101,7 @@ class EngineServer:
                 for stored in message.stored:
                     self._store.commit(engine.grants.pop(stored.offset), stored.chunk, stored.used_at)
                 for offset in message.unused:
-                    self._store.dram.unpin(engine.grants.pop(offset))
+                    self._store.dram.release(engine.grants.pop(offset))
             case Ping():
                 protocol.send(writer, call, message)
 

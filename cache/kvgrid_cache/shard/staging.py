@@ -1,4 +1,4 @@
-"""Brings a prefix into the arena and pins it there."""
+"""Brings a prefix into the arena and holds it there."""
 
 import asyncio
 from collections.abc import Callable, Collection, Sequence
@@ -15,7 +15,7 @@ from kvgrid_cache.types.protocol import Shortfall
 from kvgrid_cache.types.source import Source
 
 _SPARE_FOR_PEERS = 16
-"""While it waits for a peer, staging leaves one part in so many unpinned, or each node could wait for the other."""
+"""Keep 1/16 of the arena free, so that nodes fetching from each other cannot deadlock."""
 
 
 @dataclass(slots=True, eq=False)
@@ -45,7 +45,7 @@ class Stager:
         self._turn = asyncio.Lock()
         self._remote_loads = 0
         self.leased = 0
-        """Pins that will end soon, and so are worth waiting for."""
+        """References that will end soon. A request that finds no room waits for them."""
 
     def __len__(self) -> int:
         return len(self._loads)
@@ -63,7 +63,7 @@ class Stager:
         in_turn: bool = True,
         tenant: bytes | None = None,
     ) -> tuple[list[Slot], Shortfall | None]:
-        """Returns the leading chunks that arrived, pinned until `release`, and why there are no more.
+        """Returns the leading chunks that arrived, in use until `release`, and why there are no more.
 
         Requests take room one at a time, in order of arrival, since partial prefixes would starve each other. A single
         chunk for a peer is not `in_turn`: the request whose turn it is may be waiting for that peer.
@@ -99,7 +99,7 @@ class Stager:
     def release(self, slots: Sequence[Slot]) -> None:
         self.leased -= len(slots)
         for slot in slots:
-            self._dram.unpin(slot)
+            self._dram.release(slot)
         self._dram.room.fire()
 
     def disown_loads(self) -> None:
@@ -133,14 +133,14 @@ class Stager:
                 return None
             load.waiters += 1
             slot = load.slot
-        self._dram.pin(slot)
+        self._dram.acquire(slot)
         self.leased += 1
         return slot, load
 
     def _begin_load(self, key: bytes, order: _Order) -> _Load | None:
         size, used_at, in_turn, tenant = order
         source, slot_bytes, capacity = self._locate(key, ()), page_aligned(size), self._dram.capacity
-        spare = capacity - self._dram.pinned_bytes - slot_bytes
+        spare = capacity - self._dram.in_use_bytes - slot_bytes
         if source is None:
             return None
         remote = source.tier is Tier.REMOTE
@@ -162,7 +162,7 @@ class Stager:
             if self._loads.get(key) is load:
                 del self._loads[key]
             self._remote_loads -= remote
-            self._dram.unpin(slot)
+            self._dram.release(slot)
             if remote:
                 self._dram.room.fire()
 

@@ -49,7 +49,7 @@ class Store:
         return max(self.epochs.values(), default=0)
 
     async def stage(self, request: Stage) -> tuple[Staged, list[Slot]]:
-        """The slots stay pinned until `stager.release`."""
+        """The slots stay in use until `stager.release`."""
         staged = self.survey(request)
         self._use(request, staged)
         end = self._fitting(request, staged.reach)
@@ -80,7 +80,7 @@ class Store:
         return Staged(request.lease, self.dram.arena.ref.id, self.epoch, used_at, tiers, request.first, reach, evicted)
 
     async def grant(self, request: Grant) -> list[Slot]:
-        """Pinned slots for an engine to fill. Waits briefly if there are none, so the engine need not poll."""
+        """Slots for an engine to fill. Waits briefly if there are none, so the engine need not poll."""
         if not (slots := self._allocate(request)):
             await self.dram.room.wait(_GRANT_WAIT_S)
             slots = self._allocate(request)
@@ -96,7 +96,7 @@ class Store:
                 self.writes.dropped += 1
             elif self.dram.publish(slot, chunk, used_at) and self._needs_write(chunk):
                 self.writes.add(slot)
-        self.dram.unpin(slot)
+        self.dram.release(slot)
 
     async def flush(self) -> None:
         await self.writes.drain()

@@ -39,14 +39,14 @@ class WriteBehind:
         def finish(task: asyncio.Task[bool]) -> None:
             del self._pending[key]
             self._dram.unwritten -= 1
-            self._dram.unpin(slot)
+            self._dram.release(slot)
             self._dram.room.fire()
             if not task.cancelled() and task.exception() is None and task.result():
                 self.written += 1
             else:
                 self.dropped += 1
 
-        self._dram.pin(slot)
+        self._dram.acquire(slot)
         self._dram.unwritten += 1
         task = self._background.spawn(write())
         task.add_done_callback(finish)

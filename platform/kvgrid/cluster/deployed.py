@@ -14,7 +14,7 @@ from kvgrid.units import parse_size
 from kvgrid_cache.index.address import IndexAddress
 from kvgrid_cache.policy.quotas import Quota
 from kvgrid_cache.shard.node import ShardConfig
-from kvgrid_cache.shard.pool_member import MOST_BYTES_IN_FLIGHT, PoolConfig
+from kvgrid_cache.shard.pool_member import MAX_BYTES_IN_FLIGHT, PoolConfig
 from kvgrid_cache.types.errors import SetupError
 from kvgrid_cache.types.keys import tenant_tag
 
@@ -54,7 +54,7 @@ def shard_config(deployed: Deployed, ray_node: dict[str, Any]) -> ShardConfig:
     except ValueError as error:
         raise SetupError(f"Node {node} has a bad {DRAM_LABEL} or {DISK_LABEL} label: {error}.") from None
     directories = tuple(str(Path(directory, labels.get(SUBDIR_LABEL, ""))) for directory in cache.dirs)
-    in_flight = min(MOST_BYTES_IN_FLIGHT, int(ray_node["Resources"]["object_store_memory"] * _OBJECT_STORE_SHARE))
+    in_flight = min(MAX_BYTES_IN_FLIGHT, int(ray_node["Resources"]["object_store_memory"] * _OBJECT_STORE_SHARE))
     pool = PoolConfig(cache.copies, cache.transport, in_flight) if deployed.index.redis_url else None
     return ShardConfig(
         deployed.index.app,

@@ -12,7 +12,7 @@ from kvgrid.gateway.errors import Refusal
 
 _ENGINE_ONLY = "kv_transfer_params"
 """It can replace the prompt and steer the connector, so no client may set it."""
-_MOST_BRACKETS = 1_000_000
+_MAX_BRACKETS = 1_000_000
 """Each can cost an object, and every tenant waits while a body is parsed."""
 _MEDIA_TYPES = (
     *("image_url", "input_image", "image", "image_embeds"),
@@ -54,8 +54,8 @@ def _too_large(limit: int) -> Refusal:
 def inspect_body(content: bytes, most_depth: int) -> Body:
     too_deep = Refusal(HTTPStatus.BAD_REQUEST, f"The JSON is nested deeper than limits.json_depth, {most_depth}.")
     brackets = content.count(b"[") + content.count(b"{")
-    if brackets > _MOST_BRACKETS:
-        raise Refusal(HTTPStatus.BAD_REQUEST, f"The body has more than {_MOST_BRACKETS:,} opening brackets.")
+    if brackets > _MAX_BRACKETS:
+        raise Refusal(HTTPStatus.BAD_REQUEST, f"The body has more than {_MAX_BRACKETS:,} opening brackets.")
     try:
         fields = json.loads(content)  # vLLM's parser too, so that both see the same fields
     except RecursionError:

@@ -26,7 +26,7 @@ from kvgrid_router.cost import Prompt
 _SAVE_INTERVAL_S = 1.0
 _LONGEST_WAIT_S = 600.0
 """Rows are written in order of arrival, so a long answer holds back later rows, but only for so long."""
-_MOST_WAITING = 20_000
+_MAX_WAITING = 20_000
 _OUTPUT_TOKENS = re.compile(rb'"(?:completion|output)_tokens":(\d+)')
 logger = logging.getLogger("ray.serve")
 
@@ -66,7 +66,7 @@ class Recorder:
         ids = [int.from_bytes(key[:7]) >> 3 for key in prompt.keys]  # 53 bits, which any JSON reader keeps exact
         session = prompt.session and hashlib.sha256(prompt.session.encode()).hexdigest()[:16]
         pending = _Pending(Row(time.time_ns() // 10**6, prompt.tokens, 0, ids, session), prompt.chunk_tokens)
-        if len(self._waiting) < _MOST_WAITING:
+        if len(self._waiting) < _MAX_WAITING:
             self._waiting.append(pending)
         stated = events = 0
         try:

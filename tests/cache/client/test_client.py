@@ -183,7 +183,7 @@ async def test_slots_come_back_only_when_no_process_maps_the_arena_for_their_eng
     await asyncio.sleep(1.2)
     assert node.status("write_slots") == 2
     del still_mapped
-    await eventually(lambda: node.status("engines") == node.shard.store.dram.pinned == 0)
+    await eventually(lambda: node.status("engines") == node.shard.store.dram.in_use == 0)
     with pytest.raises(OSError, match="fenced"):
         Arena.attach(ref, node.number)
 

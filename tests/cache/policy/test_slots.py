@@ -15,7 +15,7 @@ def fill(table, keys, used_at, pages=1):
     for depth in range(len(keys)):
         if slot := table.allocate(pages * PAGE, rank_of(used_at, depth)):
             table.publish(slot, chunk_of(keys, depth, pages * PAGE), used_at)
-            table.unpin(slot)
+            table.release(slot)
 
 
 def held(table, keys):
@@ -45,14 +45,14 @@ def test_a_used_prefix_outlives_a_newer_unused_one():
     assert (held(table, used), held(table, unused)) == ([True, True], [False, False])
 
 
-def test_a_pinned_slot_is_not_reused_even_after_it_is_discarded():
+def test_a_slot_in_use_is_not_reused_even_after_it_is_discarded():
     table, keys = table_of(1), keys_of("p", 1)
     fill(table, keys, 1)
     slot = table.published[keys[0]]
-    table.pin(slot)
+    table.acquire(slot)
     table.discard(slot)
     assert table.allocate(PAGE) is None
-    table.unpin(slot)
+    table.release(slot)
     assert table.allocate(PAGE).offset == slot.offset
 
 
@@ -77,13 +77,13 @@ def test_two_busy_models_both_keep_their_hot_prefixes():
 
 
 def test_slots_of_mixed_sizes_never_overlap_or_leave_the_budget():
-    rng, table, pinned = random.Random(1), table_of(300), []
+    rng, table, in_use = random.Random(1), table_of(300), []
     for now in range(3000):
         if slot := table.allocate(rng.choice((1, 2, 7, 40)) * PAGE):
             table.publish(slot, chunk_of(keys_of(now, 1), 0), now)
-            pinned.append(slot)
-        while len(pinned) > 3:
-            table.unpin(pinned.pop(rng.randrange(len(pinned))))
+            in_use.append(slot)
+        while len(in_use) > 3:
+            table.release(in_use.pop(rng.randrange(len(in_use))))
         spans = sorted((slot.offset, slot.offset + slot.extent.slot_bytes) for slot in table.published.values())
         assert all(end <= start for (_, end), (start, _) in zip(spans, [*spans[1:], (300 * PAGE, 0)], strict=True))
-        assert all(table.is_published(slot) for slot in pinned)
+        assert all(table.is_published(slot) for slot in in_use)

@@ -118,7 +118,7 @@ async def test_a_reply_that_comes_after_the_deadline_leaves_the_reused_slots_alo
     awake, own = asyncio.Event(), keys_of("own", 28)
     pool.before_call = lambda node, method: awake.wait()
     assert (await get(reader, KEYS, deadline_s=0.05)).shortfall == Shortfall.DEADLINE
-    await eventually(lambda: not reader.dram.pinned)
+    await eventually(lambda: not reader.dram.in_use)
     await put(reader, own)
     awake.set()
     await pool.settle()

@@ -43,7 +43,7 @@ async def test_one_nodes_chunks_are_spread_over_all_disks(pool, wanted):
     assert all(pool.on_disk().values())
 
 
-async def test_a_working_set_larger_than_any_disk_is_kept_whole(pool):
+async def test_a_working_set_larger_than_any_disk_is_pinned_whole(pool):
     a, *_ = await pool.start("a", "b", "c", disk=2 * MIB)
     prefixes = [keys_of(name, 20) for name in range(11)]
     for keys in prefixes:

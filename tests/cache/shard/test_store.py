@@ -52,7 +52,7 @@ async def test_a_prefix_hits_in_dram_and_after_a_restart_on_disk(stores):
     store = await stores()
     staged = await get(store, KEYS)
     assert (staged.tiers, len(staged.offsets)) == ([Tier.DISK] * 8, 8)
-    await eventually(lambda: store.dram.pinned == 0)
+    await eventually(lambda: store.dram.in_use == 0)
 
 
 async def test_chunks_are_striped_and_survive_a_reordering_of_the_drives(stores):
@@ -114,9 +114,9 @@ async def test_at_the_deadline_a_slot_that_is_still_being_read_into_stays_out_of
     thaw = frozen_drive("read_payload")
     staged = await get(store, KEYS, deadline_s=0.2)
     assert (len(staged.offsets), staged.shortfall) == (2, Shortfall.DEADLINE)
-    await eventually(lambda: store.dram.pinned == 4)  # one per I/O thread; the queued reads were withdrawn
+    await eventually(lambda: store.dram.in_use == 4)  # one per I/O thread; the queued reads were withdrawn
     thaw.set()
-    await eventually(lambda: store.dram.pinned == 0)
+    await eventually(lambda: store.dram.in_use == 0)
 
 
 async def test_a_source_measured_as_slow_is_passed_over_for_recomputing(stores, frozen_drive):
@@ -245,7 +245,7 @@ async def test_a_chunk_whose_read_was_given_up_is_not_replaced_by_the_next(store
     store.dram.discard(store.dram.published[keys[1]])
     frozen_drive("read_payload")
     assert (await get(store, keys, deadline_s=0.1)).shortfall == Shortfall.DEADLINE
-    store.dram.pin(store.dram.published[keys[2]])
+    store.dram.acquire(store.dram.published[keys[2]])
     assert len((await get(store, keys, deadline_s=0.1)).offsets) == 1
 
 

@@ -87,7 +87,7 @@ async def test_the_store_never_returns_wrong_bytes_or_exceeds_a_cap(stores, tmp_
         assert sum(drive.file.path.stat().st_size for drive in store.disk.drives) <= budgets["disk"]
     await store.flush()
     assert sum(disk_usage(tmp_path / name) for name in DIRECTORIES) <= budgets["disk"]
-    await eventually(lambda: store.dram.pinned == store.stager.leased == 0)
+    await eventually(lambda: store.dram.in_use == store.stager.leased == 0)
     assert disk_hits > 0
     assert evictions + sum(drive.table.evictions for drive in store.disk.drives) > 0
 
@@ -114,5 +114,5 @@ async def test_requests_that_overlap_time_out_and_are_cancelled_get_only_their_o
                 outcomes["cancelled"] += 1
 
     await asyncio.gather(*(client() for _ in range(4)))
-    await eventually(lambda: store.dram.pinned == store.stager.leased == 0)
+    await eventually(lambda: store.dram.in_use == store.stager.leased == 0)
     assert all(outcomes[outcome] for outcome in (None, "deadline", "cancelled"))

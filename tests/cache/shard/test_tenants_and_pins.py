@@ -41,7 +41,7 @@ async def test_a_restore_stops_at_the_quota_and_a_lowered_quota_takes_tails_firs
     store.set_quotas({A: Quota(4 * SIZE, None)})
     assert list(store.dram.published) == QUIET[:4]
     staged = await get(store, QUIET, tenant=A)
-    assert (len(staged.offsets), staged.shortfall, store.dram.pinned) == (4, Shortfall.QUOTA, 0)
+    assert (len(staged.offsets), staged.shortfall, store.dram.in_use) == (4, Shortfall.QUOTA, 0)
 
 
 @pytest.mark.parametrize("away", [False, True], ids=["running", "down at the time"])
@@ -66,11 +66,11 @@ async def test_a_purge_also_erases_what_was_being_written(stores, tmp_path):
     store = await stores()
     await put(store, QUIET, tenant="a")
     await asyncio.sleep(0)
-    assert store.disk.drives[0].table.pinned
+    assert store.disk.drives[0].table.in_use
     store.advance_epochs({tenant_scope(A): 5})
     await store.disk.drives[0].settle()
     await store.flush()
-    assert (bytes_on_disk(tmp_path, QUIET), list(store.disk), store.disk.drives[0].table.pinned) == (0, [], 0)
+    assert (bytes_on_disk(tmp_path, QUIET), list(store.disk), store.disk.drives[0].table.in_use) == (0, [], 0)
 
 
 async def test_evicted_prompts_and_models_do_not_return_with_a_restart(stores):
@@ -125,9 +125,9 @@ async def test_pins_get_half_of_a_tier_and_never_stop_a_restore(stores, tmp_path
         await put(store, keys)
         await store.flush()
     pins_of(store, tmp_path, [0]).set("p", Pin(many, 60))
-    assert [key for key in many if store.dram.published[key].kept] == many[:32]
+    assert [key for key in many if store.dram.published[key].pinned] == many[:32]
     assert len((await get(store, other)).offsets) == 64
-    assert store.dram.kept_bytes == 0
+    assert store.dram.pinned_bytes == 0
 
 
 async def test_a_damaged_pins_file_pins_nothing(stores, tmp_path):

@@ -93,8 +93,8 @@ class PrefixControl:
             await self._cache.flush()
             pin = Pin(prefix.keys, time.time() + ttl_s)
             shards = await self._fleet.ask_shards("set_pin", WORK_S, prefix.name, pin, leave_out=earlier.failures)
-            kept = [any(flags[position] for _, flags in shards.answers) or None for position in range(len(pin.keys))]
-            depth, size = request.groups.reach(kept, 0, request.limit or 0), request.chunk_tokens
+            pinned = [any(flags[position] for _, flags in shards.answers) or None for position in range(len(pin.keys))]
+            depth, size = request.groups.reach(pinned, 0, request.limit or 0), request.chunk_tokens
             if depth < (wanted := request.limit or 0):
                 cause = "a shard does not answer" if shards.failures else "pins get half a tier, within the quota"
                 message = (

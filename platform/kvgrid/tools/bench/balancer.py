@@ -4,7 +4,7 @@ from itertools import cycle
 
 from kvgrid.tools.traces.request import Request
 
-_MOST_FOLLOWERS = 16
+_MAX_FOLLOWERS = 16
 """The end of a prompt that more requests than this carry on from is a shared preamble, and not a conversation."""
 
 
@@ -24,8 +24,8 @@ class Balancer:
                 self._sessions[request.session] = next(self._in_turn)
             return self._sessions[request.session]
         blocks, seen = request.blocks.tolist(), -(-reused_tokens // request.block_tokens)
-        server, followers = self._ends.get(blocks[seen - 1], (0, _MOST_FOLLOWERS)) if seen else (0, _MOST_FOLLOWERS)
-        if followers < _MOST_FOLLOWERS:
+        server, followers = self._ends.get(blocks[seen - 1], (0, _MAX_FOLLOWERS)) if seen else (0, _MAX_FOLLOWERS)
+        if followers < _MAX_FOLLOWERS:
             self._ends[blocks[seen - 1]] = server, followers + 1
         else:
             server = next(self._in_turn)

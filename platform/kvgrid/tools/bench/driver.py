@@ -19,7 +19,7 @@ from kvgrid_cache.types.errors import SetupError
 _PASSED_OVER_PER_SLOT = 4
 _PAUSE_AFTER_FAILURE_S = 0.5
 """Or a server that refuses at once would be sent thousands of requests a second."""
-_MOST_FAILURES_IN_A_ROW = 20
+_MAX_FAILURES_IN_A_ROW = 20
 
 
 class _Turns:
@@ -130,5 +130,5 @@ class Driver:
             self._failures_in_a_row, self._last_success_s = 0, self.elapsed_s
         elif not sample.stalled:  # an overloaded server stalls, and is measured to the end
             self._failures_in_a_row += 1
-        if self._failures_in_a_row >= _MOST_FAILURES_IN_A_ROW and self.elapsed_s - self._last_success_s > self._stall_s:
+        if self._failures_in_a_row >= _MAX_FAILURES_IN_A_ROW and self.elapsed_s - self._last_success_s > self._stall_s:
             raise SetupError(f"Every request for {self._stall_s:g} s has failed, the last with: {sample.error}")

@@ -14,7 +14,7 @@ from kvgrid.tools.bench.summary import Figures, summarise
 from kvgrid.tools.bench.tables import remarks, run_names, table
 from kvgrid_cache.types.errors import SetupError
 
-_MOST_COLUMNS = 4
+_MAX_COLUMNS = 4
 """More would not fit 80 characters, so each arm then gets its own table."""
 
 
@@ -29,7 +29,7 @@ def write_reports(directory: Path, console: Console) -> Figures:
     except OSError as error:
         raise SetupError(f"Cannot write the reports to {directory}: {error.strerror}.") from None
     runs = list(zip(run_names(summary), summary["runs"], strict=True))
-    for _, group in groupby(runs, key=lambda named: len(runs) > _MOST_COLUMNS and named[1]["arm"]):
+    for _, group in groupby(runs, key=lambda named: len(runs) > _MAX_COLUMNS and named[1]["arm"]):
         names, columns = zip(*group, strict=True)
         shown = Table(
             "Simulated" if summary["simulated"] else "",

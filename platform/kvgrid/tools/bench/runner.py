@@ -32,7 +32,7 @@ from kvgrid.tools.traces.request import seed_of
 from kvgrid_cache.types.errors import SetupError
 
 DEFAULT_URL = "http://127.0.0.1:8000"
-_MOST_DOUBLINGS = 10
+_MAX_DOUBLINGS = 10
 _TICK_S = 1.0
 _GREETING_TOKENS = 128
 _PACED_GREETING = 2 * ANSWER_WORD
@@ -91,7 +91,7 @@ class Runner:
             loads, best = study.loads, 0.0
             for level, load in enumerate(loads):
                 throughput = await self._run_level(client, target, model, load, seed_of(self._salt, level))
-                may_double = len(loads) < len(study.loads) + _MOST_DOUBLINGS and 2 * load <= study.greatest_load
+                may_double = len(loads) < len(study.loads) + _MAX_DOUBLINGS and 2 * load <= study.greatest_load
                 if study.sweep and level == len(loads) - 1 and not is_saturated(throughput, best):
                     loads += [2 * load] if may_double else []
                 best = max(best, throughput)

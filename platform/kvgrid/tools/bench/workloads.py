@@ -16,7 +16,7 @@ from kvgrid_cache.types.errors import SetupError
 DEFAULT_DURATION_S = 120.0
 _SLOTS_PER_BACK_TO_BACK = 8
 _ROUNDING_TOKENS = 2
-_MOST_MISFITS = 100
+_MAX_MISFITS = 100
 
 
 class Lane(NamedTuple):
@@ -141,7 +141,7 @@ class Workload:
                 yield request
             else:
                 self.left_out += 1
-            if not any_fits and self._trace is None and self.left_out > _MOST_MISFITS:
+            if not any_fits and self._trace is None and self.left_out > _MAX_MISFITS:
                 break
         if not any_fits:
             raise self._too_long()
@@ -157,7 +157,7 @@ class Workload:
         for session in sessions:
             cut = session.within(self._longest)
             misfits = 0 if cut else misfits + 1
-            if misfits > _MOST_MISFITS:
+            if misfits > _MAX_MISFITS:
                 raise self._too_long()
             yield cut
 

@@ -44,7 +44,7 @@ class SimulatedPool:
         self._infos |= {replica: ReplicaInfo(cluster.prefill, cluster.load_bytes_per_s) for replica, _ in self.replicas}
         self._news: defaultdict[str, dict[tuple[Tier, bytes], bool]] = defaultdict(dict, {o: {} for o in self._infos})
         self._homes = [Home(node, node, cluster.disk_bytes // cluster.chunk_bytes) for node in nodes]
-        self._kept_by: dict[bytes, SlotTable] = {}
+        self._held_by: dict[bytes, SlotTable] = {}
 
         def table(chunks: int, owner: str, tier: Tier) -> SlotTable:
             return SlotTable(0, chunks, partial(self._note, owner, tier))
@@ -95,23 +95,23 @@ class SimulatedPool:
         if not (dram.capacity and self._homes[0].weight):
             return
         unkept = [
-            d for d, key in enumerate(keys) if not ((disk := self._kept_by.get(key)) and disk.touch(key, used_at))
+            d for d, key in enumerate(keys) if not ((disk := self._held_by.get(key)) and disk.touch(key, used_at))
         ]
         for depth in unkept:
             disk = self._disk[choose_homes(keys[depth], self._homes, 1)[0]]
             if keep(disk, keys[depth], depth, used_at):
-                self._kept_by[keys[depth]] = disk
+                self._held_by[keys[depth]] = disk
                 self.written_chunks += 1
 
     def _note(self, owner: str, tier: Tier, key: bytes, held: bool) -> None:
         self._news[owner][tier, key] = held
         if tier is Tier.DISK and not held:
-            del self._kept_by[key]
+            del self._held_by[key]
 
 
 def keep(table: SlotTable, key: bytes, depth: int, used_at: int) -> bool:
     slot = table.allocate(1, rank_of(used_at, depth))
     if slot is not None:
         table.publish(slot, Chunk(key, NO_PARENT, depth, 1, b"", b"", 0), used_at)
-        table.unpin(slot)
+        table.release(slot)
     return slot is not None

@@ -113,13 +113,15 @@ class Simulation:
             channel.enqueue(0, self._now)
         fetches = [None if tier is Tier.DRAM else (tier.value, chunk_bytes) for tier in tiers]
         prefill, load = self._cluster.prefill, self._router.loads.own().get(replica.replica)
-        worth = plan_restore(
+        restored = plan_restore(
             fetches, channels, lambda n: prefill.seconds(first * size, (first + n) * size), load.active if load else 0
         ).end
-        job = _Job(request, keys, replica, self._router.book(prompt, decision, replica.replica), first, tiers[:worth])
+        job = _Job(
+            request, keys, replica, self._router.book(prompt, decision, replica.replica), first, tiers[:restored]
+        )
         counts: Counter[str] = Counter(job.restored)
         staged_at = max(channel.enqueue(counts[tier] * chunk_bytes, self._now) for tier, channel in channels.items())
-        self._at(staged_at + worth * chunk_bytes / self._cluster.load_bytes_per_s, self._enqueue, job)
+        self._at(staged_at + restored * chunk_bytes / self._cluster.load_bytes_per_s, self._enqueue, job)
 
     def _enqueue(self, job: _Job) -> None:
         queue = self._queues[job.replica.replica]
