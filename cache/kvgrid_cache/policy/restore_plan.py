@@ -26,23 +26,24 @@ def plan_restore(
     origins: Sequence[Origin],
     meters: Mapping[str, Meter],
     compute_s: Callable[[int], float],
-    bystanders: int = 0,
+    concurrent_requests: int = 0,
     split_costs_s: float | None = None,
 ) -> RestorePlan:
-    """Minimises the time that all requests lose: a wait delays this one, and computing also the engine's `bystanders`.
+    """Minimises the time that all requests lose.
 
+    Waiting delays only this request. Computing also delays the engine's `concurrent_requests`.
     `compute_s(n)` is the time to compute the first n chunks. Without `split_costs_s`, `start` is 0.
     """
-    others = min(bystanders, _MAX_CONCURRENT_REQUESTS)
+    others = min(concurrent_requests, _MAX_CONCURRENT_REQUESTS)
     computed = [compute_s(count) for count in range(len(origins) + 1)]
     costs = [wait + (1 + others) * (computed[-1] - computed[end]) for end, wait in enumerate(_waits(origins, meters))]
     start, end = 0, min(reversed(range(len(costs))), key=costs.__getitem__)
     if split_costs_s is not None:
         tails = _waits(reversed(origins), meters)[::-1]
         splits = {m: max(computed[m], tails[m]) + others * computed[m] for m in range(1, len(origins))}
-        meeting = min(splits, key=splits.__getitem__, default=0)
-        if meeting and splits[meeting] + (1 + others) * split_costs_s < (1 - _SPLIT_GAIN) * costs[end]:
-            start, end = meeting, len(origins)
+        split_point = min(splits, key=splits.__getitem__, default=0)
+        if split_point and splits[split_point] + (1 + others) * split_costs_s < (1 - _SPLIT_GAIN) * costs[end]:
+            start, end = split_point, len(origins)
     return RestorePlan(start, end, (1 + others) * computed[end])
 
 

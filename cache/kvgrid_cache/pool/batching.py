@@ -31,7 +31,7 @@ class ByteBudget:
 
 
 @dataclass(eq=False)
-class Parcel:
+class BatchItem:
     """One chunk's share of a call."""
 
     size: int
@@ -45,31 +45,31 @@ class Parcel:
         return self.claimed
 
 
-P = TypeVar("P", bound=Parcel)
+P = TypeVar("P", bound=BatchItem)
 
 
 class Batcher(Generic[P]):
     def __init__(
         self, send: Callable[[list[P]], Awaitable[Sequence[Any]]], budgets: Sequence[ByteBudget], background: Background
     ) -> None:
-        """`send` returns one result per parcel."""
+        """`send` returns one result per item."""
         self._send, self._budgets, self._background = send, budgets, background
         self._queue: deque[P] = deque()
         self._pumping = False
 
-    async def submit(self, parcel: P) -> Any:
-        self._queue.append(parcel)
+    async def submit(self, item: P) -> Any:
+        self._queue.append(item)
         if not self._pumping:
             self._pumping = True
             self._background.spawn(self._pump())
         try:
-            return await asyncio.shield(parcel.result)
+            return await asyncio.shield(item.result)
         except asyncio.CancelledError:
-            parcel.abandoned = True
-            if parcel.claimed:
-                await outlast(parcel.result)
+            item.abandoned = True
+            if item.claimed:
+                await outlast(item.result)
             else:
-                parcel.result.cancel()
+                item.result.cancel()
             raise
 
     async def _pump(self) -> None:
@@ -77,9 +77,9 @@ class Batcher(Generic[P]):
             batch: list[P] = []
             size, enough = 0, max(1, min(budget.limit for budget in self._budgets) // _BATCHES_IN_FLIGHT)
             while self._queue and size < enough and len(batch) < _BATCH_CHUNKS:
-                if not (parcel := self._queue.popleft()).abandoned:
-                    batch.append(parcel)
-                    size += parcel.size
+                if not (item := self._queue.popleft()).abandoned:
+                    batch.append(item)
+                    size += item.size
             for budget in self._budgets:
                 await budget.take(size)
             self._background.spawn(self._dispatch(batch, size))
@@ -88,15 +88,15 @@ class Batcher(Generic[P]):
     async def _dispatch(self, batch: list[P], size: int) -> None:
         failure: OSError = ConnectionError("the transfer was given up")
         try:
-            if batch := [parcel for parcel in batch if not parcel.abandoned]:
-                for parcel, result in zip(batch, await self._send(batch), strict=True):
-                    if not parcel.result.done():
-                        parcel.result.set_result(result)
+            if batch := [item for item in batch if not item.abandoned]:
+                for item, result in zip(batch, await self._send(batch), strict=True):
+                    if not item.result.done():
+                        item.result.set_result(result)
         except OSError as error:
             failure = error
         finally:
-            for parcel in batch:
-                if not parcel.result.done():
-                    parcel.result.set_exception(failure)
+            for item in batch:
+                if not item.result.done():
+                    item.result.set_exception(failure)
             for budget in self._budgets:
                 budget.give(size)

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from kvgrid_cache.pool.transport import Lent
+from kvgrid_cache.pool.transport import SourceChunk
 from kvgrid_cache.types.epochs import Epochs
 
 PEER_TIMEOUT_S = 30.0
 
 
-class Borrow(NamedTuple):
+class FetchRequest(NamedTuple):
     chunks: list[tuple[bytes, int]]
     """Key and size."""
     epochs: Epochs
@@ -19,9 +19,9 @@ class Borrow(NamedTuple):
     """Earlier loans that the borrower is done with."""
 
 
-class Loan(NamedTuple):
+class FetchReply(NamedTuple):
     number: int
-    lent: list[Lent | None]
+    chunks: list[SourceChunk | None]
     offer: Any
     ask_again: list[int]
     """Positions of chunks that are on the lender's disk, and for which its arena has no room just now."""

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 from kvgrid_cache.dram.arena import Arena
-from kvgrid_cache.pool.transport import Fetch, Lent, TransportError
+from kvgrid_cache.pool.transport import Fetch, SourceChunk, TransportError
 from kvgrid_cache.tasks import outlast
 
 T = TypeVar("T")
@@ -61,12 +61,14 @@ class NixlTransport:
     def greeting(self, node: str) -> str | None:
         return self._agents.get(node)
 
-    def offer(self, lent: Sequence[Lent | None], greeting: str | None) -> _Offer:
+    def offer(self, chunks: Sequence[SourceChunk | None], greeting: str | None) -> _Offer:
         return _Offer(self._agent_name, self._base, None if greeting == self._agent_name else self._metadata)
 
-    async def receive(self, node: str, offer: _Offer, lent: Sequence[Lent | None], fetches: Sequence[Fetch]) -> None:
+    async def receive(
+        self, node: str, offer: _Offer, chunks: Sequence[SourceChunk | None], fetches: Sequence[Fetch]
+    ) -> None:
         local, remote = [], []
-        for item, fetch in zip(lent, fetches, strict=True):
+        for item, fetch in zip(chunks, fetches, strict=True):
             if item is not None and item.chunk.size == fetch.size and fetch.claim():
                 local.append((ctypes.addressof(ctypes.c_char.from_buffer(fetch.buffer)), fetch.size, 0))
                 remote.append((offer.base + item.offset, fetch.size, 0))

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from kvgrid_cache.disk.format import payload_checksum
-from kvgrid_cache.pool.batching import Batcher, ByteBudget, Parcel
-from kvgrid_cache.pool.messages import PEER_TIMEOUT_S, Borrow, Loan
-from kvgrid_cache.pool.transport import Fetch, Lent, Transport, TransportError
+from kvgrid_cache.pool.batching import Batcher, BatchItem, ByteBudget
+from kvgrid_cache.pool.messages import PEER_TIMEOUT_S, FetchReply, FetchRequest
+from kvgrid_cache.pool.transport import Fetch, SourceChunk, Transport, TransportError
 from kvgrid_cache.tasks import Background, in_thread
 from kvgrid_cache.types.chunk import Chunk, Tier
 from kvgrid_cache.types.epochs import Epochs
@@ -45,13 +45,13 @@ class LocalEnd(NamedTuple):
 
 
 @dataclass(eq=False)
-class _Handover(Parcel):
+class _Handover(BatchItem):
     chunk: Chunk
     used_at: int
 
 
 class _Round(NamedTuple):
-    verified: list[Lent | None]
+    verified: list[SourceChunk | None]
     ask_again: list[int]
 
 
@@ -84,10 +84,10 @@ class Peer:
     async def read(self, key: bytes, size: int, buffer: memoryview) -> tuple[Chunk, int] | None:
         self._fit_window()
         with self._local.inbound.transfer(size):
-            lent: Lent | None = await self._fetches.submit(fetch := Fetch(size, key, buffer))
+            source: SourceChunk | None = await self._fetches.submit(fetch := Fetch(size, key, buffer))
         if fetch.corrupt:
             raise CorruptChunk(f"a chunk from node {self.name} is damaged")
-        return (lent.chunk, lent.checksum) if lent else None
+        return (source.chunk, source.checksum) if source else None
 
     async def hand_over(self, chunk: Chunk, used_at: int) -> bool:
         """Has the peer fetch a chunk that this shard holds, and put it on its disk."""
@@ -137,9 +137,9 @@ class Peer:
         chunks = [(handover.chunk, handover.used_at) for handover in batch]
         return list(await self._call("adopt", self._local.node, chunks, self._local.epochs()))
 
-    async def _fetch(self, batch: list[Fetch]) -> list[Lent | None]:
+    async def _fetch(self, batch: list[Fetch]) -> list[SourceChunk | None]:
         self._fit_window()
-        results: dict[Fetch, Lent | None] = {}
+        results: dict[Fetch, SourceChunk | None] = {}
         wanted = batch
         while wanted:
             verified, ask_again = await self._fetch_once(wanted)
@@ -160,28 +160,30 @@ class Peer:
 
     async def _fetch_by(self, transport: Transport, batch: list[Fetch]) -> _Round:
         wanted = [(fetch.key, fetch.size) for fetch in batch]
-        request = Borrow(
+        request = FetchRequest(
             wanted, self._local.epochs(), transport.name, transport.greeting(self.name), self._take_returns()
         )
-        loan: Loan | None = await self._call("lend", request)
+        reply: FetchReply | None = await self._call("lend", request)
         try:
-            if loan is None:
+            if reply is None:
                 raise TransportError(f"the peer has no {transport.name}")
-            await transport.receive(self.name, loan.offer, loan.lent, batch)
+            await transport.receive(self.name, reply.offer, reply.chunks, batch)
         except TransportError as error:
             self.transport_error = str(error)
             raise
         finally:
-            if loan is not None:
-                self._returns.append(loan.number)
+            if reply is not None:
+                self._returns.append(reply.number)
                 self._local.background.spawn(self._return_loans())
-        self.transport_used, lent, ask_again = transport.name, loan.lent, loan.ask_again
+        self.transport_used = transport.name
+        chunks = reply.chunks
+        ask_again = reply.ask_again
         if transport is self._local.transports[0]:
             self.transport_error = None
-        for position in loan.corrupt:
+        for position in reply.corrupt:
             batch[position].corrupt = True
-        del loan  # frees the Ray object
-        arrived = [item if fetch.claimed else None for item, fetch in zip(lent, batch, strict=True)]
+        del reply  # frees the Ray object
+        arrived = [item if fetch.claimed else None for item, fetch in zip(chunks, batch, strict=True)]
         verified = await in_thread(lambda: list(map(_verified, arrived, batch)))
         for fetch, item, sound in zip(batch, arrived, verified, strict=True):
             if item is not None and sound is None:
@@ -190,7 +192,7 @@ class Peer:
         return _Round(verified, ask_again)
 
 
-def _verified(lent: Lent | None, fetch: Fetch) -> Lent | None:
-    if lent is None or (lent.chunk.key, lent.chunk.size) != (fetch.key, fetch.size):
+def _verified(source: SourceChunk | None, fetch: Fetch) -> SourceChunk | None:
+    if source is None or (source.chunk.key, source.chunk.size) != (fetch.key, fetch.size):
         return None
-    return lent if payload_checksum(fetch.buffer[: fetch.size]) == lent.checksum else None
+    return source if payload_checksum(fetch.buffer[: fetch.size]) == source.checksum else None

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from kvgrid_cache.dram.arena import Arena
-from kvgrid_cache.pool.batching import Parcel
+from kvgrid_cache.pool.batching import BatchItem
 from kvgrid_cache.tasks import in_thread
 from kvgrid_cache.types.chunk import Chunk
 
@@ -16,14 +16,14 @@ class TransportError(ConnectionError):
     """The peer answers, but this way of moving bytes does not work."""
 
 
-class Lent(NamedTuple):
+class SourceChunk(NamedTuple):
     chunk: Chunk
     checksum: int
     offset: int
 
 
 @dataclass(eq=False)
-class Fetch(Parcel):
+class Fetch(BatchItem):
     key: bytes
     buffer: memoryview
     corrupt: bool = False
@@ -37,10 +37,12 @@ class Transport(Protocol):
     def greeting(self, node: str) -> Any:
         """Borrower: what the lender needs to know to make its offer."""
 
-    def offer(self, lent: Sequence[Lent | None], greeting: Any) -> Any:
+    def offer(self, chunks: Sequence[SourceChunk | None], greeting: Any) -> Any:
         """Lender: what the borrower needs to get the bytes."""
 
-    async def receive(self, node: str, offer: Any, lent: Sequence[Lent | None], fetches: Sequence[Fetch]) -> None:
+    async def receive(
+        self, node: str, offer: Any, chunks: Sequence[SourceChunk | None], fetches: Sequence[Fetch]
+    ) -> None:
         """Borrower: fills the buffer of each fetch that it can claim. Ends only when nothing can write to them."""
 
     def close(self) -> None: ...
@@ -60,10 +62,12 @@ class RayTransport:
     def greeting(self, node: str) -> None:
         return None
 
-    def offer(self, lent: Sequence[Lent | None], greeting: None) -> list[Any]:
-        return [item and np.frombuffer(self._arena.view(item.offset, item.chunk.size), np.uint8) for item in lent]
+    def offer(self, chunks: Sequence[SourceChunk | None], greeting: None) -> list[Any]:
+        return [item and np.frombuffer(self._arena.view(item.offset, item.chunk.size), np.uint8) for item in chunks]
 
-    async def receive(self, node: str, offer: list[Any], lent: Sequence[Lent | None], fetches: Sequence[Fetch]) -> None:
+    async def receive(
+        self, node: str, offer: list[Any], chunks: Sequence[SourceChunk | None], fetches: Sequence[Fetch]
+    ) -> None:
         copies = [
             (np.frombuffer(fetch.buffer, np.uint8, fetch.size), payload)
             for fetch, payload in zip(fetches, offer, strict=True)

@@ -12,7 +12,7 @@ from kvgrid_cache.index.address import IndexAddress
 from kvgrid_cache.index.publisher import FeedMark
 from kvgrid_cache.named_actor import NamedActor, shard_name
 from kvgrid_cache.policy.quotas import Quota
-from kvgrid_cache.pool.messages import Borrow, Loan
+from kvgrid_cache.pool.messages import FetchReply, FetchRequest
 from kvgrid_cache.shard.metrics import ShardMetrics
 from kvgrid_cache.shard.node import Shard, ShardConfig, SizingHints
 from kvgrid_cache.shard.pins import Pin
@@ -114,7 +114,7 @@ class CacheShard:
     async def spread(self) -> dict[str, int]:
         return await self._shard.spread()
 
-    async def lend(self, request: Borrow) -> Loan | None:
+    async def lend(self, request: FetchRequest) -> FetchReply | None:
         return await self._shard.pool.lender.lend(request)
 
     async def take_back(self, loans: list[int]) -> None:

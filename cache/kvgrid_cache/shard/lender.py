@@ -9,8 +9,8 @@ from typing import NamedTuple
 from kvgrid_cache.disk.format import payload_checksum
 from kvgrid_cache.policy.slots import Slot
 from kvgrid_cache.pool.batching import ByteBudget
-from kvgrid_cache.pool.messages import PEER_TIMEOUT_S, Borrow, Loan
-from kvgrid_cache.pool.transport import Lent, Transport
+from kvgrid_cache.pool.messages import PEER_TIMEOUT_S, FetchReply, FetchRequest
+from kvgrid_cache.pool.transport import SourceChunk, Transport
 from kvgrid_cache.shard.store import Store
 from kvgrid_cache.tasks import in_thread
 from kvgrid_cache.types.protocol import Shortfall
@@ -36,7 +36,7 @@ class Lender:
     def __len__(self) -> int:
         return len(self._loans)
 
-    async def lend(self, request: Borrow) -> Loan | None:
+    async def lend(self, request: FetchRequest) -> FetchReply | None:
         """None if this shard lacks the transport."""
         self.take_back(request.returned)
         transport = self._transports.get(request.transport)
@@ -58,11 +58,11 @@ class Lender:
                 await in_thread(lambda: self._sum(unsummed))
         finally:
             self._loans[number] = pinned._replace(since=time.monotonic())
-        lent = [Lent(s.chunk, s.checksum or 0, s.offset) if s is not None and s.chunk else None for s in slots]
+        chunks = [SourceChunk(s.chunk, s.checksum or 0, s.offset) if s is not None and s.chunk else None for s in slots]
         no_room = (Shortfall.ARENA_FULL, Shortfall.QUOTA)
         ask_again = [position for position in range(1, len(outcomes)) if outcomes[position] in no_room]
         corrupt = [position for position, outcome in enumerate(outcomes) if outcome is Shortfall.CORRUPT]
-        return Loan(number, lent, transport.offer(lent, request.greeting), ask_again, corrupt)
+        return FetchReply(number, chunks, transport.offer(chunks, request.greeting), ask_again, corrupt)
 
     def take_back(self, loans: Sequence[int]) -> None:
         for number in loans:

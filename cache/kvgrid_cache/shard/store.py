@@ -52,7 +52,7 @@ class Store:
         """The slots stay in use until `stager.release`."""
         staged = self.survey(request)
         self._use(request, staged)
-        end = self._fitting(request, staged.reach)
+        end = self._fitting(request, staged.matched_length)
         wanted = request.groups.needed(request.first, end)
         keys = [request.keys[position] for position in wanted]
         start, count, timeout_s = self._plan(request, keys, end, staged.used_at)
@@ -64,7 +64,7 @@ class Store:
         )
         if shortfall is None and count < len(keys):
             shortfall = Shortfall.CHEAPER_TO_RECOMPUTE
-        elif shortfall is None and end < staged.reach:
+        elif shortfall is None and end < staged.matched_length:
             shortfall = Shortfall.ARENA_FULL
         offsets = [slot.offset for slot in slots]
         return replace(staged, positions=list(wanted[: len(slots)]), offsets=offsets, shortfall=shortfall), slots
@@ -73,11 +73,13 @@ class Store:
         """Says where a prefix lies, and neither stamps nor stages it."""
         groups, tiers = request.groups, [self._tier_of(key) for key in request.keys]
         limit = len(tiers) // groups.count if request.limit is None else request.limit
-        reach = groups.reach(tiers, request.first, limit)
-        absent = groups.spine_keys(request.keys)[groups.unbroken(tiers, request.first) :]
+        matched_length = groups.matched_length(tiers, request.first, limit)
+        absent = groups.routing_keys(request.keys)[groups.unbroken(tiers, request.first) :]
         evicted = sum(1 for _ in takewhile(self._ghosts.__contains__, absent))
         used_at = self._last_use = max(time.time_ns(), self._last_use + 1)
-        return Staged(request.lease, self.dram.arena.ref.id, self.epoch, used_at, tiers, request.first, reach, evicted)
+        return Staged(
+            request.lease, self.dram.arena.ref.id, self.epoch, used_at, tiers, request.first, matched_length, evicted
+        )
 
     async def grant(self, request: Grant) -> list[Slot]:
         """Slots for an engine to fill. Waits briefly if there are none, so the engine need not poll."""
@@ -148,7 +150,11 @@ class Store:
     def _use(self, request: Stage, staged: Staged) -> None:
         """Stamps the prefix. Of its windows and states only the newest is of use, so the earlier ones may age."""
         groups = request.groups
-        newest = set(groups.needed(0, groups.reach(staged.tiers, 0, staged.reach))) if any(groups.windows) else ()
+        newest = (
+            set(groups.needed(0, groups.matched_length(staged.tiers, 0, staged.matched_length)))
+            if any(groups.windows)
+            else ()
+        )
         for position, key in enumerate(request.keys):
             if staged.tiers[position] and (groups.windows[position % groups.count] is None or position in newest):
                 self._placement.touch(key, staged.used_at)
@@ -157,15 +163,17 @@ class Store:
                     slot.chunk = replace(slot.chunk, epoch=self.epoch)
                     self.writes.add(slot)
 
-    def _fitting(self, request: Stage, reach: int) -> int:
+    def _fitting(self, request: Stage, matched_length: int) -> int:
         """A restore that is of use only as a whole must end where it still fits in the arena."""
         if request.groups.is_single:
-            return reach
+            return matched_length
         room = min(self.dram.capacity * 7 // 8, self.dram.ledger.limits.get(request.tenant or b"", self.dram.capacity))
         span = request.groups.depths_within(room // page_aligned(request.chunk_bytes))
-        if span is None or reach <= request.first + span:
-            return reach
-        return request.groups.reach([self._tier_of(key) for key in request.keys], request.first, request.first + span)
+        if span is None or matched_length <= request.first + span:
+            return matched_length
+        return request.groups.matched_length(
+            [self._tier_of(key) for key in request.keys], request.first, request.first + span
+        )
 
     def _plan(self, request: Stage, keys: list[bytes], end: int, used_at: int) -> RestorePlan:
         """Which of `keys`, which lead to depth `end`, to restore, and how long to wait for them."""
@@ -183,7 +191,7 @@ class Store:
         sizes = [0 if self.stager.is_loading(key) else request.chunk_bytes for key in keys]
         origins = [(source.name, size) if source else None for source, size in zip(sources, sizes, strict=True)]
         split_costs_s = _SPLIT_COSTS_S + prefill.seconds(0, _SPLIT_COSTS_TOKENS) if request.may_split else None
-        start, count, patience_s = plan_restore(origins, meters, compute_s, request.bystanders, split_costs_s)
+        start, count, patience_s = plan_restore(origins, meters, compute_s, request.concurrent_requests, split_costs_s)
         located = list(zip(keys, sources, strict=True))
         rest = located[:start] + located[count:]
         passed_over = {source.name: key for key, source in reversed(rest) if source}

@@ -21,12 +21,12 @@ class Groups(msgspec.Struct, frozen=True):
         return self.windows == (None,)
 
     @property
-    def spine(self) -> int | None:
+    def full_attention_group(self) -> int | None:
         """The first group with full attention, whose keys stand for the prefix in routing."""
         return self.windows.index(None) if None in self.windows else None
 
-    def spine_keys(self, keys: Sequence[bytes]) -> Sequence[bytes]:
-        return keys[self.spine or 0 :: self.count]
+    def routing_keys(self, keys: Sequence[bytes]) -> Sequence[bytes]:
+        return keys[self.full_attention_group or 0 :: self.count]
 
     def restorable(self, tokens: int, chunk_tokens: int) -> int:
         """The last token is always computed, and a window or state that already includes it is of no use for that."""
@@ -49,7 +49,7 @@ class Groups(msgspec.Struct, frozen=True):
         depths = len(held) // self.count
         return min((row.index(None, min(first, depths)) for row in rows), default=depths)
 
-    def reach(self, held: Sequence[object], first: int, limit: int) -> int:
+    def matched_length(self, held: Sequence[object], first: int, limit: int) -> int:
         """The greatest depth, up to `limit`, that the held chunks can take an engine to from `first`."""
         for end in range(min(self.unbroken(held, first), limit), first, -1):
             if all(

@@ -63,7 +63,7 @@ class Stage(_Message, frozen=True):
     deadline_s: float
     prefill: PrefillCost | None = None
     """Given, only what beats recomputing is fetched."""
-    bystanders: int = 0
+    concurrent_requests: int = 0
     """The engine's other requests, which recomputing would delay."""
     may_split: bool = False
     groups: Groups = Groups()
@@ -73,10 +73,10 @@ class Stage(_Message, frozen=True):
 
 
 class Split(msgspec.Struct, frozen=True):
-    """Nothing is staged yet. Compute the chunks from `first` to `meeting`, and meanwhile ask again for the rest."""
+    """Nothing is staged yet. Compute the chunks from `first` to `split_point`, and meanwhile ask for the rest."""
 
     first: int
-    meeting: int
+    split_point: int
     deadline_s: float
 
 
@@ -88,7 +88,7 @@ class Staged(_Message, frozen=True):
     tiers: list[Tier | None]
     """Where each key lay when the request arrived."""
     first: int
-    reach: int
+    matched_length: int
     """The depth to which the cache could have taken the engine."""
     evicted: int
     """How many depths after the held ones the cache once had."""

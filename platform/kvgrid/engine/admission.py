@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from kvgrid.engine.cache_client import CacheClient
 from kvgrid.engine.record import Account, PromptRecord
 from kvgrid.messages import Call, Geometry
-from kvgrid_cache.client.ticket import Ticket
+from kvgrid_cache.client.params import CacheParams
 from kvgrid_cache.types.chunk import Tier
 from kvgrid_cache.types.keys import tenant_tag
 from kvgrid_cache.types.protocol import Stage, Staged
@@ -49,7 +49,7 @@ class Admission:
 
     async def admit(self, prompt: EnginePrompt) -> PromptRecord:
         self._bypass = self._bypass or prompt.bypass
-        geometry, ticket, front = self._cache.geometry, None, range(0)
+        geometry, cache_params, front = self._cache.geometry, None, range(0)
         cacheable = geometry is not None and self._bypass is None
         # Such a request can neither hit nor store, so it need not wait for the shard.
         too_short = geometry is not None and prompt.tokens + prompt.max_output_tokens < geometry.chunk_tokens
@@ -61,7 +61,7 @@ class Admission:
                 staged = await staging
                 if staged is not None and staged.split is not None and prompt.compute_front and not self._closed:
                     staging = asyncio.create_task(self._cache.stage_tail(request, staged))
-                    computing = prompt.compute_front(staged.split.meeting * geometry.chunk_tokens)
+                    computing = prompt.compute_front(staged.split.split_point * geometry.chunk_tokens)
                     self._computing_front.append(asyncio.ensure_future(computing))
                     front = await self._computing_front[-1]
                     staged = await staging
@@ -69,8 +69,10 @@ class Admission:
                 self._abandon(staging)
                 raise
             tenant = tenant_tag(self.tenant)
-            ticket = Ticket(geometry.namespace, tenant, request.keys, staged, self._cost_to_beat, self._stores)
-        record = PromptRecord(prompt.tokens, ticket, prompt.samples, self._on_prefilled, front, prompt.reads)
+            cache_params = CacheParams(
+                geometry.namespace, tenant, request.keys, staged, self._cost_to_beat, self._stores
+            )
+        record = PromptRecord(prompt.tokens, cache_params, prompt.samples, self._on_prefilled, front, prompt.reads)
         record.too_short = cacheable and too_short
         self.prompts.append(record)
         if self._closed:  # nobody is left to read an answer, or to end this lease later
@@ -128,9 +130,9 @@ class Admission:
         self._on_first_token()
 
     def _settle(self, record: PromptRecord) -> None:
-        if record.ticket is not None and not record.settled:
+        if record.cache_params is not None and not record.settled:
             record.settled = True
-            self._cache.release(record.ticket.staged, reached_engine=True)
+            self._cache.release(record.cache_params.staged, reached_engine=True)
 
     def _drop_prefetch(self) -> None:
         if self._prefetch is not None:

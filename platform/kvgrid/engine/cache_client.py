@@ -65,11 +65,13 @@ class CacheClient:
         """For the part of a prefix that the engine lacks. Without `reads` it leases nothing."""
         assert self.geometry is not None
         groups = self.geometry.groups
-        spine = groups.spine_keys(keys)
-        first = next((depth for depth, key in enumerate(spine) if reads and key not in self.hbm), len(spine))
+        routing_keys = groups.routing_keys(keys)
+        first = next(
+            (depth for depth, key in enumerate(routing_keys) if reads and key not in self.hbm), len(routing_keys)
+        )
         request = self.geometry.stage(keys, tokens, first, self._settings.restore_deadline_s)
         may_split = may_split and groups.is_single and self._engine.keeps_prefixes
-        return replace(request, bystanders=self.calls - 1, may_split=may_split)
+        return replace(request, concurrent_requests=self.calls - 1, may_split=may_split)
 
     async def stage(self, request: Stage) -> Staged | None:
         began = time.monotonic()
@@ -81,10 +83,10 @@ class CacheClient:
         """The second half of a split. The tiers stay those in which the chunks lay when the request arrived."""
         assert advised.split is not None
         rest = replace(request, lease=secrets.randbits(62), prefill=None, may_split=False)
-        tail = await self.stage(replace(rest, first=advised.split.meeting, deadline_s=advised.split.deadline_s))
+        tail = await self.stage(replace(rest, first=advised.split.split_point, deadline_s=advised.split.deadline_s))
         if tail is None:
             return None
-        as_arrived = {name: getattr(advised, name) for name in ("epoch", "used_at", "tiers", "reach", "split")}
+        as_arrived = {name: getattr(advised, name) for name in ("epoch", "used_at", "tiers", "matched_length", "split")}
         return replace(tail, shortfall=tail.shortfall or advised.shortfall, **as_arrived)
 
     def release(self, staged: Staged | None, reached_engine: bool) -> None:

@@ -12,7 +12,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from kvgrid.engine.adapters import Adapter
 from kvgrid.engine.admission import EnginePrompt, current_admission
-from kvgrid.engine.connector.options import ADAPTER_FIELD, CONTROL_METHOD, TICKET_FIELD
+from kvgrid.engine.connector.options import ADAPTER_FIELD, CONTROL_METHOD, PARAMS_FIELD
 from kvgrid.engine.eligibility import prompt_bypass
 from kvgrid.engine.hashing import Media, block_hashes, chunk_keys
 from kvgrid.engine.media import name_media_by_content
@@ -75,9 +75,9 @@ class CachedLLM(AsyncLLM):
             )
         )
         extra = {name: value for name, value in (params.extra_args or {}).items() if name != "kv_transfer_params"}
-        if record.ticket is not None:
-            ticket = msgspec.msgpack.encode(record.ticket)
-            extra["kv_transfer_params"] = {TICKET_FIELD: ticket, ADAPTER_FIELD: bool(adapter)}
+        if record.cache_params is not None:
+            cache_params = msgspec.msgpack.encode(record.cache_params)
+            extra["kv_transfer_params"] = {PARAMS_FIELD: cache_params, ADAPTER_FIELD: bool(adapter)}
         params = copy.copy(params)
         params.extra_args = extra or None
         scope = _current_prompt.set(record)
@@ -110,7 +110,7 @@ class CachedLLM(AsyncLLM):
         )
 
     async def _compute_front(self, token_ids: list[int], salt: str, priority: int) -> range:
-        """Run it as a task of its own. With no admission the request has no ticket, so it neither loads nor stores."""
+        """Run it as a task of its own. With no admission, the request neither loads nor stores."""
         record = PromptRecord(len(token_ids), None, 1, lambda _: None)
         current_admission.set(None)
         _current_prompt.set(record)

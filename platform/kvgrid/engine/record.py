@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kvgrid.messages import Geometry
-from kvgrid_cache.client.ticket import Ticket
+from kvgrid_cache.client.params import CacheParams
 from kvgrid_cache.types.chunk import Tier
 from kvgrid_cache.types.protocol import Shortfall, Staged
 
@@ -26,7 +26,7 @@ class Account(NamedTuple):
 @dataclass(slots=True, eq=False)
 class PromptRecord:
     tokens: int
-    ticket: Ticket | None
+    cache_params: CacheParams | None
     samples: int
     """Those that have no first token yet."""
     on_prefilled: Callable[["PromptRecord"], None]
@@ -35,7 +35,7 @@ class PromptRecord:
     """The tokens that a split computed ahead. The engine then finds them in HBM, but they are no hits."""
     reads: bool = True
     too_short: bool = False
-    """It has no ticket only because its prompt and answer together cannot fill a chunk."""
+    """It has no `cache_params` only because its prompt and answer together cannot fill a chunk."""
     submitted_at: float = field(default_factory=time.monotonic)
     request_ids: list[str] = field(default_factory=list)
     hits: tuple[int, int] | None = None
@@ -44,9 +44,9 @@ class PromptRecord:
 
     @property
     def shortfall(self) -> str | None:
-        if self.ticket is None:
+        if self.cache_params is None:
             return None
-        return self.ticket.staged.shortfall if self.ticket.staged else SHARD_UNAVAILABLE
+        return self.cache_params.staged.shortfall if self.cache_params.staged else SHARD_UNAVAILABLE
 
     def front_within(self, hbm_tokens: int) -> int:
         return len(range(self.front.start, min(self.front.stop, hbm_tokens)))
@@ -63,11 +63,11 @@ class PromptRecord:
         hbm, loaded = self.hits or (0, 0)
         cached: Counter[str] = Counter({Tier.HBM: hbm - self.front_within(hbm)})
         missed: Counter[str] = Counter({Shortfall.SPLIT: self.front_within(hbm)})
-        staged, counted = self.ticket.staged if self.ticket else None, hbm + loaded
+        staged, counted = self.cache_params.staged if self.cache_params else None, hbm + loaded
         if self.too_short and self.reads:
             stretches = [(self.tokens, "new")]
         elif staged is None or geometry is None or not self.reads:
-            stretches = [(self.tokens, SHARD_UNAVAILABLE if self.ticket and self.reads else "bypassed")]
+            stretches = [(self.tokens, SHARD_UNAVAILABLE if self.cache_params and self.reads else "bypassed")]
         else:
             cached.update(_loaded_by_tier(staged, geometry, hbm, counted))
             stretches = self._stretches(staged, geometry)
@@ -79,10 +79,14 @@ class PromptRecord:
     def _stretches(self, staged: Staged, geometry: Geometry) -> list[tuple[int, str]]:
         """Where each reason for a miss ends. The block with the last token is computed even if all of it is held."""
         groups, usable = geometry.groups, (self.tokens - 1) // geometry.block_tokens * geometry.block_tokens
-        unbroken = staged.reach if groups.spine is None else groups.unbroken(staged.tiers, staged.first)
+        unbroken = (
+            staged.matched_length
+            if groups.full_attention_group is None
+            else groups.unbroken(staged.tiers, staged.first)
+        )
         unloaded = "lost" if groups.is_single or staged.offsets else "no_state"
         depths = [
-            (staged.reach, staged.shortfall if staged.shortfall not in (None, Shortfall.SPLIT) else unloaded),
+            (staged.matched_length, staged.shortfall if staged.shortfall not in (None, Shortfall.SPLIT) else unloaded),
             (unbroken, "no_state"),
             (unbroken + staged.evicted, "evicted"),
         ]
@@ -93,7 +97,10 @@ class PromptRecord:
 
 
 def _loaded_by_tier(staged: Staged, geometry: Geometry, start: int, end: int) -> Counter[str]:
-    """Tokens count for the farthest tier that gave a chunk of theirs. Those that a state stands for count for its."""
+    """Tokens count toward the farthest tier that gave one of their chunks.
+
+    Tokens covered by a recurrent state count toward the tier that held the state.
+    """
     size, groups = geometry.chunk_tokens, geometry.groups
     depths = range(start // size, -(-end // size))
     tiers: dict[int, Tier] = {}

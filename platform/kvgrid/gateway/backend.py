@@ -20,7 +20,7 @@ from kvgrid.gateway.body import Body
 from kvgrid.gateway.errors import Refusal
 from kvgrid.gateway.metrics import GatewayMetrics
 from kvgrid.gateway.recorder import Recorder
-from kvgrid.gateway.waiting_room import Seat
+from kvgrid.gateway.waiting_room import Permit
 from kvgrid.messages import Call, Geometry, Head, Rendered, settings_digest
 from kvgrid.relay.client import RelayClient, Reply
 from kvgrid_router.cost import Prompt
@@ -88,16 +88,18 @@ class Backend:
         if geometry is None or tokenised is None:
             return call, Prompt(len(body.content) // _CHARACTERS_PER_TOKEN, session=session)
         token_ids, short_body, prompts, tokens, hashes, keys = tokenised
-        spine, chunk_bytes = (
-            geometry.groups.spine_keys(keys),
+        routing_keys, chunk_bytes = (
+            geometry.groups.routing_keys(keys),
             geometry.chunk_bytes * geometry.groups.windows.count(None),
         )
-        prompt = Prompt(tokens, spine, geometry.chunk_tokens, chunk_bytes, hashes, session, geometry.block_tokens)
+        prompt = Prompt(
+            tokens, routing_keys, geometry.chunk_tokens, chunk_bytes, hashes, session, geometry.block_tokens
+        )
         rendered = Rendered(token_ids, short_body, geometry.namespace, prompts, tokens, keys, adapter)
         return call._replace(rendered=rendered), prompt
 
     async def relay(
-        self, call: Call, prompt: Prompt, only: str | None = None, seat: Seat | None = None
+        self, call: Call, prompt: Prompt, only: str | None = None, permit: Permit | None = None
     ) -> AsyncGenerator[Head | bytes, None]:
         """Yields the head and then the body. A replica that dies before its first byte is replaced by another.
 
@@ -111,7 +113,7 @@ class Backend:
                 reply = None
                 head = None
                 try:
-                    reply = await self._send(call, attempt, seat)
+                    reply = await self._send(call, attempt, permit)
                     with closing(reply):
                         head = await reply.head()
                         yield head
@@ -131,15 +133,15 @@ class Backend:
                     attempt.finished()
             raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, f"No replica of {self.names[0]} could answer. Try again.")
         finally:
-            if seat is not None:
-                seat.leave()
+            if permit is not None:
+                permit.release()
 
     async def fetch(self, call: Call, prompt: Prompt) -> tuple[Head, bytes]:
         head, *pieces = [part async for part in self.relay(call, prompt)]
         assert isinstance(head, Head)
         return head, b"".join(piece for piece in pieces if isinstance(piece, bytes))
 
-    async def _send(self, call: Call, attempt: Attempt, seat: Seat | None) -> Reply:
+    async def _send(self, call: Call, attempt: Attempt, permit: Permit | None) -> Reply:
         replica, metadata = await self._choose(call, attempt.preference)
         attempt.sent_to(replica)
         if "endpoint" not in metadata:
@@ -148,7 +150,7 @@ class Backend:
             call = call._replace(rendered=None)
         elif call.rendered is not None and call.rendered.short_body is not None:
             call = call._replace(body=call.rendered.short_body, rendered=call.rendered._replace(short_body=None))
-        return await self._relay.open(metadata["endpoint"], call, partial(self._first_token, attempt, seat))
+        return await self._relay.open(metadata["endpoint"], call, partial(self._first_token, attempt, permit))
 
     async def _choose(self, call: Call, preference: Preference) -> tuple[str, dict[str, Any]]:
         """The router's first choice, with its metadata. If the router has none, Serve chooses.
@@ -174,10 +176,10 @@ class Backend:
             response.cancel()
             raise
 
-    def _first_token(self, attempt: Attempt, seat: Seat | None) -> None:
+    def _first_token(self, attempt: Attempt, permit: Permit | None) -> None:
         if not attempt.queued:  # each of a request's prompts and samples has a first token
             return
         error_s = attempt.prefilled()
-        if seat is not None:
-            seat.leave()
-            self._metrics.first_token(self.names[0], attempt.decision.reason, time.monotonic() - seat.since, error_s)
+        if permit is not None:
+            permit.release()
+            self._metrics.first_token(self.names[0], attempt.decision.reason, time.monotonic() - permit.since, error_s)

@@ -4,7 +4,7 @@ from http import HTTPStatus
 
 from ray.util.metrics import Counter, Gauge, Histogram
 
-from kvgrid.replica.tally import LATENCY_BUCKETS_S
+from kvgrid.replica.metrics import LATENCY_BUCKETS_S
 from kvgrid_cache.index.mirror import Mirror
 from kvgrid_cache.shard.counters import add
 from kvgrid_router.router import REASONS

@@ -17,7 +17,7 @@ from kvgrid.gateway.body import inspect_body, read_body
 from kvgrid.gateway.errors import Refusal
 from kvgrid.gateway.metrics import GatewayMetrics
 from kvgrid.gateway.relay_response import RelayResponse
-from kvgrid.gateway.waiting_room import Seat, WaitingRoom
+from kvgrid.gateway.waiting_room import Permit, WaitingRoom
 from kvgrid.messages import Call, Head
 from kvgrid_cache.types.keys import DEFAULT_TENANT
 from kvgrid_router.cost import Prompt
@@ -55,11 +55,11 @@ class Routes:
 
     async def generate(self, request: Request) -> Response:
         tenant = self._access.tenant(request.headers)
-        owner, seat = self._access.cache_owner(tenant), self.waiting.enter(tenant)
+        owner, permit = self._access.cache_owner(tenant), self.waiting.enter(tenant)
         try:
-            return RelayResponse(await self._send(request, owner, seat), self._limits.stream, self._metrics.answered)
+            return RelayResponse(await self._send(request, owner, permit), self._limits.stream, self._metrics.answered)
         except BaseException:
-            seat.leave()
+            permit.release()
             raise
 
     async def preflight(self, request: Request) -> Response:
@@ -94,7 +94,7 @@ class Routes:
                 raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, f"No replica of {backend.names[0]} is running.")
         return Response()
 
-    async def _send(self, request: Request, cache_owner: str, seat: Seat) -> AsyncGenerator[Head | bytes, None]:
+    async def _send(self, request: Request, cache_owner: str, permit: Permit) -> AsyncGenerator[Head | bytes, None]:
         only = request.headers.get("x-kvgrid-replica")
         if only is not None or "x-kvgrid-restore" in request.headers:
             self._access.require_admin(request.headers)
@@ -108,7 +108,7 @@ class Routes:
             beam_search=body.beam_search, restore=restore, stores=stores
         )
         call, prompt = await backend.render(call, body, request.headers.get("x-session-id"))
-        parts = backend.relay(call, prompt, only, seat)
+        parts = backend.relay(call, prompt, only, permit)
         return backend.recorder.watch(prompt, parts) if backend.recorder and call.rendered and stores else parts
 
     async def _refuse(self, request: Request, error: Exception) -> Response:

@@ -8,27 +8,30 @@ from weakref import WeakSet
 from kvgrid.gateway.errors import Refusal
 
 
-class Seat:
-    def __init__(self, taken: "WeakSet[Seat]") -> None:
-        self.since, self._taken = time.monotonic(), taken
+class Permit:
+    """One request's place in its tenant's queue. It is released at the first token, or when the request ends."""
+
+    def __init__(self, taken: "WeakSet[Permit]") -> None:
+        self.since = time.monotonic()
+        self._taken = taken
         taken.add(self)
 
-    def leave(self) -> None:
+    def release(self) -> None:
         self._taken.discard(self)
 
 
 class WaitingRoom:
-    """It holds seats weakly, so a request that is cancelled at any point cannot keep one for good."""
+    """It holds permits weakly, so a request that is cancelled at any point cannot keep one for good."""
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._seats: defaultdict[str, WeakSet[Seat]] = defaultdict(WeakSet)
+        self._permits: defaultdict[str, WeakSet[Permit]] = defaultdict(WeakSet)
 
     def __len__(self) -> int:
-        return sum(map(len, self._seats.values()))
+        return sum(map(len, self._permits.values()))
 
-    def enter(self, tenant: str) -> Seat:
-        if len(self._seats[tenant]) >= self._limit:
+    def enter(self, tenant: str) -> Permit:
+        if len(self._permits[tenant]) >= self._limit:
             message = f"{self._limit} of your requests are waiting, which is limits.queued_requests. Try again."
             raise Refusal(HTTPStatus.TOO_MANY_REQUESTS, message)
-        return Seat(self._seats[tenant])
+        return Permit(self._permits[tenant])

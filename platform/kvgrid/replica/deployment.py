@@ -19,8 +19,8 @@ from kvgrid.engine.cache_client import CacheClient
 from kvgrid.engine.environment import cpu_threads, detach_resource_tracker, prepare_process
 from kvgrid.messages import Call, settings_digest
 from kvgrid.relay.server import Answer, RelayServer
-from kvgrid.replica.exchange import Exchange
-from kvgrid.replica.tally import Tally
+from kvgrid.replica.asgi_bridge import AsgiBridge
+from kvgrid.replica.metrics import ReplicaMetrics
 from kvgrid.weights import fetch_model
 from kvgrid_cache.client.link import ShardLink
 from kvgrid_cache.index.publisher import FeedMark
@@ -59,9 +59,12 @@ class Replica:
         if self._engine.bypass:
             logger.warning("%s bypasses the cache: %s", self._model, self._engine.bypass)
         link, feed = ShardLink(address, engine), deployed.index.open()
-        self._tally, self._engine_heard_at = Tally(deployed.index.app, self._model, self._id), time.monotonic()
+        self._metrics, self._engine_heard_at = (
+            ReplicaMetrics(deployed.index.app, self._model, self._id),
+            time.monotonic(),
+        )
         llm, geometry = self._engine.llm, self._engine.geometry
-        self._cache = CacheClient(self._id, llm, geometry, settings.cache, link, feed, self._tally.waited)
+        self._cache = CacheClient(self._id, llm, geometry, settings.cache, link, feed, self._metrics.waited)
         self._cache.background.spawn(link.run())
         self._cache.background.spawn(self._ping_engine())
         accept_token_ids(self._engine.app.state)
@@ -113,7 +116,7 @@ class Replica:
             "requests_served": self._served,
             "requests_running": self._engine.llm.get_num_unfinished_requests(),
             "prefill_tokens_per_s": cost and 1 / cost.seconds_per_token,
-            **self._tally.status(),
+            **self._metrics.status(),
         }
         if geometry is None:
             return status
@@ -169,13 +172,13 @@ class Replica:
             geometry = self._engine.geometry
             if rendered and geometry and rendered.namespace == geometry.namespace:
                 admission.prefetch(rendered.keys, rendered.tokens, may_split=rendered.adapter is None)
-            await Exchange(call, answer, report, lambda: self._engine.llm.errored).run(self._engine.app)
+            await AsgiBridge(call, answer, report, lambda: self._engine.llm.errored).run(self._engine.app)
         finally:
             self._served += bool(admission.prompts)
             admission.close()
             await self._engine.llm.dismiss(admission.prompts)
             for account in admission.accounts():
-                self._tally.count(account, self._engine.llm.prefill_meter.cost)
+                self._metrics.count(account, self._engine.llm.prefill_meter.cost)
 
     async def _ping_engine(self) -> None:
         while True:

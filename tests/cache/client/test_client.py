@@ -8,12 +8,12 @@ import pytest
 from msgspec.structs import replace
 
 from kvgrid_cache.client import link as link_module
+from kvgrid_cache.client.leases import LeaseTable
 from kvgrid_cache.client.link import ShardLink
-from kvgrid_cache.client.reads import Reads
+from kvgrid_cache.client.params import CacheParams, Shape
+from kvgrid_cache.client.request_state import Answer, RequestState
 from kvgrid_cache.client.session import Session
-from kvgrid_cache.client.ticket import Shape, Ticket
-from kvgrid_cache.client.visit import Answer, Visit
-from kvgrid_cache.client.writes import Writes
+from kvgrid_cache.client.write_slots import WriteSlotPool
 from kvgrid_cache.dram.arena import Arena
 from kvgrid_cache.index.embedded_feed import EmbeddedFeed
 from kvgrid_cache.shard.node import Shard, ShardConfig
@@ -34,7 +34,7 @@ class Node:
         self.frontend = ShardLink(address, self.number)
         self.running = asyncio.create_task(self.frontend.run())
         self.session = Session(address, self.number)
-        self.reads, self.writes = Reads(self.session, Shape(SIZE, 256), 5), Writes(self.session, SIZE, 8)
+        self.reads, self.writes = LeaseTable(self.session, Shape(SIZE, 256), 5), WriteSlotPool(self.session, SIZE, 8)
         await eventually(lambda: self.frontend.usable and self.status("write_slots") == 2)
 
     async def start_shard(self):
@@ -44,19 +44,19 @@ class Node:
     def status(self, name):
         return self.shard.status()[name]
 
-    async def ticket(self, keys, first=0):
-        return Ticket(bytes(32), bytes(8), keys, await self.frontend.stage(stage_request(keys, first=first)))
+    async def params(self, keys, first=0):
+        return CacheParams(bytes(32), bytes(8), keys, await self.frontend.stage(stage_request(keys, first=first)))
 
-    def visit(self, ticket, keys=None):
+    def begin(self, params, keys=None):
         with self.session.lock:
-            return Visit(ticket, lambda: keys or ticket.keys, self.reads, self.writes)
+            return RequestState(params, lambda: keys or params.keys, self.reads, self.writes)
 
-    async def store(self, visit):
-        depths, stored = list(range(len(visit.keys()))), []
+    async def store(self, request):
+        depths, stored = list(range(len(request.keys()))), []
         while depths:
             with self.session.lock:
-                plan = visit.begin_store(depths)
-                keys = [visit.keys()[depth] for depth in plan.positions]
+                plan = request.begin_store(depths)
+                keys = [request.keys()[depth] for depth in plan.positions]
                 for key, offset in zip(keys, plan.offsets, strict=True):
                     self.shard.store.dram.arena.view(offset, SIZE)[:] = payload(key)
                 if keys:
@@ -64,7 +64,7 @@ class Node:
             depths, stored = plan.deferred, stored + plan.positions
             await asyncio.sleep(0.005)
         with self.session.lock:
-            visit.close()
+            request.close()
             self.writes.flush(done := Future())
         assert await asyncio.wrap_future(done)
         return stored
@@ -85,7 +85,7 @@ async def node(tmp_path):
 
 async def test_an_engine_stores_only_what_the_shard_lacks(node):
     await put(node.shard.store, KEYS[:2])
-    assert await node.store(node.visit(await node.ticket(KEYS))) == [2, 3]
+    assert await node.store(node.begin(await node.params(KEYS))) == [2, 3]
     assert len((await get(node.shard.store, KEYS)).offsets) == 4
 
 
@@ -93,85 +93,85 @@ async def test_the_front_of_a_split_is_stored_in_the_arena_like_anything_compute
     await put(node.shard.store, KEYS)
     await node.shard.flush()
     node.shard.store.dram.discard_all()
-    ticket = await node.ticket(KEYS, first=3)
-    assert await node.store(node.visit(replace(ticket, staged=replace(ticket.staged, split=Split(1, 3, 5))))) == [1, 2]
+    params = await node.params(KEYS, first=3)
+    assert await node.store(node.begin(replace(params, staged=replace(params.staged, split=Split(1, 3, 5))))) == [1, 2]
 
 
 async def test_two_requests_that_arrived_together_store_their_prefix_once(node):
-    first, second = node.visit(await node.ticket(KEYS)), node.visit(await node.ticket(KEYS))
+    first, second = node.begin(await node.params(KEYS)), node.begin(await node.params(KEYS))
     assert (await node.store(first), await node.store(second)) == ([0, 1, 2, 3], [])
 
 
 async def test_a_newcomer_does_not_take_the_slots_that_came_for_an_earlier_request(node):
-    tickets = [await node.ticket(keys_of(name, 6)) for name in "ab"]
+    prompts = [await node.params(keys_of(name, 6)) for name in "ab"]
     with node.session.lock:  # as in a step: no slot can arrive meanwhile
-        earlier = node.visit(tickets[0])
+        earlier = node.begin(prompts[0])
         deferred = earlier.begin_store(range(6)).deferred
     assert deferred == [2, 3, 4, 5]
     await eventually(lambda: len(node.writes._free) >= 6)
     with node.session.lock:
-        newcomer = node.visit(tickets[1])
+        newcomer = node.begin(prompts[1])
         newcomer.begin_store(range(6))
         assert earlier.begin_store(deferred).positions == deferred
-        for visit in (earlier, newcomer):
-            visit.close()
+        for request in (earlier, newcomer):
+            request.close()
     assert node.writes.owed == 0
 
 
 async def test_slots_asked_for_a_long_prompt_go_back_when_it_is_abandoned(node):
-    visit = node.visit(await node.ticket(keys_of("long", 20)))
+    request = node.begin(await node.params(keys_of("long", 20)))
     await eventually(lambda: node.status("write_slots") == 16)
     with node.session.lock:
-        visit.close()
+        request.close()
         node.writes.rebalance()
     await eventually(lambda: node.status("write_slots") == 2)
 
 
 async def test_a_lease_outlasts_its_request_until_the_copy_from_it_is_done(node):
     await put(node.shard.store, KEYS)
-    ticket = await node.ticket(KEYS)
-    visit = node.visit(ticket)
-    assert [visit.lookup(depth) for depth in range(4)] == [Answer.HIT] * 4
-    assert visit.begin_load(range(4)).offsets == ticket.staged.offsets
-    node.reads.end(ticket.staged.lease, ticket.staged.arena)
+    params = await node.params(KEYS)
+    request = node.begin(params)
+    assert [request.lookup(depth) for depth in range(4)] == [Answer.HIT] * 4
+    assert request.begin_load(range(4)).offsets == params.staged.offsets
+    node.reads.end(params.staged.lease, params.staged.arena)
     await asyncio.sleep(0.1)
     assert node.status("leases") == 1
-    visit.end_load()
+    request.end_load()
     await eventually(lambda: node.status("leases") == 0)
-    assert node.visit(ticket).lookup(0) is Answer.MISS
+    assert node.begin(params).lookup(0) is Answer.MISS
 
 
 async def test_a_slot_is_no_hit_under_a_key_that_is_not_the_engines_own(node):
     await put(node.shard.store, KEYS)
-    assert node.visit(await node.ticket(KEYS), keys_of("something else", 4)).lookup(0) is Answer.MISS
+    assert node.begin(await node.params(KEYS), keys_of("something else", 4)).lookup(0) is Answer.MISS
 
 
 @pytest.mark.parametrize("cause", ["preempted", "evicted from HBM"])
 async def test_a_prefix_that_was_not_leased_is_staged_while_the_scheduler_goes_on(node, cause):
-    ticket = await node.ticket(KEYS) if cause == "preempted" else None
+    params = await node.params(KEYS) if cause == "preempted" else None
     await put(node.shard.store, KEYS)
-    visit = node.visit(ticket or await node.ticket(KEYS, first=4), [*KEYS, bytes(32)])
+    request = node.begin(params or await node.params(KEYS, first=4), [*KEYS, bytes(32)])
     if cause == "preempted":
-        assert visit.lookup(0) is Answer.MISS
-        visit.preempted()
-    assert visit.lookup(0) is Answer.WAIT
-    await eventually(lambda: visit.lookup(3) is Answer.HIT)
-    visit.preempted()  # a reset of the engine's cache reports it late
-    assert visit.lookup(4) is Answer.MISS
-    visit.running()
+        assert request.lookup(0) is Answer.MISS
+        request.preempted()
+    assert request.lookup(0) is Answer.WAIT
+    await eventually(lambda: request.lookup(3) is Answer.HIT)
+    request.preempted()  # a reset of the engine's cache reports it late
+    assert request.lookup(4) is Answer.MISS
+    request.running()
     await eventually(lambda: node.status("leases") == 0)
 
 
 async def test_a_restarted_shard_voids_old_offsets_and_is_used_again(node):
     await put(node.shard.store, KEYS)
-    visit = node.visit(await node.ticket(KEYS))
+    request = node.begin(await node.params(KEYS))
     await node.shard.flush()
     await node.shard.close()
     await node.start_shard()
     await eventually(lambda: node.frontend.usable and node.status("write_slots") == 2)
-    assert visit.lookup(0) is Answer.MISS
-    assert visit.begin_load([0]).arena != node.shard.store.dram.arena.ref.id
-    assert node.visit(await node.ticket(KEYS)).lookup(0) is Answer.HIT
+    assert request.lookup(0) is Answer.MISS
+    assert request.begin_load([0]).arena != node.shard.store.dram.arena.ref.id
+    assert node.begin(await node.params(KEYS)).lookup(0) is Answer.HIT
 
 
 async def test_slots_come_back_only_when_no_process_maps_the_arena_for_their_engine(node):
@@ -194,10 +194,10 @@ async def test_a_silent_shard_costs_one_bounded_wait_and_is_used_again_when_it_s
     held_back, handle = [], EngineServer._handle
     with monkeypatch.context() as patch:
         patch.setattr(EngineServer, "_handle", lambda *arguments: held_back.append(arguments))
-        assert (await node.ticket(KEYS)).staged is None
+        assert (await node.params(KEYS)).staged is None
         assert not node.frontend.usable
         await asyncio.sleep(0.05)
     for arguments in held_back:
         handle(*arguments)
     await eventually(lambda: node.frontend.usable and node.status("leases") == 0)
-    assert len((await node.ticket(KEYS)).staged.offsets) == 4
+    assert len((await node.params(KEYS)).staged.offsets) == 4

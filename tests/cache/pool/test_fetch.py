@@ -55,24 +55,24 @@ async def test_requests_for_the_same_chunks_share_one_fetch(pool):
 
 async def test_bytes_in_flight_are_bounded(pool, monkeypatch):
     reader = await held_by_others(pool, in_flight_bytes=8 * SIZE)
-    receive, lent = RayTransport.receive, []
+    receive, chunks = RayTransport.receive, []
 
     async def watch(*arguments):
         await asyncio.sleep(0.01)
-        lent.append(pool.shards["a"].store.stager.leased)
+        chunks.append(pool.shards["a"].store.stager.leased)
         await receive(*arguments)
 
     monkeypatch.setattr(RayTransport, "receive", watch)
     assert len((await get(reader, KEYS)).offsets) == 24
-    assert 1 < max(lent) <= 8
+    assert 1 < max(chunks) <= 8
 
 
 async def test_bytes_damaged_on_the_way_are_a_miss(pool, monkeypatch):
     reader = await held_by_others(pool)
     receive = RayTransport.receive
 
-    async def damage(transport, node, offer, lent, fetches):
-        await receive(transport, node, offer, lent, fetches)
+    async def damage(transport, node, offer, chunks, fetches):
+        await receive(transport, node, offer, chunks, fetches)
         for fetch in fetches:
             if fetch.key == KEYS[5]:
                 fetch.buffer[100] ^= 1
@@ -128,7 +128,7 @@ async def test_a_reply_that_comes_after_the_deadline_leaves_the_reused_slots_alo
 
 async def test_a_loan_that_is_never_returned_expires(pool, monkeypatch):
     await held_by_others(pool)
-    await pool.shards["a"].pool.lender.lend(lender.Borrow([(KEYS[0], SIZE)], {}, "ray", None))
+    await pool.shards["a"].pool.lender.lend(lender.FetchRequest([(KEYS[0], SIZE)], {}, "ray", None))
     assert not pool.idle()
     monkeypatch.setattr(lender, "PEER_TIMEOUT_S", 0)
     await eventually(pool.idle)

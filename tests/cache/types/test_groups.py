@@ -15,7 +15,7 @@ def windows(*depths):
 
 
 @pytest.mark.parametrize(
-    ("full", "window", "first", "limit", "reach"),
+    ("full", "window", "first", "limit", "matched_length"),
     [
         (10, (2, 3, 7, 8), 0, 10, 9),
         (10, (2, 3, 7, 8), 0, 8, 4),
@@ -26,14 +26,20 @@ def windows(*depths):
         (10, (), 10, 9, 10),
     ],
 )
-def test_a_hit_ends_where_the_full_groups_are_unbroken_and_a_whole_window_is_held(full, window, first, limit, reach):
+def test_a_hit_ends_where_the_full_groups_are_unbroken_and_a_whole_window_is_held(
+    full, window, first, limit, matched_length
+):
     held = {*FULL[:full], *windows(*window)}
-    assert HYBRID.reach([key in held or None for key in KEYS], first, limit) == reach
+    assert HYBRID.matched_length([key in held or None for key in KEYS], first, limit) == matched_length
 
 
 def test_a_model_with_only_a_recurrent_state_needs_one_chunk():
     state = Groups((1,))
-    assert (state.reach([None, True, None], 0, 3), state.needed(0, 2), state.restorable(512, 256)) == (2, [1], 1)
+    assert (state.matched_length([None, True, None], 0, 3), state.needed(0, 2), state.restorable(512, 256)) == (
+        2,
+        [1],
+        1,
+    )
 
 
 async def test_only_the_newest_window_is_leased_and_kept_young(stores):

@@ -59,5 +59,9 @@ def test_an_idle_engine_computes_the_front_for_as_long_as_the_tail_takes(sources
 
 
 def test_a_busy_engine_leaves_the_work_to_the_drive():
-    assert [plan("M" * 10, bystanders=count, split_costs_s=0.2) for count in (0, 2, 50)] == [(6, 10), (0, 10), (0, 10)]
-    assert plan("S" * 10, bystanders=50) == (0, 0)
+    assert [plan("M" * 10, concurrent_requests=count, split_costs_s=0.2) for count in (0, 2, 50)] == [
+        (6, 10),
+        (0, 10),
+        (0, 10),
+    ]
+    assert plan("S" * 10, concurrent_requests=50) == (0, 0)

@@ -10,7 +10,7 @@ import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from kvgrid.replica.tally import LATENCY_BUCKETS_S
+from kvgrid.replica.metrics import LATENCY_BUCKETS_S
 from tests.browser import page_text
 from tests.e2e.harness import BIN, Server, bench, tokens
 from tests.monitoring import named_metrics, panel_queries

@@ -2,7 +2,7 @@ import pytest
 
 from kvgrid.engine.record import PromptRecord
 from kvgrid.messages import Geometry
-from kvgrid_cache.client.ticket import Ticket
+from kvgrid_cache.client.params import CacheParams
 from kvgrid_cache.types.chunk import Tier
 from kvgrid_cache.types.groups import Groups
 from kvgrid_cache.types.protocol import Shortfall, Staged
@@ -10,10 +10,10 @@ from kvgrid_cache.types.protocol import Shortfall, Staged
 DRAM, DISK, REMOTE = Tier.DRAM, Tier.DISK, Tier.REMOTE
 
 
-def account(hits, tiers, reach, evicted=0, shortfall=None, front=range(0), windows=(None,)):
+def account(hits, tiers, matched_length, evicted=0, shortfall=None, front=range(0), windows=(None,)):
     """Of a prompt of 450 tokens, in chunks of 100."""
-    staged = Staged(1, 1, 0, 0, tiers, 0, reach, evicted, shortfall=shortfall) if tiers else None
-    record = PromptRecord(450, Ticket(b"", b"", [], staged), 1, lambda _: None, front)
+    staged = Staged(1, 1, 0, 0, tiers, 0, matched_length, evicted, shortfall=shortfall) if tiers else None
+    record = PromptRecord(450, CacheParams(b"", b"", [], staged), 1, lambda _: None, front)
     record.prefilled(*hits)
     cached, missed = record.account(Geometry(b"", 10, 100, 1, Groups(windows)))
     assert cached.total() + missed.total() == 450

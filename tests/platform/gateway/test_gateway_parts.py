@@ -144,14 +144,14 @@ def test_a_chat_with_an_image_is_known_by_its_turns():
     )
 
 
-def test_one_tenants_queue_is_not_anothers_and_a_forgotten_seat_frees_itself():
+def test_one_tenants_queue_is_not_anothers_and_a_forgotten_permit_frees_itself():
     room = WaitingRoom(2)
-    seats = [room.enter("a"), room.enter("a"), room.enter("b")]
+    permits = [room.enter("a"), room.enter("a"), room.enter("b")]
     with pytest.raises(Refusal) as refusal:
         room.enter("a")
     assert (refusal.value.status, refusal.value.response().headers["retry-after"]) == (429, "1")
-    seats[0].leave()
-    del seats[1]
+    permits[0].release()
+    del permits[1]
     assert len(room) == 1
 
 

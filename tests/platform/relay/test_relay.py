@@ -13,7 +13,7 @@ from kvgrid.messages import Call, Head, Rendered
 from kvgrid.relay import channel
 from kvgrid.relay.client import RelayClient
 from kvgrid.relay.server import RelayServer
-from kvgrid.replica.exchange import Exchange
+from kvgrid.replica.asgi_bridge import AsgiBridge
 
 CALL = Call("POST", "/v1/completions", [(b"accept", b"*/*")], b"{}", "acme")
 OK = Head(200, [(b"content-type", b"text/event-stream")])
@@ -250,7 +250,7 @@ def asgi_handler(content_type, pieces, engine_failed=False):
         await send({"type": "http.response.body"})
         assert (await receive())["type"] == "http.disconnect"
 
-    return lambda call, answer: Exchange(call, answer, lambda: {"replica": "a"}, lambda: engine_failed).run(app)
+    return lambda call, answer: AsgiBridge(call, answer, lambda: {"replica": "a"}, lambda: engine_failed).run(app)
 
 
 async def test_a_whole_answer_gets_its_report_and_its_new_length(serve, client):

@@ -32,7 +32,7 @@ class Control:
         return self._layout
 
     def end_lease(self, lease: int, arena: int) -> None:
-        self._manager.reads.end(lease, arena)
+        self._manager.leases.end(lease, arena)
 
     def poll(self) -> Future[Any]:
         """Resolves to the next changes in HBM, with the rate of loads from the arena."""
@@ -50,18 +50,18 @@ class Control:
     def flush(self) -> Future[bool]:
         """Waits a step first, since vLLM offers a request's last chunks in the step after it finishes."""
         done: Future[bool] = Future()
-        self._manager.after_next_step.append(lambda: self._manager.writes.flush(done))
+        self._manager.after_next_step.append(lambda: self._manager.write_slots.flush(done))
         return done
 
     def status(self) -> dict[str, int]:
         manager = self._manager
         return {
             "open_requests": len(manager.open_requests),
-            "leases": len(manager.reads),
-            "transfers_in_flight": manager.reads.loads + len(manager.writes.storing),
+            "leases": len(manager.leases),
+            "transfers_in_flight": manager.leases.loads + len(manager.write_slots.storing),
             "blocks_in_use": manager.hbm.blocks_in_use,
-            "late_lookups": manager.reads.restages,
-            "dropped_stores": manager.writes.dropped,
+            "late_lookups": manager.leases.restages,
+            "dropped_stores": manager.write_slots.dropped,
         }
 
     def _answer_poll(self) -> None:

@@ -49,4 +49,6 @@ class HbmTracker:
         self.changes.clear()
 
     def _is_cached(self, block: bytes) -> bool:
-        return self._pool.get_cached_block(get_offload_block_hash(block), [self._groups.spine]) is not None
+        return (
+            self._pool.get_cached_block(get_offload_block_hash(block), [self._groups.full_attention_group]) is not None
+        )

@@ -9,12 +9,12 @@ import msgspec
 from vllm.v1.kv_offload import base
 
 from kvgrid.engine.connector.hbm import HbmTracker
-from kvgrid.engine.connector.options import TICKET_FIELD, ConnectorOptions, SlotLayout
-from kvgrid_cache.client.reads import Reads
+from kvgrid.engine.connector.options import PARAMS_FIELD, ConnectorOptions, SlotLayout
+from kvgrid_cache.client.leases import LeaseTable
+from kvgrid_cache.client.params import CacheParams, Places, Shape
+from kvgrid_cache.client.request_state import Answer, RequestState
 from kvgrid_cache.client.session import Session
-from kvgrid_cache.client.ticket import Places, Shape, Ticket
-from kvgrid_cache.client.visit import Answer, Visit
-from kvgrid_cache.client.writes import Writes
+from kvgrid_cache.client.write_slots import WriteSlotPool
 from kvgrid_cache.types.groups import Groups
 from kvgrid_cache.types.keys import chunk_key
 from kvgrid_cache.types.rates import Meter
@@ -25,7 +25,7 @@ _RESULTS = {
     Answer.WAIT: base.LookupResult.RETRY,
 }
 _NULL_BLOCK = 0
-_tickets = msgspec.msgpack.Decoder(Ticket)
+_params_decoder = msgspec.msgpack.Decoder(CacheParams)
 
 
 @dataclass
@@ -35,7 +35,7 @@ class ArenaPlaces(base.LoadStoreSpec):
 
 @dataclass(slots=True)
 class _Request:
-    visit: Visit
+    state: RequestState
     load_timer: ExitStack = field(default_factory=ExitStack)
 
 
@@ -43,9 +43,11 @@ class ArenaManager(base.OffloadingManager):
     def __init__(self, options: ConnectorOptions, layout: SlotLayout, groups: Groups) -> None:
         self.layout, self.groups = layout, groups
         self.session = Session(options.address, options.engine)
-        self.reads = Reads(self.session, Shape(layout.chunk_bytes, layout.chunk_tokens, groups), options.deadline_s)
+        self.leases = LeaseTable(
+            self.session, Shape(layout.chunk_bytes, layout.chunk_tokens, groups), options.deadline_s
+        )
         chunks_per_step = len(groups.needed(0, -(-options.tokens_per_step // layout.chunk_tokens)))
-        self.writes = Writes(self.session, layout.chunk_bytes, chunks_per_step)
+        self.write_slots = WriteSlotPool(self.session, layout.chunk_bytes, chunks_per_step)
         self.hbm = HbmTracker(groups)
         self.load_meter = Meter()
         self.after_next_step: list[Callable[[], None]] = []
@@ -58,20 +60,20 @@ class ArenaManager(base.OffloadingManager):
 
     def admit(self, request: Any) -> None:
         """Called ahead of `on_new_request`, which is not shown the request's hashes."""
-        encoded = (request.kv_transfer_params or {}).get(TICKET_FIELD)
+        encoded = (request.kv_transfer_params or {}).get(PARAMS_FIELD)
         if not isinstance(encoded, bytes):
             return
-        ticket, stride, count = _tickets.decode(encoded), self.layout.blocks_per_chunk, self.groups.count
+        cache_params, stride, count = _params_decoder.decode(encoded), self.layout.blocks_per_chunk, self.groups.count
         keys: list[bytes] = []
 
         def engine_keys() -> list[bytes]:
             new = request.block_hashes[(len(keys) // count + 1) * stride - 1 :: stride]
-            keys.extend(chunk_key(ticket.namespace, last, group) for last in new for group in range(count))
+            keys.extend(chunk_key(cache_params.namespace, last, group) for last in new for group in range(count))
             return keys
 
         with self.lock:
-            visit = Visit(ticket, engine_keys, self.reads, self.writes)
-            self.open_requests[request.request_id] = _Request(visit)
+            state = RequestState(cache_params, engine_keys, self.leases, self.write_slots)
+            self.open_requests[request.request_id] = _Request(state)
 
     def on_new_request(self, req_context: Any) -> Any:
         if request := self.open_requests.get(req_context.req_id):
@@ -84,58 +86,58 @@ class ArenaManager(base.OffloadingManager):
         if request is None:
             return base.LookupResult.MISS
         limit = self.groups.restorable(req_context.num_tokens, self.layout.chunk_tokens)
-        return _RESULTS[request.visit.lookup(self._position(key, req_context), limit)]
+        return _RESULTS[request.state.lookup(self._position(key, req_context), limit)]
 
     def shared_tokens(self, request: Any) -> int:
         if self.groups.is_single or (known := self.open_requests.get(request.request_id)) is None:
             return 0
         limit = self.groups.restorable(request.num_prompt_tokens, self.layout.chunk_tokens)
-        return min(known.visit.shared_depth, limit) * self.layout.chunk_tokens
+        return min(known.state.shared_depth, limit) * self.layout.chunk_tokens
 
     def prepare_load(self, keys: Collection[bytes], req_context: Any) -> ArenaPlaces:
         request: _Request = req_context.get_state(_Request)
         request.load_timer.enter_context(self.load_meter.transfer(len(keys) * self.layout.chunk_bytes))
-        return ArenaPlaces(request.visit.begin_load([self._position(key, req_context) for key in keys]))
+        return ArenaPlaces(request.state.begin_load([self._position(key, req_context) for key in keys]))
 
     def complete_load(self, keys: Collection[bytes], req_context: Any) -> None:
         request: _Request = req_context.get_state(_Request)
         request.load_timer.close()
-        request.visit.end_load()
+        request.state.end_load()
 
     def prepare_store(self, keys: Collection[bytes], req_context: Any, *, trigger: Any) -> Any:
         request: _Request | None = req_context.get_state(_Request)
         if request is None:
             return base.PrepareStoreOutput([], base.LoadStoreSpec(), [])
-        offered, own_keys = {self._position(key, req_context): key for key in keys}, request.visit.keys()
+        offered, own_keys = {self._position(key, req_context): key for key in keys}, request.state.keys()
         for position, key in offered.items():
-            if position % self.groups.count == self.groups.spine:
+            if position % self.groups.count == self.groups.full_attention_group:
                 self.hbm.computed(key, own_keys[position])
         if trigger is base.StoreTrigger.ON_HANDOFF:
-            plan = request.visit.begin_last_store(list(offered))
+            plan = request.state.begin_last_store(list(offered))
         else:
-            plan = request.visit.begin_store([p for p in offered if self._is_whole(p, req_context)])
+            plan = request.state.begin_store([p for p in offered if self._is_whole(p, req_context)])
         places = Places(self.session.arena.id if self.session.arena else 0, plan.offsets)
         again = list(keys)[list(offered).index(plan.deferred[0]) :] if plan.deferred else []
         return base.PrepareStoreOutput([offered[p] for p in plan.positions], ArenaPlaces(places), [], again)
 
     def complete_store(self, keys: Collection[bytes], req_context: Any, *, trigger: Any, success: bool = True) -> None:
-        own_keys = req_context.get_state(_Request).visit.keys()
-        self.writes.end([own_keys[self._position(key, req_context)] for key in keys], success)
+        own_keys = req_context.get_state(_Request).state.keys()
+        self.write_slots.end([own_keys[self._position(key, req_context)] for key in keys], success)
 
     def on_running(self, request_id: str) -> None:
         with self.lock:
             if request := self.open_requests.get(request_id):
-                request.visit.running()
+                request.state.running()
 
     def on_request_finished(self, req_context: Any) -> None:
         if request := self.open_requests.pop(req_context.req_id, None):
-            request.visit.close()
+            request.state.close()
 
     def on_schedule_end(self, context: Any) -> None:
         for request_id in context.preempted_req_ids:
             if request := self.open_requests.get(request_id):
-                request.visit.preempted()
-        self.writes.rebalance()
+                request.state.preempted()
+        self.write_slots.rebalance()
         while self.after_next_step:
             self.after_next_step.pop()()
         self.after_every_step()

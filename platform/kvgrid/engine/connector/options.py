@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-TICKET_FIELD = "kvgrid"
+PARAMS_FIELD = "kvgrid"
 ADAPTER_FIELD = "kvgrid_adapter_in_salt"
 CONTROL_METHOD = "kvgrid_control"
 

@@ -56,7 +56,9 @@ class PrefixControl:
         places = [self._places(key, position, shards.answers) for position, key in enumerate(keys)]
         stored = [any(tier is not Tier.HBM for tier, _ in each) or None for each in places]
         stretches = []
-        for held_by, run in groupby(enumerate(places[groups.spine or 0 :: groups.count]), lambda pair: pair[1]):
+        for held_by, run in groupby(
+            enumerate(places[groups.full_attention_group or 0 :: groups.count]), lambda pair: pair[1]
+        ):
             depths = [depth for depth, _ in run]
             holders = [{"tier": tier, "replica" if tier is Tier.HBM else "node": name} for tier, name in held_by]
             stretches.append({"start": depths[0] * size, "end": (depths[-1] + 1) * size, "held_by": holders})
@@ -65,7 +67,7 @@ class PrefixControl:
             "tenant": subject.tenant,
             "prompt_tokens": prompt.tokens,
             "chunk_tokens": size,
-            "restorable_tokens": groups.reach(stored, 0, request.limit or 0) * size,
+            "restorable_tokens": groups.matched_length(stored, 0, request.limit or 0) * size,
             "evicted_tokens": max((staged.evicted for _, staged in shards.answers), default=0) * size,
             "prefix": stretches,
             "route": _route(backend, prompt),
@@ -94,7 +96,7 @@ class PrefixControl:
             pin = Pin(prefix.keys, time.time() + ttl_s)
             shards = await self._fleet.ask_shards("set_pin", WORK_S, prefix.name, pin, leave_out=earlier.failures)
             pinned = [any(flags[position] for _, flags in shards.answers) or None for position in range(len(pin.keys))]
-            depth, size = request.groups.reach(pinned, 0, request.limit or 0), request.chunk_tokens
+            depth, size = request.groups.matched_length(pinned, 0, request.limit or 0), request.chunk_tokens
             if depth < (wanted := request.limit or 0):
                 cause = "a shard does not answer" if shards.failures else "pins get half a tier, within the quota"
                 message = (

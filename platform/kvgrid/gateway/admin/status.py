@@ -13,7 +13,7 @@ from kvgrid.cluster.serve_proxy import PYTHON_PROXY_COST, PYTHON_PROXY_FIX, ask_
 from kvgrid.config.settings import Settings
 from kvgrid.gateway.admin.fleet import QUICK_S, Fleet
 from kvgrid.gateway.admin.status_warnings import device_warnings, tier_warnings
-from kvgrid.replica.tally import STEP_S, STEPS
+from kvgrid.replica.metrics import STEP_S, STEPS
 from kvgrid_cache.index.feed import GatewayInfo
 from kvgrid_cache.types.chunk import Tier
 from kvgrid_cache.types.keys import tenant_tag

@@ -9,8 +9,8 @@ from kvgrid_cache.types.protocol import Staged
 from kvgrid_cache.types.rates import PrefillCost
 
 
-class Ticket(msgspec.Struct, frozen=True):
-    """A request's admission to the cache. One without a ticket neither loads nor stores."""
+class CacheParams(msgspec.Struct, frozen=True):
+    """What the replica tells the engine about one request. A request without these neither loads nor stores."""
 
     namespace: bytes
     tenant: bytes

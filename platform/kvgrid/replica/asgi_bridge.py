@@ -10,7 +10,7 @@ from kvgrid.replica.usage import Report, annotate_events, annotate_json
 Message = dict[str, Any]
 
 
-class Exchange:
+class AsgiBridge:
     """The ASGI server's side of one request."""
 
     def __init__(self, call: Call, answer: Answer, report: Report, engine_failed: Callable[[], bool]) -> None:

@@ -1,12 +1,12 @@
-"""One request's dealings with the cache, by its keys' positions. Callers hold the session's lock."""
+"""What one request loads from the cache and stores in it. Callers hold the session's lock."""
 
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
-from kvgrid_cache.client.reads import Lease, Reads
-from kvgrid_cache.client.ticket import Places, Ticket
-from kvgrid_cache.client.writes import Writes
+from kvgrid_cache.client.leases import Lease, LeaseTable
+from kvgrid_cache.client.params import CacheParams, Places
+from kvgrid_cache.client.write_slots import WriteSlotPool
 from kvgrid_cache.types.chunk import Chunk, Tier
 from kvgrid_cache.types.keys import NO_PARENT, model_tag
 from kvgrid_cache.types.protocol import Staged
@@ -25,88 +25,96 @@ class StorePlan(NamedTuple):
     """Positions to offer again, because the slots ran out."""
 
 
-class Visit:
-    def __init__(self, ticket: Ticket, engine_keys: Callable[[], list[bytes]], reads: Reads, writes: Writes) -> None:
+class RequestState:
+    """The scheduler's state for one request, from its arrival until `close`. Chunks are named by position."""
+
+    def __init__(
+        self,
+        params: CacheParams,
+        engine_keys: Callable[[], list[bytes]],
+        leases: LeaseTable,
+        write_slots: WriteSlotPool,
+    ) -> None:
         """`engine_keys` gives the keys of the request's full chunks so far, from the engine's own hashes."""
-        self._ticket, self.keys, self._groups = ticket, engine_keys, reads.shape.groups
-        self._reads, self._writes = reads, writes
-        self._lease = reads.adopt(ticket)
+        self._params, self.keys, self._groups = params, engine_keys, leases.shape.groups
+        self._leases, self._write_slots = leases, write_slots
+        self._lease = leases.adopt(params)
         self._own_lease: Lease | None = None
         self._loading: Lease | None = None
         self._preempted = False
         self._deferred = 0
-        staged = ticket.staged
+        staged = params.staged
         held = self._held_positions(staged) if staged else set()
-        self._held = {ticket.keys[position] for position in held}
-        to_store = self._groups.needed(0, len(staged.tiers) // self._groups.count) if staged and ticket.stores else ()
+        self._held = {params.keys[position] for position in held}
+        to_store = self._groups.needed(0, len(staged.tiers) // self._groups.count) if staged and params.stores else ()
         self._unstored = set(to_store) - held
         self._used_at = staged.used_at if staged else 0
-        writes.expect(len(self._unstored), self._used_at)
+        write_slots.expect(len(self._unstored), self._used_at)
 
     @property
     def shared_depth(self) -> int:
         """How far earlier prompts went along with this one. Later ones may part from it there too."""
-        staged = self._ticket.staged
-        return self._groups.unbroken(staged.tiers) if staged and self._groups.spine is not None else 0
+        staged = self._params.staged
+        return self._groups.unbroken(staged.tiers) if staged and self._groups.full_attention_group is not None else 0
 
     def lookup(self, position: int, limit: int | None = None) -> Answer:
         """`limit` is the greatest depth that the engine can use now."""
         key, lease, depth = self.keys()[position], self._own_lease or self._lease, position // self._groups.count
         if lease is not None and lease.pending:
             return Answer.WAIT
-        if lease is not None and self._reads.holds(lease, key):
+        if lease is not None and self._leases.holds(lease, key):
             return Answer.HIT
         # The frontend leased nothing that the engine then had, but the engine may have evicted it since.
-        staged = self._ticket.staged
+        staged = self._params.staged
         evicted = staged is not None and depth < staged.first and staged.tiers[position] is not None
         if self._own_lease is None and (self._preempted or evicted):
-            first = 0 if self._groups.spine is None else depth  # windows are looked up from their end
-            self._own_lease = self._reads.restage(list(self.keys()), first, limit, self._ticket)
+            first = 0 if self._groups.full_attention_group is None else depth  # windows are looked up from their end
+            self._own_lease = self._leases.restage(list(self.keys()), first, limit, self._params)
             return Answer.WAIT
         return Answer.MISS
 
     def begin_load(self, positions: Sequence[int]) -> Places:
         """For chunks that `lookup` called hits. If their lease has gone since, the places name no arena and fail."""
         lease, keys = self._own_lease or self._lease, self.keys()
-        if lease is None or not all(self._reads.holds(lease, keys[position]) for position in positions):
+        if lease is None or not all(self._leases.holds(lease, keys[position]) for position in positions):
             return Places(0, [])
         self._loading = lease
-        self._reads.begin_load(lease)
+        self._leases.begin_load(lease)
         return Places(lease.arena, [lease.offsets[keys[position]] for position in positions])
 
     def end_load(self) -> None:
         if self._loading is not None:
-            self._reads.end_load(self._loading)
+            self._leases.end_load(self._loading)
             self._loading = None
 
     def begin_store(self, positions: Sequence[int]) -> StorePlan:
         """For chunks that the engine offers again if they are deferred."""
-        self._writes.owed -= self._deferred
+        self._write_slots.owed -= self._deferred
         plan, keys = self._take_slots(positions, owed=self._deferred), self.keys()
         self._deferred = sum(keys[position] not in self._held for position in plan.deferred)
-        self._writes.owed += self._deferred
+        self._write_slots.owed += self._deferred
         return plan
 
     def begin_last_store(self, positions: Sequence[int]) -> StorePlan:
         """For a recurrent state, which is offered once, and without which the rest of its prefix is of no use."""
         plan = self._take_slots(positions, owed=len(positions))
-        self._writes.dropped += len(plan.deferred)
+        self._write_slots.dropped += len(plan.deferred)
         return plan._replace(deferred=[])
 
     def _take_slots(self, positions: Sequence[int], owed: int) -> StorePlan:
-        plan, keys, ticket = StorePlan([], [], []), self.keys(), self._ticket
-        if not ticket.stores:
+        plan, keys, params = StorePlan([], [], []), self.keys(), self._params
+        if not params.stores:
             return plan
-        if ticket.staged is None:  # with no clear epoch, the shard could not tell whether these are still wanted
-            self._writes.dropped += len(positions)
+        if params.staged is None:  # with no clear epoch, the shard could not tell whether these are still wanted
+            self._write_slots.dropped += len(positions)
             return plan
-        expected, count, size = len(self._unstored), self._groups.count, self._reads.shape.chunk_bytes
+        expected, count, size = len(self._unstored), self._groups.count, self._leases.shape.chunk_bytes
         for index, position in enumerate(positions):
             key, depth = keys[position], position // count
-            if key not in self._held and not self._writes.stored_since(key, self._used_at):
+            if key not in self._held and not self._write_slots.stored_since(key, self._used_at):
                 parent = keys[position - count] if depth else NO_PARENT
-                chunk = Chunk(key, parent, depth, size, ticket.tenant, model_tag(ticket.namespace), ticket.staged.epoch)
-                offset = self._writes.begin(chunk, self._used_at, is_owed=len(plan.positions) < owed)
+                chunk = Chunk(key, parent, depth, size, params.tenant, model_tag(params.namespace), params.staged.epoch)
+                offset = self._write_slots.begin(chunk, self._used_at, is_owed=len(plan.positions) < owed)
                 if offset is None:
                     plan.deferred.extend(positions[index:])
                     break
@@ -114,7 +122,7 @@ class Visit:
                 plan.offsets.append(offset)
             self._unstored.discard(position)
         self._unstored.update(position for position in plan.deferred if keys[position] not in self._held)
-        self._writes.expect(len(self._unstored) - expected, self._used_at)
+        self._write_slots.expect(len(self._unstored) - expected, self._used_at)
         return plan
 
     def _held_positions(self, staged: Staged) -> set[int]:
@@ -127,7 +135,7 @@ class Visit:
         """The request is computing, and has no more use for what was staged."""
         self._lease = None
         if self._own_lease is not None:
-            self._reads.end(self._own_lease.number, self._own_lease.arena)
+            self._leases.end(self._own_lease.number, self._own_lease.arena)
             self._own_lease = None
 
     def preempted(self) -> None:
@@ -135,6 +143,6 @@ class Visit:
 
     def close(self) -> None:
         self.running()
-        self._writes.dropped += self._deferred
-        self._writes.owed -= self._deferred
-        self._writes.expect(-len(self._unstored), self._used_at)
+        self._write_slots.dropped += self._deferred
+        self._write_slots.owed -= self._deferred
+        self._write_slots.expect(-len(self._unstored), self._used_at)

@@ -13,7 +13,7 @@ _REMEMBERED_STORES = 16384
 _FLUSH_TIMEOUT_S = 30.0
 
 
-class Writes:
+class WriteSlotPool:
     """Keeps a small reserve, since a held slot caches nothing, and asks for more as soon as a long prompt arrives."""
 
     def __init__(self, session: Session, chunk_bytes: int, chunks_per_step: int) -> None:

@@ -15,7 +15,7 @@ STEP_S, STEPS = 10, 90
 LATENCY_BUCKETS_S = [0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.2, 0.35, 0.5, 0.75, 1, 2, 3.5, 5, 10, 20, 60]
 
 
-class Tally:
+class ReplicaMetrics:
     def __init__(self, app: str, model: str, replica: str) -> None:
         self._tags = tags = {"application": app, "model": model, "replica": replica}
         self._cached = metrics.Counter("kvgrid_cached_tokens", "Prompt tokens not computed.", (*tags, "tier"))

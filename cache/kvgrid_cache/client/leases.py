@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from kvgrid_cache.client.params import CacheParams, Shape
 from kvgrid_cache.client.session import Session
-from kvgrid_cache.client.ticket import Shape, Ticket
 from kvgrid_cache.types.protocol import Release, Stage, Staged
 
 _REMEMBERED_ENDS = 4096
@@ -30,7 +30,7 @@ class Lease:
         }
 
 
-class Reads:
+class LeaseTable:
     """Every lease that may have reached the engine ends here, as only the scheduler knows when its copies are done."""
 
     def __init__(self, session: Session, shape: Shape, deadline_s: float) -> None:
@@ -42,24 +42,24 @@ class Reads:
     def __len__(self) -> int:
         return len(self._leases)
 
-    def adopt(self, ticket: Ticket) -> Lease | None:
+    def adopt(self, params: CacheParams) -> Lease | None:
         """The lease that the frontend took for a request. Parallel samples of one prompt share it."""
-        staged = ticket.staged
+        staged = params.staged
         if staged is None or not staged.offsets or staged.lease in self._ended:
             return None
         if staged.lease not in self._leases:
             self._leases[staged.lease] = Lease(staged.lease)
-            self._leases[staged.lease].fill(ticket.keys, staged)
+            self._leases[staged.lease].fill(params.keys, staged)
         return self._leases[staged.lease]
 
-    def restage(self, keys: list[bytes], first: int, limit: int | None, ticket: Ticket) -> Lease:
+    def restage(self, keys: list[bytes], first: int, limit: int | None, params: CacheParams) -> Lease:
         """A lease that stays `pending` until the shard answers or the deadline passes."""
         self.restages += 1
         lease = Lease(secrets.randbits(62), pending=True)
         self._leases[lease.number] = lease
         chunk_bytes, chunk_tokens, groups = self.shape
-        request = Stage(lease.number, keys, first, chunk_bytes, chunk_tokens, self._deadline_s, ticket.prefill)
-        request = replace(request, groups=groups, limit=limit, tenant=ticket.tenant)
+        request = Stage(lease.number, keys, first, chunk_bytes, chunk_tokens, self._deadline_s, params.prefill)
+        request = replace(request, groups=groups, limit=limit, tenant=params.tenant)
         self._session.run(self._restage(lease, request))
         return lease
 
