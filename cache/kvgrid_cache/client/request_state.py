@@ -40,6 +40,8 @@ class RequestState:
         self._leases, self._write_slots = leases, write_slots
         self._lease = leases.adopt(params)
         self._own_lease: Lease | None = None
+        self._own_lease_first = 0
+        """The depth at which `_own_lease` begins."""
         self._loading: Lease | None = None
         self._preempted = False
         self._deferred = 0
@@ -67,11 +69,20 @@ class RequestState:
         # The frontend leased nothing that the engine then had, but the engine may have evicted it since.
         staged = self._params.staged
         evicted = staged is not None and depth < staged.first and staged.tiers[position] is not None
-        if self._own_lease is None and (self._preempted or evicted):
+        if (self._preempted or evicted) and self._may_restage(position):
             first = 0 if self._groups.full_attention_group is None else depth  # windows are looked up from their end
+            self._end_own_lease()
             self._own_lease = self._leases.restage(list(self.keys()), first, limit, self._params)
+            self._own_lease_first = first
             return Answer.WAIT
         return Answer.MISS
+
+    def _may_restage(self, position: int) -> bool:
+        """Once, and again whenever the engine has evicted more of the prefix while the request waited for blocks."""
+        if self._own_lease is None:
+            return True
+        depth, group = divmod(position, self._groups.count)
+        return group == self._groups.full_attention_group and depth < self._own_lease_first
 
     def begin_load(self, positions: Sequence[int]) -> Places:
         """For chunks that `lookup` called hits. If their lease has gone since, the places name no arena and fail."""
@@ -134,6 +145,9 @@ class RequestState:
     def running(self) -> None:
         """The request is computing, and has no more use for what was staged."""
         self._lease = None
+        self._end_own_lease()
+
+    def _end_own_lease(self) -> None:
         if self._own_lease is not None:
             self._leases.end(self._own_lease.number, self._own_lease.arena)
             self._own_lease = None

@@ -162,6 +162,20 @@ async def test_a_prefix_that_was_not_leased_is_staged_while_the_scheduler_goes_o
     await eventually(lambda: node.status("leases") == 0)
 
 
+async def test_a_prefix_is_staged_again_when_the_engine_evicts_more_of_it(node):
+    """vLLM evicts a prefix from its end, for as long as the request waits for blocks."""
+    await put(node.shard.store, KEYS)
+    request = node.begin(await node.params(KEYS, first=4), [*KEYS, bytes(32)])
+    for left_in_hbm in (3, 1):
+        assert request.lookup(left_in_hbm) is Answer.WAIT
+        await eventually(lambda: request.lookup(3) is Answer.HIT)
+        assert {request.lookup(depth) for depth in range(left_in_hbm, 4)} == {Answer.HIT}
+        assert request.lookup(4) is Answer.MISS
+    assert node.reads.restages == 2
+    request.running()
+    await eventually(lambda: node.status("leases") == 0)
+
+
 async def test_a_restarted_shard_voids_old_offsets_and_is_used_again(node):
     await put(node.shard.store, KEYS)
     request = node.begin(await node.params(KEYS))
