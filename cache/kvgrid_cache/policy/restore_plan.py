@@ -1,5 +1,6 @@
 """The choice between restoring a prefix, recomputing it, and doing both at once. Free of I/O and clocks."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -28,23 +29,40 @@ def plan_restore(
     compute_s: Callable[[int], float],
     concurrent_requests: int = 0,
     split_costs_s: float | None = None,
+    deadline_s: float = math.inf,
 ) -> RestorePlan:
     """Minimises the time that all requests lose.
 
     Waiting delays only this request. Computing also delays the engine's `concurrent_requests`.
     `compute_s(n)` is the time to compute the first n chunks. Without `split_costs_s`, `start` is 0.
+
+    A read is cut off at `deadline_s`. The engine then has to compute the end of the prefix, its most expensive part,
+    so a split that ends in time is often better.
     """
     others = min(concurrent_requests, _MAX_CONCURRENT_REQUESTS)
-    computed = [compute_s(count) for count in range(len(origins) + 1)]
-    costs = [wait + (1 + others) * (computed[-1] - computed[end]) for end, wait in enumerate(_waits(origins, meters))]
-    start, end = 0, min(reversed(range(len(costs))), key=costs.__getitem__)
-    if split_costs_s is not None:
-        tails = _waits(reversed(origins), meters)[::-1]
-        splits = {m: max(computed[m], tails[m]) + others * computed[m] for m in range(1, len(origins))}
-        split_point = min(splits, key=splits.__getitem__, default=0)
-        if split_point and splits[split_point] + (1 + others) * split_costs_s < (1 - _SPLIT_GAIN) * costs[end]:
-            start, end = split_point, len(origins)
-    return RestorePlan(start, end, (1 + others) * computed[end])
+    total = len(origins)
+    computed = [compute_s(count) for count in range(total + 1)]
+    waits = _waits(origins, meters)
+    restore_costs = [waits[end] + (1 + others) * (computed[total] - computed[end]) for end in range(total + 1)]
+    longest_first = range(total, -1, -1)
+    end = min(longest_first, key=restore_costs.__getitem__)
+    end_in_time = min((count for count in longest_first if waits[count] <= deadline_s), key=restore_costs.__getitem__)
+    if end_in_time == 0:
+        end = 0  # otherwise it asks for all that pays, since the source may be faster than its estimate
+    restore = RestorePlan(0, end, (1 + others) * computed[end])
+    if split_costs_s is None:
+        return restore
+
+    tail_waits = _waits(reversed(origins), meters)[::-1]
+    split_costs = {
+        start: max(computed[start], tail_waits[start]) + others * computed[start] + (1 + others) * split_costs_s
+        for start in range(1, total)
+        if tail_waits[start] <= computed[start] + deadline_s
+    }
+    start = min(split_costs, key=split_costs.__getitem__, default=0)
+    if start and split_costs[start] < (1 - _SPLIT_GAIN) * restore_costs[end_in_time]:
+        return RestorePlan(start, total, (1 + others) * computed[total])
+    return restore
 
 
 def _waits(origins: Iterable[Origin], meters: Mapping[str, Meter]) -> list[float]:

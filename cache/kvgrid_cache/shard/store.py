@@ -191,7 +191,9 @@ class Store:
         sizes = [0 if self.stager.is_loading(key) else request.chunk_bytes for key in keys]
         origins = [(source.name, size) if source else None for source, size in zip(sources, sizes, strict=True)]
         split_costs_s = _SPLIT_COSTS_S + prefill.seconds(0, _SPLIT_COSTS_TOKENS) if request.may_split else None
-        start, count, patience_s = plan_restore(origins, meters, compute_s, request.concurrent_requests, split_costs_s)
+        start, count, patience_s = plan_restore(
+            origins, meters, compute_s, request.concurrent_requests, split_costs_s, request.deadline_s
+        )
         located = list(zip(keys, sources, strict=True))
         rest = located[:start] + located[count:]
         passed_over = {source.name: key for key, source in reversed(rest) if source}

@@ -65,3 +65,14 @@ def test_a_busy_engine_leaves_the_work_to_the_drive():
         (0, 10),
     ]
     assert plan("S" * 10, concurrent_requests=50) == (0, 0)
+
+
+def test_a_read_that_would_miss_its_deadline_becomes_a_split():
+    """Reading all ten takes 15 s. The split waits 12 s for eight, and computes two in the first 2 s of that."""
+    assert plan("M" * 10, concurrent_requests=2, deadline_s=15, split_costs_s=0.2) == (0, 10)
+    assert plan("M" * 10, concurrent_requests=2, deadline_s=10, split_costs_s=0.2) == (2, 10)
+
+
+def test_without_a_split_a_read_is_tried_only_if_some_of_it_can_arrive_in_time():
+    assert plan("M" * 10, concurrent_requests=2, deadline_s=10) == (0, 10)
+    assert plan("M" * 10, concurrent_requests=2, deadline_s=1) == (0, 0)
