@@ -26,7 +26,7 @@ class EnginePrompt(NamedTuple):
     bypass: str | None
     reads: bool
     derive_keys: Callable[[Geometry], list[bytes]]
-    compute_front: Callable[[int], Awaitable[range]] | None
+    compute_front: Callable[[int, CacheParams], Awaitable[range]] | None
     """Brings so many leading tokens into the engine's own cache, and returns those that it had to compute."""
 
 
@@ -61,17 +61,16 @@ class Admission:
                 staged = await staging
                 if staged is not None and staged.split is not None and prompt.compute_front and not self._closed:
                     staging = asyncio.create_task(self._cache.stage_tail(request, staged))
-                    computing = prompt.compute_front(staged.split.split_point * geometry.chunk_tokens)
+                    chunks = staged.split.split_point
+                    front_params = self._front_params(geometry, request.keys, staged, chunks)
+                    computing = prompt.compute_front(chunks * geometry.chunk_tokens, front_params)
                     self._computing_front.append(asyncio.ensure_future(computing))
                     front = await self._computing_front[-1]
                     staged = await staging
             except BaseException:
                 self._abandon(staging)
                 raise
-            tenant = tenant_tag(self.tenant)
-            cache_params = CacheParams(
-                geometry.namespace, tenant, request.keys, staged, self._cost_to_beat, self._stores
-            )
+            cache_params = self._cache_params(geometry, request.keys, staged)
         record = PromptRecord(prompt.tokens, cache_params, prompt.samples, self._on_prefilled, front, prompt.reads)
         record.too_short = cacheable and too_short
         self.prompts.append(record)
@@ -103,6 +102,13 @@ class Admission:
         self._drop_prefetch()
         for record in self.prompts:
             self._settle(record)
+
+    def _cache_params(self, geometry: Geometry, keys: list[bytes], staged: Staged | None) -> CacheParams:
+        return CacheParams(geometry.namespace, tenant_tag(self.tenant), keys, staged, self._cost_to_beat, self._stores)
+
+    def _front_params(self, geometry: Geometry, keys: list[bytes], staged: Staged, chunks: int) -> CacheParams:
+        """The front of a split loads nothing, but it stores: a busy engine may evict it before the tail arrives."""
+        return self._cache_params(geometry, keys[:chunks], replace(staged, tiers=staged.tiers[:chunks], first=0))
 
     def _begin_staging(
         self, keys: list[bytes], tokens: int, reads: bool, may_split: bool

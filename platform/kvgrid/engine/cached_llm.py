@@ -20,6 +20,7 @@ from kvgrid.engine.prefill_meter import PrefillMeter
 from kvgrid.engine.record import PromptRecord
 from kvgrid.messages import Geometry
 from kvgrid.paced.pace import read_pace
+from kvgrid_cache.client.params import CacheParams
 from kvgrid_cache.types.keys import engine_salt
 
 _UNKNOWN_ADAPTER = "kvgrid caches only the adapters that lora_modules names"
@@ -60,8 +61,8 @@ class CachedLLM(AsyncLLM):
                 self.renderer.validate_token_ids(token_ids)
                 raise
 
-        async def compute_front(tokens: int) -> range:
-            return await self._compute_front(token_ids[:tokens], salt, kwargs.get("priority", 0))
+        async def compute_front(tokens: int, cache_params: CacheParams) -> range:
+            return await self._compute_front(token_ids[:tokens], salt, cache_params, kwargs.get("priority", 0))
 
         record = await admission.admit(
             EnginePrompt(
@@ -76,8 +77,7 @@ class CachedLLM(AsyncLLM):
         )
         extra = {name: value for name, value in (params.extra_args or {}).items() if name != "kv_transfer_params"}
         if record.cache_params is not None:
-            cache_params = msgspec.msgpack.encode(record.cache_params)
-            extra["kv_transfer_params"] = {PARAMS_FIELD: cache_params, ADAPTER_FIELD: bool(adapter)}
+            extra |= _connector_arguments(record.cache_params, has_adapter=bool(adapter))
         params = copy.copy(params)
         params.extra_args = extra or None
         scope = _current_prompt.set(record)
@@ -109,12 +109,13 @@ class CachedLLM(AsyncLLM):
             for name, place in zip(names, prompt["mm_placeholders"][kind], strict=True)
         )
 
-    async def _compute_front(self, token_ids: list[int], salt: str, priority: int) -> range:
-        """Run it as a task of its own. With no admission, the request neither loads nor stores."""
+    async def _compute_front(self, token_ids: list[int], salt: str, cache_params: CacheParams, priority: int) -> range:
+        """Run it as a task of its own, because it changes the context's admission."""
         record = PromptRecord(len(token_ids), None, 1, lambda _: None)
         current_admission.set(None)
         _current_prompt.set(record)
-        prompt, params = tokens_input(token_ids, cache_salt=salt), SamplingParams(max_tokens=1, temperature=0)
+        prompt = tokens_input(token_ids, cache_salt=salt)
+        params = SamplingParams(max_tokens=1, temperature=0, extra_args=_connector_arguments(cache_params))
         try:
             async for _ in self.generate(prompt, params, f"front-{secrets.token_hex(8)}", priority=priority):
                 pass
@@ -139,12 +140,19 @@ class CachedLLM(AsyncLLM):
                 if (stats := output.prefill_stats) and (record := awaiting.pop(output.request_id, None)):
                     record.prefilled(stats.num_local_cached_tokens, stats.num_external_cached_tokens)
                     prefills.append((record.submitted_at, stats.num_cached_tokens, stats.num_prompt_tokens))
-                    if ahead := record.front_within(stats.num_local_cached_tokens):  # every API's usage comes from here
-                        local = stats.num_local_cached_tokens - ahead
-                        stats.set(stats.num_prompt_tokens, local, stats.num_external_cached_tokens)
+                    if ahead := record.front_within(stats.num_cached_tokens):  # every API's usage comes from here
+                        ahead_in_hbm = record.front_within(stats.num_local_cached_tokens)
+                        local = stats.num_local_cached_tokens - ahead_in_hbm
+                        external = stats.num_external_cached_tokens - (ahead - ahead_in_hbm)
+                        stats.set(stats.num_prompt_tokens, local, external)
                         stats.num_cache_creation_tokens += ahead
             if prefills:
                 meter.observe(prefills)
             return process_outputs(outputs, *args, **kwargs)
 
         processor.add_request, processor.process_outputs = on_request, on_outputs
+
+
+def _connector_arguments(cache_params: CacheParams, has_adapter: bool = False) -> dict[str, object]:
+    """The `extra_args` that carry a request's cache parameters to the connector."""
+    return {"kv_transfer_params": {PARAMS_FIELD: msgspec.msgpack.encode(cache_params), ADAPTER_FIELD: has_adapter}}

@@ -32,7 +32,7 @@ class PromptRecord:
     on_prefilled: Callable[["PromptRecord"], None]
     """Called for each sample."""
     front: range = range(0)
-    """The tokens that a split computed ahead. The engine then finds them in HBM, but they are no hits."""
+    """The tokens that a split computed ahead. The engine then finds them in HBM or loads them, but they are no hits."""
     reads: bool = True
     too_short: bool = False
     """It has no `cache_params` only because its prompt and answer together cannot fill a chunk."""
@@ -48,8 +48,8 @@ class PromptRecord:
             return None
         return self.cache_params.staged.shortfall if self.cache_params.staged else SHARD_UNAVAILABLE
 
-    def front_within(self, hbm_tokens: int) -> int:
-        return len(range(self.front.start, min(self.front.stop, hbm_tokens)))
+    def front_within(self, leading_tokens: int) -> int:
+        return len(range(self.front.start, min(self.front.stop, leading_tokens)))
 
     def prefilled(self, hbm_tokens: int, loaded_tokens: int) -> None:
         # Of parallel samples, the one that found least shows what was there before this request.
@@ -62,7 +62,7 @@ class PromptRecord:
     def account(self, geometry: Geometry | None) -> Account:
         hbm, loaded = self.hits or (0, 0)
         cached: Counter[str] = Counter({Tier.HBM: hbm - self.front_within(hbm)})
-        missed: Counter[str] = Counter({Shortfall.SPLIT: self.front_within(hbm)})
+        missed: Counter[str] = Counter({Shortfall.SPLIT: self.front_within(hbm + loaded)})
         staged, counted = self.cache_params.staged if self.cache_params else None, hbm + loaded
         if self.too_short and self.reads:
             stretches = [(self.tokens, "new")]
@@ -70,6 +70,8 @@ class PromptRecord:
             stretches = [(self.tokens, SHARD_UNAVAILABLE if self.cache_params and self.reads else "bypassed")]
         else:
             cached.update(_loaded_by_tier(staged, geometry, hbm, counted))
+            if loaded_front := range(max(hbm, self.front.start), min(counted, self.front.stop)):
+                cached.subtract(_loaded_by_tier(staged, geometry, loaded_front.start, loaded_front.stop))
             stretches = self._stretches(staged, geometry)
         for end, reason in stretches:
             missed[reason] += max(0, end - counted)

@@ -34,11 +34,9 @@ def test_a_load_that_failed_is_no_hit(tiers, missed):
     assert account((0, 0), tiers, 4) == ({}, missed)
 
 
-def test_the_front_of_a_split_is_no_hit():
-    assert account((200, 200), [DISK] * 4, 4, 0, Shortfall.SPLIT, range(200)) == (
-        {"disk": 200},
-        {"split": 200, "new": 50},
-    )
+@pytest.mark.parametrize("hits", [(200, 200), (130, 270), (0, 400)])
+def test_the_front_of_a_split_is_no_hit_even_if_it_was_evicted_and_loaded(hits):
+    assert account(hits, [DISK] * 4, 4, 0, Shortfall.SPLIT, range(200)) == ({"disk": 200}, {"split": 200, "new": 50})
 
 
 def test_a_state_counts_for_the_chunk_that_it_ends_and_its_absence_has_a_name():
