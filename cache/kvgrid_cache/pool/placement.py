@@ -69,9 +69,12 @@ class PooledPlacement:
     def locate(self, key: bytes, tried: Collection[str] = ()) -> Source | None:
         if source := self._local.locate(key, tried):
             return source
-        holders = [(self.peer(info.node), tier) for info, tier in self._holders(key) if info.node not in tried]
-        answering = [(peer, tier) for peer, tier in holders if peer.answers]
-        return min(answering, key=_expected_wait)[0] if answering else None
+        holders = [(info, tier) for info, tier in self._holders(key) if info.node not in tried]
+        answering = [(peer, tier) for info, tier in holders if (peer := self.peer(info.node)).answers]
+        # A draining node offers no disk, and may be stopped at any moment. A call to it would then wait for a timeout.
+        draining = {info.node for info, tier in holders if tier is Tier.DISK and not info.disk_bytes}
+        staying = [(peer, tier) for peer, tier in answering if peer.name not in draining]
+        return min(staying or answering, key=_expected_wait)[0] if answering else None
 
     def touch(self, key: bytes, used_at: int) -> None:
         """A prefix that only ever hits here must still look recent on the disks that keep it."""

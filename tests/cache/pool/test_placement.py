@@ -95,6 +95,28 @@ async def test_a_drained_node_can_go_without_a_miss(pool):
     assert [len((await get(a, keys)).offsets) for keys in (KEYS, later)] == [40, 20]
 
 
+async def test_a_drained_node_is_not_asked_for_what_another_node_holds(pool):
+    """The index still lists it for some seconds after it stops, and a call to it would hang."""
+    a, *_ = await pool.start("a", "b", "c")
+    await put(a, KEYS)
+    await pool.empty_dram()
+    await pool.shards["b"].set_draining(True)
+    await pool.settle()
+    await pool.shards["b"].spread()
+    await pool.empty_dram()
+    (reader,) = await pool.start("reader", disk=0)
+    await pool.settle()
+    asked = set()
+
+    async def note(node, method):
+        if method == "lend":
+            asked.add(node)
+
+    pool.before_call = note
+    assert len((await get(reader, KEYS)).offsets) == 40
+    assert asked == {"a", "c"}
+
+
 async def test_the_only_disk_cannot_be_drained(pool):
     await pool.start("a")
     await pool.start("b", disk=0)

@@ -167,11 +167,13 @@ def test_a_drained_node_leaves_without_a_miss_and_returns_with_its_identity(pool
     drained = pool.run(BIN / "kvgrid", "cache", "drain", before["node"][:12])
     assert f"Moved {before['disk']['chunks']} chunks." in drained.stdout
     pool.hosts["store"].power_off()
-    for prompt in prompts:
-        answer = pool.complete(prompt, replicas["b"])
-        assert sum(answer["kvgrid"]["cached"].values()) == 3840
-        assert_same(answer, plain.uncached(prompt))
-    pool.add_node("store")
+    try:
+        for prompt in prompts:
+            answer = pool.complete(prompt, replicas["b"])
+            assert sum(answer["kvgrid"]["cached"].values()) == 3840, answer["kvgrid"]
+            assert_same(answer, plain.uncached(prompt))
+    finally:
+        pool.add_node("store")  # or every later test would wait for it
     wait_for(lambda: not pool.busy() and by_node(pool, "shards").get("store"))
     after = by_node(pool, "shards")["store"]
     assert (after["id"], after["disk"]["chunks"], after["draining"]) == (before["id"], before["disk"]["chunks"], False)
