@@ -4,6 +4,7 @@ import os
 import re
 from importlib.metadata import version
 from itertools import takewhile
+from pathlib import Path
 
 import pytest
 import yaml
@@ -12,7 +13,7 @@ from ray.serve.schema import ServeDeploySchema
 from kvgrid.config.settings import Settings
 from kvgrid.tools.examples import configs_directory
 from kvgrid.tools.up.config_file import ConfigFile, read_config
-from kvgrid.tools.up.haproxy import connection_limit_warning
+from kvgrid.tools.up.haproxy import connection_limit_warning, haproxy_environment
 from kvgrid.tools.up.preflight import gpus_wanted
 from kvgrid.tools.up.services import ray_environment
 from kvgrid.units import parse_size
@@ -98,6 +99,7 @@ def test_a_config_asks_for_haproxy_and_lets_long_streams_outlast_its_reloads(pat
     assert variables["RAY_SERVE_ENABLE_HA_PROXY"] == "1"
     assert int(variables["RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S"]) >= 3600
     assert variables["RAY_SERVE_HAPROXY_MAXCONN"] == "0"  # HAProxy does not start with more than it has files for
+    assert variables["RAY_SERVE_HAPROXY_RETRY_ON"] == haproxy_environment(Path())["RAY_SERVE_HAPROXY_RETRY_ON"]
 
 
 def test_a_configs_variables_are_expanded_as_ray_expands_them(monkeypatch):

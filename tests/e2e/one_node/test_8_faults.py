@@ -32,7 +32,9 @@ def test_a_disconnect_at_any_moment_stops_generation(grid, stream, batches):
             b"POST /v1/completions HTTP/1.1\r\nhost: x\r\nauthorization: Bearer user\r\ncontent-type: application/json"
         )
         with socket.create_connection(("127.0.0.1", grid.http.base_url.port)) as connection:
-            connection.sendall(b"%s\r\ncontent-length: %d\r\n\r\n%s" % (head, len(body), body))
+            connection.sendall(b"%s\r\ncontent-length: %d\r\n\r\n" % (head, len(body)))
+            time.sleep(0.005)  # SDKs send the body apart from the head, and HAProxy then forwards it in another way
+            connection.sendall(body)
             time.sleep(delay_s)
 
     before = sum(replica["requests_served"] for replica in grid.status()["replicas"])

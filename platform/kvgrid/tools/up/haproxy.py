@@ -15,6 +15,11 @@ _AS_MANY_AS_FILES_ALLOW = 0
 _FILES_PER_CONNECTION = 3
 _LONGEST_STREAM_S = 4 * 3600
 """HAProxy reloads when any gateway comes or goes, and cuts older streams this long after. Serve's default is 120 s."""
+_RETRY_ON_AND_NO_SPLICING = "conn-failure\n no option splice-request"
+"""Once HAProxy 2.8 has spliced a request's body, it misses the client's disconnect until it has something to send.
+
+Serve has no setting for splicing. It copies its retry rule into HAProxy's config, so the second line goes with that.
+"""
 
 
 def haproxy_environment(run_directory: Path) -> dict[str, str]:
@@ -23,6 +28,7 @@ def haproxy_environment(run_directory: Path) -> dict[str, str]:
         "RAY_SERVE_ENABLE_HA_PROXY": "1",
         "RAY_SERVE_HAPROXY_NBTHREAD": str(max(1, min(4, len(os.sched_getaffinity(0)) // 2))),
         "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": str(_LONGEST_STREAM_S),
+        "RAY_SERVE_HAPROXY_RETRY_ON": _RETRY_ON_AND_NO_SPLICING,
         "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "2",  # no load balancer has to learn that a gateway stops
         "RAY_SERVE_HAPROXY_LOG_TARGET": "ring@buf0",  # in memory; syslog would open a UDP port on every interface
         "RAY_SERVE_HAPROXY_METRICS_PORT": str(free_port()),
