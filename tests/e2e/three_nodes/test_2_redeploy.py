@@ -32,7 +32,7 @@ def deploy_with_variables(cluster, arguments):
 
 def starting_replica(cluster, deployment):
     replicas = cluster.application()["deployments"].get(deployment, {}).get("replicas", [])
-    return next((replica["pid"] for replica in replicas if replica["state"] == "STARTING"), None)
+    return next((replica.get("pid") for replica in replicas if replica["state"] == "STARTING"), None)
 
 
 def test_a_rolling_update_outlasts_a_failed_start_fails_no_request_and_keeps_the_shards(cluster, update, plain):
