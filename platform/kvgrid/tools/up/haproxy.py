@@ -15,6 +15,11 @@ _AS_MANY_AS_FILES_ALLOW = 0
 _FILES_PER_CONNECTION = 3
 _LONGEST_STREAM_S = 4 * 3600
 """HAProxy reloads when any gateway comes or goes, and cuts older streams this long after. Serve's default is 120 s."""
+_RETRIES = 128
+"""After an update, a kept-alive connection still belongs to the old HAProxy, which knows only the stopped gateways.
+
+It has to find each of them dead before it turns to Serve's fallback proxy. So it needs a retry for each gateway.
+"""
 _RETRY_ON_AND_NO_SPLICING = "conn-failure\n no option splice-request"
 """Once HAProxy 2.8 has spliced a request's body, it misses the client's disconnect until it has something to send.
 
@@ -28,6 +33,8 @@ def haproxy_environment(run_directory: Path) -> dict[str, str]:
         "RAY_SERVE_ENABLE_HA_PROXY": "1",
         "RAY_SERVE_HAPROXY_NBTHREAD": str(max(1, min(4, len(os.sched_getaffinity(0)) // 2))),
         "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": str(_LONGEST_STREAM_S),
+        "RAY_SERVE_HAPROXY_RETRIES": str(_RETRIES),
+        "RAY_SERVE_HAPROXY_OBSERVE_ERROR_LIMIT": "1",  # one failed connection marks a gateway as down
         "RAY_SERVE_HAPROXY_RETRY_ON": _RETRY_ON_AND_NO_SPLICING,
         "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "2",  # no load balancer has to learn that a gateway stops
         "RAY_SERVE_HAPROXY_LOG_TARGET": "ring@buf0",  # in memory; syslog would open a UDP port on every interface
