@@ -1,7 +1,6 @@
 import os
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import pytest
@@ -10,9 +9,8 @@ from kvgrid.tools.up.haproxy import CONNECTIONS_VARIABLE, haproxy_environment
 
 
 @pytest.mark.parametrize("gateways", [2, 100])
-def test_a_connection_kept_alive_is_answered_after_every_gateway_was_replaced(gateways):
+def test_a_connection_kept_alive_is_answered_after_every_gateway_was_replaced(gateways, short_path):
     command = [sys.executable, Path(__file__).with_name("replace_gateways.py"), str(gateways)]
-    with tempfile.TemporaryDirectory(dir="/tmp") as directory:  # a socket's path must be short
-        environment = os.environ | haproxy_environment(Path(directory)) | {CONNECTIONS_VARIABLE: "100"}
-        result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    environment = os.environ | haproxy_environment(short_path) | {CONNECTIONS_VARIABLE: "100"}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.stdout.splitlines() == ["fallback", "new"], result.stderr
