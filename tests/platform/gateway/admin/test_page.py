@@ -4,16 +4,16 @@ from importlib.resources import files
 
 import pytest
 
-from tests.browser import Browser
+from tests.browser import open_browser
 from tests.status_server import MARKUP, PAGE_POLICY, StatusServer, degraded, healthy, idle
 
 
 @pytest.fixture(scope="module")
 def browser():
-    with closing(Browser()) as browser:
-        browser.call("Page.enable")
-        hurry = "{ const wait = setTimeout; window.setTimeout = (action, ms) => wait(action, ms / 20); }"
-        browser.call("Page.addScriptToEvaluateOnNewDocument", source=hurry)
+    """Timers run 20 times faster in it, so that the page polls every 100 ms."""
+    with open_browser() as browser:
+        fast_timers = "{ const wait = setTimeout; window.setTimeout = (action, ms) => wait(action, ms / 20); }"
+        browser.page.add_init_script(fast_timers)
         yield browser
 
 
