@@ -1,16 +1,18 @@
 """The application's arguments, as docs/configuration.md describes them. Released keys must keep working."""
 
-import difflib
-import re
-from collections.abc import Collection, Mapping
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from kvgrid.config.engine_flags import EngineFlags, check_flags, to_flags
-from kvgrid.units import parse_size
-from kvgrid_cache.types.errors import SetupError
+from kvgrid.config.section import Commas as Commas  # SHIM
+from kvgrid.config.section import Key as Key  # SHIM
+from kvgrid.config.section import Section as Section  # SHIM
+from kvgrid.config.section import Size as Size  # SHIM
+from kvgrid.config.section import as_list as as_list  # SHIM
+from kvgrid.config.section import problems_of as problems_of  # SHIM
+from kvgrid.config.section import suggest as suggest  # SHIM
 from kvgrid_cache.types.keys import DEFAULT_TENANT
 from kvgrid_router.router import Policy
 
@@ -18,64 +20,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DRAM_LABEL, DISK_LABEL, SUBDIR_LABEL = "kvgrid/dram", "kvgrid/disk", "kvgrid/subdir"
 _MIB = 1 << 20
 
-
-def suggest(name: str, known: Collection[str]) -> str:
-    near = difflib.get_close_matches(name.lower(), known, n=1)
-    return f"did you mean {near[0]!r}?" if near else f"the choices are {', '.join(known)}"
-
-
-def as_list(value: object) -> object:
-    return [value] if isinstance(value, str) else value
-
-
-def _split_commas(value: object) -> object:
-    if isinstance(value, str):
-        if re.search(r",0\d\d\b", value):
-            raise ValueError("commas separate the values here, so write 1000000 and not 1,000,000")
-        return [part.strip() for part in value.split(",")]
-    return [value] if isinstance(value, int | float) else value
-
-
-def _check_key(value: object) -> str:
-    if not isinstance(value, str):
-        raise ValueError("must be text; put it in quotes, or YAML reads it as a number")
-    if not re.fullmatch(r"[ -~]+", value.strip()):
-        raise ValueError("must be one or more printable ASCII characters, as it travels in a header")
-    return value.strip()
-
-
 Restore = Literal["auto", "always"]
-Commas = BeforeValidator(_split_commas)
-Size = Annotated[int, BeforeValidator(parse_size)]
-Key = Annotated[str, BeforeValidator(_check_key)]
-
-
-def problems_of(error: ValidationError) -> str:
-    return "; ".join(
-        ": ".join(filter(None, (".".join(map(str, problem["loc"])), problem["msg"].removeprefix("Value error, "))))
-        for problem in error.errors()
-    )
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _name_unknown_keys(cls, data: Any) -> Any:
-        for key in data if isinstance(data, Mapping) else ():
-            if key not in cls.model_fields:
-                name = "with no value (does a list lack its brackets?)" if data[key] is None else repr(key)  # a secret?
-                raise ValueError(f"unknown key {name}; {suggest(str(key), cls.model_fields)}")
-        return data
-
-    @classmethod
-    def parse(cls, arguments: object) -> Self:
-        """Like `model_validate`, with a short message that never repeats a value, which might be a secret."""
-        try:
-            return cls.model_validate(arguments)
-        except ValidationError as error:
-            raise SetupError(f"Invalid configuration: {problems_of(error)}") from None
 
 
 class ModelSettings(Section):
