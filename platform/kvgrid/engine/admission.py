@@ -4,7 +4,7 @@ import asyncio
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import NamedTuple, NotRequired, TypedDict
 
 from msgspec.structs import replace
 
@@ -28,6 +28,17 @@ class EnginePrompt(NamedTuple):
     derive_keys: Callable[[Geometry], list[bytes]]
     compute_front: Callable[[int, CacheParams], Awaitable[range]] | None
     """Brings so many leading tokens into the engine's own cache, and returns those that it had to compute."""
+
+
+class CacheReport(TypedDict):
+    """The `kvgrid` member of an answer, but for the replica's own identity. docs/api.md describes it."""
+
+    cached: dict[str, int]
+    """Prompt tokens by tier."""
+    missed: dict[str, int]
+    """Prompt tokens by reason."""
+    bypass: NotRequired[str]
+    shortfall: NotRequired[str]
 
 
 class Admission:
@@ -85,14 +96,17 @@ class Admission:
             return [Account(Counter(), Counter(bypassed=record.tokens)) for record in self.prompts[:1]]
         return [record.account(self._cache.geometry) for record in self.prompts if record.hits is not None]
 
-    def report(self) -> dict[str, Any]:
-        """The `kvgrid` member of an answer, but for the replica's own identity."""
+    def report(self) -> CacheReport:
         accounts = self.accounts()
         cached = {tier.value: sum(account.cached[tier] for account in accounts) for tier in Tier}
         missed = sum((account.missed for account in accounts), Counter[str]())
         shortfall = next(filter(None, (record.shortfall for record in self.prompts)), None)
-        notes = {"bypass": self._bypass, "shortfall": shortfall}
-        return {"cached": cached, "missed": dict(missed)} | {name: note for name, note in notes.items() if note}
+        report = CacheReport(cached=cached, missed=dict(missed))
+        if self._bypass:
+            report["bypass"] = self._bypass
+        if shortfall:
+            report["shortfall"] = shortfall
+        return report
 
     def close(self) -> None:
         self._closed = True

@@ -4,11 +4,12 @@ import secrets
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Protocol
+from typing import Protocol
 
 from msgspec.structs import replace
 
 from kvgrid.config.settings import CacheSettings, Restore
+from kvgrid.engine.connector.control import ControlClient
 from kvgrid.engine.prefill_meter import PrefillMeter
 from kvgrid.messages import Geometry
 from kvgrid_cache.client.link import ShardLink
@@ -25,8 +26,7 @@ class Engine(Protocol):
 
     prefill_meter: PrefillMeter
     keeps_prefixes: bool
-
-    async def control(self, method: str, *arguments: object) -> Any: ...
+    control: ControlClient
 
 
 class CacheClient:
@@ -100,7 +100,7 @@ class CacheClient:
 
     async def forget_hbm(self) -> None:
         if self.geometry is not None:
-            await self._engine.control("forget_hbm")
+            await self._engine.control.forget_hbm()
         while self.hbm:
             self.publisher.note(Tier.HBM, self.hbm.pop(), False)
 
@@ -110,11 +110,11 @@ class CacheClient:
 
     async def _end_lease(self, staged: Staged) -> None:
         with suppress(Exception):  # the shard takes a dead engine's leases back by itself
-            await self._engine.control("end_lease", staged.lease, staged.arena)
+            await self._engine.control.end_lease(staged.lease, staged.arena)
 
     async def _follow_hbm(self) -> None:
         while True:
-            changes, self._load_rate = await self._engine.control("poll")
+            changes, self._load_rate = await self._engine.control.poll()
             for key, held in changes:
                 (self.hbm.add if held else self.hbm.discard)(key)
                 self.publisher.note(Tier.HBM, key, held)

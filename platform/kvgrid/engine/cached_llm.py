@@ -12,7 +12,8 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from kvgrid.engine.adapters import Adapter
 from kvgrid.engine.admission import EnginePrompt, current_admission
-from kvgrid.engine.connector.options import ADAPTER_FIELD, CONTROL_METHOD, PARAMS_FIELD
+from kvgrid.engine.connector.control import ControlClient
+from kvgrid.engine.connector.options import ADAPTER_FIELD, PARAMS_FIELD
 from kvgrid.engine.eligibility import prompt_bypass
 from kvgrid.engine.hashing import Media, block_hashes, chunk_keys
 from kvgrid.engine.media import name_media_by_content
@@ -34,14 +35,11 @@ class CachedLLM(AsyncLLM):
         self.prefill_meter = PrefillMeter(pace.hidden_size if pace else self.model_config.get_hidden_size())
         self.keeps_prefixes = bool(self.vllm_config.cache_config.enable_prefix_caching)
         self._awaiting_prefill: dict[str, PromptRecord] = {}
+        self.control = ControlClient(self.engine_core.call_utility_async)
         self.caching = "proved"
         self.adapters: dict[str, Adapter] = {}
         self._observe(self.output_processor)
         name_media_by_content(self.renderer, lambda: admission.tenant if (admission := current_admission.get()) else "")
-
-    async def control(self, method: str, *arguments: object) -> Any:
-        """Calls a method of the connector's Control."""
-        return await self.engine_core.call_utility_async(CONTROL_METHOD, method, list(arguments))
 
     async def add_request(self, request_id: str, prompt: Any, params: Any, *args: Any, **kwargs: Any) -> Any:
         admission = current_admission.get()

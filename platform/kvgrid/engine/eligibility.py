@@ -6,6 +6,7 @@ from typing import Any
 
 from vllm.platforms import current_platform
 
+from kvgrid.engine.connector.options import KvLayout
 from kvgrid.engine.environment import SUPPORTED_VLLM
 
 _KNOWN_LOAD_FORMATS = ("auto", "hf", "safetensors", "pt", "dummy")
@@ -51,7 +52,7 @@ def engine_bypass(arguments: Any, model: Any, caching: str) -> str | None:
     return _first_reason(impossible, unproved, caching)
 
 
-def layout_bypass(layout: dict[str, Any], caching: str) -> str | None:
+def layout_bypass(layout: KvLayout, caching: str) -> str | None:
     """The same question once vLLM has laid the KV cache out, which catches what the model config did not show."""
     impossible = {"KV groups that differ in block size, or that are matched within a block": not layout["regular"]}
     unproved = {f"vLLM's {kind}": kind not in _PROVED_KINDS for kind in layout["kinds"]}
@@ -75,7 +76,7 @@ def _first_reason(impossible: Mapping[str, object], unproved: Mapping[str, objec
     return next(iter(reasons), None)
 
 
-def cache_identity(config: Any, layout: dict[str, Any], weights: dict[str, str]) -> dict[str, object]:
+def cache_identity(config: Any, layout: KvLayout, weights: dict[str, str]) -> dict[str, object]:
     """Everything but the tokens that decides a chunk's bytes. Only a draft model enters it by its name."""
     model, cache, drafts = config.model_config, config.cache_config, config.speculative_config
     resolved = {key: value for key, value in model.hf_config.to_dict().items() if key not in _LOCATIONS}

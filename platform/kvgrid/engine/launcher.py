@@ -105,7 +105,7 @@ async def _geometry(
     llm: CachedLLM, model: ModelSettings, cache: CacheSettings, stamps: dict[Path, str]
 ) -> Geometry | str:
     """The engine's geometry, or why it must bypass the cache after all."""
-    layout = await llm.control("layout")
+    layout = await llm.control.layout()
     if reason := layout_bypass(layout, model.caching):
         return reason
     slot, groups = SlotLayout(*layout["slot"]), Groups(tuple(layout["windows"]))

@@ -1,42 +1,72 @@
-"""What the replica may ask of the scheduler's process.
+"""What the replica may ask of the scheduler's process: `Control` answers there, and `ControlClient` asks.
 
 These calls travel on the engine's input queue, behind the requests sent before them. That order is what makes
 `end_lease` safe: no request that carries the lease can still be on its way.
+
+Importing this module does not import vLLM.
 """
 
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
-from typing import Any
+from typing import TYPE_CHECKING, Any, Concatenate, NamedTuple, ParamSpec, TypedDict, TypeVar, overload
 
-from vllm.v1.engine.core import EngineCore
+from kvgrid.engine.connector.options import CONTROL_METHOD, KvLayout
 
-from kvgrid.engine.connector.manager import ArenaManager
-from kvgrid.engine.connector.options import CONTROL_METHOD
+if TYPE_CHECKING:
+    from kvgrid.engine.connector.manager import ArenaManager
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+class EngineStatus(TypedDict):
+    """The scheduler's counters, as each replica shows them in `/cache/status`."""
+
+    open_requests: int
+    leases: int
+    transfers_in_flight: int
+    blocks_in_use: int
+    late_lookups: int
+    """How often the scheduler had to ask the shard itself, after a preemption or an eviction from HBM."""
+    dropped_stores: int
+
+
+class HbmUpdate(NamedTuple):
+    """What has happened in the engine's own cache since the last poll."""
+
+    changes: list[tuple[bytes, bool]]
+    """The key of each chunk that came or went, and whether the engine holds it."""
+    load_rate: float | None
+    """Bytes a second from the arena into the engine. None before the first load."""
 
 
 class Control:
-    def __init__(self, manager: ArenaManager, layout: dict[str, Any]) -> None:
-        self._manager, self._layout = manager, layout
-        self._poll: Future[Any] | None = None
+    """Answers the replica's calls in the scheduler's process.
+
+    vLLM calls `dispatch` on the scheduler's thread, between two steps. A method that has to wait returns a Future, and
+    vLLM answers when that resolves.
+    """
+
+    def __init__(self, manager: "ArenaManager", layout: KvLayout) -> None:
+        self._manager = manager
+        self._layout = layout
+        self._waiting_poll: Future[HbmUpdate] | None = None
         manager.after_every_step = self._answer_poll
 
-    def install(self) -> None:
-        """vLLM looks utility calls up as methods of EngineCore, and has no hook for adding one."""
+    def dispatch(self, method: str, arguments: list[object]) -> object:
+        """Runs one call from a `ControlClient`, with the manager's lock held."""
+        with self._manager.lock:
+            return getattr(self, method)(*arguments)
 
-        def dispatch(core: object, method: str, arguments: list[Any]) -> Any:
-            with self._manager.lock:
-                return getattr(self, method)(*arguments)
-
-        setattr(EngineCore, CONTROL_METHOD, dispatch)
-
-    def layout(self) -> dict[str, Any]:
+    def layout(self) -> KvLayout:
         return self._layout
 
     def end_lease(self, lease: int, arena: int) -> None:
         self._manager.leases.end(lease, arena)
 
-    def poll(self) -> Future[Any]:
-        """Resolves to the next changes in HBM, with the rate of loads from the arena."""
-        poll = self._poll = Future()
+    def poll(self) -> Future[HbmUpdate]:
+        poll: Future[HbmUpdate] = Future()
+        self._waiting_poll = poll
         self._answer_poll()
         return poll
 
@@ -53,20 +83,79 @@ class Control:
         self._manager.after_next_step.append(lambda: self._manager.write_slots.flush(done))
         return done
 
-    def status(self) -> dict[str, int]:
+    def status(self) -> EngineStatus:
         manager = self._manager
-        return {
-            "open_requests": len(manager.open_requests),
-            "leases": len(manager.leases),
-            "transfers_in_flight": manager.leases.loads + len(manager.write_slots.storing),
-            "blocks_in_use": manager.hbm.blocks_in_use,
-            "late_lookups": manager.leases.restages,
-            "dropped_stores": manager.write_slots.dropped,
-        }
+        return EngineStatus(
+            open_requests=len(manager.open_requests),
+            leases=len(manager.leases),
+            transfers_in_flight=manager.leases.loads + len(manager.write_slots.storing),
+            blocks_in_use=manager.hbm.blocks_in_use,
+            late_lookups=manager.leases.restages,
+            dropped_stores=manager.write_slots.dropped,
+        )
 
     def _answer_poll(self) -> None:
-        hbm = self._manager.hbm
-        if self._poll is not None and hbm.changes:
-            poll, self._poll = self._poll, None
-            changes, hbm.changes = list(hbm.changes.items()), {}
-            poll.set_result([changes, self._manager.load_meter.rate])
+        poll = self._waiting_poll
+        if poll is None or not self._manager.hbm.changes:
+            return
+        self._waiting_poll = None
+        poll.set_result(HbmUpdate(self._manager.hbm.take_changes(), self._manager.load_meter.rate))
+
+
+class ControlClient:
+    """Calls the engine's `Control` from the replica's event loop. An engine that bypasses the cache has none."""
+
+    def __init__(self, call_utility: Callable[..., Awaitable[Any]]) -> None:
+        """`call_utility` is the `call_utility_async` of vLLM's engine core client."""
+        self._call_utility = call_utility
+
+    async def __call__(self, method: str, *arguments: object) -> Any:  # SHIM
+        return await self._call_utility(CONTROL_METHOD, method, list(arguments))
+
+    async def layout(self) -> KvLayout:
+        return await self._call(Control.layout)
+
+    async def end_lease(self, lease: int, arena: int) -> None:
+        """Hands a lease to the scheduler, which releases it to the shard once no load reads from it."""
+        await self._call(Control.end_lease, lease, arena)
+
+    async def poll(self) -> HbmUpdate:
+        """Waits until a chunk enters or leaves the engine's own cache. Only one poll may wait at a time."""
+        fields = await self._call(Control.poll)
+        return HbmUpdate(*fields)  # MessagePack delivers a named tuple as a list
+
+    async def forget_hbm(self) -> None:
+        """Call it after vLLM has reset its prefix cache, which reports no evictions."""
+        await self._call(Control.forget_hbm)
+
+    async def evict(self, block_hashes: list[bytes]) -> None:
+        """Removes these blocks from the engine's own cache."""
+        await self._call(Control.evict, block_hashes)
+
+    async def flush(self) -> bool:
+        """Waits until the shard has the stores that are under way. False if the shard did not confirm them."""
+        return await self._call(Control.flush)
+
+    async def status(self) -> EngineStatus:
+        return await self._call(Control.status)
+
+    @overload
+    async def _call(
+        self,
+        method: Callable[Concatenate[Control, _Arguments], Future[_Result]],
+        *args: _Arguments.args,
+        **kwargs: _Arguments.kwargs,
+    ) -> _Result: ...
+
+    @overload
+    async def _call(
+        self,
+        method: Callable[Concatenate[Control, _Arguments], _Result],
+        *args: _Arguments.args,
+        **kwargs: _Arguments.kwargs,
+    ) -> _Result: ...
+
+    async def _call(self, method: Callable[..., object], *args: object, **kwargs: object) -> object:
+        """Takes the method itself in place of its name, so that mypy checks the arguments and the result."""
+        assert not kwargs, "only positional arguments reach the engine"
+        return await self._call_utility(CONTROL_METHOD, method.__name__, list(args))

@@ -44,6 +44,11 @@ class HbmTracker:
                 while blocks := self._pool.get_cached_block(block_hash, [group]):  # there can be copies
                     self._pool.evict_blocks({blocks[0].block_id})
 
+    def take_changes(self) -> list[tuple[bytes, bool]]:
+        changes = list(self.changes.items())
+        self.changes = {}
+        return changes
+
     def forget(self) -> None:
         self._chunks.clear()
         self.changes.clear()

@@ -10,7 +10,7 @@ from vllm.v1.engine import core
 from vllm.v1.kv_offload.base import StoreTrigger
 from vllm.v1.token_buffer import token_slice
 
-from kvgrid.engine.connector.options import ADAPTER_FIELD
+from kvgrid.engine.connector.options import ADAPTER_FIELD, CONTROL_METHOD
 from kvgrid.engine.hashing import FEW_BLOCKS, plain_block_hashes
 
 _RUNNERS = {
@@ -39,6 +39,15 @@ def fence_block_reuse(finish_stores: Callable[[Any], None]) -> bool:
     for runner in runners:
         fence(runner)
     return bool(runners)
+
+
+def add_control_call(dispatch: Callable[[str, list[object]], object]) -> None:
+    """vLLM looks utility calls up as methods of EngineCore, and has no hook for adding one."""
+
+    def control(engine_core: object, method: str, arguments: list[Any]) -> Any:
+        return dispatch(method, arguments)
+
+    setattr(core.EngineCore, CONTROL_METHOD, control)
 
 
 def hash_adapters_by_salt() -> None:

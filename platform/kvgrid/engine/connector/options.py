@@ -1,6 +1,6 @@
 """What the replica tells the connector at start-up, and how a chunk lies in its slot."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypedDict
 
 PARAMS_FIELD = "kvgrid"
 ADAPTER_FIELD = "kvgrid_adapter_in_salt"
@@ -38,3 +38,26 @@ class SlotLayout(NamedTuple):
     @property
     def chunk_bytes(self) -> int:
         return self.rank_bytes * self.ranks
+
+
+class KvLayout(TypedDict):
+    """How a running engine has laid out its KV cache.
+
+    The namespace hashes all of it, the members' names included. Any change here empties every user's cache.
+    """
+
+    regular: bool
+    """Whether the connector can copy this engine's blocks: see `ArenaConnector`."""
+    kinds: list[str]
+    """The class names of vLLM's cache managers and cache specs."""
+    slot: list[int]
+    """The fields of a `SlotLayout`."""
+    windows: list[int | None]
+    """As in `Groups`."""
+    layers: list[list[str]]
+    """The layers' names, by KV group."""
+    kv_dtype: str
+    order: str
+    """vLLM's `kv_cache_layout`."""
+    pages: list[str]
+    """The attention backends' names, and the shape, strides and dtype of their pages."""

@@ -13,7 +13,7 @@ from vllm.v1.kv_offload.base import OffloadingSpec
 from kvgrid.engine.connector import hooks
 from kvgrid.engine.connector.control import Control
 from kvgrid.engine.connector.manager import ArenaManager
-from kvgrid.engine.connector.options import ConnectorOptions, SlotLayout
+from kvgrid.engine.connector.options import ConnectorOptions, KvLayout, SlotLayout
 from kvgrid.engine.connector.paced_copier import paced_copier
 from kvgrid.engine.connector.worker import ArenaWorker
 from kvgrid_cache.types.groups import Groups
@@ -76,7 +76,7 @@ class ArenaConnector(OffloadingConnector):
         )
         kinds = {group.manager_cls.__name__ for group in groups}
         kinds.update(type(spec).__name__ for group in groups for spec in group.kv_cache_specs.values())
-        layout = {
+        layout: KvLayout = {
             "regular": regular,
             "kinds": sorted(kinds),
             "slot": list(manager.layout),
@@ -86,7 +86,7 @@ class ArenaConnector(OffloadingConnector):
             "order": str(config.cache_config.kv_cache_layout),
             "pages": metadata[0].description,
         }
-        Control(manager, layout).install()
+        hooks.add_control_call(Control(manager, layout).dispatch)
         hooks.hash_adapters_by_salt()
         hooks.hash_text_quickly()
         hooks.look_for_stores_at_chunk_ends(self.scheduler)
