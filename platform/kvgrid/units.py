@@ -2,7 +2,9 @@
 
 import re
 
-_SECONDS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400}
+_SECONDS_PER_UNIT = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400}
+_DURATION = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*([a-z]*)")
+_POWER_OF_PREFIX = {"k": 1, "m": 2, "g": 3, "t": 4, "p": 5}
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d*)?|\.\d+)\s*(?:([kmgtp])(i?))?b?", re.IGNORECASE)
 
 
@@ -11,18 +13,23 @@ def parse_size(value: object) -> int:
     match = _SIZE.fullmatch(str(value).strip())
     if match is None:
         raise ValueError(f"{value!r} is not a size; write it like 512MiB, 20GiB or 2TB")
-    number, unit, binary = match.groups()
-    return int(float(number) * (1024 if binary else 1000) ** (" kmgtp".index(unit.lower()) if unit else 0))
+    amount, prefix, binary = match.groups()
+    base = 1024 if binary else 1000
+    power = _POWER_OF_PREFIX[prefix.lower()] if prefix else 0
+    return int(float(amount) * base**power)
 
 
 def parse_seconds(value: object) -> float:
-    match = re.fullmatch(r"(\d+(?:\.\d*)?|\.\d+)\s*([a-z]*)", str(value).strip().lower())
-    if match is None or match[2] not in _SECONDS:
+    """Seconds from `90`, `90s`, `15m`, `12h` or `7d`."""
+    match = _DURATION.fullmatch(str(value).strip().lower())
+    if match is None or match[2] not in _SECONDS_PER_UNIT:
         raise ValueError(f"{value!r} is not a length of time; write it like 90s, 15m, 12h or 7d")
-    return float(match[1]) * _SECONDS[match[2]]
+    amount, unit = match.groups()
+    return float(amount) * _SECONDS_PER_UNIT[unit]
 
 
 def size(count: float) -> str:
+    """Writes a number of bytes like `1.5 GiB`."""
     for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
         if count < 1024:
             return f"{number(count)} {unit}"
@@ -31,7 +38,7 @@ def size(count: float) -> str:
 
 
 def number(value: float) -> str:
-    """Three significant digits, or all the whole ones."""
+    """Writes three significant digits, or from 100 on the whole number."""
     return f"{value:,.0f}" if abs(value) >= 100 else f"{round(value, 6):.3g}"
 
 

@@ -12,32 +12,45 @@ from kvgrid_cache.types.errors import SetupError
 
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 _COMPANIONS = (
-    *(".py", ".index.json", "quant_config.json", "quantize_config.json"),
-    *("processor_config.json", "adapter_config.json"),
+    ".py",
+    ".index.json",
+    "quant_config.json",
+    "quantize_config.json",
+    "processor_config.json",
+    "adapter_config.json",
 )
 """Files that change what the weights compute, and are not part of the resolved model config."""
+_CONFIG_FILES = ("config.json", "params.json")
 _MEMO_FILE = "weights-1.json"
-_MEMO_ENTRIES = 512
+"""Maps the `file_stamp` of each file that was read to its digest."""
+_MAX_MEMO_ENTRIES = 512
+_DIGEST_THREADS = 8
 
 
 def is_local_path(model: str) -> bool:
-    """Whether it can only be a path, and not a Hugging Face name or a URL."""
-    return "://" not in model and (model.startswith(("/", ".", "~")) or model.count("/") > 1)
+    """Whether `model` can only be a path, and not a Hugging Face name or a URL."""
+    if "://" in model:
+        return False
+    return model.startswith(("/", ".", "~")) or model.count("/") > 1
 
 
 def fetch_model(settings: ModelSettings, weights: bool) -> None:
-    """Makes sure that the model exists, before vLLM spends a minute finding out."""
+    """Raises `SetupError` if the model does not exist, before vLLM spends a minute finding that out.
+
+    From Hugging Face it downloads the model's config, and with `weights` its weights too.
+    """
     path = Path(settings.model)
-    if path.is_dir() and not any((path / name).exists() for name in ("config.json", "params.json")):
+    if path.is_dir() and not any((path / name).exists() for name in _CONFIG_FILES):
         raise SetupError(f"The model folder {path} has no config.json.")
-    if path.exists() or "://" in settings.model or ":" in path.name:
+    left_to_vllm = "://" in settings.model or ":" in path.name  # a URL, or a name such as `org/model:Q4_K_M`
+    if path.exists() or left_to_vllm:
         return
     if is_local_path(settings.model):
         raise SetupError(f"The model folder {settings.model} does not exist.")
     from huggingface_hub import snapshot_download
 
     flags = settings.flags
-    patterns = ["config.json", "params.json"]
+    patterns = list(_CONFIG_FILES)
     if weights and flags.load_format == "auto" and flags.download_dir is None:
         patterns += ["model*.safetensors", "model*.index.json"]
     try:
@@ -63,28 +76,27 @@ def model_files(settings: ModelSettings) -> list[Path]:
             return []
         root = Path(config).parent
         if flags.download_dir is not None:
-            root = Path(flags.download_dir, *root.parts[-3:])
+            snapshot = root.parts[-3:]  # models--ORG--NAME/snapshots/COMMIT
+            root = Path(flags.download_dir, *snapshot)
     return files_in(root)
 
 
 def files_in(root: Path) -> list[Path]:
-    """Of a model or an adapter. Empty if no weights are among them."""
+    """The files that decide what the model or adapter in `root` computes. Empty if no weights are among them."""
     files = sorted(path for path in root.glob("*") if path.name.endswith(_WEIGHTS + _COMPANIONS) and path.is_file())
-    return files if any(path.name.endswith(_WEIGHTS) for path in files) else []
+    has_weights = any(path.name.endswith(_WEIGHTS) for path in files)
+    return files if has_weights else []
 
 
 def file_stamp(path: Path) -> str:
-    """Changes whenever the content may have: no program can set a file's ctime back."""
+    """A string that changes whenever the content may have changed, because no program can set a file's ctime back."""
     status = path.stat()
     return f"{status.st_dev}:{status.st_ino}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
 
 
 def digest_files(files: list[Path], memo_directory: Path | None) -> dict[str, str]:
     """Each file's SHA-256 by name. Digests are remembered in `memo_directory`, so a restart reads no weights."""
-    memo: dict[str, str] = {}
-    if memo_directory is not None:
-        with suppress(OSError, ValueError, TypeError):
-            memo = dict(json.loads((memo_directory / _MEMO_FILE).read_bytes()))
+    memo = {} if memo_directory is None else _read_memo(memo_directory)
 
     def digest(path: Path, stamp: str) -> str:
         if stamp in memo:
@@ -93,13 +105,27 @@ def digest_files(files: list[Path], memo_directory: Path | None) -> dict[str, st
             return hashlib.file_digest(file, "sha256").hexdigest()
 
     stamps = [file_stamp(path) for path in files]
-    with ThreadPoolExecutor(8) as pool:
+    with ThreadPoolExecutor(_DIGEST_THREADS) as pool:
         digests = list(pool.map(digest, files, stamps))
-    if memo_directory is not None and not memo.keys() >= set(stamps):
-        kept = dict(list((memo | dict(zip(stamps, digests, strict=True))).items())[-_MEMO_ENTRIES:])
-        draft = memo_directory / f"{_MEMO_FILE}.{os.getpid()}"
-        with suppress(OSError):
-            draft.touch(0o600)
-            draft.write_text(json.dumps(kept))
-            draft.replace(memo_directory / _MEMO_FILE)
+    if memo_directory is not None and any(stamp not in memo for stamp in stamps):
+        memo.update(zip(stamps, digests, strict=True))
+        _write_memo(memo_directory, memo)
     return {path.name: value for path, value in zip(files, digests, strict=True)}
+
+
+def _read_memo(directory: Path) -> dict[str, str]:
+    """A missing or damaged memo counts as empty."""
+    try:
+        return dict(json.loads((directory / _MEMO_FILE).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
+
+
+def _write_memo(directory: Path, memo: dict[str, str]) -> None:
+    """Replaces the memo atomically. A failure is ignored, since it only makes the next start read the weights."""
+    newest = dict(list(memo.items())[-_MAX_MEMO_ENTRIES:])
+    draft = directory / f"{_MEMO_FILE}.{os.getpid()}"
+    with suppress(OSError):
+        draft.touch(mode=0o600)
+        draft.write_text(json.dumps(newest))
+        draft.replace(directory / _MEMO_FILE)

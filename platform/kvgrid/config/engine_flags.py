@@ -14,32 +14,45 @@ _RESERVED = {
     "--kv-offloading-size": "kvgrid is the engine's KV connector; size it with cache.dram",
     "--prefix-caching-hash-algo": "cache keys need sha256_cbor",
 }
+"""The flags that kvgrid sets itself, each with what to tell a user who gives it."""
 
 
 def to_flags(arguments: object) -> object:
     """Turns `{max_model_len: 8192, enable_lora: true}` into flags. A list is taken to be flags already."""
+    if arguments is None:
+        return []
     if not isinstance(arguments, Mapping):
-        return [] if arguments is None else arguments
+        return arguments
     flags = []
     for key, value in arguments.items():
         name = str(key).lstrip("-").replace("_", "-")
         if isinstance(value, bool):
             flags.append(f"--{name}" if value else f"--no-{name}")
         elif isinstance(value, list):
-            flags += [f"--{name}", *(json.dumps(item) if isinstance(item, Mapping) else str(item) for item in value)]
+            flags.append(f"--{name}")
+            flags.extend(_flag_value(item) for item in value)
         elif value is not None:
-            flags.append(f"--{name}={json.dumps(value) if isinstance(value, Mapping) else value}")
+            flags.append(f"--{name}={_flag_value(value)}")
     return flags
 
 
+def _flag_value(value: object) -> str:
+    return json.dumps(value) if isinstance(value, Mapping) else str(value)
+
+
 def _dashed(flag: str) -> str:
+    """Turns `--max_model_len=8` into `--max-model-len=8`. vLLM accepts both spellings."""
+    if not flag.startswith("--"):
+        return flag
     name, equals, value = flag.partition("=")
-    return name.replace("_", "-") + equals + value if flag.startswith("--") else flag
+    return name.replace("_", "-") + equals + value
 
 
 def check_flags(flags: list[str]) -> list[str]:
+    """Returns the flags unchanged. Raises `ValueError` if one is reserved, or `EngineFlags` cannot read it."""
     for flag in flags:
-        name = _dashed(flag).partition("=")[0].partition(".")[0]
+        name = _dashed(flag).partition("=")[0]
+        name = name.partition(".")[0]  # vLLM takes one member of a JSON flag as `--flag.member`
         if name in _RESERVED:
             raise ValueError(f"{name} cannot be passed to vLLM: {_RESERVED[name]}")
     EngineFlags.read(flags)
@@ -60,18 +73,21 @@ class EngineFlags:
 
     @property
     def gpus(self) -> int:
+        """How many GPUs one replica needs."""
         return self.tensor_parallel_size * self.pipeline_parallel_size * self.data_parallel_size
 
     @classmethod
     def read(cls, flags: list[str]) -> "EngineFlags":
         parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
         parser.add_argument("--served-model-name", nargs="+")
-        for kind in ("tensor", "pipeline", "data"):
-            parser.add_argument(f"--{kind}-parallel-size", f"-{kind[0]}p", type=int, default=1)
+        parser.add_argument("--tensor-parallel-size", "-tp", type=int, default=1)
+        parser.add_argument("--pipeline-parallel-size", "-pp", type=int, default=1)
+        parser.add_argument("--data-parallel-size", "-dp", type=int, default=1)
         parser.add_argument("--revision")
         parser.add_argument("--download-dir")
         parser.add_argument("--load-format", default="auto")
         try:
-            return cls(**vars(parser.parse_known_args([_dashed(flag) for flag in flags])[0]))
+            known, _ = parser.parse_known_args([_dashed(flag) for flag in flags])
         except argparse.ArgumentError as error:
             raise ValueError(str(error)) from None
+        return cls(**vars(known))

@@ -1,6 +1,6 @@
 """The application's arguments, as docs/configuration.md describes them. Released keys must keep working."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
@@ -13,26 +13,45 @@ from kvgrid.config.section import Size as Size  # SHIM
 from kvgrid.config.section import as_list as as_list  # SHIM
 from kvgrid.config.section import problems_of as problems_of  # SHIM
 from kvgrid.config.section import suggest as suggest  # SHIM
+from kvgrid_cache.types.chunk import Tier
+from kvgrid_cache.types.json import JsonObject
 from kvgrid_cache.types.keys import DEFAULT_TENANT
 from kvgrid_router.router import Policy
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DRAM_LABEL, DISK_LABEL, SUBDIR_LABEL = "kvgrid/dram", "kvgrid/disk", "kvgrid/subdir"
+MAX_REPLICAS_PER_NODE = 100
+"""Serve refuses a higher limit."""
+
+# Labels of a Ray node. They override the budgets of its shard, and name its folder inside each cache directory.
+DRAM_LABEL = "kvgrid/dram"
+DISK_LABEL = "kvgrid/disk"
+SUBDIR_LABEL = "kvgrid/subdir"
+
 _MIB = 1 << 20
 
 Restore = Literal["auto", "always"]
+_Directory = Annotated[str, Field(min_length=1)]
+_TenantName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]+$")]
+
+
+def _require_a_mebibyte(key: str, size: int | None) -> None:
+    if size is not None and size < _MIB:
+        raise ValueError(f"{key} is {size} bytes, and must be at least 1MiB; is its unit missing?")
 
 
 class ModelSettings(Section):
+    """One entry of `models`: what to serve, on how many replicas, and with which flags for vLLM."""
+
     model: str = Field(min_length=1)
     replicas: int = Field(1, ge=1)
-    autoscaling: dict[str, Any] | None = None
+    autoscaling: JsonObject | None = None
+    """Serve's `autoscaling_config`. If it is set, `replicas` is ignored."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     threads: int | None = Field(None, ge=1)
-    node_selector: dict[str, str] = {}
-    max_replicas_per_node: int | None = Field(None, ge=1, le=100)
+    node_selector: dict[str, str] = Field({})
+    max_replicas_per_node: int | None = Field(None, ge=1, le=MAX_REPLICAS_PER_NODE)
     caching: Literal["proved", "unproved", "none"] = "proved"
-    engine_args: Annotated[list[str], BeforeValidator(to_flags)] = []
+    engine_args: Annotated[list[str], BeforeValidator(to_flags)] = Field([])
 
     @field_validator("engine_args")
     @classmethod
@@ -41,9 +60,12 @@ class ModelSettings(Section):
 
     @field_validator("autoscaling")
     @classmethod
-    def _check_least_replicas(cls, autoscaling: dict[str, Any] | None) -> dict[str, Any] | None:
+    def _check_min_replicas(cls, autoscaling: JsonObject | None) -> JsonObject | None:
         """Serve checks the other keys."""
-        if type((autoscaling or {}).get("min_replicas", 1)) is not int:
+        if autoscaling is None:
+            return None
+        min_replicas = autoscaling.get("min_replicas", 1)
+        if type(min_replicas) is not int:  # `isinstance` would accept True
             raise ValueError("min_replicas must be a whole number")
         return autoscaling
 
@@ -53,20 +75,25 @@ class ModelSettings(Section):
 
     @property
     def least_replicas(self) -> int:
-        return self.replicas if self.autoscaling is None else self.autoscaling.get("min_replicas", 1)
+        """The fewest replicas that Serve runs."""
+        if self.autoscaling is None:
+            return self.replicas
+        return int(self.autoscaling.get("min_replicas", 1))
 
     @property
     def names(self) -> list[str]:
+        """The names by which clients ask for this model."""
         return self.flags.served_model_name or [self.model]
 
 
 class CacheSettings(Section):
-    dirs: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(as_list)] = Field(
-        ["~/.cache/kvgrid"], min_length=1
-    )
+    """The `cache` section: each node's budgets, and how chunks are stored, copied and restored."""
+
+    dirs: Annotated[list[_Directory], BeforeValidator(as_list)] = Field(["~/.cache/kvgrid"], min_length=1)
     dram: Size | None = None
+    """If None, each shard chooses a budget from its machine's memory."""
     disk: Size | None = None
-    """Where either is None, each shard sizes that tier from its own machine."""
+    """If None, each shard chooses a budget from its drives' free space. 0 turns the disk tier off."""
     daily_writes: Size | None = None
     chunk_tokens: int = Field(256, ge=16, multiple_of=16)
     restore: Restore = "auto"
@@ -76,7 +103,7 @@ class CacheSettings(Section):
     copies: int = Field(1, ge=1, le=3)
     transport: Literal["ray", "nixl", "auto"] = "ray"
     simulated_read_rate: Size | None = Field(None, gt=0)
-    node_selector: dict[str, str] = {}
+    node_selector: dict[str, str] = Field({})
 
     @property
     def uses_disk(self) -> bool:
@@ -84,20 +111,18 @@ class CacheSettings(Section):
 
     @model_validator(mode="after")
     def _check_budgets(self) -> Self:
-        if self.dram is not None and self.dram < _MIB:
-            raise ValueError(f"dram is {self.dram} bytes, and must be at least 1MiB; is its unit missing?")
+        _require_a_mebibyte("dram", self.dram)
         if self.disk and self.disk < _MIB * len(self.dirs):
             raise ValueError(f"disk is {self.disk} bytes, and must be 0 or 1MiB per directory; is its unit missing?")
-        if self.daily_writes is not None and self.daily_writes < _MIB:
-            raise ValueError(
-                f"daily_writes is {self.daily_writes} bytes, and must be at least 1MiB; is its unit missing?"
-            )
+        _require_a_mebibyte("daily_writes", self.daily_writes)
         if len(set(self.dirs)) < len(self.dirs):
             raise ValueError("dirs names a directory twice")
         return self
 
 
 class TenantSettings(Section):
+    """One entry of `tenants`: its API keys, and its quotas or the tenant whose cache it shares."""
+
     api_keys: Annotated[list[Key], BeforeValidator(as_list)] = Field([], repr=False)
     api_keys_env: str | None = Field(None, min_length=1)
     dram: Size | None = None
@@ -106,38 +131,49 @@ class TenantSettings(Section):
 
     @model_validator(mode="after")
     def _check_quotas(self) -> Self:
-        for tier, quota in (("dram", self.dram), ("disk", self.disk)):
-            if quota is not None and self.shares_with is not None:
+        for tier, quota in ((Tier.DRAM, self.dram), (Tier.DISK, self.disk)):
+            if quota is None:
+                continue
+            if self.shares_with is not None:
                 raise ValueError(f"{tier} cannot be set with shares_with, since that tenant's quotas apply")
-            if quota is not None and quota < _MIB and (quota or tier == "dram"):  # every chunk passes through DRAM
-                raise ValueError(f"{tier} is {quota} bytes, and must be at least 1MiB; is its unit missing?")
+            # A tenant can do without disk. It cannot do without DRAM, because every chunk passes through DRAM.
+            uses_no_disk = tier is Tier.DISK and quota == 0
+            if not uses_no_disk:
+                _require_a_mebibyte(tier, quota)
         return self
 
 
 class Limits(Section):
-    body: Size = Field(64 << 20, ge=1024)
+    """The `limits` section: how much clients may make a gateway parse, queue and buffer."""
+
+    body: Size = Field(64 * _MIB, ge=1024)
     json_depth: int = Field(128, ge=8, le=512)
     queued_requests: int = Field(1024, ge=1)
-    stream: Size = Field(128 << 20, ge=1024)
+    stream: Size = Field(128 * _MIB, ge=1024)
 
 
 class Settings(Section):
+    """All arguments of `kvgrid.app:build`."""
+
     models: list[ModelSettings] = Field(min_length=1)
     cache: CacheSettings = CacheSettings()
     routing: Policy = "cache_aware"
     gateways: int = Field(1, ge=1)
-    token_cache: Size = 256 << 20
+    token_cache: Size = 256 * _MIB
     record_dir: str | None = Field(None, min_length=1)
     redis_url: str | None = Field(None, repr=False)
     api_key: Key | None = Field(None, repr=False)
     admin_key: Key | None = Field(None, repr=False)
-    tenants: dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]+$")], TenantSettings] = {}
+    tenants: dict[_TenantName, TenantSettings] = Field({})
     limits: Limits = Limits()
 
     @property
     def caches(self) -> dict[str, str]:
-        """By tenant: the tenant whose cache it uses, which is itself unless it shares."""
-        return {DEFAULT_TENANT: DEFAULT_TENANT} | {name: t.shares_with or name for name, t in self.tenants.items()}
+        """Maps each tenant to the tenant whose cache it uses. That is its own name, unless it sets `shares_with`."""
+        owners = {DEFAULT_TENANT: DEFAULT_TENANT}
+        for name, tenant in self.tenants.items():
+            owners[name] = tenant.shares_with or name
+        return owners
 
     @model_validator(mode="after")
     def _check_sharing(self) -> Self:
@@ -152,22 +188,24 @@ class Settings(Section):
     @field_validator("redis_url")
     @classmethod
     def _check_redis_url(cls, url: str | None) -> str | None:
-        if url is not None:
-            try:
-                parts = urlsplit(url)
-            except ValueError:  # its message would quote the password
-                raise ValueError("is not a URL; percent-encode its password") from None
-            if parts.scheme not in ("redis", "rediss", "unix"):
-                raise ValueError("must start with redis://, rediss:// or unix://")
-            try:
-                _ = parts.port
-            except ValueError:
-                raise ValueError("has a port that is not a number from 0 to 65535") from None
+        if url is None:
+            return None
+        try:
+            parts = urlsplit(url)
+        except ValueError:  # its message would quote the password
+            raise ValueError("is not a URL; percent-encode its password") from None
+        if parts.scheme not in ("redis", "rediss", "unix"):
+            raise ValueError("must start with redis://, rediss:// or unix://")
+        try:
+            _ = parts.port  # the port is parsed only when it is read
+        except ValueError:
+            raise ValueError("has a port that is not a number from 0 to 65535") from None
         return url
 
     @model_validator(mode="after")
     def _check_names(self) -> Self:
         names = [name for model in self.models for name in model.names]
-        if twice := {name for name in names if names.count(name) > 1}:
-            raise ValueError(f"two models are served as {twice.pop()!r}; set engine_args.served_model_name on one")
+        repeated = {name for name in names if names.count(name) > 1}
+        if repeated:
+            raise ValueError(f"two models are served as {repeated.pop()!r}; set engine_args.served_model_name on one")
         return self

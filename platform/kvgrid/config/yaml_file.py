@@ -9,17 +9,20 @@ from kvgrid_cache.types.errors import SetupError
 
 
 class _StrictLoader(yaml.SafeLoader):
+    """Refuses a key that a mapping gives twice. PyYAML alone would silently keep the last value."""
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:  # YAML would silently keep the last
+                if key.value in seen:
                     raise yaml.MarkedYAMLError(problem=f"{key.value!r} is given twice", problem_mark=key.start_mark)
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
 
 
 def read_yaml(path: Path) -> Any:
+    """Returns whatever the file holds, unchecked. Raises `SetupError` if it cannot be read or parsed."""
     try:
         return yaml.load(path.read_bytes(), _StrictLoader)
     except OSError as error:

@@ -20,8 +20,10 @@ def configs_directory() -> Path:
 
 def configs(directory: Annotated[Path, typer.Argument(help="Made if it does not exist.")]) -> None:
     """Copy the example configs to a directory. Files that are already there are kept."""
-    source, directory = configs_directory(), directory.expanduser()
-    for file in sorted(path for path in source.rglob("*") if path.is_file()):
+    source = configs_directory()
+    directory = directory.expanduser()
+    files = sorted(path for path in source.rglob("*") if path.is_file())
+    for file in files:
         target = directory / file.relative_to(source)
         if os.path.lexists(target):
             typer.echo(f"kept   {target}")
