@@ -1,7 +1,12 @@
-"""What gateway and replica send each other. Nothing here imports vLLM."""
+"""What a gateway and a replica send each other. Nothing here imports vLLM.
+
+The relay sends these tuples as MessagePack arrays, and Ray pickles them by their module and name. In a rolling update
+two releases read each other's, so the order and the number of their fields must stay as they are.
+"""
 
 import hashlib
 import secrets
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from kvgrid.config.settings import ModelSettings, Restore
@@ -9,11 +14,12 @@ from kvgrid_cache.types.groups import Groups
 from kvgrid_cache.types.protocol import Stage
 
 TOKEN_IDS_KEY = "kvgrid.token_ids"
-"""Where an ASGI scope holds `Rendered.token_ids`."""
+"""The key under which an ASGI scope holds `TokenisedPrompt.token_ids`."""
+_STAGE_ID_BITS = 62
 
 
 class Geometry(NamedTuple):
-    """What a running engine's chunks look like. Replicas publish it, since vLLM settles it only at start-up."""
+    """The shape of a running engine's chunks. Each replica publishes it, since vLLM settles it only at start-up."""
 
     namespace: bytes
     block_tokens: int
@@ -22,25 +28,39 @@ class Geometry(NamedTuple):
     groups: Groups = Groups()
 
     def stage(self, keys: list[bytes], tokens: int, first: int = 0, deadline_s: float = 0.0) -> Stage:
-        """The request to a shard for a prompt of so many tokens."""
-        limit = self.groups.restorable(tokens, self.chunk_tokens)
-        shape = self.chunk_bytes, self.chunk_tokens
-        return Stage(secrets.randbits(62), keys, first, *shape, deadline_s, groups=self.groups, limit=limit)
+        """Builds the request that asks a shard to stage a prompt of `tokens` tokens, from depth `first` on."""
+        return Stage(
+            secrets.randbits(_STAGE_ID_BITS),
+            keys,
+            first,
+            self.chunk_bytes,
+            self.chunk_tokens,
+            deadline_s,
+            groups=self.groups,
+            limit=self.groups.restorable(tokens, self.chunk_tokens),
+        )
 
 
-class Rendered(NamedTuple):
-    """The gateway's work on a request, which the replica need not repeat."""
+class TokenisedPrompt(NamedTuple):
+    """A request's prompt as the gateway's renderer has tokenised it, so that the replica need not do so again.
+
+    A completion may have several prompts. `tokens`, `keys` and `block_hashes` then describe the first.
+    """
 
     token_ids: list[bytes]
-    """Each prompt's ids as an `array("I")`. Empty if vLLM needs the prompt's text."""
+    """Each prompt's ids, as the bytes of an `array("I")`. Empty if vLLM needs the prompt's text."""
     short_body: bytes | None
-    """The body without the prompt that `token_ids` replace, if vLLM can do without it."""
+    """The request's body without the prompt that `token_ids` replace. None if vLLM needs the whole body."""
     namespace: bytes
+    """The namespace that `keys` were derived for. A replica with another one ignores them."""
     prompts: int
+    """How many prompts the request has."""
     tokens: int
     keys: list[bytes]
-    """This and `tokens` are of the first prompt."""
     adapter: str | None
+    """The content digest of the LoRA adapter that the request names."""
+    block_hashes: Sequence[bytes] = ()
+    """vLLM's hash of each block. Only the gateway needs them, so the relay leaves this last field out."""
 
 
 class Call(NamedTuple):
@@ -51,12 +71,14 @@ class Call(NamedTuple):
     headers: list[tuple[bytes, bytes]]
     body: bytes
     tenant: str
-    """Whose cache to use."""
-    rendered: Rendered | None = None
+    """The tenant whose cache the request uses."""
+    tokenised: TokenisedPrompt | None = None
+    """None if the replica must tokenise the prompt itself."""
     beam_search: bool = False
     restore: Restore | None = None
-    """In place of the configured way."""
+    """Overrides the setting `cache.restore` for this request."""
     stores: bool = True
+    """False if nothing of this request may be stored."""
 
 
 class Head(NamedTuple):
@@ -67,4 +89,6 @@ class Head(NamedTuple):
 
 
 def settings_digest(settings: ModelSettings) -> str:
-    return hashlib.sha256(repr((settings.model, settings.engine_args)).encode()).hexdigest()
+    """A gateway and a replica with the same digest tokenise alike."""
+    identity = repr((settings.model, settings.engine_args))
+    return hashlib.sha256(identity.encode()).hexdigest()

@@ -21,7 +21,7 @@ from kvgrid.gateway.errors import Refusal
 from kvgrid.gateway.metrics import GatewayMetrics
 from kvgrid.gateway.recorder import Recorder
 from kvgrid.gateway.waiting_room import Permit
-from kvgrid.messages import Call, Geometry, Head, Rendered, settings_digest
+from kvgrid.messages import Call, Geometry, Head, TokenisedPrompt, settings_digest
 from kvgrid.relay.client import RelayClient, Reply
 from kvgrid_router.cost import Prompt
 from kvgrid_router.roster import Roster, get_roster
@@ -87,7 +87,7 @@ class Backend:
             tokenised = await self._renderer.tokenise(call, body.fields, geometry, adapter)
         if geometry is None or tokenised is None:
             return call, Prompt(len(body.content) // _CHARACTERS_PER_TOKEN, session=session)
-        token_ids, short_body, prompts, tokens, hashes, keys = tokenised
+        tokens, hashes, keys = tokenised.tokens, tokenised.block_hashes, tokenised.keys
         routing_keys, chunk_bytes = (
             geometry.groups.routing_keys(keys),
             geometry.chunk_bytes * geometry.groups.windows.count(None),
@@ -95,8 +95,17 @@ class Backend:
         prompt = Prompt(
             tokens, routing_keys, geometry.chunk_tokens, chunk_bytes, hashes, session, geometry.block_tokens
         )
-        rendered = Rendered(token_ids, short_body, geometry.namespace, prompts, tokens, keys, adapter)
-        return call._replace(rendered=rendered), prompt
+        rendered = TokenisedPrompt(  # SHIM
+            tokenised.token_ids,
+            tokenised.short_body,
+            geometry.namespace,
+            tokenised.prompts,
+            tokens,
+            keys,
+            adapter,
+            hashes,
+        )
+        return call._replace(tokenised=rendered), prompt
 
     async def relay(
         self, call: Call, prompt: Prompt, only: str | None = None, permit: Permit | None = None
@@ -147,9 +156,9 @@ class Backend:
         if "endpoint" not in metadata:
             raise ConnectionError(f"replica {replica} runs an older kvgrid, and is about to be replaced")
         if metadata["settings_digest"] != self._settings_digest:  # in a rolling update it may run another tokenizer
-            call = call._replace(rendered=None)
-        elif call.rendered is not None and call.rendered.short_body is not None:
-            call = call._replace(body=call.rendered.short_body, rendered=call.rendered._replace(short_body=None))
+            call = call._replace(tokenised=None)
+        elif call.tokenised is not None and call.tokenised.short_body is not None:
+            call = call._replace(body=call.tokenised.short_body, tokenised=call.tokenised._replace(short_body=None))
         return await self._relay.open(metadata["endpoint"], call, partial(self._first_token, attempt, permit))
 
     async def _choose(self, call: Call, preference: Preference) -> tuple[str, dict[str, Any]]:
@@ -159,7 +168,7 @@ class Backend:
         """
         if not preference.ranking:
             body = call.body if self.router.policy == "prefix_affinity" else b""  # only Ray's own router reads it
-            shown = call._replace(body=body, rendered=None)
+            shown = call._replace(body=body, tokenised=None)
             chosen: tuple[str, dict[str, Any]] = await self._ask("identify", preference, shown)
             return chosen
         replica = preference.ranking[0]

@@ -109,7 +109,7 @@ class Routes:
         )
         call, prompt = await backend.render(call, body, request.headers.get("x-session-id"))
         parts = backend.relay(call, prompt, only, permit)
-        return backend.recorder.watch(prompt, parts) if backend.recorder and call.rendered and stores else parts
+        return backend.recorder.watch(prompt, parts) if backend.recorder and call.tokenised and stores else parts
 
     async def _refuse(self, request: Request, error: Exception) -> Response:
         refusal = error if isinstance(error, Refusal) else Refusal(HTTPStatus.SERVICE_UNAVAILABLE, str(error))

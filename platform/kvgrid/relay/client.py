@@ -16,6 +16,16 @@ from kvgrid_cache.tasks import Background
 _decoder = msgspec.msgpack.Decoder(list[ToGateway])
 
 
+def _without_block_hashes(call: Call) -> Call:
+    """The hashes take 2 bytes for each token, and the replica has no use for them.
+
+    The field is left out and not emptied, because an older replica refuses a `TokenisedPrompt` of 8 fields.
+    """
+    if call.tokenised is None:
+        return call
+    return call._replace(tokenised=call.tokenised[:-1])  # type: ignore[arg-type]
+
+
 class Reply:
     """A replica's answer to one request. Whoever opened it must `close` it."""
 
@@ -106,7 +116,7 @@ class _Link:
             raise ConnectionResetError("the replica closed the connection")
         stream = next(self._streams)
         self.replies[stream] = Reply(self, stream, on_first_token)
-        self.channel.send(Open(stream, call))
+        self.channel.send(Open(stream, _without_block_hashes(call)))
         self.channel.flush()  # prompts are large, and a frame of hundreds would stall both ends
         return self.replies[stream]
 

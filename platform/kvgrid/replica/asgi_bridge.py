@@ -34,7 +34,7 @@ class AsgiBridge:
             "path": self._call.path,
             "query_string": b"",
             "headers": self._call.headers,
-            TOKEN_IDS_KEY: self._call.rendered.token_ids if self._call.rendered else [],
+            TOKEN_IDS_KEY: self._call.tokenised.token_ids if self._call.tokenised else [],
         }
         await app(scope, self._receive, self._send)
 

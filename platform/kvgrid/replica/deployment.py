@@ -168,10 +168,10 @@ class Replica:
             return {"replica": self._id, "node": self._node, **admission.report()}
 
         try:
-            rendered = call.rendered
+            tokenised = call.tokenised
             geometry = self._engine.geometry
-            if rendered and geometry and rendered.namespace == geometry.namespace:
-                admission.prefetch(rendered.keys, rendered.tokens, may_split=rendered.adapter is None)
+            if tokenised and geometry and tokenised.namespace == geometry.namespace:
+                admission.prefetch(tokenised.keys, tokenised.tokens, may_split=tokenised.adapter is None)
             await AsgiBridge(call, answer, report, lambda: self._engine.llm.errored).run(self._engine.app)
         finally:
             self._served += bool(admission.prompts)

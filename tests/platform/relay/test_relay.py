@@ -4,12 +4,13 @@ import asyncio
 import datetime
 import ipaddress
 
+import msgspec
 import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from kvgrid.messages import Call, Head, Rendered
+from kvgrid.messages import Call, Head, TokenisedPrompt
 from kvgrid.relay import channel
 from kvgrid.relay.client import RelayClient
 from kvgrid.relay.server import RelayServer
@@ -90,9 +91,27 @@ async def test_a_call_arrives_as_it_was_sent(serve, client):
         await echo(call, answer)
 
     _, endpoint = await serve(handler)
-    call = CALL._replace(rendered=Rendered([b"\x01\x00\x00\x00"], None, b"n", 1, 1, [b"k"], "a"), restore="always")
+    call = CALL._replace(
+        tokenised=TokenisedPrompt([b"\x01\x00\x00\x00"], None, b"n", 1, 1, [b"k"], "a"), restore="always"
+    )
     await whole(client, endpoint, call)
     assert seen == [call]
+
+
+async def test_a_prompt_crosses_as_the_seven_fields_that_every_release_reads(serve, client, monkeypatch):
+    frames = []
+    flush = channel.Channel.flush
+
+    def record(self):
+        frames.append(msgspec.msgpack.encode(self._outbox))
+        flush(self)
+
+    monkeypatch.setattr(channel.Channel, "flush", record)
+    _, endpoint = await serve(echo)
+    prompt = TokenisedPrompt([b"ids"], None, b"n", 1, 1, [b"k"], "a", block_hashes=[b"hash"])
+    await whole(client, endpoint, CALL._replace(tokenised=prompt))
+    ((_tag, _stream, call),) = msgspec.msgpack.decode(frames[0])
+    assert call[5] == [[b"ids"], None, b"n", 1, 1, [b"k"], "a"]
 
 
 async def test_a_client_that_stops_reading_holds_back_its_own_stream_alone(serve, client):

@@ -146,15 +146,15 @@ class PrefixControl:
 
     async def _prefix(self, subject: Subject) -> _Prefix:
         backend, call, prompt = await self._render(subject)
-        if call.rendered is None or (geometry := backend.geometry) is None:
+        if call.tokenised is None or (geometry := backend.geometry) is None:
             raise Refusal(
                 HTTPStatus.BAD_REQUEST,
                 "The request's keys cannot be derived: it has media, vLLM would refuse it, or no running replica "
                 "caches its model. Sending it as a request shows which.",
             )
-        if call.rendered.prompts > 1:
+        if call.tokenised.prompts > 1:
             raise Refusal(HTTPStatus.BAD_REQUEST, "The request has several prompts. Give one at a time.")
-        return _Prefix(backend, geometry, prompt, call.rendered.keys)
+        return _Prefix(backend, geometry, prompt, call.tokenised.keys)
 
     async def _whole_chunks(self, subject: Subject) -> _Prefix:
         prefix = await self._prefix(subject)
