@@ -8,10 +8,10 @@ from typing import Any
 import ray
 from pydantic import ValidationError
 from ray import serve
-from ray.serve._private.constants import RAY_SERVE_ENABLE_HA_PROXY
 from ray.serve.config import AutoscalingConfig, RequestRouterConfig
 
 from kvgrid.cluster.devices import expects_gpus
+from kvgrid.cluster.ray_compat import haproxy_http_options, head_node_resources
 from kvgrid.cluster.serve_proxy import HAPROXY_HOSTS, HAPROXY_VARIABLE
 from kvgrid.config.settings import ModelSettings, Settings, suggest
 from kvgrid.engine.environment import QUIET_SERVE
@@ -70,17 +70,9 @@ def build(args: dict[str, Any]) -> Any:
     return gateway.bind(settings, generation, replicas, key_variables(os.environ))
 
 
-def _haproxy_http_options() -> Any:
-    """Serve's `http_options`, if it has started and runs HAProxy."""
-    if not (ray.is_initialized() and RAY_SERVE_ENABLE_HA_PROXY):
-        return None
-    client = serve.context._get_global_client(raise_if_no_controller_running=False)
-    return client and client.http_config
-
-
 def _gateway_placement() -> dict[str, Any]:
     """Where HAProxy can reach the gateways. If they listen on loopback, that is the head node alone."""
-    http = _haproxy_http_options()
+    http = haproxy_http_options()
     if http is None:
         return {}
     if http.host not in (None, *HAPROXY_HOSTS):
@@ -93,7 +85,7 @@ def _gateway_placement() -> dict[str, Any]:
             "Serve's HAProxy does not speak TLS. End TLS before it and remove http_options.ssl_certfile, "
             f"or remove {HAPROXY_VARIABLE}."
         )
-    return {"resources": {"node:__internal_head__": 0.001}} if is_loopback(http.host) else {}
+    return {"resources": head_node_resources()} if is_loopback(http.host) else {}
 
 
 def _application_runtime_env() -> dict[str, Any]:

@@ -143,7 +143,7 @@ def test_before_ray_has_started_auto_goes_by_this_machine(monkeypatch, present):
     ],
 )
 def test_gateways_run_where_haproxy_reaches_them_or_the_cause_is_named(deployments, monkeypatch, options, expected):
-    monkeypatch.setattr("kvgrid.app._haproxy_http_options", lambda: HTTPOptions(**options))
+    monkeypatch.setattr("kvgrid.app.haproxy_http_options", lambda: HTTPOptions(**options))
     if isinstance(expected, str):
         with pytest.raises(SetupError, match=expected):
             deployments()

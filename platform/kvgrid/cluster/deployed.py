@@ -36,15 +36,6 @@ class Deployed:
         return cls(settings, generation, IndexAddress(app, cluster, settings.redis_url))
 
 
-def keep_serve_port_local() -> None:
-    """After a replica's constructor, Serve opens a port on every interface. On a loopback node it must not."""
-    from ray.serve._private import replica
-
-    if ray.util.get_node_ip_address() == "127.0.0.1":
-        add_port = replica.add_port_to_grpc_server
-        replica.add_port_to_grpc_server = lambda server, _: add_port(server, "127.0.0.1:0")
-
-
 def shard_config(deployed: Deployed, ray_node: dict[str, Any]) -> ShardConfig:
     """The cache settings for an entry of `ray.nodes()`, with its own budgets and folder where its labels give them."""
     cache, node, labels = deployed.settings.cache, ray_node["NodeID"], ray_node["Labels"]

@@ -1,7 +1,11 @@
-"""Asks Serve which proxy it runs. Ray is imported only when it is asked, so that `kvgrid doctor` stays light."""
+"""What kvgrid knows of Serve's two proxies: HAProxy, and the slower one in Python.
+
+Run as a module, it prints which of them a cluster uses. It imports Ray only then, so that `kvgrid doctor` stays light.
+"""
 
 import sys
-from typing import Any
+
+from kvgrid.cluster.ray_compat import ask_for_haproxy
 
 PYTHON_PROXY_COST = (
     "Serve runs its Python proxy and not HAProxy. That costs about 0.7 ms of CPU for each streamed token, "
@@ -13,32 +17,19 @@ PYTHON_PROXY_FIX = (
 )
 HAPROXY_VARIABLE = "RAY_SERVE_ENABLE_HA_PROXY"
 HAPROXY_HOSTS = ("127.0.0.1", "localhost", "0.0.0.0")
-"""A gateway listens on Serve's host, but HAProxy looks for those of its own node on 127.0.0.1."""
+"""The hosts that work with HAProxy. A gateway listens on Serve's host, but HAProxy looks for it on 127.0.0.1."""
 ANSWER_MARK = "haproxy: "
-
-
-def ask_for_haproxy() -> Any:
-    """A Ray object that says whether Serve runs HAProxy or, if Serve has not started, whether it would."""
-    import ray
-    from ray.serve._private.constants import SERVE_CONTROLLER_NAME, SERVE_NAMESPACE
-
-    def read_setting() -> bool:
-        from ray.serve._private.constants import RAY_SERVE_ENABLE_HA_PROXY
-
-        return bool(RAY_SERVE_ENABLE_HA_PROXY)
-
-    try:
-        controller = ray.get_actor(SERVE_CONTROLLER_NAME, SERVE_NAMESPACE)
-    except ValueError:  # it would start on the head node
-        return ray.remote(num_cpus=0, resources={"node:__internal_head__": 0.001})(read_setting).remote()
-    return controller.__ray_call__.remote(lambda controller: controller._ha_proxy_enabled)
+"""Starts the line with the answer, among all that Ray prints."""
 
 
 def _print_answer(address: str, configured: str) -> None:
-    """`kvgrid doctor` runs this in a process of its own, which it can end if Ray does not answer."""
+    """`kvgrid doctor` runs this in a process of its own, which it can end if Ray does not answer.
+
+    `configured` is the config's value of `HAPROXY_VARIABLE`, or empty. A controller that already runs ignores it.
+    """
     import ray
 
-    variables = {HAPROXY_VARIABLE: configured} if configured else {}  # a controller that runs already ignores it
+    variables = {HAPROXY_VARIABLE: configured} if configured else {}
     ray.init(address, log_to_driver=False, runtime_env={"env_vars": variables})
     print(f"{ANSWER_MARK}{ray.get(ask_for_haproxy())}")
 

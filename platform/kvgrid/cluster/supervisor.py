@@ -17,6 +17,7 @@ from ray import serve
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from kvgrid.cluster.deployed import Deployed, shard_config, shards_on_machine, tenant_quotas
+from kvgrid.cluster.ray_compat import head_node_resources, serve_controller_exists
 from kvgrid_cache.index.embedded_feed import EmbeddedFeed
 from kvgrid_cache.index.feed import Feed
 from kvgrid_cache.named_actor import NAMESPACE, NamedActor, shard_name, supervisor_name
@@ -40,7 +41,7 @@ async def ensure_supervisor(deployed: Deployed) -> NamedActor:
     """Starts the application's supervisor if there is none, and tells it this deployment's settings."""
     name = supervisor_name(deployed.index.app)
     options = {"name": name, "namespace": NAMESPACE, "lifetime": "detached", "get_if_exists": True, "max_restarts": -1}
-    actor = ray.remote(num_cpus=0, resources={"node:__internal_head__": 0.001}, **options)(ShardSupervisor)
+    actor = ray.remote(num_cpus=0, resources=head_node_resources(), **options)(ShardSupervisor)
     supervisor = NamedActor(name)
     for tries_left in reversed(range(_START_TRIES)):
         await asyncio.to_thread(actor.remote, deployed.index.app)
@@ -58,8 +59,7 @@ def _application_exists(app: str) -> bool:
     try:
         status = serve.status().applications.get(app)
     except Exception:  # the controller is restarting, or was shut down
-        named = ray.util.list_named_actors(all_namespaces=True)
-        return any(actor["name"].startswith("SERVE_CONTROLLER") for actor in named)
+        return serve_controller_exists()
     return status is not None
 
 

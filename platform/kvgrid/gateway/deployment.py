@@ -9,7 +9,8 @@ from typing import Any
 from fastapi import FastAPI
 from ray import serve
 
-from kvgrid.cluster.deployed import Deployed, keep_serve_port_local
+from kvgrid.cluster.deployed import Deployed
+from kvgrid.cluster.ray_compat import keep_serve_port_local, serve_http_options
 from kvgrid.cluster.supervisor import ensure_supervisor
 from kvgrid.config.settings import Settings
 from kvgrid.engine.environment import prepare_process
@@ -36,7 +37,7 @@ class Gateway:
         self, settings: Settings, generation: int, handles: dict[str, Any], key_variables: list[str]
     ) -> None:
         deployed = Deployed.here(settings, generation)
-        loopback = is_loopback(serve.context._get_global_client().http_config.host)
+        loopback = is_loopback(serve_http_options().host)
         access = Access(settings, os.environ, loopback, key_variables)
         prepare_process(on_gpu=False)
         keep_serve_port_local()

@@ -11,7 +11,8 @@ from typing import Any
 import ray
 from ray import serve
 
-from kvgrid.cluster.deployed import Deployed, keep_serve_port_local
+from kvgrid.cluster.deployed import Deployed
+from kvgrid.cluster.ray_compat import RUNNING_REQUESTS_METRIC, keep_serve_port_local
 from kvgrid.cluster.supervisor import ensure_supervisor
 from kvgrid.config.settings import Settings
 from kvgrid.engine.admission import Admission, current_admission
@@ -84,7 +85,7 @@ class Replica:
 
     async def record_autoscaling_stats(self) -> dict[str, int]:
         """Requests do not pass through Serve, so its autoscaler is told their number, under its own name for it."""
-        return {"running_requests": self._server.running}
+        return {RUNNING_REQUESTS_METRIC: self._server.running}
 
     async def check_health(self) -> None:
         await self._engine.llm.check_health()

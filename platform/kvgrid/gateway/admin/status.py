@@ -9,7 +9,8 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
-from kvgrid.cluster.serve_proxy import PYTHON_PROXY_COST, PYTHON_PROXY_FIX, ask_for_haproxy
+from kvgrid.cluster.ray_compat import ask_for_haproxy
+from kvgrid.cluster.serve_proxy import PYTHON_PROXY_COST, PYTHON_PROXY_FIX
 from kvgrid.config.settings import Settings
 from kvgrid.gateway.admin.fleet import QUICK_S, Fleet
 from kvgrid.gateway.admin.status_warnings import device_warnings, tier_warnings

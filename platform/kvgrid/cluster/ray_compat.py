@@ -1,0 +1,175 @@
+"""Every private part of Ray that the platform uses, each with the reason why no public part will do.
+
+Each has a test in tests/platform/cluster/test_ray_compat.py that fails when Ray moves it. Read this file first when you
+raise Ray's version.
+
+Ray is imported only inside the functions. The `kvgrid` command must start quickly, and Ray reads many environment
+variables when it is imported.
+
+One more use is in the cache package, which cannot import this module: `kvgrid_cache.shard.counters` calls
+`Counter._record`. It is tested in the same file. The router package uses nothing private.
+"""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ray import ObjectRef
+    from ray.serve.config import HTTPOptions
+    from ray.serve.request_router import PendingRequest
+
+RUNNING_REQUESTS_METRIC = "running_requests"
+"""Serve's own name for a replica's load. Its autoscaler reads no other, and requests do not pass through Serve."""
+
+_HEAD_NODE_RESOURCE = "node:__internal_head__"
+_CONTROLLER_NAME_PREFIX = "SERVE_CONTROLLER"
+_AUTOSCALER_CONFIG_OPTION = "--autoscaling-config="
+_LOOPBACK = "127.0.0.1"
+
+
+# The cluster
+
+
+def head_node_resources() -> dict[str, float]:
+    """The `resources` that place an actor or a task on the head node, which has no public label."""
+    return {_HEAD_NODE_RESOURCE: 0.001}
+
+
+def export_env_vars(variables: Mapping[str, str]) -> None:
+    """Puts a runtime environment's `env_vars` into `os.environ`, and expands `${NAME}` in them exactly as Ray does."""
+    from ray._private.utils import update_envs
+
+    update_envs(dict(variables))
+
+
+def autoscaler_config_file(gcs_address: str) -> Path | None:
+    """The file that this cluster's autoscaler reads, if the autoscaler runs on this machine.
+
+    Ray has no call that gives the file, so its path is taken from the autoscaler's command line.
+    """
+    import psutil
+
+    for process in psutil.process_iter(["cmdline"]):
+        command = process.info["cmdline"] or []
+        if f"--gcs-address={gcs_address}" not in command:
+            continue
+        for argument in command:
+            if argument.startswith(_AUTOSCALER_CONFIG_OPTION):
+                path = Path(argument.removeprefix(_AUTOSCALER_CONFIG_OPTION)).expanduser()
+                return path if path.is_file() else None
+    return None
+
+
+# Serve's controller and proxy
+
+
+def serve_controller_exists() -> bool:
+    """Tells a controller that is restarting from one that was shut down. `serve.status()` raises for both."""
+    import ray
+
+    actors = ray.util.list_named_actors(all_namespaces=True)
+    return any(actor["name"].startswith(_CONTROLLER_NAME_PREFIX) for actor in actors)
+
+
+def serve_http_options() -> "HTTPOptions":
+    """The `http_options` that Serve was started with, for which it has no public getter. Serve must be running."""
+    from ray.serve.context import _get_global_client
+
+    return _get_global_client().http_config
+
+
+def haproxy_http_options() -> "HTTPOptions | None":
+    """Like `serve_http_options`, but None unless Serve has started and this process's environment turns HAProxy on."""
+    import ray
+    from ray.serve._private.constants import RAY_SERVE_ENABLE_HA_PROXY
+    from ray.serve.context import _get_global_client
+
+    if not (ray.is_initialized() and RAY_SERVE_ENABLE_HA_PROXY):
+        return None
+    client = _get_global_client(raise_if_no_controller_running=False)
+    return None if client is None else client.http_config
+
+
+def ask_for_haproxy() -> "ObjectRef":
+    """Asks whether Serve runs HAProxy or, if Serve has not started, whether it would. The object holds a bool.
+
+    The controller's environment decides that, and Serve reports it nowhere.
+    """
+    import ray
+    from ray.serve._private.constants import SERVE_CONTROLLER_NAME, SERVE_NAMESPACE
+
+    # Ray sends nested functions by value, so these two also run on a cluster where kvgrid is not installed.
+    def read_setting() -> bool:
+        from ray.serve._private.constants import RAY_SERVE_ENABLE_HA_PROXY
+
+        return bool(RAY_SERVE_ENABLE_HA_PROXY)
+
+    def read_controller(controller: Any) -> bool:
+        return bool(controller._ha_proxy_enabled)
+
+    try:
+        controller = ray.get_actor(SERVE_CONTROLLER_NAME, SERVE_NAMESPACE)
+    except ValueError:  # Serve has not started, and its controller would start on the head node
+        return ray.remote(num_cpus=0, resources=head_node_resources())(read_setting).remote()
+    return controller.__ray_call__.remote(read_controller)
+
+
+# Ports that Serve opens on every interface
+
+
+def keep_serve_port_local() -> None:
+    """Makes a replica's gRPC port listen on loopback, if its node does. Serve has no setting for that address.
+
+    Call it in the replica's constructor, after which Serve opens the port.
+    """
+    import ray
+    from ray.serve._private import replica
+
+    if ray.util.get_node_ip_address() == _LOOPBACK:
+        add_port = replica.add_port_to_grpc_server
+        replica.add_port_to_grpc_server = lambda server, _address: add_port(server, f"{_LOOPBACK}:0")
+
+
+def keep_metrics_port_local() -> None:
+    """Makes the port of HAProxy's metrics listen on loopback. Serve has no setting for that address.
+
+    It must run before Serve is imported, so `kvgrid up` has Ray run it as each worker starts.
+    """
+    from ray._private.authentication import http_token_authentication as module
+
+    module.start_metrics_wsgi_server = partial(module.start_metrics_wsgi_server, addr=_LOOPBACK)
+
+
+# Ray's own prefix router
+
+
+def prefix_affinity_router_class() -> Any:
+    """Ray's `PrefixCacheAffinityRouter`.
+
+    Its public path, `ray.serve.llm.request_router`, imports all of Ray's LLM stack, which needs more packages.
+    """
+    from ray.llm._internal.serve.routing_policies.prefix_aware.prefix_aware_router import PrefixCacheAffinityRouter
+
+    return PrefixCacheAffinityRouter
+
+
+class PromptFinder:
+    """A mixin that shows Ray's prefix router the prompt of a request whose type it does not know.
+
+    The router has no public hook for that. List this class before the router among the bases.
+    """
+
+    def find_prompt(self, pending_request: "PendingRequest") -> object:
+        """Returns the request's `messages` or `prompt`. Raises ValueError if the request has no readable body."""
+        raise NotImplementedError
+
+    def _extract_text_from_request(self: Any, pending_request: "PendingRequest") -> str | None:
+        with suppress(ValueError, AttributeError, IndexError, RecursionError):
+            prompt = self.find_prompt(pending_request)
+            # Ray sees no text in a list of token ids, so they are spelt out.
+            return self._normalize_prompt_to_string(prompt) or json.dumps(prompt)
+        return None

@@ -1,0 +1,145 @@
+"""Each private part of Ray that kvgrid uses is still where it was, and still does what kvgrid needs of it."""
+
+import inspect
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import pytest
+import ray
+from ray._common.constants import HEAD_NODE_RESOURCE_NAME
+from ray._private import services
+from ray._private.authentication import http_token_authentication
+from ray.serve import context
+from ray.serve._private import common, constants, replica
+from ray.serve._private.client import ServeControllerClient
+from ray.serve.config import RequestRouterConfig
+from ray.util.metrics import Counter
+
+from kvgrid.cluster import ray_compat
+from kvgrid.messages import Call
+from kvgrid_cache.shard.counters import add
+
+ROOT = Path(__file__).parents[3]
+
+
+def ray_source(path):
+    return Path(ray.__file__).with_name("serve").joinpath(path).read_text()
+
+
+def test_importing_it_does_not_import_ray():
+    code = "import sys, kvgrid.cluster.ray_compat; sys.exit('ray' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_no_other_module_that_serves_uses_a_private_part_of_ray():
+    private = re.compile(r"\b(ray|serve)(\.\w+)*\._[a-z]|__ray_call__|__internal_head__")
+    sources = [*ROOT.glob("platform/kvgrid/**/*.py"), *ROOT.glob("router/**/*.py"), *ROOT.glob("cache/**/*.py")]
+    sources = [path for path in sources if "tools" not in path.relative_to(ROOT).parts]  # SHIM
+    assert [path.name for path in sources if private.search(path.read_text())] == ["ray_compat.py"]
+
+
+def test_the_head_node_has_the_resource_that_is_asked_for():
+    assert list(ray_compat.head_node_resources()) == [HEAD_NODE_RESOURCE_NAME]
+
+
+def test_the_autoscaler_reads_a_replicas_load_under_that_name():
+    assert ray_compat.RUNNING_REQUESTS_METRIC == common.RUNNING_REQUESTS_KEY
+
+
+def test_exported_variables_are_expanded(monkeypatch):
+    monkeypatch.setenv("KVT_ROOT", "/models")
+    monkeypatch.setenv("KVT_PATH", "")
+    ray_compat.export_env_vars({"KVT_PATH": "${KVT_ROOT}/llama${KVT_UNSET}"})
+    assert os.environ["KVT_PATH"] == "/models/llama"
+
+
+def test_the_autoscalers_command_line_names_its_cluster_and_its_config():
+    source = inspect.getsource(services.start_monitor)
+    assert "--gcs-address=" in source
+    assert "--autoscaling-config=" in source
+
+
+@pytest.mark.parametrize(("name", "exists"), [(constants.SERVE_CONTROLLER_NAME, True), ("app:supervisor", False)])
+def test_serves_controller_is_known_by_its_name(monkeypatch, name, exists):
+    monkeypatch.setattr(ray.util, "list_named_actors", lambda all_namespaces: [{"name": name}])
+    assert ray_compat.serve_controller_exists() == exists
+
+
+@pytest.mark.parametrize("haproxy", [False, True])
+def test_http_options_come_from_serves_client(monkeypatch, haproxy):
+    assert isinstance(ServeControllerClient.http_config, property)
+    monkeypatch.setattr(ray, "is_initialized", lambda: True)
+    monkeypatch.setattr(constants, "RAY_SERVE_ENABLE_HA_PROXY", haproxy)
+    monkeypatch.setattr(context, "_cached_client_from_current_session", lambda: True)
+    monkeypatch.setattr(context, "_global_client", SimpleNamespace(http_config="options"))
+    assert ray_compat.serve_http_options() == "options"
+    assert ray_compat.haproxy_http_options() == ("options" if haproxy else None)
+
+
+def test_a_running_controller_says_whether_it_runs_haproxy(monkeypatch):
+    assert "self._ha_proxy_enabled =" in ray_source("_private/controller.py")
+    assert "def __ray_call__(" in inspect.getsource(ray.actor)
+    call = SimpleNamespace(remote=lambda read: read(SimpleNamespace(_ha_proxy_enabled=True)))
+    monkeypatch.setattr(ray, "get_actor", lambda name, namespace: SimpleNamespace(__ray_call__=call))
+    assert ray_compat.ask_for_haproxy() is True
+
+
+def test_before_serve_has_started_a_task_on_the_head_says_whether_it_would_run_haproxy(monkeypatch):
+    def remote(num_cpus, resources):
+        assert HEAD_NODE_RESOURCE_NAME in resources
+        return lambda function: SimpleNamespace(remote=function)
+
+    monkeypatch.setattr(ray, "get_actor", Mock(side_effect=ValueError))
+    monkeypatch.setattr(ray, "remote", remote)
+    monkeypatch.setattr(constants, "RAY_SERVE_ENABLE_HA_PROXY", True)
+    assert ray_compat.ask_for_haproxy() is True
+
+
+@pytest.mark.parametrize(("node", "address"), [("127.0.0.1", "127.0.0.1:0"), ("192.0.2.1", "[::]:0")])
+def test_a_replicas_port_is_local_on_a_loopback_node(monkeypatch, node, address):
+    assert 'add_port_to_grpc_server(self._server, "[::]:0")' in ray_source("_private/replica.py")
+    monkeypatch.setattr(replica, "add_port_to_grpc_server", lambda server, address: address)
+    monkeypatch.setattr(ray.util, "get_node_ip_address", lambda: node)
+    ray_compat.keep_serve_port_local()
+    assert replica.add_port_to_grpc_server(None, "[::]:0") == address
+
+
+def test_haproxys_metrics_port_is_local(monkeypatch):
+    assert "= start_metrics_wsgi_server(" in ray_source("_private/haproxy.py")
+    start = http_token_authentication.start_metrics_wsgi_server
+    monkeypatch.setattr(http_token_authentication, "start_metrics_wsgi_server", start)  # so that it is put back
+    ray_compat.keep_metrics_port_local()
+    parameters = inspect.signature(http_token_authentication.start_metrics_wsgi_server).parameters
+    assert parameters["addr"].default == "127.0.0.1"
+
+
+@pytest.mark.parametrize(
+    ("body", "text"),
+    [
+        ({"prompt": "Hello"}, "Hello"),
+        ({"messages": [{"content": "Hi"}]}, "Hi"),
+        ({"prompt": [1, 2]}, "[1, 2]"),
+        (7, None),
+    ],
+)
+def test_rays_prefix_router_is_shown_the_prompt(body, text):
+    rays_router = ray_compat.prefix_affinity_router_class()
+    assert "self._extract_text_from_request(" in Path(inspect.getfile(rays_router)).read_text()
+    config = RequestRouterConfig(request_router_class="kvgrid.gateway.affinity_router:AffinityRouter")
+    router = object.__new__(config.get_request_router_class())  # the class as Serve has pickled it
+    call = Call("POST", "/v1/completions", [], json.dumps(body).encode(), "acme")
+    assert router._extract_text_from_request(SimpleNamespace(args=[call])) == text
+    assert router._extract_text_from_request(SimpleNamespace(args=[])) is None
+
+
+def test_a_counter_can_be_started_at_zero():
+    counter = Counter("kvgrid_test", tag_keys=("tier",))
+    counter._metric = Mock()
+    add(counter, 0, {"tier": "dram"})
+    counter._metric.record.assert_called_once_with(0, tags={"tier": "dram"})
