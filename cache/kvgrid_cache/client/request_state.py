@@ -48,7 +48,7 @@ class RequestState:
         staged = params.staged
         held = self._held_positions(staged) if staged else set()
         self._held = {params.keys[position] for position in held}
-        to_store = self._groups.needed(0, len(staged.tiers) // self._groups.count) if staged and params.stores else ()
+        to_store = self._groups.needed(0, self._groups.depths_in(staged.tiers)) if staged and params.stores else ()
         self._unstored = set(to_store) - held
         self._used_at = staged.used_at if staged else 0
         write_slots.expect(len(self._unstored), self._used_at)
@@ -61,7 +61,7 @@ class RequestState:
 
     def lookup(self, position: int, limit: int | None = None) -> Answer:
         """`limit` is the greatest depth that the engine can use now."""
-        key, lease, depth = self.keys()[position], self._own_lease or self._lease, position // self._groups.count
+        key, lease, depth = self.keys()[position], self._own_lease or self._lease, self._groups.depth_of(position)
         if lease is not None and lease.pending:
             return Answer.WAIT
         if lease is not None and self._leases.holds(lease, key):
@@ -81,7 +81,8 @@ class RequestState:
         """Once, and again whenever the engine has evicted more of the prefix while the request waited for blocks."""
         if self._own_lease is None:
             return True
-        depth, group = divmod(position, self._groups.count)
+        depth = self._groups.depth_of(position)
+        group = self._groups.group_of(position)
         return group == self._groups.full_attention_group and depth < self._own_lease_first
 
     def begin_load(self, positions: Sequence[int]) -> Places:
@@ -119,11 +120,12 @@ class RequestState:
         if params.staged is None:  # with no clear epoch, the shard could not tell whether these are still wanted
             self._write_slots.dropped += len(positions)
             return plan
-        expected, count, size = len(self._unstored), self._groups.count, self._leases.shape.chunk_bytes
+        expected, size = len(self._unstored), self._leases.shape.chunk_bytes
         for index, position in enumerate(positions):
-            key, depth = keys[position], position // count
+            key, depth = keys[position], self._groups.depth_of(position)
             if key not in self._held and not self._write_slots.stored_since(key, self._used_at):
-                parent = keys[position - count] if depth else NO_PARENT
+                parent_position = self._groups.parent_of(position)
+                parent = NO_PARENT if parent_position is None else keys[parent_position]
                 chunk = Chunk(key, parent, depth, size, params.tenant, model_tag(params.namespace), params.staged.epoch)
                 offset = self._write_slots.begin(chunk, self._used_at, is_owed=len(plan.positions) < owed)
                 if offset is None:
@@ -138,7 +140,7 @@ class RequestState:
 
     def _held_positions(self, staged: Staged) -> set[int]:
         """A chunk that lies below the arena and was not fetched gets computed, and that copy is worth keeping."""
-        in_hbm = (staged.split.first if staged.split else staged.first) * self._groups.count
+        in_hbm = self._groups.chunks_in(staged.split.first if staged.split else staged.first)
         held = {p for p, tier in enumerate(staged.tiers) if tier is Tier.DRAM or (tier is not None and p < in_hbm)}
         return held.union(staged.positions)
 

@@ -72,7 +72,7 @@ class Store:
     def survey(self, request: Stage) -> Staged:
         """Says where a prefix lies, and neither stamps nor stages it."""
         groups, tiers = request.groups, [self._tier_of(key) for key in request.keys]
-        limit = len(tiers) // groups.count if request.limit is None else request.limit
+        limit = groups.depths_in(tiers) if request.limit is None else request.limit
         matched_length = groups.matched_length(tiers, request.first, limit)
         absent = groups.routing_keys(request.keys)[groups.unbroken(tiers, request.first) :]
         evicted = sum(1 for _ in takewhile(self._ghosts.__contains__, absent))
@@ -152,11 +152,11 @@ class Store:
         groups = request.groups
         newest = (
             set(groups.needed(0, groups.matched_length(staged.tiers, 0, staged.matched_length)))
-            if any(groups.windows)
+            if groups.has_windows
             else ()
         )
         for position, key in enumerate(request.keys):
-            if staged.tiers[position] and (groups.windows[position % groups.count] is None or position in newest):
+            if staged.tiers[position] and (groups.window_of(position) is None or position in newest):
                 self._placement.touch(key, staged.used_at)
                 slot = self.dram.touch(key, staged.used_at)
                 if slot and slot.chunk and self._needs_write(slot.chunk):  # its write was dropped, or since lost

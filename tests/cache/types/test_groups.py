@@ -1,6 +1,7 @@
 import pytest
 
 from kvgrid_cache.types.groups import Groups
+from kvgrid_cache.types.keys import chunk_key
 from kvgrid_cache.types.protocol import Shortfall
 from kvgrid_cache.types.rates import PrefillCost
 from tests.support import MIB, SIZE, get, keys_of, put
@@ -31,6 +32,17 @@ def test_a_hit_ends_where_the_full_groups_are_unbroken_and_a_whole_window_is_hel
 ):
     held = {*FULL[:full], *windows(*window)}
     assert HYBRID.matched_length([key in held or None for key in KEYS], first, limit) == matched_length
+
+
+def test_positions_run_by_depth_and_then_by_group():
+    groups = Groups((2, None, 1))
+    places = [(depth, group) for depth in range(2) for group in groups.numbers]
+    assert [groups.position(*place) for place in places] == list(range(groups.chunks_in(2)))
+    assert [(groups.depth_of(position), groups.group_of(position)) for position in range(6)] == places
+    assert [groups.parent_of(position) for position in range(6)] == [None, None, None, 0, 1, 2]
+    assert groups.depths_in(range(7)) == 2
+    hashes = [b"first", b"second"]
+    assert groups.chunk_keys(b"model", hashes) == [chunk_key(b"model", hashes[depth], group) for depth, group in places]
 
 
 def test_a_model_with_only_a_recurrent_state_needs_one_chunk():
