@@ -1,14 +1,32 @@
-"""Calls a detached Ray actor by name, so that its successor is found when it is replaced."""
+"""Typed calls to a detached Ray actor. The actor is found by name, so its successor is found when it is replaced.
+
+An actor's interface is a Protocol of async methods, and mypy checks both the calls and the actor's class against it:
+
+    shard = NamedActor(shard_name(app, node), ShardApi)
+    status = await shard.within(5.0).status()
+
+During a rolling update, caller and actor can run different releases. So a method keeps its name and its arguments,
+and each class that Ray pickles for a call keeps its module, its name and the order of its fields.
+"""
 
 import asyncio
-from typing import Any
+import copyreg
+import functools
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, Generic, Protocol, cast, get_type_hints
 
 import ray
 from ray.exceptions import RayError, RayTaskError
+from typing_extensions import TypeVar  # SHIM: take it from typing once `Api` has no default
 
 from kvgrid_cache.types.errors import SetupError
 
 NAMESPACE = "kvgrid"
+
+Api = TypeVar("Api", covariant=True, default=Any)  # SHIM: the default
+Result = TypeVar("Result", bound=tuple[object, ...])
+Send = Callable[..., Awaitable[Any]]
+"""Takes a method's name and then its arguments, and calls the method wherever it runs."""
 
 
 def supervisor_name(app: str) -> str:
@@ -19,18 +37,38 @@ def shard_name(app: str, node: str) -> str:
     return f"{app}:shard:{node}"
 
 
-class NamedActor:
-    def __init__(self, name: str) -> None:
+class Remote(Protocol[Api]):
+    """Something in another process that implements `Api`. NamedActor is one, and tests supply their own."""
+
+    def within(self, timeout_s: float | None) -> Api:
+        """The interface, on which each call may take `timeout_s`. With None, a call waits as long as it takes.
+
+        A call raises ConnectionError if the other side is missing, dies, fails or is late. A SetupError passes through.
+        """
+
+
+class NamedActor(Generic[Api]):
+    """A Ray actor as a `Remote`. Any event loop may call it."""
+
+    def __init__(self, name: str, api: Callable[..., Api] | None = None) -> None:  # SHIM: the default
+        """`api` is the Protocol class. It is typed as a callable because mypy refuses a Protocol as `type[Api]`."""
         self.name = name
+        self._api = api
         self._handle: Any = None
 
-    async def call(self, method: str, *arguments: object, timeout_s: float | None) -> Any:
-        """Raises ConnectionError if the actor is missing, dies, fails or is late; a SetupError passes through."""
+    def within(self, timeout_s: float | None) -> Api:
+        assert self._api is not None  # SHIM
+        return proxy(self._api, functools.partial(self._send, timeout_s))
+
+    async def call(self, method: str, *arguments: object, timeout_s: float | None) -> Any:  # SHIM
+        return await self._send(timeout_s, method, *arguments)
+
+    async def _send(self, timeout_s: float | None, method: str, /, *arguments: object, **keywords: object) -> Any:
         try:
             async with asyncio.timeout(timeout_s):
                 if self._handle is None:
                     self._handle = await asyncio.to_thread(ray.get_actor, self.name, NAMESPACE)
-                return await getattr(self._handle, method).remote(*arguments)
+                return await getattr(self._handle, method).remote(*arguments, **keywords)
         except RayTaskError as error:
             if isinstance(error.cause, SetupError):
                 raise error.cause from None
@@ -40,3 +78,41 @@ class NamedActor:
         except (RayError, ValueError) as error:
             self._handle = None
             raise ConnectionError(f"{self.name} is not running") from error
+
+
+def proxy(api: Callable[..., Api], send: Send) -> Api:
+    """An object with the methods of the Protocol `api`, each of which goes through `send`."""
+    return cast(Api, _Proxy(api, send))
+
+
+def sent_as_tuple(result_type: type[Result]) -> type[Result]:
+    """Makes Ray send a method's NamedTuple result as a plain tuple, which a release without that class can read.
+
+    The caller's proxy gives the fields their names again.
+    """
+    copyreg.dispatch_table[result_type] = lambda result: (tuple, (tuple(result),))
+    return result_type
+
+
+class _Proxy:
+    """Turns a call of one of a Protocol's methods into a call of `send`."""
+
+    def __init__(self, api: object, send: Send) -> None:
+        self._api = api
+        self._send = send
+
+    def __getattr__(self, method: str) -> Callable[..., Coroutine[None, None, object]]:
+        result_type = _named_result_type(getattr(self._api, method))
+
+        async def call(*arguments: object, **keywords: object) -> object:
+            result = await self._send(method, *arguments, **keywords)
+            return result_type(*result) if result_type else result
+
+        return call
+
+
+@functools.cache
+def _named_result_type(method: Callable[..., object]) -> type | None:
+    """The NamedTuple class that `method` returns, or None if it returns something else."""
+    returned = get_type_hints(method).get("return")
+    return returned if hasattr(returned, "_fields") else None

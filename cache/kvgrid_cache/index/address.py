@@ -2,7 +2,7 @@
 
 import msgspec
 
-from kvgrid_cache.index.embedded_feed import ActorFeed
+from kvgrid_cache.index.embedded_feed import FeedHost, hosted_feed
 from kvgrid_cache.index.feed import Feed
 from kvgrid_cache.index.redis_feed import RedisFeed
 from kvgrid_cache.named_actor import NamedActor, supervisor_name
@@ -16,5 +16,5 @@ class IndexAddress(msgspec.Struct, frozen=True):
 
     def open(self) -> Feed:
         if self.redis_url is None:
-            return ActorFeed(NamedActor(supervisor_name(self.app)))
+            return hosted_feed(NamedActor(supervisor_name(self.app), FeedHost))
         return RedisFeed(self.redis_url, self.app, self.cluster)

@@ -5,10 +5,10 @@ import secrets
 import time
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
-from kvgrid_cache.index.feed import OWNER_LIFETIME_S, READ_WAIT_S, Snapshot, Update
-from kvgrid_cache.named_actor import NamedActor
+from kvgrid_cache.index.feed import OWNER_LIFETIME_S, READ_WAIT_S, Feed, FeedPage, Snapshot, Update
+from kvgrid_cache.named_actor import Remote, proxy
 from kvgrid_cache.tasks import Signal
 from kvgrid_cache.types.chunk import Tier
 from kvgrid_cache.types.epochs import Epochs
@@ -49,13 +49,13 @@ class EmbeddedFeed:
         self._grown.fire()
         return held.version == update.version
 
-    async def read(self, cursor: str | None) -> tuple[str | None, list[Update]]:
+    async def read(self, cursor: str | None) -> FeedPage:
         boot, _, position = (cursor or "").partition("-")
         seen = int(position) if boot == self._boot else 0
         if seen == self._appended:
             await self._grown.wait(READ_WAIT_S)
         newest = [update for _, update in itertools.islice(reversed(self._log), self._appended - seen)]
-        return f"{self._boot}-{self._appended}", newest[::-1]
+        return FeedPage(f"{self._boot}-{self._appended}", newest[::-1])
 
     async def snapshot(self, owner: str, boot: int) -> Snapshot | None:
         held = self._owners.get((owner, boot))
@@ -66,25 +66,13 @@ class EmbeddedFeed:
         return dict(self._epochs)
 
 
-class ActorFeed:
-    """Reaches an EmbeddedFeed through an actor's `feed(method, *arguments)`."""
+class FeedHost(Protocol):
+    """The actor that keeps an EmbeddedFeed, which is the supervisor."""
 
-    def __init__(self, actor: NamedActor) -> None:
-        self._actor = actor
+    async def feed(self, method: str, *arguments: object) -> Any:
+        """Calls a method of the EmbeddedFeed, on the actor's event loop. Only `hosted_feed` calls this."""
 
-    async def append(self, update: Update) -> bool:
-        return bool(await self._call("append", update))
 
-    async def read(self, cursor: str | None) -> tuple[str | None, list[Update]]:
-        cursor, updates = await self._call("read", cursor)
-        return cursor, updates
-
-    async def snapshot(self, owner: str, boot: int) -> Snapshot | None:
-        snapshot: Snapshot | None = await self._call("snapshot", owner, boot)
-        return snapshot
-
-    async def merge_epochs(self, epochs: Epochs) -> Epochs:
-        return dict(await self._call("merge_epochs", epochs))
-
-    async def _call(self, method: str, *arguments: object) -> Any:
-        return await self._actor.call("feed", method, *arguments, timeout_s=_TIMEOUT_S)
+def hosted_feed(host: Remote[FeedHost]) -> Feed:
+    """The EmbeddedFeed of another process."""
+    return proxy(Feed, host.within(_TIMEOUT_S).feed)

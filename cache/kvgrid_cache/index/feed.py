@@ -4,6 +4,7 @@ from typing import Annotated, NamedTuple, Protocol
 
 import msgspec
 
+from kvgrid_cache.named_actor import sent_as_tuple
 from kvgrid_cache.types.chunk import Tier
 from kvgrid_cache.types.epochs import Epochs
 from kvgrid_cache.types.rates import PrefillCost
@@ -68,6 +69,15 @@ class Snapshot(NamedTuple):
     keys: dict[Tier, list[bytes]]
 
 
+@sent_as_tuple
+class FeedPage(NamedTuple):
+    """One read of the feed."""
+
+    cursor: str | None
+    """Where the next read begins."""
+    updates: list[Update]
+
+
 def shard_owner(node: str) -> str:
     return f"shard:{node}"
 
@@ -78,7 +88,7 @@ class Feed(Protocol):
     async def append(self, update: Update) -> bool:
         """False if the feed has lost this boot's earlier updates. The owner then starts a new boot."""
 
-    async def read(self, cursor: str | None) -> tuple[str | None, list[Update]]:
+    async def read(self, cursor: str | None) -> FeedPage:
         """The updates after `cursor`, and the next cursor. Waits up to READ_WAIT_S for the first."""
 
     async def snapshot(self, owner: str, boot: int) -> Snapshot | None: ...

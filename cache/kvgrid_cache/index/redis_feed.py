@@ -9,7 +9,7 @@ import msgspec
 from redis import RedisError
 from redis.asyncio import Redis
 
-from kvgrid_cache.index.feed import INDEX_FORMAT, OWNER_LIFETIME_S, READ_WAIT_S, Snapshot, Update
+from kvgrid_cache.index.feed import INDEX_FORMAT, OWNER_LIFETIME_S, READ_WAIT_S, FeedPage, Snapshot, Update
 from kvgrid_cache.types.chunk import Tier
 from kvgrid_cache.types.epochs import Epochs
 from kvgrid_cache.types.keys import split_keys
@@ -57,7 +57,7 @@ class RedisFeed:
         self._server_time_ms = int(entry.split(b"-")[0])
         return bool(version == update.version)
 
-    async def read(self, cursor: str | None) -> tuple[str | None, list[Update]]:
+    async def read(self, cursor: str | None) -> FeedPage:
         async with _bounded():
             streams = await self._redis.xread({self._stream: cursor or "0"}, count=64, block=int(1000 * READ_WAIT_S))
         updates = []
@@ -65,7 +65,7 @@ class RedisFeed:
             cursor = entry.decode()
             with suppress(msgspec.DecodeError, UnicodeDecodeError):  # the mirror sees a gap, and resynchronises
                 updates.append(_decoder.decode(fields.get(b"update", b"")))
-        return cursor, updates
+        return FeedPage(cursor, updates)
 
     async def snapshot(self, owner: str, boot: int) -> Snapshot | None:
         name = f"{self._prefix}:{owner}:{boot}"

@@ -4,14 +4,15 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, TypeVar
 
 from kvgrid_cache.disk.format import payload_checksum
+from kvgrid_cache.named_actor import Remote
 from kvgrid_cache.pool.batching import Batcher, BatchItem, ByteBudget
-from kvgrid_cache.pool.messages import PEER_TIMEOUT_S, FetchReply, FetchRequest
+from kvgrid_cache.pool.messages import PEER_TIMEOUT_S, FetchRequest, PeerApi
 from kvgrid_cache.pool.transport import Fetch, SourceChunk, Transport, TransportError
 from kvgrid_cache.tasks import Background, in_thread
 from kvgrid_cache.types.chunk import Chunk, Tier
@@ -19,17 +20,13 @@ from kvgrid_cache.types.epochs import Epochs
 from kvgrid_cache.types.errors import CorruptChunk
 from kvgrid_cache.types.rates import Meter
 
+T = TypeVar("T")
 _RETURN_AFTER_S = 0.02
 """Within a long fetch the next call comes sooner, and returns the loan at no cost."""
 _WINDOW_S = 0.5
 AVOID_PEER_S = 2.0
 _AVOID_TRANSPORT_S = 60.0
 logger = logging.getLogger(__name__)
-
-
-class Remote(Protocol):
-    async def call(self, method: str, *arguments: object, timeout_s: float | None) -> Any:
-        """Raises ConnectionError if there is no answer."""
 
 
 class LocalEnd(NamedTuple):
@@ -58,8 +55,8 @@ class _Round(NamedTuple):
 class Peer:
     tier = Tier.REMOTE
 
-    def __init__(self, node: str, remote: Remote, local: LocalEnd) -> None:
-        self.name, self._remote, self._local = node, remote, local
+    def __init__(self, node: str, remote: Remote[PeerApi], local: LocalEnd) -> None:
+        self.name, self._remote, self._local = node, remote.within(PEER_TIMEOUT_S), local
         self.meter = Meter()
         # Half of the budget each, so that one stalled peer cannot hold all of it.
         self._share = local.in_flight.limit // 2
@@ -103,18 +100,18 @@ class Peer:
         """On a slow link, little is in flight: leading chunks arrive first, and giving up frees the link soon."""
         self._window.limit = int(min(self._share, (self.meter.rate or math.inf) * _WINDOW_S))
 
-    async def _call(self, method: str, *arguments: object) -> Any:
+    async def _watched(self, call: Awaitable[T]) -> T:
         try:
-            answer = await self._remote.call(method, *arguments, timeout_s=PEER_TIMEOUT_S)
+            answer = await call
         except ConnectionError:
             self.failing, self._avoid_until = True, time.monotonic() + AVOID_PEER_S
             raise
         self.failing = False
         return answer
 
-    async def _tell(self, method: str, *arguments: object) -> None:
+    async def _tell(self, call: Awaitable[None]) -> None:
         with suppress(ConnectionError):
-            await self._call(method, *arguments)
+            await self._watched(call)
 
     def _take_returns(self) -> list[int]:
         returns, self._returns = self._returns, []
@@ -123,19 +120,19 @@ class Peer:
     async def _return_loans(self) -> None:
         await asyncio.sleep(_RETURN_AFTER_S)
         if self._returns:
-            await self._tell("take_back", self._take_returns())
+            await self._tell(self._remote.take_back(self._take_returns()))
 
     async def _send_touches(self) -> None:
         while self._touched:
             touched, self._touched = self._touched, {}
-            await self._tell("touch", touched)
+            await self._tell(self._remote.touch(touched))
         self._touching = False
 
     async def _hand_over(self, batch: list[_Handover]) -> list[bool]:
         if not self.answers:  # or each batch in the queue would wait out a timeout of its own
             raise ConnectionError(f"node {self.name} does not answer")
         chunks = [(handover.chunk, handover.used_at) for handover in batch]
-        return list(await self._call("adopt", self._local.node, chunks, self._local.epochs()))
+        return await self._watched(self._remote.adopt(self._local.node, chunks, self._local.epochs()))
 
     async def _fetch(self, batch: list[Fetch]) -> list[SourceChunk | None]:
         self._fit_window()
@@ -163,7 +160,7 @@ class Peer:
         request = FetchRequest(
             wanted, self._local.epochs(), transport.name, transport.greeting(self.name), self._take_returns()
         )
-        reply: FetchReply | None = await self._call("lend", request)
+        reply = await self._watched(self._remote.lend(request))
         try:
             if reply is None:
                 raise TransportError(f"the peer has no {transport.name}")

@@ -4,17 +4,20 @@ import asyncio
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from kvgrid_cache.index.feed import ShardInfo
 from kvgrid_cache.index.mirror import SILENCE_S, Mirror, bits_of
+from kvgrid_cache.named_actor import Remote
 from kvgrid_cache.policy.homes import Home, choose_homes
 from kvgrid_cache.policy.slots import Slot
 from kvgrid_cache.pool.local_placement import LocalPlacement
-from kvgrid_cache.pool.peer import LocalEnd, Peer, Remote
+from kvgrid_cache.pool.messages import PeerApi
+from kvgrid_cache.pool.peer import LocalEnd, Peer
 from kvgrid_cache.types.chunk import Chunk, Tier
 from kvgrid_cache.types.epochs import Epochs
 from kvgrid_cache.types.source import Source
+from kvgrid_cache.types.status import PeerStatus
 
 
 class _Placed(NamedTuple):
@@ -32,7 +35,7 @@ class PooledPlacement:
         copies: int,
         mirror: Mirror,
         end: LocalEnd,
-        connect: Callable[[str], Remote],
+        connect: Callable[[str], Remote[PeerApi]],
     ) -> None:
         self._local, self._shard, self._copies, self._mirror = local, shard, copies, mirror
         self._end, self._connect = end, connect
@@ -116,7 +119,7 @@ class PooledPlacement:
         results = await asyncio.gather(*(self._send(node, chunk, used_at) for node in homes), return_exceptions=True)
         return True in results
 
-    def status(self) -> list[dict[str, Any]]:
+    def status(self) -> list[PeerStatus]:
         return [
             {
                 "node": peer.name,

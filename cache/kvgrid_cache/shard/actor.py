@@ -4,22 +4,24 @@ import asyncio
 import gc
 import os
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING
 
 import ray
 
 from kvgrid_cache.index.address import IndexAddress
 from kvgrid_cache.index.publisher import FeedMark
-from kvgrid_cache.named_actor import NamedActor, shard_name
 from kvgrid_cache.policy.quotas import Quota
 from kvgrid_cache.pool.messages import FetchReply, FetchRequest
+from kvgrid_cache.shard.api import ShardApi, shard_actor
 from kvgrid_cache.shard.metrics import ShardMetrics
 from kvgrid_cache.shard.node import Shard, ShardConfig, SizingHints
 from kvgrid_cache.shard.pins import Pin
+from kvgrid_cache.shard.results import FlushResult, ForgetResult, PinResult, SurveyResult
 from kvgrid_cache.tasks import Background
 from kvgrid_cache.types.chunk import Chunk
 from kvgrid_cache.types.epochs import Epochs
-from kvgrid_cache.types.protocol import Stage, Staged
+from kvgrid_cache.types.protocol import Stage
+from kvgrid_cache.types.status import ShardStatus, SpreadCounts
 
 _LAST_WRITES_S = 10.0
 _METRICS_INTERVAL_S = 2.0
@@ -65,7 +67,7 @@ class CacheShard:
         async with self._starting:
             if self._running is None:
                 shard = await asyncio.to_thread(
-                    Shard, config, index.open(), lambda node: NamedActor(shard_name(config.app, node)), hints
+                    Shard, config, index.open(), lambda node: shard_actor(config.app, node), hints
                 )
                 self._running, self._started_as = shard, (config, index, code_version)
                 try:
@@ -92,16 +94,16 @@ class CacheShard:
             self._cleared_meanwhile = epochs
         return await self._shard.catch_up(epochs)
 
-    async def flush(self) -> tuple[int, FeedMark | None]:
+    async def flush(self) -> FlushResult:
         return await self._shard.flush()
 
-    async def survey(self, request: Stage) -> tuple[str, Staged]:
-        return self._shard.config.node, self._shard.store.survey(request)
+    async def survey(self, request: Stage) -> SurveyResult:
+        return SurveyResult(self._shard.config.node, self._shard.store.survey(request))
 
-    async def forget(self, keys: list[bytes]) -> tuple[int, FeedMark | None]:
+    async def forget(self, keys: list[bytes]) -> ForgetResult:
         return await self._shard.forget(keys)
 
-    async def set_pin(self, name: str, pin: Pin | None) -> tuple[Pin | None, list[bool]]:
+    async def set_pin(self, name: str, pin: Pin | None) -> PinResult:
         return await self._shard.set_pin(name, pin)
 
     async def wait_for(self, marks: list[FeedMark], timeout_s: float) -> None:
@@ -111,7 +113,7 @@ class CacheShard:
     async def set_draining(self, draining: bool) -> FeedMark | None:
         return await self._shard.set_draining(draining)
 
-    async def spread(self) -> dict[str, int]:
+    async def spread(self) -> SpreadCounts:
         return await self._shard.spread()
 
     async def lend(self, request: FetchRequest) -> FetchReply | None:
@@ -128,8 +130,8 @@ class CacheShard:
             self._shard.store.disk.touch(key, when)
             self._shard.store.dram.touch(key, when)
 
-    async def status(self) -> dict[str, Any]:
-        return self._shard.status() | {"pid": os.getpid(), "address": ray.util.get_node_ip_address()}
+    async def status(self) -> ShardStatus:
+        return {**self._shard.status(), "pid": os.getpid(), "address": ray.util.get_node_ip_address()}
 
     async def stop(self) -> None:
         """Saves what it can and frees the directories. The caller then kills the actor."""
@@ -139,3 +141,7 @@ class CacheShard:
                 await asyncio.wait_for(self._running.store.flush(), _LAST_WRITES_S)
             shard, self._running = self._running, None
             await shard.close()
+
+
+if TYPE_CHECKING:
+    _implements_api: type[ShardApi] = CacheShard

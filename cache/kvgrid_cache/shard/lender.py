@@ -38,7 +38,7 @@ class Lender:
 
     async def lend(self, request: FetchRequest) -> FetchReply | None:
         """None if this shard lacks the transport."""
-        self.take_back(request.returned)
+        self.take_back(request.finished)
         transport = self._transports.get(request.transport)
         if transport is None:
             return None

@@ -1,51 +1,78 @@
-"""A shard's status as Ray metrics. It is sampled, so that no chunk's path pays for them."""
+"""A shard's status as Ray metrics."""
 
 from typing import Any
 
 from ray.util.metrics import Counter, Gauge
 
 from kvgrid_cache.shard.counters import add
+from kvgrid_cache.types.chunk import Tier
+from kvgrid_cache.types.status import CacheStatus, TierStatus, TransferTotals
+
+_NODE_ID_CHARACTERS = 12
+
+
+class _RunningTotal:
+    """Feeds a Ray counter, which takes increments, from totals."""
+
+    def __init__(self, counter: Any) -> None:
+        self._counter = counter
+        self._last_totals: dict[tuple[str, ...], float] = {}
+
+    def set(self, total: float, tags: dict[str, str]) -> None:
+        series = tuple(tags.values())
+        last_total = self._last_totals.get(series)
+        if last_total is None:
+            add(self._counter, total, tags)
+        elif total > last_total:
+            add(self._counter, total - last_total, tags)
+        self._last_totals[series] = total
 
 
 class ShardMetrics:
+    """Exports samples of a shard's status, so that no chunk's path pays for metrics."""
+
     def __init__(self, app: str, node: str, shard: str) -> None:
-        self._tags = {"application": app, "node": node[:12], "shard": shard}
-        self._counted: dict[tuple[str, ...], float] = {}
+        self._tags = {"application": app, "node": node[:_NODE_ID_CHARACTERS], "shard": shard}
 
-        def make(kind: Any, name: str, description: str, *tags: str) -> Any:
-            return kind(f"kvgrid_{name}", description, tag_keys=(*self._tags, *tags))
+        def gauge(name: str, description: str, *tags: str) -> Any:
+            return Gauge(f"kvgrid_{name}", description, tag_keys=(*self._tags, *tags))
 
-        self._problems = make(Gauge, "shard_problems", "Entries under the shard's problems in /cache/status.")
-        self._quarantined = make(Gauge, "quarantined_slots", "Arena slots under a lease older than five minutes.")
-        self._gauges = {
-            "capacity_bytes": make(Gauge, "tier_capacity_bytes", "A tier's budget on one node.", "tier"),
-            "used_bytes": make(Gauge, "tier_used_bytes", "Bytes of chunks in a tier on one node.", "tier"),
-            "kept_bytes": make(Gauge, "tier_pinned_bytes", "Bytes of pinned prefixes in a tier.", "tier"),
-        }
-        self._counters = {
-            "evictions": make(Counter, "evictions", "Chunks evicted to make room.", "tier"),
-            "bytes": make(Counter, "io_bytes", "Bytes read from or written to drives, or fetched from peers.", "op"),
-            "transfers": make(Counter, "io_chunks", "Chunks read, written or fetched.", "op"),
-            "seconds": make(Counter, "io_seconds", "The time that those chunks took, queueing included.", "op"),
-            "dropped": make(Counter, "dropped_writes", "Chunks that reached no disk."),
-            "corrupt": make(Counter, "corrupt_chunks", "Chunks that failed their checksum."),
-        }
+        def counter(name: str, description: str, *tags: str) -> _RunningTotal:
+            return _RunningTotal(Counter(f"kvgrid_{name}", description, tag_keys=(*self._tags, *tags)))
 
-    def record(self, status: dict[str, Any]) -> None:
+        self._problems = gauge("shard_problems", "Entries under the shard's problems in /cache/status.")
+        self._quarantined = gauge("quarantined_slots", "Arena slots under a lease older than five minutes.")
+        self._capacity = gauge("tier_capacity_bytes", "A tier's budget on one node.", "tier")
+        self._used = gauge("tier_used_bytes", "Bytes of chunks in a tier on one node.", "tier")
+        self._pinned = gauge("tier_pinned_bytes", "Bytes of pinned prefixes in a tier.", "tier")
+        self._evictions = counter("evictions", "Chunks evicted to make room.", "tier")
+        self._io_bytes = counter("io_bytes", "Bytes read from or written to drives, or fetched from peers.", "op")
+        self._io_chunks = counter("io_chunks", "Chunks read, written or fetched.", "op")
+        self._io_seconds = counter("io_seconds", "The time that those chunks took, queueing included.", "op")
+        self._dropped = counter("dropped_writes", "Chunks that reached no disk.")
+        self._corrupt = counter("corrupt_chunks", "Chunks that failed their checksum.")
+
+    def record(self, status: CacheStatus) -> None:
         self._problems.set(len(status["problems"]), self._tags)
         self._quarantined.set(status["quarantined_slots"], self._tags)
-        for tier in ("dram", "disk"):
-            for member, gauge in self._gauges.items():
-                gauge.set(status[tier][member], self._tags | {"tier": tier})
-            self._count("evictions", status[tier]["evictions"], tier=tier)
-        for op, totals in status["io"].items():
-            for member, total in totals.items():
-                self._count(member, total, op=op)
-        self._count("dropped", status["writes"]["dropped"])
-        self._count("corrupt", status["disk"]["corrupt_chunks"] + sum(p["corrupt_chunks"] for p in status["peers"]))
+        self._record_tier(Tier.DRAM, status["dram"])
+        self._record_tier(Tier.DISK, status["disk"])
+        self._record_io("disk_read", status["io"]["disk_read"])
+        self._record_io("disk_write", status["io"]["disk_write"])
+        self._record_io("remote_read", status["io"]["remote_read"])
+        self._dropped.set(status["writes"]["dropped"], self._tags)
+        corrupt_from_peers = sum(peer["corrupt_chunks"] for peer in status["peers"])
+        self._corrupt.set(status["disk"]["corrupt_chunks"] + corrupt_from_peers, self._tags)
 
-    def _count(self, name: str, total: float, **tags: str) -> None:
-        series = (name, *tags.values())
-        if series not in self._counted or total > self._counted[series]:
-            add(self._counters[name], total - self._counted.get(series, 0), self._tags | tags)
-        self._counted[series] = total
+    def _record_tier(self, tier: Tier, status: TierStatus) -> None:
+        tags = self._tags | {"tier": tier.value}
+        self._capacity.set(status["capacity_bytes"], tags)
+        self._used.set(status["used_bytes"], tags)
+        self._pinned.set(status["kept_bytes"], tags)
+        self._evictions.set(status["evictions"], tags)
+
+    def _record_io(self, operation: str, totals: TransferTotals) -> None:
+        tags = self._tags | {"op": operation}
+        self._io_chunks.set(totals["transfers"], tags)
+        self._io_bytes.set(totals["bytes"], tags)
+        self._io_seconds.set(totals["seconds"], tags)

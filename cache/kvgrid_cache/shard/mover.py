@@ -9,6 +9,7 @@ from kvgrid_cache.pool.placement import PooledPlacement
 from kvgrid_cache.shard.store import Store
 from kvgrid_cache.types.chunk import Chunk, page_aligned
 from kvgrid_cache.types.epochs import Epochs
+from kvgrid_cache.types.status import SpreadCounts
 
 _ROOM_TIMEOUT_S = 1.0
 _PARALLEL_MOVES = 16
@@ -27,7 +28,7 @@ class Mover:
         self._store.advance_epochs(epochs)
         return list(await asyncio.gather(*(self._adopt(origin, chunk, used_at) for chunk, used_at in chunks)))
 
-    async def spread(self) -> dict[str, int]:
+    async def spread(self) -> SpreadCounts:
         """Sends away every chunk on this disk that has too few copies on the disks that are staying."""
         slots = [slot for drive in self._store.disk.drives for slot in drive.table.published.values()]
         slots.sort(key=lambda slot: slot.rank, reverse=True)

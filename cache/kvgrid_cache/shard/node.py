@@ -5,10 +5,8 @@ import secrets
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
@@ -17,18 +15,21 @@ from kvgrid_cache.dram.arena import Arena
 from kvgrid_cache.dram.tier import DramTier
 from kvgrid_cache.index.feed import Feed, ShardInfo, shard_owner
 from kvgrid_cache.index.publisher import FeedMark, Publisher
+from kvgrid_cache.named_actor import Remote
 from kvgrid_cache.policy.ghosts import Ghosts
 from kvgrid_cache.policy.slots import SlotTable
-from kvgrid_cache.pool.peer import Remote
+from kvgrid_cache.pool.messages import PeerApi
 from kvgrid_cache.shard.default_budgets import default_disk, default_dram
 from kvgrid_cache.shard.pins import Pin, Pins
 from kvgrid_cache.shard.pool_member import PoolConfig, PoolMember
+from kvgrid_cache.shard.results import FlushResult, ForgetResult, PinResult
 from kvgrid_cache.shard.server import EngineServer
 from kvgrid_cache.tasks import Background
 from kvgrid_cache.types.chunk import Tier
 from kvgrid_cache.types.epochs import Epochs
 from kvgrid_cache.types.errors import SetupError
 from kvgrid_cache.types.protocol import socket_address
+from kvgrid_cache.types.status import CacheStatus, SpreadCounts, TierStatus
 
 _HOUSEKEEPING_S = 0.5
 
@@ -66,7 +67,7 @@ def _budgets(config: ShardConfig, directories: list[Path], hints: SizingHints) -
     return dram, disk
 
 
-def _fill(tables: list[SlotTable]) -> dict[str, Any]:
+def _fill(tables: list[SlotTable]) -> TierStatus:
     by_tenant = sum((table.ledger.held for table in tables), Counter[bytes]())
     return {
         "capacity_bytes": sum(table.capacity for table in tables),
@@ -80,7 +81,11 @@ def _fill(tables: list[SlotTable]) -> dict[str, Any]:
 
 class Shard:
     def __init__(
-        self, config: ShardConfig, feed: Feed, connect: Callable[[str], Remote], hints: SizingHints | None = None
+        self,
+        config: ShardConfig,
+        feed: Feed,
+        connect: Callable[[str], Remote[PeerApi]],
+        hints: SizingHints | None = None,
     ) -> None:
         """Blocks while it reserves the arena and reads the drives' headers."""
         self.config, self._ghosts = config, Ghosts()
@@ -126,22 +131,22 @@ class Shard:
         await asyncio.gather(*(drive.settle() for drive in self.store.disk.drives))
         return await self._publisher.sync()
 
-    async def forget(self, keys: list[bytes]) -> tuple[int, FeedMark | None]:
+    async def forget(self, keys: list[bytes]) -> ForgetResult:
         held = await self.store.forget(keys)
         self.pool.placement.forget(keys)
-        return held, await self._publisher.sync()
+        return ForgetResult(held, await self._publisher.sync())
 
-    async def set_pin(self, name: str, pin: Pin | None) -> tuple[Pin | None, list[bool]]:
+    async def set_pin(self, name: str, pin: Pin | None) -> PinResult:
         """Returns the pin that had this name, and which of the new one's chunks are pinned here."""
         before = self.pins.set(name, pin)
         async with self._saving_pins:
             await asyncio.to_thread(self.pins.save)
-        return before, [self.pins.is_pinned(key) for key in pin.keys] if pin else []
+        return PinResult(before, [self.pins.is_pinned(key) for key in pin.keys] if pin else [])
 
-    async def flush(self) -> tuple[int, FeedMark | None]:
+    async def flush(self) -> FlushResult:
         """Returns the writes dropped since this shard started, and how far the index must get to show the rest."""
         await self.store.flush()
-        return self.store.writes.dropped, await self._publisher.sync()
+        return FlushResult(self.store.writes.dropped, await self._publisher.sync())
 
     async def set_draining(self, draining: bool) -> FeedMark | None:
         """A draining shard takes no new chunks onto its disk, and still serves those it has."""
@@ -153,11 +158,11 @@ class Shard:
         placement.refresh()
         return await self._publisher.sync()
 
-    async def spread(self) -> dict[str, int]:
+    async def spread(self) -> SpreadCounts:
         await self.store.flush()
         return await self.pool.mover.spread()
 
-    def status(self) -> dict[str, Any]:
+    def status(self) -> CacheStatus:
         store, drives = self.store, self.store.disk.drives
         engines = self._server.status()
         problems = [f"{drive.directory}: {drive.error}" for drive in drives if drive.error]
@@ -170,8 +175,8 @@ class Shard:
             "node": self.config.node,
             "problems": problems,
             "dram": _fill([store.dram]),
-            "disk": _fill([drive.table for drive in drives])
-            | {
+            "disk": {
+                **_fill([drive.table for drive in drives]),
                 "direct_io": all(drive.file.direct for drive in drives),
                 "corrupt_chunks": sum(drive.corrupt for drive in drives),
                 "last_corrupt_at": max((drive.corrupt_at for drive in drives), default=0.0) or None,
@@ -179,9 +184,9 @@ class Shard:
                 "read_bytes_per_s": store.disk.meter.rate,
             },
             "io": {
-                "disk_read": asdict(store.disk.meter.totals),
-                "disk_write": asdict(store.disk.written),
-                "remote_read": asdict(self.pool.inbound.totals),
+                "disk_read": store.disk.meter.totals.status(),
+                "disk_write": store.disk.written.status(),
+                "remote_read": self.pool.inbound.totals.status(),
             },
             "pins": {name: pin.until for name, pin in self.pins.by_name.items()},
             "writes": {"done": store.writes.written, "pending": store.dram.unwritten, "dropped": store.writes.dropped},

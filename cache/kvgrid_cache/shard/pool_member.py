@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
 
@@ -12,11 +12,13 @@ from kvgrid_cache.dram.tier import DramTier
 from kvgrid_cache.index.feed import Feed, shard_owner
 from kvgrid_cache.index.mirror import Mirror
 from kvgrid_cache.index.publisher import FeedMark
+from kvgrid_cache.named_actor import Remote
 from kvgrid_cache.policy.ghosts import Ghosts
 from kvgrid_cache.pool.batching import ByteBudget
 from kvgrid_cache.pool.local_placement import LocalPlacement
+from kvgrid_cache.pool.messages import PeerApi
 from kvgrid_cache.pool.nixl_transport import NixlTransport
-from kvgrid_cache.pool.peer import LocalEnd, Remote
+from kvgrid_cache.pool.peer import LocalEnd
 from kvgrid_cache.pool.placement import PooledPlacement
 from kvgrid_cache.pool.transport import RayTransport, Transport, TransportError
 from kvgrid_cache.shard.lender import Lender
@@ -25,6 +27,7 @@ from kvgrid_cache.shard.store import Store
 from kvgrid_cache.tasks import Background
 from kvgrid_cache.types.errors import SetupError
 from kvgrid_cache.types.rates import Meter
+from kvgrid_cache.types.status import PoolStatus
 
 MAX_BYTES_IN_FLIGHT = 128 << 20
 logger = logging.getLogger(__name__)
@@ -46,7 +49,7 @@ class PoolMember:
         tiers: tuple[DramTier, DiskTier],
         ghosts: Ghosts,
         feed: Feed,
-        connect: Callable[[str], Remote],
+        connect: Callable[[str], Remote[PeerApi]],
     ) -> None:
         """`connect` reaches the shard of another node."""
         self._config, self._own_name, self._background = config, shard_owner(node), Background()
@@ -84,7 +87,7 @@ class PoolMember:
                 await self._mirror.wait_for(mark)
         self.placement.refresh()
 
-    def status(self) -> dict[str, Any]:
+    def status(self) -> PoolStatus:
         return {
             "draining": self.placement.draining,
             "loans": len(self.lender),

@@ -10,6 +10,7 @@ from kvgrid_cache.shard.store import Store
 from kvgrid_cache.tasks import Background
 from kvgrid_cache.types import protocol
 from kvgrid_cache.types.protocol import Commit, Grant, Granted, Hello, Message, Ping, Release, Stage, Welcome
+from kvgrid_cache.types.status import EnginesStatus
 
 _QUARANTINE_AFTER_S = 300.0
 
@@ -53,7 +54,7 @@ class EngineServer:
                 for slot in engine.grants.values():
                     self._store.dram.release(slot)
 
-    def status(self) -> dict[str, int]:
+    def status(self) -> EnginesStatus:
         leases = [lease for engine in self._engines.values() for lease in engine.leases.values()]
         overdue = time.monotonic() - _QUARANTINE_AFTER_S
         return {

@@ -8,6 +8,8 @@ from typing import Annotated
 
 import msgspec
 
+from kvgrid_cache.types.status import TransferTotals
+
 _HALF_LIFE_S = 2.0
 _STALL_S = 0.4
 
@@ -24,6 +26,9 @@ class Totals:
         self.transfers += 1
         self.bytes += size
         self.seconds += seconds
+
+    def status(self) -> TransferTotals:
+        return {"transfers": self.transfers, "bytes": self.bytes, "seconds": self.seconds}
 
 
 class Meter:

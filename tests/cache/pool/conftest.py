@@ -6,6 +6,8 @@ import secrets
 import pytest
 
 from kvgrid_cache.index.embedded_feed import EmbeddedFeed
+from kvgrid_cache.named_actor import proxy
+from kvgrid_cache.pool.messages import PeerApi
 from kvgrid_cache.shard.actor import CacheShard
 from kvgrid_cache.shard.node import Shard, ShardConfig
 from kvgrid_cache.shard.pool_member import PoolConfig
@@ -16,7 +18,10 @@ class Line:
     def __init__(self, pool, node):
         self._pool, self._node = pool, node
 
-    async def call(self, method, *arguments, timeout_s):
+    def within(self, timeout_s):
+        return proxy(PeerApi, self._send)
+
+    async def _send(self, method, *arguments):
         await self._pool.before_call(self._node, method)
         if self._node not in self._pool.shards:
             raise ConnectionError(f"{self._node} is not running")
