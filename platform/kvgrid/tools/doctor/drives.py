@@ -17,19 +17,18 @@ from kvgrid_cache.types.chunk import PAGE_BYTES
 from kvgrid_cache.types.errors import SetupError
 
 _ELSEWHERE = "choose another directory with cache.dirs (--cache-dir)"
+_STAT_BLOCK_BYTES = 512
 
 
 def check_drives(directories: list[Path], budget: int | None) -> Iterator[Finding]:
-    """With no `budget`, it checks the one that a shard would choose."""
+    """`budget` is for all directories together. If it is None, the budget that a shard would choose is checked."""
     if not directories:
         yield ok("cache_dir", "cache.disk is 0, so no directory is used.")
     by_file_system: dict[int, list[Path]] = defaultdict(list)
     for directory in directories:
         try:
-            direct = _takes_direct_io(nearest_existing(directory))
-            load_manifest(directory)
-            with suppress(FileNotFoundError):
-                os.close(os.open(directory / SLOT_FILE, os.O_RDWR))
+            direct_io = _takes_direct_io(nearest_existing(directory))
+            _open_existing_files(directory)
         except OSError as error:
             fix = f"Make it a directory that this user can write to, with room in it, or {_ELSEWHERE}."
             yield failure("cache_dir", f"Cannot use {directory}: {error.strerror}.", fix)
@@ -37,23 +36,17 @@ def check_drives(directories: list[Path], budget: int | None) -> Iterator[Findin
         except SetupError as error:
             yield failure("cache_dir", str(error), f"Use the kvgrid that wrote it, or {_ELSEWHERE}.")
             continue
-        if in_use(directory):
-            fix = f"Before you start a second server, stop that one or {_ELSEWHERE}."
-            yield warning("cache_dir", f"{directory} is in use by a running shard.", fix)
-        else:
-            yield ok("cache_dir", f"{directory} {'is writable' if directory.exists() else 'can be made'}.")
-        if direct:
-            yield ok("o_direct", f"Works in {directory}.")
-        else:
-            message = f"Refused in {directory}, so reads and writes pass through the page cache."
-            yield warning("o_direct", message, f"Put it on a local drive with ext4 or XFS, or {_ELSEWHERE}.")
-        by_file_system[nearest_existing(directory).stat().st_dev].append(directory)
+        yield _check_not_in_use(directory)
+        yield _report_direct_io(directory, direct_io)
+        device = nearest_existing(directory).stat().st_dev
+        by_file_system[device].append(directory)
+
     usable = [directory for sharing in by_file_system.values() for directory in sharing]
     if not usable:
         return
-    each = default_disk(usable) // len(usable) if budget is None else budget // len(directories)
+    budget_each = default_disk(usable) // len(usable) if budget is None else budget // len(directories)
     for sharing in by_file_system.values():
-        yield _check_space(sharing, each * len(sharing))
+        yield _check_space(sharing, budget_each * len(sharing))
 
 
 def check_record_directory(directory: Path) -> Finding:
@@ -66,6 +59,7 @@ def check_record_directory(directory: Path) -> Finding:
 
 
 def in_use(directory: Path) -> bool:
+    """Whether a running shard has claimed the directory."""
     if not os.access(directory, os.R_OK) or not directory.is_dir():
         return False
     try:
@@ -73,6 +67,28 @@ def in_use(directory: Path) -> bool:
     except SetupError:
         return True
     return False
+
+
+def _open_existing_files(directory: Path) -> None:
+    """Raises `SetupError` if the cache there has another format, and `OSError` if a shard could not open it."""
+    load_manifest(directory)
+    with suppress(FileNotFoundError):
+        os.close(os.open(directory / SLOT_FILE, os.O_RDWR))
+
+
+def _check_not_in_use(directory: Path) -> Finding:
+    if in_use(directory):
+        fix = f"Before you start a second server, stop that one or {_ELSEWHERE}."
+        return warning("cache_dir", f"{directory} is in use by a running shard.", fix)
+    state = "is writable" if directory.exists() else "can be made"
+    return ok("cache_dir", f"{directory} {state}.")
+
+
+def _report_direct_io(directory: Path, works: bool) -> Finding:
+    if works:
+        return ok("o_direct", f"Works in {directory}.")
+    message = f"Refused in {directory}, so reads and writes pass through the page cache."
+    return warning("o_direct", message, f"Put it on a local drive with ext4 or XFS, or {_ELSEWHERE}.")
 
 
 def _takes_direct_io(directory: Path) -> bool:
@@ -84,10 +100,11 @@ def _takes_direct_io(directory: Path) -> bool:
 
 
 def _check_space(directories: list[Path], budget: int) -> Finding:
-    """For directories that share a file system, and so its free space."""
+    """The directories must lie on one file system, whose free space they share."""
     free = shutil.disk_usage(nearest_existing(directories[0])).free
     files = [directory / name for directory in directories for name in (SLOT_FILE, MANIFEST_FILE)]
-    held = sum(file.stat().st_blocks * 512 for file in files if file.exists())  # blocks, as a file may have holes
+    # Count blocks and not sizes, because a file may have holes.
+    held = sum(file.stat().st_blocks * _STAT_BLOCK_BYTES for file in files if file.exists())
     names = " and ".join(map(str, directories))
     message = f"{names} may take {size(budget)}: the cache holds {size(held)}, and {size(free)} is free."
     if held + free >= budget:

@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 from kvgrid.config.settings import Settings
 from kvgrid.gateway.access import Access
@@ -17,16 +16,17 @@ from kvgrid.tools.up.overrides import override
 from kvgrid.tools.up.preflight import selects_nodes
 from kvgrid.weights import fetch_model, is_local_path
 from kvgrid_cache.types.errors import SetupError
+from kvgrid_cache.types.json import JsonObject
 
 
-def examine(config: Path | None, top: dict[str, Any], cache: dict[str, Any], model: dict[str, Any]) -> list[Finding]:
+def examine(config: Path | None, top: JsonObject, cache: JsonObject, model: JsonObject) -> list[Finding]:
     """`top`, `cache` and `model` override the file as in `kvgrid up`."""
     findings = list(versions.check_versions())
     with ExitStack() as environment:
         try:
             file = read_config(config) if config else ConfigFile({})
             environment.enter_context(file.exported())
-            settings = override(file.arguments, top, cache, model, engine_flags=[])
+            settings = override(file.arguments, top=top, cache=cache, model=model, engine_flags=[])
         except SetupError as error:
             fix = "Correct it and run this again: the other checks need it."
             return [*findings, failure("config", str(error), fix)]
@@ -34,23 +34,24 @@ def examine(config: Path | None, top: dict[str, Any], cache: dict[str, Any], mod
     return [*findings, check_proxy(config)]
 
 
-def _check_settings(settings: Settings, config: Path | None) -> list[Finding]:
-    # This machine may be one that only stores, so what a replica needs is then not required of it.
+def _check_settings(settings: Settings, config: Path | None) -> Iterator[Finding]:
+    # In a cluster this machine may only store chunks. Then it need not have a replica's GPUs and weights.
     clustered = settings.redis_url is not None or selects_nodes(settings)
     directories = [Path(name) for name in settings.cache.dirs] if settings.cache.uses_disk else []
-    return [
-        versions.check_nixl(settings.cache.transport),
-        ok("config", f"{config} is valid." if config else "No file was given, so the defaults are checked."),
-        *_check_keys(settings),
-        *_check_models(settings, clustered),
-        hardware.check_gpus(settings, clustered),
-        *hardware.check_gpu_software(settings),
-        *hardware.check_memory(settings.cache, any(map(drives.in_use, directories))),
-        hardware.check_rdma(settings),
-        *drives.check_drives(directories, settings.cache.disk),
-        *([drives.check_record_directory(Path(settings.record_dir))] if settings.record_dir else []),
-        check_redis(settings.redis_url),
-    ]
+
+    yield versions.check_nixl(settings.cache.transport)
+    yield ok("config", f"{config} is valid." if config else "No file was given, so the defaults are checked.")
+    yield from _check_keys(settings)
+    yield from _check_models(settings, clustered)
+    yield hardware.check_gpus(settings, clustered)
+    yield from hardware.check_gpu_software(settings)
+    shard_running = any(drives.in_use(directory) for directory in directories)
+    yield from hardware.check_memory(settings.cache, shard_running)
+    yield hardware.check_rdma(settings)
+    yield from drives.check_drives(directories, settings.cache.disk)
+    if settings.record_dir:
+        yield drives.check_record_directory(Path(settings.record_dir))
+    yield check_redis(settings.redis_url)
 
 
 def _check_keys(settings: Settings) -> Iterator[Finding]:
@@ -70,6 +71,7 @@ def _check_models(settings: Settings, clustered: bool) -> Iterator[Finding]:
             fetch_model(model, weights=False)  # downloads nothing for a folder
         except SetupError as error:
             fix = "Name the folder that holds config.json. Every node with a replica or a gateway needs it."
-            yield (warning if clustered else failure)("model", str(error), fix)
+            report = warning if clustered else failure
+            yield report("model", str(error), fix)
         else:
             yield ok("model", f"{name} is here.")

@@ -5,9 +5,13 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple, get_args
 
 Status = Literal["ok", "warning", "failure"]
+"""From best to worst."""
+_STATUS_WIDTH = max(len(status) for status in get_args(Status))
 
 
 class Finding(NamedTuple):
+    """The result of one check. `kvgrid doctor --json` prints its fields under these names."""
+
     check: str
     status: Status
     message: str
@@ -24,6 +28,7 @@ def warning(check: str, message: str, fix: str) -> Finding:
 
 
 def failure(check: str, message: str, fix: str) -> Finding:
+    """The server would not start, or not work."""
     return Finding(check, "failure", message, fix)
 
 
@@ -32,15 +37,17 @@ def worst(findings: Sequence[Finding]) -> Status:
 
 
 def to_json(findings: Sequence[Finding]) -> str:
-    return json.dumps({"status": worst(findings), "findings": [finding._asdict() for finding in findings]}, indent=2)
+    report = {"status": worst(findings), "findings": [finding._asdict() for finding in findings]}
+    return json.dumps(report, indent=2)
 
 
 def to_text(findings: Sequence[Finding]) -> str:
     width = max(len(finding.check) for finding in findings)
     lines = []
     for finding in findings:
-        lines.append(f"{finding.status:7}  {finding.check:{width}}  {finding.message}")
+        lines.append(f"{finding.status:{_STATUS_WIDTH}}  {finding.check:{width}}  {finding.message}")
         if finding.fix:
-            lines.append(f"{'':7}  {'':{width}}  Fix: {finding.fix}")
+            lines.append(f"{'':{_STATUS_WIDTH}}  {'':{width}}  Fix: {finding.fix}")
     statuses = [finding.status for finding in findings]
-    return "\n".join([*lines, "", f"{statuses.count('failure')} failure(s), {statuses.count('warning')} warning(s)"])
+    summary = f"{statuses.count('failure')} failure(s), {statuses.count('warning')} warning(s)"
+    return "\n".join([*lines, "", summary])

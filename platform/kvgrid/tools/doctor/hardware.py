@@ -20,26 +20,27 @@ from kvgrid_cache.types.errors import SetupError
 
 RDMA_DEVICES = Path("/sys/class/infiniband")
 PROCESS_STATUS = Path("/proc/self/status")
-_CAP_IPC_LOCK = 14
-_SMALLEST_OBJECT_STORE = 1 << 30
+_CAP_IPC_LOCK = 1 << 14
+"""The capability that lifts the limit on locked memory, as a bit of `CapEff`."""
+_MIN_OBJECT_STORE_BYTES = 1 << 30
 
 
 def check_gpus(settings: Settings, clustered: bool) -> Finding:
     gpus = len(visible_gpus())
     wanted = gpus_wanted(settings, gpus)
     message = f"The replicas need {wanted} GPU(s), and this machine has {gpus}."
-    look = "check `nvidia-smi -L` and CUDA_VISIBLE_DEVICES"
+    hint = "check `nvidia-smi -L` and CUDA_VISIBLE_DEVICES"
     if wanted > gpus and clustered:
-        return warning("gpu", message, f"Make sure that other nodes have the rest, or {look}.")
+        return warning("gpu", message, f"Make sure that other nodes have the rest, or {hint}.")
     if wanted > gpus:
-        return failure("gpu", message, f"Use fewer replicas or `device: cpu`, or {look}.")
+        return failure("gpu", message, f"Use fewer replicas or `device: cpu`, or {hint}.")
     if not gpus and any(model.device == "auto" for model in settings.models):
-        return warning("gpu", "None found, so engines here run on the CPU.", f"Set `device: cpu`, or {look}.")
+        return warning("gpu", "None found, so engines here run on the CPU.", f"Set `device: cpu`, or {hint}.")
     return ok("gpu", message)
 
 
 def check_gpu_software(settings: Settings) -> Iterator[Finding]:
-    """Nothing, unless an engine would use a GPU of this machine."""
+    """Checks the driver and the C compiler, but only if an engine would use a GPU of this machine."""
     if not visible_gpus() or all(model.device == "cpu" for model in settings.models):
         return
     yield _check_driver()
@@ -52,17 +53,17 @@ def check_gpu_software(settings: Settings) -> Iterator[Finding]:
 
 def _check_driver() -> Finding:
     try:
-        supported, needed = require_driver()
+        cuda = require_driver()
     except DriverError as error:
         return failure("driver", error.problem, error.fix)
-    message = f"It supports CUDA {supported}, and PyTorch was built for {needed}."
-    if supported < needed:
+    message = f"It supports CUDA {cuda.driver}, and PyTorch was built for {cuda.torch}."
+    if cuda.driver < cuda.torch:
         return warning("driver", f"{message} Kernels that are compiled at start may fail.", "Upgrade the driver.")
     return ok("driver", message)
 
 
 def check_memory(cache: CacheSettings, shard_running: bool) -> Iterator[Finding]:
-    """With no cache.dram, it checks the size that a shard would choose."""
+    """If cache.dram is not set, the budget that a shard would choose is checked."""
     try:
         dram = cache.dram or default_dram()
     except OSError as error:
@@ -96,14 +97,14 @@ def _check_shared_memory(dram: int, shard_running: bool) -> Finding:
         if shard_running and dram <= shutil.disk_usage(SHARED_MEMORY_DIR).total:
             return warning("shm", f"{message} A running shard holds some.", "Stop it, and run this again.")
         return failure("shm", message, fix)
-    if free - dram < _SMALLEST_OBJECT_STORE:
+    if free - dram < _MIN_OBJECT_STORE_BYTES:
         return warning("shm", f"{message} That leaves Ray's object store only {size(free - dram)}.", fix)
     return ok("shm", message)
 
 
 def _check_locked_memory(dram: int, transport: str) -> Finding:
-    """RDMA counts the registered arena against this limit."""
-    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    """RDMA registers the whole arena, which counts against the limit on locked memory."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
     if limit == resource.RLIM_INFINITY or _may_lock_any_amount():
         return ok("memlock", "No limit applies.")
     if transport == "ray" or not _active_rdma_ports():
@@ -116,7 +117,8 @@ def _check_locked_memory(dram: int, transport: str) -> Finding:
 
 
 def check_rdma(settings: Settings) -> Finding:
-    ports, transport = ", ".join(_active_rdma_ports()), settings.cache.transport
+    ports = ", ".join(_active_rdma_ports())
+    transport = settings.cache.transport
     if ports and transport == "ray" and settings.redis_url:
         return warning("rdma", f"Active, but not used by `transport: ray`: {ports}.", "Set cache.transport to auto.")
     if ports:
@@ -134,12 +136,18 @@ def _active_rdma_ports() -> list[str]:
     for state in sorted(RDMA_DEVICES.glob("*/ports/*/state")):
         with suppress(OSError):
             if state.read_text().strip().endswith(" ACTIVE"):
-                ports.append(f"{state.parents[2].name}:{state.parent.name}")
+                device, _, port, _ = state.relative_to(RDMA_DEVICES).parts
+                ports.append(f"{device}:{port}")
     return ports
 
 
 def _may_lock_any_amount() -> bool:
-    with suppress(OSError):
-        if found := re.search(r"^CapEff:\s*(\w+)", PROCESS_STATUS.read_text(), re.MULTILINE):
-            return bool(int(found[1], 16) >> _CAP_IPC_LOCK & 1)
-    return False
+    try:
+        status = PROCESS_STATUS.read_text()
+    except OSError:
+        return False
+    found = re.search(r"^CapEff:\s*(\w+)", status, re.MULTILINE)
+    if found is None:
+        return False
+    capabilities = int(found[1], 16)
+    return bool(capabilities & _CAP_IPC_LOCK)

@@ -33,7 +33,7 @@ def check_proxy(config: Path | None) -> Finding:
 
 
 def _configured_value(config: Path | None) -> str:
-    """What a Serve config sets the variable to, for a controller that it would start. Empty if it does not."""
+    """The value that a Serve config gives `HAPROXY_VARIABLE` in `controller_options`. Empty if it gives none."""
     value = read_yaml(config) if config else None
     for key in ("controller_options", "runtime_env", "env_vars", HAPROXY_VARIABLE):
         value = value.get(key) if isinstance(value, dict) else None
@@ -41,7 +41,7 @@ def _configured_value(config: Path | None) -> str:
 
 
 def _cluster_address() -> str | None:
-    """RAY_ADDRESS, or else the address that `ray start` noted, if that cluster still runs."""
+    """RAY_ADDRESS if it names a cluster. Otherwise the address that `ray start` noted, if that cluster still runs."""
     address = os.environ.get("RAY_ADDRESS", "auto")
     if address not in ("", "auto", "local"):
         return address
@@ -54,18 +54,20 @@ def _cluster_address() -> str | None:
 
 
 def _may_be_running(address: str) -> bool:
-    """False if nothing listens there, which Ray would take minutes to conclude."""
+    """Whether anything listens at the address. Ray would take minutes to find that nothing does."""
     parts = re.fullmatch(r"(?:\w+://)?\[?(.+?)\]?:(\d{1,5})/?", address)
     if parts is None:
         return False
+    host, port = parts.groups()
     try:
-        socket.create_connection((parts[1], int(parts[2])), _CONNECT_TIMEOUT_S).close()
+        socket.create_connection((host, int(port)), _CONNECT_TIMEOUT_S).close()
     except (OSError, OverflowError, UnicodeError):
         return False
     return True
 
 
 def _uses_haproxy(address: str, configured: str) -> bool | None:
+    """Asks the cluster from a process of its own, which keeps Ray out of this one. None if no answer comes."""
     command = [sys.executable, "-m", "kvgrid.cluster.serve_proxy", address, configured]
     try:
         printed = subprocess.run(command, capture_output=True, text=True, timeout=_ANSWER_TIMEOUT_S).stdout

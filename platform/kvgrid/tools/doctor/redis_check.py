@@ -1,11 +1,10 @@
-"""Checks the Redis that would hold the index. It repeats no error's text, which can quote the URL."""
+"""Checks the Redis that would hold the index. It never prints an error's text, which can quote the password."""
 
 import os
 import re
 import shutil
 import socket
 import ssl
-from typing import Any
 from urllib.parse import urlsplit
 
 from redis import Redis, exceptions
@@ -13,9 +12,10 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from kvgrid.tools.doctor.findings import Finding, failure, ok, warning
+from kvgrid_cache.types.json import JsonObject
 
 TIMEOUT_S = 3.0
-_OLDEST = (6, 2)
+_MIN_VERSION = (6, 2)
 _NEEDED = "Redis 6.2 or later, as a single primary"
 
 
@@ -42,18 +42,25 @@ def check_redis(url: str | None) -> Finding:
         return failure("redis", f"{name} cannot be reached: {_reason(error)}.", fix)
     except (TypeError, ValueError):
         return failure("redis", "redis_url has an option that the client does not take.", "Check what follows its `?`.")
-    found, mode = str(info.get("redis_version", 0)), info.get("redis_mode", info.get("server_mode", "standalone"))
-    if tuple(map(int, re.findall(r"\d+", found))) < _OLDEST:
-        return failure("redis", f"{name} is version {found}.", f"Use {_NEEDED}.")
+    return _judge_server(name, info)
+
+
+def _judge_server(name: str, info: JsonObject) -> Finding:
+    version = str(info.get("redis_version", 0))
+    version_numbers = tuple(int(part) for part in re.findall(r"\d+", version))
+    if version_numbers < _MIN_VERSION:
+        return failure("redis", f"{name} is version {version}.", f"Use {_NEEDED}.")
+    mode = info.get("redis_mode", info.get("server_mode", "standalone"))
     if mode != "standalone":
         return failure("redis", f"{name} runs in {mode} mode.", f"Use {_NEEDED}.")
     if info.get("role") == "slave":
         return failure("redis", f"{name} is a replica.", "Name its primary in redis_url.")
-    return ok("redis", f"{name} is version {found}.")
+    return ok("redis", f"{name} is version {version}.")
 
 
-def _info(url: str) -> dict[str, Any]:
-    client: Any = Redis.from_url(
+def _info(url: str) -> JsonObject:
+    """The answer to INFO, whose members depend on the server."""
+    client = Redis.from_url(
         url, protocol=2, socket_timeout=TIMEOUT_S, socket_connect_timeout=TIMEOUT_S, retry=Retry(NoBackoff(), 0)
     )
     with client:
@@ -62,10 +69,14 @@ def _info(url: str) -> dict[str, Any]:
 
 
 def _name(url: str) -> str:
+    """Names the server without its user and password."""
     parts = urlsplit(url)
     if "@" in parts.path + parts.query + parts.fragment:  # an unescaped password has spilled into the other parts
         return "Redis"
-    return f"Redis at {parts.path if parts.scheme == 'unix' else parts.netloc.rpartition('@')[2]}"
+    if parts.scheme == "unix":
+        return f"Redis at {parts.path}"
+    _, _, host_and_port = parts.netloc.rpartition("@")
+    return f"Redis at {host_and_port}"
 
 
 def _reason(error: BaseException) -> str:
@@ -76,4 +87,6 @@ def _reason(error: BaseException) -> str:
         return f"TLS failed ({cause.reason})"
     if isinstance(cause, socket.gaierror):
         return "its host name is unknown"
-    return os.strerror(cause.errno) if isinstance(cause, OSError) and cause.errno else "the connection failed"
+    if isinstance(cause, OSError) and cause.errno:
+        return os.strerror(cause.errno)
+    return "the connection failed"

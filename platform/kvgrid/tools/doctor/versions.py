@@ -1,7 +1,7 @@
 """Checks what is installed, from package metadata alone: importing vLLM would take 20 s."""
 
 import platform
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib.metadata import PackageNotFoundError, metadata, requires, version
 
 from packaging.requirements import Requirement
@@ -13,7 +13,8 @@ from kvgrid_cache.types.errors import SetupError
 
 
 def check_versions() -> Iterator[Finding]:
-    python, supported = platform.python_version(), metadata("kvgrid")["Requires-Python"]
+    python = platform.python_version()
+    supported = metadata("kvgrid")["Requires-Python"]
     if SpecifierSet(supported).contains(python.rstrip("+"), prereleases=True):
         yield ok("python", python)
     else:
@@ -22,19 +23,24 @@ def check_versions() -> Iterator[Finding]:
     try:
         check_vllm_version()
     except (SetupError, PackageNotFoundError):
-        yield failure("vllm", *_mismatch("vllm"))
+        yield _report_mismatch("vllm", failure)
     else:
         yield ok("vllm", version("vllm"))
-    yield ok("ray", version("ray")) if _fits("ray") else failure("ray", *_mismatch("ray"))
+    if _is_supported("ray"):
+        yield ok("ray", version("ray"))
+    else:
+        yield _report_mismatch("ray", failure)
 
 
 def check_nixl(transport: str) -> Finding:
-    if _fits("nixl"):
+    if _is_supported("nixl"):
         return ok("nixl", version("nixl"))
     found = _installed("nixl")
     if transport == "ray":
         return ok("nixl", f"{found or 'Not installed'}; `transport: ray` does not use it.")
-    return (failure if transport == "nixl" and not found else warning)("nixl", *_mismatch("nixl"))
+    if transport == "nixl" and not found:
+        return _report_mismatch("nixl", failure)
+    return _report_mismatch("nixl", warning)
 
 
 def _installed(package: str) -> str | None:
@@ -45,16 +51,19 @@ def _installed(package: str) -> str | None:
 
 
 def _requirement(package: str) -> Requirement:
-    requirement = next(each for each in map(Requirement, requires("kvgrid") or ()) if each.name == package)
+    """What kvgrid requires of the package, in a form that `pip install` takes."""
+    requirements = (Requirement(line) for line in requires("kvgrid") or ())
+    requirement = next(each for each in requirements if each.name == package)
     requirement.marker = None
     return requirement
 
 
-def _fits(package: str) -> bool:
+def _is_supported(package: str) -> bool:
     found = _installed(package)
     return found is not None and _requirement(package).specifier.contains(found, prereleases=True)
 
 
-def _mismatch(package: str) -> tuple[str, str]:
+def _report_mismatch(package: str, report: Callable[[str, str, str], Finding]) -> Finding:
     found = _installed(package)
-    return f"{found} is not supported." if found else "Not installed.", f"pip install '{_requirement(package)}'"
+    message = f"{found} is not supported." if found else "Not installed."
+    return report(package, message, f"pip install '{_requirement(package)}'")

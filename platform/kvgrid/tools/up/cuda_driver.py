@@ -20,8 +20,15 @@ class CudaVersion(NamedTuple):
         return f"{self.major}.{self.minor}"
 
 
+class CudaVersions(NamedTuple):
+    """The newest CUDA that the driver supports, and the CUDA that PyTorch was built for."""
+
+    driver: CudaVersion
+    torch: CudaVersion
+
+
 class DriverError(SetupError):
-    """No engine could start on this machine's GPUs."""
+    """Says why no engine could start on this machine's GPUs, and how to fix that."""
 
     def __init__(self, problem: str, fix: str) -> None:
         super().__init__(f"{problem} {fix}")
@@ -31,7 +38,8 @@ class DriverError(SetupError):
 
 def torch_cuda() -> CudaVersion | None:
     """None if this build of PyTorch has no CUDA."""
-    built_for = runpy.run_path(str(distribution("torch").locate_file("torch/version.py")))["cuda"]
+    version_file = distribution("torch").locate_file("torch/version.py")
+    built_for = runpy.run_path(str(version_file))["cuda"]
     if built_for is None:
         return None
     major, minor, *_ = built_for.split(".")
@@ -41,7 +49,7 @@ def torch_cuda() -> CudaVersion | None:
 def driver_cuda() -> CudaVersion | None:
     """The newest CUDA that the driver supports, or None if its library cannot be loaded.
 
-    It asks the library that an engine would load, so a forward-compatibility package counts.
+    It asks libcuda and not NVML, because an engine loads libcuda. So a forward-compatibility package counts.
     """
     try:
         library = ctypes.CDLL(DRIVER_LIBRARY)
@@ -50,11 +58,12 @@ def driver_cuda() -> CudaVersion | None:
     number = ctypes.c_int()
     if library.cuDriverGetVersion(ctypes.byref(number)) != 0:
         return None
-    return CudaVersion(number.value // 1000, number.value % 1000 // 10)
+    major, rest = divmod(number.value, 1000)  # 12.4 is given as 12040
+    return CudaVersion(major, minor=rest // 10)
 
 
-def require_driver() -> tuple[CudaVersion, CudaVersion]:
-    """Returns the driver's CUDA and PyTorch's. Within one major version, a program also runs on an older driver."""
+def require_driver() -> CudaVersions:
+    """Raises `DriverError` unless PyTorch can use the driver. A driver of the same major version is new enough."""
     needed = torch_cuda()
     if needed is None:
         raise DriverError("This PyTorch was built without CUDA.", "Install the build that vLLM requires.")
@@ -65,4 +74,4 @@ def require_driver() -> tuple[CudaVersion, CudaVersion]:
     if supported.major < needed.major:
         fix = f"Upgrade the driver, or install vLLM and PyTorch as built for CUDA {supported.major}."
         raise DriverError(f"The NVIDIA driver supports CUDA {supported}, and PyTorch was built for {needed}.", fix)
-    return supported, needed
+    return CudaVersions(driver=supported, torch=needed)
