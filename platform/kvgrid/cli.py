@@ -21,8 +21,13 @@ from kvgrid_cache.types.errors import SetupError
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.add_typer(cache, name="cache")
 
+_DEFAULT_PORT = 8000
+_USUAL_DASHBOARD_PORT = 8265
+
 
 class Restore(StrEnum):
+    """The values of `cache.restore`, as an enum for Typer."""
+
     AUTO = "auto"
     ALWAYS = "always"
 
@@ -80,17 +85,19 @@ def up(
     with file.exported(), suppress(KeyboardInterrupt):  # every process of the local cluster inherits the variables
         api_key = api_key or os.environ.get("KVGRID_API_KEY") or None
         admin_key = admin_key or os.environ.get("KVGRID_ADMIN_KEY") or None
+        engine_flags = context.obj or []
         settings = override(
             file.arguments,
             top={"record_dir": record_dir, "redis_url": redis_url, "api_key": api_key, "admin_key": admin_key},
-            cache={"dirs": cache_dir, "dram": dram, "disk": disk, "restore": restore and restore.value},
+            cache={"dirs": cache_dir, "dram": dram, "disk": disk, "restore": restore.value if restore else None},
             model={"model": model, "replicas": replicas},
-            engine_flags=context.obj or [],
+            engine_flags=engine_flags,
             nodes=nodes,
             drive_rate=drive_rate,
         )
-        listen = Listen(host, port or file.port or 8000, free_port(preferred=8265) if dashboard else None)
-        LocalCluster(settings, listen, nodes, list(file.variables)).run()
+        dashboard_port = free_port(preferred=_USUAL_DASHBOARD_PORT) if dashboard else None
+        listen = Listen(host, port or file.port or _DEFAULT_PORT, dashboard_port)
+        LocalCluster(settings, listen, nodes, variable_names=list(file.variables)).run()
 
 
 app.command(epilog="Flags after -- go to the vLLM of each arm.")(bench)
@@ -102,9 +109,14 @@ app.command()(configs)
 
 
 def main() -> None:
-    arguments = [*sys.argv[1:], "--"]
-    split = arguments.index("--")
+    """Everything after the first `--` is for vLLM. A command finds those flags in its context's `obj`."""
+    arguments = sys.argv[1:]
+    engine_flags: list[str] = []
+    if "--" in arguments:
+        separator = arguments.index("--")
+        engine_flags = arguments[separator + 1 :]
+        arguments = arguments[:separator]
     try:
-        app(arguments[:split], prog_name="kvgrid", obj=arguments[split + 1 : -1])
+        app(arguments, prog_name="kvgrid", obj=engine_flags)
     except SetupError as error:
         sys.exit(f"kvgrid: {error}")

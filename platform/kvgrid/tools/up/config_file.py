@@ -4,18 +4,22 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pydantic import BaseModel, ValidationError
 
 from kvgrid.config.yaml_file import read_yaml
 from kvgrid_cache.types.errors import SetupError
+from kvgrid_cache.types.json import JsonObject
+
+_MAX_PORT = 65535
 
 
 class ConfigFile(NamedTuple):
     """What `kvgrid up` takes from a config file."""
 
-    arguments: dict[str, Any]
+    arguments: JsonObject
+    """The application's arguments, not yet checked."""
     port: int | None = None
     variables: Mapping[str, str] = {}
     """The `env_vars` of Serve's controller and of the application."""
@@ -24,7 +28,7 @@ class ConfigFile(NamedTuple):
 
     @contextmanager
     def exported(self) -> Iterator[None]:
-        """Puts the variables into this process's environment as Ray would, which expands `${NAME}` in them."""
+        """Sets the variables in this process until the block ends. It expands `${NAME}` in them, as Ray would."""
         before = dict(os.environ)
         if self.variables:
             from ray._private.utils import update_envs
@@ -38,10 +42,14 @@ class ConfigFile(NamedTuple):
 
 
 class _RuntimeEnv(BaseModel, extra="allow"):
+    """A Ray `runtime_env`. Its other keys are collected only to warn that they are not applied."""
+
     env_vars: dict[str, str] = {}
 
 
 class _RayOptions(BaseModel):
+    """A part of a Serve config that can have a `runtime_env`: an application, or `controller_options`."""
+
     runtime_env: _RuntimeEnv = _RuntimeEnv()
 
 
@@ -51,19 +59,42 @@ def read_config(path: Path) -> ConfigFile:
         raise SetupError(f"{path} must hold a mapping: a Serve config, or keys such as `models` and `cache`.")
     if "applications" not in content:
         return ConfigFile(content)
-    listed = content["applications"] if isinstance(content["applications"], list) else []
+    application = _find_application(content, path)
+    port = _find_port(content, path)
+    controller_env = _runtime_env(content.get("controller_options") or {}, path)
+    application_env = _runtime_env(application, path)
+    return ConfigFile(
+        arguments=application["args"],
+        port=port,
+        variables=controller_env.env_vars | application_env.env_vars,
+        unused=sorted(application_env.model_extra or ()),
+    )
+
+
+def _find_application(serve_config: JsonObject, path: Path) -> JsonObject:
+    listed = serve_config["applications"]
+    if not isinstance(listed, list):
+        listed = []
     ours = [app for app in listed if isinstance(app, dict) and str(app.get("import_path")).startswith("kvgrid.app")]
     if len(ours) != 1 or not isinstance(ours[0].get("args"), dict):
         raise SetupError(f"{path} must have one application with `import_path: kvgrid.app:build` and `args`.")
-    http = content.get("http_options")
-    port = http.get("port") if isinstance(http, dict) else None
-    if port is not None and not (isinstance(port, int) and 0 < port < 65536):
-        raise SetupError(f"{path}: http_options.port must be a number from 1 to 65535.")
+    return ours[0]
+
+
+def _find_port(serve_config: JsonObject, path: Path) -> int | None:
+    http_options = serve_config.get("http_options")
+    port = http_options.get("port") if isinstance(http_options, dict) else None
+    if port is None:
+        return None
+    if not isinstance(port, int) or not 1 <= port <= _MAX_PORT:
+        raise SetupError(f"{path}: http_options.port must be a number from 1 to {_MAX_PORT}.")
+    return port
+
+
+def _runtime_env(options: object, path: Path) -> _RuntimeEnv:
     try:
-        controller = _RayOptions.model_validate(content.get("controller_options") or {}).runtime_env
-        application = _RayOptions.model_validate(ours[0]).runtime_env
+        return _RayOptions.model_validate(options).runtime_env
     except ValidationError as error:
         problem = error.errors()[0]
-        raise SetupError(f"{path}: {'.'.join(map(str, problem['loc']))}: {problem['msg']}") from None
-    variables = controller.env_vars | application.env_vars
-    return ConfigFile(ours[0]["args"], port, variables, sorted(application.model_extra or ()))
+        key = ".".join(str(part) for part in problem["loc"])
+        raise SetupError(f"{path}: {key}: {problem['msg']}") from None

@@ -11,8 +11,9 @@ from kvgrid_cache.types.errors import SetupError
 SETUP_HOOK = "kvgrid.tools.up.haproxy.keep_metrics_port_local"
 CONNECTIONS_VARIABLE = "RAY_SERVE_HAPROXY_MAXCONN"
 _AS_MANY_AS_FILES_ALLOW = 0
-"""HAProxy then asks the system. Serve's default is 4,096, and further clients wait without an answer."""
+"""HAProxy then derives its limit from that on open files. Beyond Serve's default of 4,096, clients get no answer."""
 _FILES_PER_CONNECTION = 3
+_MAX_THREADS = 4
 _LONGEST_STREAM_S = 4 * 3600
 """HAProxy reloads when any gateway comes or goes, and cuts older streams this long after. Serve's default is 120 s."""
 _RETRIES = 128
@@ -28,10 +29,12 @@ Serve has no setting for splicing. It copies its retry rule into HAProxy's confi
 
 
 def haproxy_environment(run_directory: Path) -> dict[str, str]:
-    """For every Ray node. Its files and ports are the run's own, so that two clusters can share a machine."""
+    """The variables for every Ray node. Each run has its own files and ports, so two clusters can share a machine."""
+    cores = len(os.sched_getaffinity(0))
+    threads = max(1, min(_MAX_THREADS, cores // 2))
     return {
         "RAY_SERVE_ENABLE_HA_PROXY": "1",
-        "RAY_SERVE_HAPROXY_NBTHREAD": str(max(1, min(4, len(os.sched_getaffinity(0)) // 2))),
+        "RAY_SERVE_HAPROXY_NBTHREAD": str(threads),
         "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": str(_LONGEST_STREAM_S),
         "RAY_SERVE_HAPROXY_RETRIES": str(_RETRIES),
         "RAY_SERVE_HAPROXY_OBSERVE_ERROR_LIMIT": "1",  # one failed connection marks a gateway as down
@@ -51,17 +54,18 @@ def haproxy_environment(run_directory: Path) -> dict[str, str]:
 
 
 def connection_limit() -> int:
-    """What the environment asks for, as far as HAProxy can open files for it. With more, it would not start."""
+    """The limit that the environment asks for, capped by that on open files. With more, HAProxy would not start."""
     _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     return min(_connections_asked_for(), max_files // _FILES_PER_CONNECTION)
 
 
 def connection_limit_warning() -> str | None:
     asked = _connections_asked_for()
-    if asked == connection_limit():
+    allowed = connection_limit()
+    if asked == allowed:
         return None
     return (
-        f"{CONNECTIONS_VARIABLE} is {asked}, and the limit on open files allows {connection_limit()} connections. "
+        f"{CONNECTIONS_VARIABLE} is {asked}, and the limit on open files allows {allowed} connections. "
         "Raise `ulimit -Hn` for more."
     )
 

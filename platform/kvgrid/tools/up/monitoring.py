@@ -8,13 +8,14 @@ from kvgrid.tools.examples import configs_directory
 
 
 def prometheus_command(run_directory: Path) -> list[str]:
-    """Writes the config into `run_directory`, where Prometheus also keeps its data."""
-    shipped, written = configs_directory() / "monitoring", run_directory / "prometheus.yml"
+    """Writes a config into `run_directory`, and returns the command that runs Prometheus with its data there."""
+    shipped = configs_directory() / "monitoring"
     config = yaml.safe_load((shipped / "prometheus.yml").read_text())
     config["rule_files"] = [str(shipped / name) for name in config["rule_files"]]
-    (ray,) = config["scrape_configs"]
-    ray["file_sd_configs"][0]["files"] = [str(run_directory / "ray/prom_metrics_service_discovery.json")]
-    ray["authorization"]["credentials_file"] = str(run_directory / "token")
+    (ray_job,) = config["scrape_configs"]
+    ray_job["file_sd_configs"][0]["files"] = [str(run_directory / "ray/prom_metrics_service_discovery.json")]
+    ray_job["authorization"]["credentials_file"] = str(run_directory / "token")
+    written = run_directory / "prometheus.yml"
     written.write_text(yaml.safe_dump(config))
     storage = f"--storage.tsdb.path={run_directory / 'prometheus'}"
     return ["prometheus", f"--config.file={written}", storage, "--web.listen-address=127.0.0.1:9090"]

@@ -2,16 +2,92 @@
 
 import os
 from pathlib import Path
-from typing import Any
 
-from kvgrid.config.settings import DEFAULT_MODEL, Settings
+from kvgrid.config.settings import DEFAULT_MODEL, MAX_REPLICAS_PER_NODE, Settings
 from kvgrid.paced.settings import apply_pace, common_pace, parse_drive_rate
 from kvgrid_cache.types.errors import SetupError
+from kvgrid_cache.types.json import JsonObject
+
+
+def override(
+    arguments: JsonObject,
+    top: JsonObject,
+    cache: JsonObject,
+    model: JsonObject,
+    engine_flags: list[str],
+    nodes: int = 1,
+    drive_rate: str | None = None,
+) -> Settings:
+    """Returns the checked settings that the file's `arguments` and the options give together.
+
+    `top`, `cache` and `model` are the options for the top level, for the `cache` section and for every entry of
+    `models`. An option that is None was not given.
+
+    Paths come out absolute, because Ray's workers have other current and home directories.
+    """
+    cache = _without_none(cache)
+    model = _without_none(model)
+
+    merged = Settings.parse({"models": [{"model": DEFAULT_MODEL}], **arguments}).model_dump()
+    if "model" in model and len(merged["models"]) > 1:
+        raise SetupError("--model cannot choose among the config's several models.")
+    merged |= _without_none(top)
+    merged["cache"] |= cache
+
+    model_names = [model.get("model", entry["model"]) for entry in merged["models"]]
+    pace = common_pace([_expand_home(name) for name in model_names])
+    if drive_rate is not None:
+        if pace is None:
+            raise SetupError("--drive-rate sets the speed of a simulated drive, so it needs --pace.")
+        merged["cache"]["simulated_read_rate"] = _parse_rate(drive_rate)
+    if pace is not None:
+        given_cache = _without_none(dict(arguments.get("cache", {})) | cache)
+        merged = Settings.parse(merged).model_dump()  # turns sizes into numbers
+        apply_pace(merged, pace, given_cache.keys())
+
+    merged["cache"]["dirs"] = [_absolute(name) for name in merged["cache"]["dirs"]]
+    if merged["record_dir"]:
+        merged["record_dir"] = _absolute(merged["record_dir"])
+
+    for entry in merged["models"]:
+        entry |= model
+        if "replicas" in model:
+            entry["autoscaling"] = None
+        entry["engine_args"] += engine_flags
+        _make_model_path_absolute(entry)
+        _spread_replicas(entry, nodes)
+    return Settings.parse(merged)
+
+
+def _without_none(options: JsonObject) -> JsonObject:
+    return {key: value for key, value in options.items() if value is not None}
+
+
+def _make_model_path_absolute(entry: JsonObject) -> None:
+    """Clients still ask for the model by the name that the user gave."""
+    given = entry["model"]
+    path = Path(_expand_home(given))
+    if given and path.exists() and not Path(given).is_absolute():
+        entry["model"] = str(path.absolute())
+        entry["engine_args"] = [f"--served-model-name={given}", *entry["engine_args"]]
+
+
+def _spread_replicas(entry: JsonObject, nodes: int) -> None:
+    """Limits each node to an even share of a fixed number of replicas, unless the user has set a limit."""
+    if nodes > 1 and entry["autoscaling"] is None and entry["max_replicas_per_node"] is None:
+        even_share = (entry["replicas"] + nodes - 1) // nodes
+        entry["max_replicas_per_node"] = min(MAX_REPLICAS_PER_NODE, even_share)
+
+
+def _expand_home(name: str) -> str:
+    return os.path.expanduser(name)  # noqa: PTH111 (`Path.expanduser` raises for an unknown user)
 
 
 def _absolute(name: str) -> str:
+    if not name:
+        return name  # the settings refuse it, whereas resolving it would give the current directory
     try:
-        return name and str(Path(name).expanduser().resolve())
+        return str(Path(name).expanduser().resolve())
     except RuntimeError as error:
         raise SetupError(f"Cannot use {name}: {error}") from None
 
@@ -21,47 +97,3 @@ def _parse_rate(rate: str) -> int:
         return parse_drive_rate(rate)
     except ValueError as error:
         raise SetupError(f"--drive-rate: {error}") from None
-
-
-def override(
-    arguments: dict[str, Any],
-    top: dict[str, Any],
-    cache: dict[str, Any],
-    model: dict[str, Any],
-    engine_flags: list[str],
-    nodes: int = 1,
-    drive_rate: str | None = None,
-) -> Settings:
-    """Paths come out absolute, because Ray's workers have their own idea of the current and home directories.
-
-    An option that is None was not given.
-    """
-    top, cache, model = (
-        {key: value for key, value in part.items() if value is not None} for part in (top, cache, model)
-    )
-    merged = Settings.parse({"models": [{"model": DEFAULT_MODEL}], **arguments}).model_dump() | top
-    if "model" in model and len(merged["models"]) > 1:
-        raise SetupError("--model cannot choose among the config's several models.")
-    merged["cache"] |= cache
-    pace = common_pace([os.path.expanduser(model.get("model", entry["model"])) for entry in merged["models"]])  # noqa: PTH111
-    if drive_rate is not None:
-        if pace is None:
-            raise SetupError("--drive-rate sets the speed of a simulated drive, so it needs --pace.")
-        merged["cache"]["simulated_read_rate"] = _parse_rate(drive_rate)
-    if pace is not None:
-        given_keys = {key for key, value in (dict(arguments.get("cache", {})) | cache).items() if value is not None}
-        merged = Settings.parse(merged).model_dump()  # turns sizes into numbers
-        apply_pace(merged, pace, given_keys)
-    merged["cache"]["dirs"] = [_absolute(name) for name in merged["cache"]["dirs"]]
-    if merged["record_dir"]:
-        merged["record_dir"] = _absolute(merged["record_dir"])
-    for entry in merged["models"]:
-        entry |= model | ({"autoscaling": None} if "replicas" in model else {})
-        entry["engine_args"] += engine_flags
-        given, path = entry["model"], Path(os.path.expanduser(entry["model"]))  # noqa: PTH111 (it does not raise)
-        if given and path.exists() and not Path(given).is_absolute():
-            entry["model"] = str(path.absolute())
-            entry["engine_args"] = [f"--served-model-name={given}", *entry["engine_args"]]
-        if nodes > 1 and entry["autoscaling"] is None and entry["max_replicas_per_node"] is None:
-            entry["max_replicas_per_node"] = min(100, -(-entry["replicas"] // nodes))
-    return Settings.parse(merged)

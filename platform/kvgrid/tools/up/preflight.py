@@ -17,12 +17,12 @@ from kvgrid_cache.types.errors import SetupError
 
 
 def subdirectory(node: int) -> str:
-    """The first node uses the cache directory itself, so that its chunks stay when nodes are added."""
+    """A node's folder in each cache directory. The first has none, so that its chunks stay when nodes are added."""
     return f"node-{node}" if node else ""
 
 
 def gpus_wanted(settings: Settings, present: int) -> int:
-    """By the replicas that start at once. `device: auto` wants a GPU only if one is present."""
+    """How many GPUs the replicas need at the start. `device: auto` needs none if no GPU is `present`."""
     on_gpu = [model for model in settings.models if model.device == "cuda" or (model.device == "auto" and present)]
     return sum(model.flags.gpus * model.least_replicas for model in on_gpu)
 
@@ -32,32 +32,44 @@ def selects_nodes(settings: Settings) -> bool:
 
 
 def check_machine(settings: Settings, host: str, port: int, nodes: int) -> None:
+    """Raises `SetupError` for the first thing that would keep `nodes` local nodes from serving."""
     check_vllm_version()
     _check_port(host, port)
-    require_shared_memory((settings.cache.dram or default_dram(nodes)) * nodes)
-    for directory in settings.cache.dirs if settings.cache.uses_disk else ():
-        for node in range(nodes):
-            path = Path(directory, subdirectory(node))
-            os.close(claim_directory(path))
-            if not os.access(path, os.W_OK):
-                raise SetupError(f"Cannot use {path} as a cache directory: it is not writable.")
-            load_manifest(path)
+    dram_per_node = settings.cache.dram or default_dram(nodes)
+    require_shared_memory(dram_per_node * nodes)
+    if settings.cache.uses_disk:
+        for directory in settings.cache.dirs:
+            for node in range(nodes):
+                _check_cache_directory(Path(directory, subdirectory(node)))
     if settings.record_dir:
         make_record_directory(Path(settings.record_dir))
+    _check_gpus(settings)
+    if selects_nodes(settings):
+        raise SetupError("node_selector needs your own Ray cluster, with labelled nodes: use `serve deploy`.")
+
+
+def _check_cache_directory(path: Path) -> None:
+    os.close(claim_directory(path))  # raises if a running shard has it
+    if not os.access(path, os.W_OK):
+        raise SetupError(f"Cannot use {path} as a cache directory: it is not writable.")
+    load_manifest(path)  # raises if it has another disk format
+
+
+def _check_gpus(settings: Settings) -> None:
     gpus = len(visible_gpus())
-    if (wanted := gpus_wanted(settings, gpus)) > gpus:
+    wanted = gpus_wanted(settings, gpus)
+    if wanted > gpus:
         raise SetupError(
             f"The replicas need {wanted} GPU(s), and this machine has {gpus}. Use fewer, or `device: cpu`."
         )
     if wanted:
         require_driver()
-    if selects_nodes(settings):
-        raise SetupError("node_selector needs your own Ray cluster, with labelled nodes: use `serve deploy`.")
 
 
 def _check_port(host: str, port: int) -> None:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+        socket.create_server((host, port), family=family).close()
     except OSError as error:
         reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error
         raise SetupError(f"Cannot listen on port {port} of {host}: {reason}. Choose another with --port.") from None

@@ -14,12 +14,17 @@ import psutil
 
 from kvgrid_cache.types.errors import SetupError
 
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+# Options of prctl(2).
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+
 _EXIT_TIMEOUT_S = 10
+_POLL_S = 0.1
 _libc = ctypes.CDLL(None)
 
 
 def free_port(preferred: int = 0) -> int:
+    """A loopback port that is free at this moment: `preferred` if possible."""
     with socket.socket() as probe:
         try:
             probe.bind(("127.0.0.1", preferred))
@@ -29,13 +34,18 @@ def free_port(preferred: int = 0) -> int:
 
 
 class Processes:
+    """Starts named child processes, each with a log file of its own.
+
+    Whoever makes one must call `stop`. That kills every descendant of this process, whichever code started it.
+    """
+
     def __init__(self, log_directory: Path) -> None:
         self._log_directory = log_directory
         self._started: dict[str, subprocess.Popen[bytes]] = {}
         _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1)  # orphans come to this process, so that `stop` finds them
 
     def start(self, name: str, command: Sequence[str], environment: Mapping[str, str]) -> subprocess.Popen[bytes]:
-        """Each gets its own session, out of reach of Ctrl-C, and SIGTERM if this process is killed."""
+        """The child runs in its own session, so Ctrl-C does not hit it. It gets SIGTERM if this process is killed."""
         with self._log(name).open("wb") as log:
             self._started[name] = subprocess.Popen(
                 command,
@@ -52,19 +62,23 @@ class Processes:
         return self._log(name).read_text(errors="replace")
 
     def wait_until(self, name: str, ready: Callable[[], bool], timeout_s: float) -> None:
+        """Raises `SetupError` if the process exits, or the time runs out, before `ready` returns true."""
         deadline = time.monotonic() + timeout_s
         while not ready():
             self.check(name)
             if time.monotonic() > deadline:
                 raise SetupError(f"{name} did not start within {timeout_s:g} s.")
-            time.sleep(0.1)
+            time.sleep(_POLL_S)
 
     def check(self, name: str) -> None:
+        """Raises `SetupError`, with the last line of its log, if the process has exited."""
         if self._started[name].poll() is not None:
             lines = self.output(name).strip().splitlines()
-            raise SetupError(f"{name} has stopped: {lines[-1] if lines else 'it gave no reason'}")
+            reason = lines[-1] if lines else "it gave no reason"
+            raise SetupError(f"{name} has stopped: {reason}")
 
     def reap_orphans(self) -> None:
+        """Collects the adopted orphans that have exited, which would otherwise stay as zombies."""
         own = {process.pid for process in self._started.values()}
         for child in psutil.Process().children():
             if child.pid not in own:
@@ -72,7 +86,7 @@ class Processes:
                     os.waitpid(child.pid, os.WNOHANG)
 
     def ask_to_stop(self, timeout_s: float) -> None:
-        """For servers that clean up after themselves. Follow it with `stop`."""
+        """Sends SIGTERM and waits, so that servers can clean up after themselves. Call `stop` afterwards."""
         for process in self._started.values():
             process.terminate()
         for process in self._started.values():
@@ -87,15 +101,27 @@ class Processes:
 
 
 def kill_all(find: Callable[[], list[psutil.Process]]) -> None:
-    """Python's resource trackers go last: they remove the shared memory that the others leave."""
-    for spare_trackers in (True, False):
-        while doomed := [process for process in find() if not (spare_trackers and _is_resource_tracker(process))]:
-            for process in doomed:
-                with suppress(psutil.NoSuchProcess):
-                    process.kill()
-            if psutil.wait_procs(doomed, timeout=_EXIT_TIMEOUT_S)[1]:
-                break  # stuck in the kernel, as on a dead drive
+    """Kills the processes that `find` lists, including those that appear meanwhile.
+
+    Python's resource trackers get time to exit first, because they remove the shared memory that the others leave.
+    """
+
+    def find_all_but_trackers() -> list[psutil.Process]:
+        return [process for process in find() if not _is_resource_tracker(process)]
+
+    for find_targets in (find_all_but_trackers, find):
+        _kill_until_none_is_left(find_targets)
         psutil.wait_procs(find(), timeout=_EXIT_TIMEOUT_S)
+
+
+def _kill_until_none_is_left(find: Callable[[], list[psutil.Process]]) -> None:
+    while targets := find():
+        for process in targets:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        _, alive = psutil.wait_procs(targets, timeout=_EXIT_TIMEOUT_S)
+        if alive:
+            return  # they are stuck in the kernel, as on a dead drive
 
 
 def _is_resource_tracker(process: psutil.Process) -> bool:

@@ -6,6 +6,7 @@ import secrets
 import shutil
 import site
 import sys
+from functools import partial
 from pathlib import Path
 
 from kvgrid.cluster.gpus import visible_gpus
@@ -15,8 +16,11 @@ from kvgrid.tools.up.haproxy import CONNECTIONS_VARIABLE, connection_limit, hapr
 from kvgrid.tools.up.preflight import subdirectory
 from kvgrid.tools.up.processes import Processes, free_port
 
-_OBJECT_STORE_BYTES = 1 << 30
 RAY_HEAD = "ray-0"
+"""The name of the head node's process."""
+_OBJECT_STORE_BYTES = 1 << 30
+_REDIS_START_TIMEOUT_S = 30
+_RAY_START_TIMEOUT_S = 180
 
 
 def start_redis(processes: Processes, run_directory: Path) -> str | None:
@@ -27,16 +31,16 @@ def start_redis(processes: Processes, run_directory: Path) -> str | None:
     path = run_directory / "redis.sock"
     options = ["--port", "0", "--unixsocket", str(path), "--save", "", "--dir", str(run_directory)]
     processes.start("redis", [server, *options], os.environ)
-    processes.wait_until("redis", path.exists, 30)
+    processes.wait_until("redis", path.exists, _REDIS_START_TIMEOUT_S)
     return f"unix://{path}"
 
 
 def ray_environment(run_directory: Path) -> dict[str, str]:
-    """Keeps Ray on loopback, and from calling out."""
+    """The variables for every Ray process. They keep Ray on loopback, and stop it from calling other hosts."""
     # Ray asks cloud metadata addresses where it runs unless it finds this file in HOME. Workers get the real HOME back.
     (run_directory / "ray_bootstrap_config.yaml").write_text("{}\n")
     inherited = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
-    return {
+    defaults = {
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "NCCL_SOCKET_IFNAME": "lo",
         "UCX_NET_DEVICES": "lo",
@@ -44,7 +48,8 @@ def ray_environment(run_directory: Path) -> dict[str, str]:
         "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
         **QUIET_SERVE,
         **haproxy_environment(run_directory),
-        **inherited,
+    }
+    required = {
         CONNECTIONS_VARIABLE: str(connection_limit()),
         "RAY_AUTH_MODE": "token",  # or Ray's ports would lead around the API key
         "HOME": str(run_directory),
@@ -56,24 +61,59 @@ def ray_environment(run_directory: Path) -> dict[str, str]:
         "RAY_worker_niceness": "0",
         "TMPDIR": str(run_directory),
     }
+    return defaults | inherited | required
 
 
 def start_ray(processes: Processes, environment: dict[str, str], nodes: int, dashboard_port: int | None) -> str:
     """Returns the cluster's address. The machine's GPUs are shared out among the nodes."""
-    port, gpus = free_port(), visible_gpus()
+    port = free_port()
+    address = f"127.0.0.1:{port}"
+    gpus = visible_gpus()
     for node in range(nodes):
-        own_gpus = gpus[node * len(gpus) // nodes : (node + 1) * len(gpus) // nodes]
-        module = "kvgrid.tools.up.ray_worker_node" if node else "ray.scripts.scripts"
-        command = [sys.executable, "-m", module, "start", "--block", "--disable-usage-stats"]
-        command += ["--node-ip-address=127.0.0.1", "--min-worker-port=0", "--max-worker-port=0", "--num-cpus=1"]
-        command += [f"--num-gpus={len(own_gpus)}", f"--object-store-memory={_OBJECT_STORE_BYTES}"]
-        command += ["--dashboard-agent-listen-port=0", "--include-log-monitor=false"]
-        if node:
-            command += [f"--address=127.0.0.1:{port}", f"--labels={SUBDIR_LABEL}={subdirectory(node)}"]
+        first_gpu = node * len(gpus) // nodes
+        end_gpu = (node + 1) * len(gpus) // nodes
+        own_gpus = gpus[first_gpu:end_gpu]
+        node_environment = dict(environment)
+        if gpus:
+            node_environment["CUDA_VISIBLE_DEVICES"] = ",".join(own_gpus)
+
+        if node == 0:
+            module = "ray.scripts.scripts"
+            role_flags = _head_flags(port, dashboard_port)
         else:
-            command += ["--head", f"--port={port}", f"--include-dashboard={json.dumps(dashboard_port is not None)}"]
-            command += [f"--dashboard-port={dashboard_port or free_port()}"]
+            module = "kvgrid.tools.up.ray_worker_node"
+            role_flags = [f"--address={address}", f"--labels={SUBDIR_LABEL}={subdirectory(node)}"]
+        command = [sys.executable, "-m", module, "start", *_node_flags(len(own_gpus)), *role_flags]
+
         name = f"ray-{node}"
-        processes.start(name, command, environment | ({"CUDA_VISIBLE_DEVICES": ",".join(own_gpus)} if gpus else {}))
-        processes.wait_until(name, lambda name=name: "Ray runtime started" in processes.output(name), 180)  # type: ignore[misc]
-    return f"127.0.0.1:{port}"
+        processes.start(name, command, node_environment)
+        processes.wait_until(name, partial(_has_started, processes, name), _RAY_START_TIMEOUT_S)
+    return address
+
+
+def _node_flags(num_gpus: int) -> list[str]:
+    return [
+        "--block",
+        "--disable-usage-stats",
+        "--node-ip-address=127.0.0.1",
+        "--min-worker-port=0",
+        "--max-worker-port=0",
+        "--num-cpus=1",
+        f"--num-gpus={num_gpus}",
+        f"--object-store-memory={_OBJECT_STORE_BYTES}",
+        "--dashboard-agent-listen-port=0",
+        "--include-log-monitor=false",
+    ]
+
+
+def _head_flags(port: int, dashboard_port: int | None) -> list[str]:
+    return [
+        "--head",
+        f"--port={port}",
+        f"--include-dashboard={json.dumps(dashboard_port is not None)}",
+        f"--dashboard-port={dashboard_port or free_port()}",
+    ]
+
+
+def _has_started(processes: Processes, name: str) -> bool:
+    return "Ray runtime started" in processes.output(name)
