@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from pydantic import BaseModel, ValidationError
 
+from kvgrid.cluster.ray_compat import export_env_vars
 from kvgrid.config.yaml_file import read_yaml
 from kvgrid_cache.types.errors import SetupError
 from kvgrid_cache.types.json import JsonObject
@@ -30,10 +31,8 @@ class ConfigFile(NamedTuple):
     def exported(self) -> Iterator[None]:
         """Sets the variables in this process until the block ends. It expands `${NAME}` in them, as Ray would."""
         before = dict(os.environ)
-        if self.variables:
-            from ray._private.utils import update_envs
-
-            update_envs(dict(self.variables))
+        if self.variables:  # with none, Ray need not be imported
+            export_env_vars(self.variables)
         try:
             yield
         finally:

@@ -2,13 +2,13 @@
 
 import os
 import resource
-from functools import partial
 from pathlib import Path
 
 from kvgrid.tools.up.processes import free_port
 from kvgrid_cache.types.errors import SetupError
 
-SETUP_HOOK = "kvgrid.tools.up.haproxy.keep_metrics_port_local"
+SETUP_HOOK = "kvgrid.cluster.ray_compat.keep_metrics_port_local"
+"""Ray runs this function as each worker starts."""
 CONNECTIONS_VARIABLE = "RAY_SERVE_HAPROXY_MAXCONN"
 _AS_MANY_AS_FILES_ALLOW = 0
 """HAProxy then derives its limit from that on open files. Beyond Serve's default of 4,096, clients get no answer."""
@@ -75,10 +75,3 @@ def _connections_asked_for() -> int:
     if not text.isdecimal():
         raise SetupError(f"{CONNECTIONS_VARIABLE} is {text!r}. Give a number, or 0 for as many as open files allow.")
     return int(text)
-
-
-def keep_metrics_port_local() -> None:
-    """Ray runs this as each worker starts. Serve has no setting for the address of HAProxy's metrics."""
-    from ray._private.authentication import http_token_authentication as module
-
-    module.start_metrics_wsgi_server = partial(module.start_metrics_wsgi_server, addr="127.0.0.1")
