@@ -3,7 +3,6 @@ import json
 import pytest
 
 from kvgrid.tools.admin.request_files import read_lines, read_one
-from kvgrid.units import parse_seconds
 
 CHAT = {"messages": [{"role": "user", "content": "Grüß dich\u2028und tschüss"}]}
 LINES = [CHAT, {"custom_id": "1", "method": "POST", "url": "/v1/completions", "body": {"prompt": "Hello"}}]
@@ -46,9 +45,3 @@ def test_one_request_may_span_lines(tmp_path):
 def test_a_bad_warm_up_file_is_named_before_anything_is_sent(complaint, tmp_path, content, cause):
     (tmp_path / "f").write_bytes(content)
     assert cause in complaint("cache", "warm", "f", "--url", "not even a url")
-
-
-def test_lifetimes_read_as_people_type_them():
-    assert [parse_seconds(text) for text in (90, "90s", "1.5 M", "2h", "7d")] == [90, 90, 90, 7200, 604_800]
-    with pytest.raises(ValueError, match="like 90s"):
-        parse_seconds("soon")

@@ -1,0 +1,13 @@
+from kvgrid.tools.up.overrides import override
+
+
+def test_options_override_the_file_and_paths_become_absolute(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "weights").mkdir()
+    entry = {"model": "org/model", "engine_args": {"seed": 1}, "autoscaling": {"max_replicas": 4}}
+    file = {"models": [entry], "cache": {"disk": "1GiB"}}
+    settings = override(file, {}, {"dirs": ["c"]}, {"model": "weights", "replicas": 2}, ["--seed=2"])
+    (model,) = settings.models
+    assert (model.model, model.names, model.autoscaling) == (str(tmp_path / "weights"), ["weights"], None)
+    assert model.engine_args[-2:] == ["--seed=1", "--seed=2"]
+    assert (settings.cache.dirs, settings.cache.disk) == ([str(tmp_path / "c")], 1 << 30)
