@@ -9,7 +9,7 @@ from typing import NamedTuple, NotRequired, TypedDict
 from msgspec.structs import replace
 
 from kvgrid.engine.cache_client import CacheClient
-from kvgrid.engine.record import Account, PromptRecord
+from kvgrid.engine.token_counts import Account, PromptRecord
 from kvgrid.messages import Call, Geometry
 from kvgrid_cache.client.params import CacheParams
 from kvgrid_cache.types.chunk import Tier

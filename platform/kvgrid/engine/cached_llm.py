@@ -12,13 +12,13 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from kvgrid.engine.adapters import Adapter
 from kvgrid.engine.admission import EnginePrompt, current_admission
+from kvgrid.engine.bypass import prompt_bypass
 from kvgrid.engine.connector.control import ControlClient
 from kvgrid.engine.connector.options import ADAPTER_FIELD, PARAMS_FIELD
-from kvgrid.engine.eligibility import prompt_bypass
 from kvgrid.engine.hashing import Media, block_hashes, chunk_keys
-from kvgrid.engine.media import name_media_by_content
+from kvgrid.engine.patches.media import name_media_by_content
 from kvgrid.engine.prefill_meter import PrefillMeter
-from kvgrid.engine.record import PromptRecord
+from kvgrid.engine.token_counts import PromptRecord
 from kvgrid.messages import Geometry
 from kvgrid.paced.pace import read_pace
 from kvgrid_cache.client.params import CacheParams

@@ -14,10 +14,10 @@ from vllm.usage.usage_lib import UsageContext
 from kvgrid.config.settings import CacheSettings, ModelSettings
 from kvgrid.engine.adapters import copy_adapters
 from kvgrid.engine.arguments import parse_arguments
+from kvgrid.engine.bypass import cache_identity, engine_bypass, layout_bypass
 from kvgrid.engine.cached_llm import CachedLLM
 from kvgrid.engine.connector.options import ConnectorOptions, SlotLayout
 from kvgrid.engine.connector.transfer_config import ArenaTransferConfig, allow_expandable_segments
-from kvgrid.engine.eligibility import cache_identity, engine_bypass, layout_bypass
 from kvgrid.engine.stat_logger import StatLogger
 from kvgrid.messages import Geometry
 from kvgrid.weights import digest_files, file_stamp, model_files

@@ -32,14 +32,14 @@ def engine_arguments(folder, flags):
 
 
 def namespace(folder, layout=LAYOUT, **flags):
-    from kvgrid.engine.eligibility import cache_identity
+    from kvgrid.engine.bypass import cache_identity
 
     weights = digest_files(model_files(ModelSettings(model=str(folder))), None)
     return namespace_digest(cache_identity(engine_arguments(folder, flags).create_engine_config(), layout, weights))
 
 
 def bypass(folder, caching="proved", **flags):
-    from kvgrid.engine.eligibility import engine_bypass
+    from kvgrid.engine.bypass import engine_bypass
 
     arguments = engine_arguments(folder, flags)
     return engine_bypass(arguments, arguments.create_model_config(), caching)

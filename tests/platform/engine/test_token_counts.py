@@ -1,6 +1,6 @@
 import pytest
 
-from kvgrid.engine.record import PromptRecord
+from kvgrid.engine.token_counts import PromptRecord
 from kvgrid.messages import Geometry
 from kvgrid_cache.client.params import CacheParams
 from kvgrid_cache.types.chunk import Tier
