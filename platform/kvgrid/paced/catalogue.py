@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from kvgrid.config.settings import suggest
+from kvgrid.config.section import suggest
 from kvgrid.paced.pace import Pace
 from kvgrid_cache.types.errors import SetupError
 
@@ -17,6 +17,8 @@ _LAUNCH_S = 0.97e-3
 _ACTIVATION_BYTES = 4 << 30
 _BYTES_PER_VALUE = 2
 _HEAD_SIZE = 128
+_MAX_RESERVED_SHARE = 0.9
+"""Of a GPU's memory, weights and activations may take this much. The rest is for KV."""
 _NAME = re.compile(r"(?P<gpu>[^:]+?)(?:x(?P<count>[248]))?:(?P<model>[^:]+)")
 
 
@@ -32,7 +34,7 @@ class Gpu(NamedTuple):
 
 
 class Model(NamedTuple):
-    """A dense model with full attention."""
+    """The shape of a dense model with full attention."""
 
     parameters: float
     layers: int
@@ -43,15 +45,43 @@ class Model(NamedTuple):
 
 
 GPUS = {
-    "a100": Gpu(312e12, 2.0e12, 79, 25e9, 2048, 256),
-    "h100": Gpu(989e12, 3.35e12, 79, 55e9, 8192, 1024),
-    "h200": Gpu(989e12, 4.8e12, 140, 55e9, 8192, 1024),
-    "b200": Gpu(2250e12, 7.7e12, 178, 55e9, 16384, 1024),
+    "a100": Gpu(
+        flops=312e12,
+        hbm_bytes_per_s=2.0e12,
+        memory_gib=79,
+        pcie_bytes_per_s=25e9,
+        max_num_batched_tokens=2048,
+        max_num_seqs=256,
+    ),
+    "h100": Gpu(
+        flops=989e12,
+        hbm_bytes_per_s=3.35e12,
+        memory_gib=79,
+        pcie_bytes_per_s=55e9,
+        max_num_batched_tokens=8192,
+        max_num_seqs=1024,
+    ),
+    "h200": Gpu(
+        flops=989e12,
+        hbm_bytes_per_s=4.8e12,
+        memory_gib=140,
+        pcie_bytes_per_s=55e9,
+        max_num_batched_tokens=8192,
+        max_num_seqs=1024,
+    ),
+    "b200": Gpu(
+        flops=2250e12,
+        hbm_bytes_per_s=7.7e12,
+        memory_gib=178,
+        pcie_bytes_per_s=55e9,
+        max_num_batched_tokens=16384,
+        max_num_seqs=1024,
+    ),
 }
 MODELS = {
-    "llama-8b": Model(8.03e9, 32, 4096, 32, 8, 131_072),
-    "qwen3-32b": Model(32.8e9, 64, 5120, 64, 8, 40_960),
-    "llama-70b": Model(70.6e9, 80, 8192, 64, 8, 131_072),
+    "llama-8b": Model(parameters=8.03e9, layers=32, hidden_size=4096, heads=32, kv_heads=8, context_tokens=131_072),
+    "qwen3-32b": Model(parameters=32.8e9, layers=64, hidden_size=5120, heads=64, kv_heads=8, context_tokens=40_960),
+    "llama-70b": Model(parameters=70.6e9, layers=80, hidden_size=8192, heads=64, kv_heads=8, context_tokens=131_072),
 }
 
 
@@ -65,8 +95,8 @@ def named_pace(name: str) -> Pace:
         raise SetupError(f"Unknown GPU {parts['gpu']!r}; the choices are {', '.join(GPUS)}, alone or with x2, x4, x8.")
     if parts["model"] not in MODELS:
         raise SetupError(f"Unknown model {parts['model']!r}; {suggest(parts['model'], MODELS)}")
-    pace = _derive(name, GPUS[parts["gpu"]], int(parts["count"] or 1), MODELS[parts["model"]])
-    if pace.reserved_bytes > 0.9 * pace.memory_bytes:
+    pace = _derive(name, gpu=GPUS[parts["gpu"]], count=int(parts["count"] or 1), model=MODELS[parts["model"]])
+    if pace.reserved_bytes > _MAX_RESERVED_SHARE * pace.memory_bytes:
         raise SetupError(f"The model of {name} does not fit in the memory: use more GPUs, as in h100x4:llama-70b.")
     return pace
 
@@ -75,19 +105,21 @@ def _derive(name: str, gpu: Gpu, count: int, model: Model) -> Pace:
     flops = gpu.flops * count
     bandwidth = gpu.hbm_bytes_per_s * count * _BANDWIDTH_EFFICIENCY
     weight_bytes = int(model.parameters * _BYTES_PER_VALUE)
-    kv_bytes_per_token = 2 * model.layers * model.kv_heads * _HEAD_SIZE * _BYTES_PER_VALUE
+    kv_bytes_per_token = 2 * model.layers * model.kv_heads * _HEAD_SIZE * _BYTES_PER_VALUE  # a key and a value
+    flops_per_token = 2 * model.parameters  # a multiplication and an addition
+    # The same two operations, once with the earlier token's key and once with its value.
     flops_per_pair = 4 * model.layers * model.heads * _HEAD_SIZE
     return Pace(
         name=name,
         step_s=_LAUNCH_S + weight_bytes / bandwidth,
-        token_s=2 * model.parameters / (flops * _MATMUL_EFFICIENCY),
+        token_s=flops_per_token / (flops * _MATMUL_EFFICIENCY),
         pair_s=flops_per_pair / (flops * _ATTENTION_EFFICIENCY),
         context_token_s=kv_bytes_per_token / bandwidth,
         pcie_bytes_per_s=int(gpu.pcie_bytes_per_s * count),
         kv_bytes_per_token=kv_bytes_per_token,
         hidden_size=model.hidden_size,
         context_tokens=model.context_tokens,
-        memory_bytes=count * gpu.memory_gib << 30,
+        memory_bytes=(count * gpu.memory_gib) << 30,
         reserved_bytes=weight_bytes + count * _ACTIVATION_BYTES,
         max_num_batched_tokens=gpu.max_num_batched_tokens,
         max_num_seqs=gpu.max_num_seqs,

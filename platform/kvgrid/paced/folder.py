@@ -11,12 +11,18 @@ from safetensors.numpy import save
 from kvgrid.paced.pace import CONFIG_KEY, Pace, read_pace
 from kvgrid.paced.tokenizer import CHAT_TEMPLATE, END_TOKEN, END_TOKEN_ID, VOCABULARY_SIZE, make_tokenizer
 from kvgrid_cache.types.errors import SetupError
+from kvgrid_cache.types.json import JsonObject
 
 _WIDTH = 16
 _MAX_POSITIONS = 1 << 20
 _PROJECTIONS = (
-    *("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "self_attn.o_proj"),
-    *("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"),
+    "self_attn.q_proj",
+    "self_attn.k_proj",
+    "self_attn.v_proj",
+    "self_attn.o_proj",
+    "mlp.gate_proj",
+    "mlp.up_proj",
+    "mlp.down_proj",
 )
 _NORMS = ("layers.0.input_layernorm", "layers.0.post_attention_layernorm", "norm")
 
@@ -34,16 +40,20 @@ def write_model(pace: Pace, folder: Path) -> None:
         if any((folder / name).exists() for name in files) and read_pace(str(folder)) is None:
             raise SetupError(f"{folder} holds another model. Name a new folder for the paced one.")
         for name, content in files.items():
-            path = folder / name
-            if not path.exists() or path.read_bytes() != content:
-                draft = folder / f".{name}.{os.getpid()}"
-                draft.write_bytes(content)
-                draft.replace(path)
+            _replace_if_different(folder / name, content)
     except OSError as error:
         raise SetupError(f"Cannot write the paced model to {folder}: {error.strerror}.") from None
 
 
-def _config(pace: Pace) -> dict[str, object]:
+def _replace_if_different(path: Path, content: bytes) -> None:
+    if path.exists() and path.read_bytes() == content:
+        return
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    draft.write_bytes(content)
+    draft.replace(path)
+
+
+def _config(pace: Pace) -> JsonObject:
     return {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
@@ -62,7 +72,7 @@ def _config(pace: Pace) -> dict[str, object]:
     }
 
 
-def _tokenizer_config() -> dict[str, object]:
+def _tokenizer_config() -> JsonObject:
     return {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "eos_token": END_TOKEN,
@@ -76,4 +86,5 @@ def _weights() -> bytes:
     shapes: dict[str, tuple[int, ...]] = {"embed_tokens": (VOCABULARY_SIZE, _WIDTH)}
     shapes |= {f"layers.0.{name}": (_WIDTH, _WIDTH) for name in _PROJECTIONS}
     shapes |= dict.fromkeys(_NORMS, (_WIDTH,))
-    return bytes(save({f"model.{name}.weight": np.zeros(shape, np.float32) for name, shape in shapes.items()}))
+    tensors = {f"model.{name}.weight": np.zeros(shape, np.float32) for name, shape in shapes.items()}
+    return bytes(save(tensors))

@@ -19,12 +19,13 @@ _Count = Annotated[int, msgspec.Meta(gt=0)]
 
 
 class Pace(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """One GPU with one model. All sizes are the real model's."""
+    """The costs and limits of one model on one GPU, which a paced engine simulates. Sizes are the real model's."""
 
     name: str
     step_s: _Seconds
     """Every step costs this much, mostly to read the weights."""
     token_s: _Seconds
+    """One new token passing through the weights."""
     pair_s: _Seconds
     """One new token attending to one earlier token."""
     context_token_s: _Seconds
@@ -49,6 +50,7 @@ class Pace(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return "simulated-" + self.name.replace(":", "-")
 
     def shrink(self, real_bytes: float) -> int:
+        """The tiny model's bytes that stand for these."""
         return int(real_bytes / self.scale)
 
     def request_s(self, context: int, new: int) -> float:

@@ -2,13 +2,13 @@
 
 from collections.abc import Container
 from pathlib import Path
-from typing import Any
 
 from kvgrid.config.settings import CacheSettings
 from kvgrid.paced.catalogue import named_pace
 from kvgrid.paced.pace import Pace, read_pace
 from kvgrid.units import number, parse_size, size
 from kvgrid_cache.types.errors import SetupError
+from kvgrid_cache.types.json import JsonObject
 
 CACHE_DIRECTORY = "~/.cache/kvgrid-paced"
 _SUBDIRECTORY = "paced"
@@ -46,13 +46,14 @@ def common_pace(models: list[str]) -> Pace | None:
     return paces.pop()
 
 
-def apply_pace(arguments: dict[str, Any], pace: Pace, given_cache_keys: Container[str]) -> None:
+def apply_pace(arguments: JsonObject, pace: Pace, given_cache_keys: Container[str]) -> None:
     """Changes the application's arguments in place. Their sizes must be numbers already."""
     cache = arguments["cache"]
     # A real model's chunks may lie in the given directories, and the divided budget would drop them.
     cache["dirs"] = [str(Path(directory, _SUBDIRECTORY)) for directory in cache["dirs"]]
     cache |= {key: value for key, value in _DEFAULTS.items() if key not in given_cache_keys}
-    cache["simulated_read_rate"] = max(1, pace.shrink(cache["simulated_read_rate"] or DEFAULT_DRIVE_RATE))
+    real_read_rate = cache["simulated_read_rate"] or DEFAULT_DRIVE_RATE
+    cache["simulated_read_rate"] = max(1, pace.shrink(real_read_rate))
     _shrink_budgets(cache, "cache", pace)
     for name, tenant in arguments["tenants"].items():
         _shrink_budgets(tenant, f"tenants.{name}", pace)
@@ -64,8 +65,10 @@ def apply_pace(arguments: dict[str, Any], pace: Pace, given_cache_keys: Containe
 
 
 def describe_simulation(cache: CacheSettings, pace: Pace) -> str:
-    """Of cache settings to which the pace has been applied."""
-    dram, disk, rate = ((tiny or 0) * pace.scale for tiny in (cache.dram, cache.disk, cache.simulated_read_rate))
+    """Tells the user what the server stands for. `cache` must have been through `apply_pace`."""
+    dram = (cache.dram or 0) * pace.scale
+    disk = (cache.disk or 0) * pace.scale
+    rate = (cache.simulated_read_rate or 0) * pace.scale
     return (
         f"This server is simulated: it keeps the pace of {pace.name}, and its answers mean nothing. Each node stands "
         f"for {size(dram)} of DRAM and {size(disk)} of disk that reads "
@@ -73,12 +76,14 @@ def describe_simulation(cache: CacheSettings, pace: Pace) -> str:
     )
 
 
-def _shrink_budgets(section: dict[str, Any], where: str, pace: Pace) -> None:
+def _shrink_budgets(section: JsonObject, where: str, pace: Pace) -> None:
     for key in ("dram", "disk", "daily_writes"):
-        if real_bytes := section.get(key):
-            section[key] = pace.shrink(real_bytes)
-            if section[key] < _MIN_BUDGET:
-                raise SetupError(
-                    f"{where}.{key} is {size(real_bytes)}. At the pace {pace.name} it counts the real model's bytes, "
-                    f"and must be at least {size(_MIN_BUDGET * pace.scale)}."
-                )
+        real_bytes = section.get(key)
+        if not real_bytes:
+            continue
+        section[key] = pace.shrink(real_bytes)
+        if section[key] < _MIN_BUDGET:
+            raise SetupError(
+                f"{where}.{key} is {size(real_bytes)}. At the pace {pace.name} it counts the real model's bytes, "
+                f"and must be at least {size(_MIN_BUDGET * pace.scale)}."
+            )

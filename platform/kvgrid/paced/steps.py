@@ -13,11 +13,15 @@ STEPS_FOLDER = "steps"
 STEPS_VARIABLE = "KVGRID_PACED_STEPS"
 """It names a folder for the same counts, by which `kvgrid up` tells its engines from others of the same model."""
 _RECORD = struct.Struct("<qqdd")
+"""The fields of a `StepCounts`, in order."""
 
 
 @dataclass(slots=True)
 class StepCounts:
-    """A step is late if the simulated GPU stood idle before it, because the CPU had not scheduled it in time."""
+    """Counts a paced engine's steps, to show whether the CPU keeps up with the simulated GPU.
+
+    A step is late if the simulated GPU stood idle before it, because the CPU had not scheduled it in time.
+    """
 
     steps: int = 0
     late_steps: int = 0
@@ -26,10 +30,10 @@ class StepCounts:
 
     def since(self, earlier: "StepCounts") -> "StepCounts":
         return StepCounts(
-            self.steps - earlier.steps,
-            self.late_steps - earlier.late_steps,
-            self.late_s - earlier.late_s,
-            self.busy_s - earlier.busy_s,
+            steps=self.steps - earlier.steps,
+            late_steps=self.late_steps - earlier.late_steps,
+            late_s=self.late_s - earlier.late_s,
+            busy_s=self.busy_s - earlier.busy_s,
         )
 
     def describe(self) -> str:
@@ -41,7 +45,7 @@ class StepCounts:
 
 
 class StepFile:
-    """One engine's counts, mapped into memory so that an update costs no system call."""
+    """Publishes one engine's counts in a file, which is mapped into memory so that an update costs no system call."""
 
     def __init__(self, folder: Path) -> None:
         with (folder / str(os.getpid())).open("w+b") as file:
@@ -64,4 +68,5 @@ def read_steps(folder: Path) -> StepCounts:
     """The sum over all engines that have written to the folder."""
     records = [path.read_bytes() for path in folder.iterdir()]
     rows = [_RECORD.unpack(record) for record in records if len(record) == _RECORD.size]
-    return StepCounts(*(sum(column) for column in zip(*rows, strict=True)))
+    totals = [sum(column) for column in zip(*rows, strict=True)]
+    return StepCounts(*totals)

@@ -12,9 +12,11 @@ VOCABULARY_SIZE = 49_152
 END_TOKEN = "<|im_end|>"
 END_TOKEN_ID = 0
 ANSWER_TOKEN_ID = 258
-"""Of `ANSWER_WORD`."""
+"""The id of `ANSWER_WORD`."""
 _START_TOKEN = "<|im_start|>"
 _SPACE = "Ġ"
+"""How a byte-level vocabulary writes a space."""
+_MAX_MERGED_LETTERS = 4
 _CLOSERS = '"}],'
 """Under a grammar the model picks the lowest id allowed. With these first, it closes what it has opened."""
 
@@ -45,9 +47,9 @@ def make_tokenizer() -> Tokenizer:
 
 
 def _letter_merges() -> list[tuple[str, str]]:
-    """Each adds a letter to a shorter token."""
+    """BPE merges, each of which adds one letter to a shorter token."""
     merges = []
-    for length in (1, 2, 3, 4):
+    for length in range(1, _MAX_MERGED_LETTERS + 1):
         for letters in islice(product(ascii_lowercase, repeat=length), VOCABULARY_SIZE):
             head = "".join(letters[:-1])
             merges.append((_SPACE + head, letters[-1]))

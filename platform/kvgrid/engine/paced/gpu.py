@@ -18,7 +18,8 @@ class SimulatedGpu:
         self.pace = pace
         self.counts = StepCounts()
         self._compute = Timeline()
-        self._links = {load: Timeline() for load in (True, False)}
+        self._load_link = Timeline()
+        self._store_link = Timeline()
         self._blocked_until = 0.0
 
     def run_step(self, seconds: float, continues: bool) -> float:
@@ -34,7 +35,8 @@ class SimulatedGpu:
     def copy(self, tiny_bytes: int, load: bool) -> "Copy":
         """Charges for the real model's bytes. As on a GPU, a copy first waits for the steps already launched."""
         seconds = tiny_bytes * self.pace.scale / self.pace.pcie_bytes_per_s
-        ends_at = self._links[load].reserve(seconds, not_before=self._compute.free_at)
+        link = self._load_link if load else self._store_link
+        ends_at = link.reserve(seconds, not_before=self._compute.free_at)
         return Copy(self, seconds, ends_at)
 
     def block_until(self, moment: float) -> None:

@@ -6,7 +6,9 @@ from collections.abc import Callable
 from typing import Any
 from unittest.mock import patch
 
-from vllm.v1.outputs import AsyncModelRunnerOutput
+from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
+from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.outputs import AsyncModelRunnerOutput, KVConnectorOutput, ModelRunnerOutput
 
 from kvgrid.engine.paced.answers import Answers
 from kvgrid.engine.paced.gpu import SimulatedGpu
@@ -22,15 +24,19 @@ logger = logging.getLogger("vllm.kvgrid")
 class PacedWorker(PortableWorker):
     """Launches each step on a simulated GPU, and returns an output that is ready when the step has ended."""
 
+    _step: SchedulerOutput
+    """The last step that was launched."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         pace = read_pace(self.model_config.model)
         if pace is None:
             raise ValueError(f"{self.model_config.model} is not a paced model: write one with `kvgrid paced`")
-        self._gpu = SimulatedGpu.current = SimulatedGpu(pace)
+        self._gpu = SimulatedGpu(pace)
+        SimulatedGpu.current = self._gpu
         self._answers = Answers()
-        self._step: Any = None
         self._contexts: dict[str, int] = {}
+        """The tokens that each request had computed before the last step."""
         self._ends_at = 0.0
         self._logged_at = time.monotonic()
         self._step_files = open_step_files(self.model_config.model)
@@ -45,9 +51,10 @@ class PacedWorker(PortableWorker):
         """What the real GPU would have left for KV, in the tiny model's bytes."""
         pace = self._gpu.pace
         usable = pace.memory_bytes * self.cache_config.resolved_gpu_memory_utilization
-        return pace.shrink(self.cache_config.kv_cache_memory_bytes or max(0, usable - pace.reserved_bytes))
+        real_bytes = self.cache_config.kv_cache_memory_bytes or max(0, usable - pace.reserved_bytes)
+        return pace.shrink(real_bytes)
 
-    def initialize_from_config(self, kv_cache_config: Any) -> None:
+    def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
         """Gives the runner the GPU's connector driver, which also collects the copies that end during a step."""
         from vllm.v1.worker.cpu import standalone_model_runner
         from vllm.v1.worker.gpu.kv_connector import get_kv_connector
@@ -55,7 +62,7 @@ class PacedWorker(PortableWorker):
         with patch.object(standalone_model_runner, "get_kv_connector", get_kv_connector):
             super().initialize_from_config(kv_cache_config)
 
-    def execute_model(self, scheduler_output: Any) -> Any:
+    def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
         step = scheduler_output
         connector = self.model_runner.kv_connector
         self._answers.update(step)
@@ -66,7 +73,7 @@ class PacedWorker(PortableWorker):
         connector.finish_forward()
         return None
 
-    def sample_tokens(self, grammar_output: Any) -> Any:
+    def sample_tokens(self, grammar_output: GrammarOutput | None) -> "_StepOutput":
         connector = self.model_runner.kv_connector
         output = self._answers.output(self._step, self._contexts, grammar_output)
         take_transfer_results = connector.transfer_results_taker()
@@ -77,7 +84,7 @@ class PacedWorker(PortableWorker):
         self._log()
         super().shutdown()
 
-    def _launch(self, step: Any) -> None:
+    def _launch(self, step: SchedulerOutput) -> None:
         pace = self._gpu.pace
         cached = step.scheduled_cached_reqs
         contexts = dict(zip(cached.req_ids, cached.num_computed_tokens, strict=True))
@@ -99,16 +106,21 @@ class PacedWorker(PortableWorker):
 class _StepOutput(AsyncModelRunnerOutput):
     """A step's output, which the engine gets once the simulated GPU has ended the step."""
 
-    def __init__(self, output: Any, ready_at: float, take_transfer_results: Callable[[Any], None] | None) -> None:
+    def __init__(
+        self,
+        output: ModelRunnerOutput,
+        ready_at: float,
+        take_transfer_results: Callable[[ModelRunnerOutput], None] | None,
+    ) -> None:
         self._output = output
         self._ready_at = ready_at
         self._take_transfer_results = take_transfer_results
 
-    def get_output(self) -> Any:
+    def get_output(self) -> ModelRunnerOutput:
         sleep_until(self._ready_at)
         if self._take_transfer_results is not None:
             self._take_transfer_results(self._output)
         return self._output
 
-    def get_kv_connector_output(self) -> Any:
+    def get_kv_connector_output(self) -> KVConnectorOutput | None:
         return self._output.kv_connector_output

@@ -17,11 +17,13 @@ from vllm.v1.attention.backend import (
 from vllm.v1.kv_cache_interface import KVCacheLayout, KVCacheSpec
 
 BLOCK_SIZE = 16
-# Queries that need a mask go this many at a time, which keeps the mask small and skips most keys it would hide.
 QUERY_TILE = 256
+"""Queries that need a mask go this many at a time, which keeps the mask small and skips most keys it would hide."""
 
 
 class PagedBackend(AttentionBackend):
+    """Describes this attention to vLLM. Its name and layout are part of the cache's namespace."""
+
     forward_includes_kv_cache_update = False
     supported_dtypes = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -52,6 +54,8 @@ class PagedBackend(AttentionBackend):
 
 
 class PassThroughBuilder(AttentionMetadataBuilder):
+    """Hands vLLM's common metadata to `PagedAttention` unchanged."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:  # Abstract in the base class.
         super().__init__(*args, **kwargs)
 
@@ -62,6 +66,8 @@ class PassThroughBuilder(AttentionMetadataBuilder):
 
 
 class PagedAttention(AttentionImpl):
+    """Computes one layer's attention, a sequence at a time, with PyTorch's `scaled_dot_product_attention`."""
+
     def __init__(
         self,
         num_heads: int,
@@ -75,7 +81,7 @@ class PagedAttention(AttentionImpl):
         attn_type: str = AttentionType.DECODER,
         kv_sharing_target_layer_name: str | None = None,
         sinks: Tensor | None = None,
-        **unused: Any,
+        **unused: object,
     ) -> None:
         if alibi_slopes is not None or logits_soft_cap or sinks is not None:
             raise NotImplementedError("The portable CPU platform has no ALiBi, attention soft cap or attention sinks")
@@ -112,18 +118,22 @@ class PagedAttention(AttentionImpl):
             return output.zero_()
         starts = metadata.query_start_loc.tolist()
         for row, length in enumerate(metadata.seq_lens[: metadata.num_reqs].tolist()):
-            start, end = starts[row], starts[row + 1]
+            start = starts[row]
+            end = starts[row + 1]
             window = self.window or length
             # Blocks behind the window may already be freed, so they are never read.
-            first = max(0, length - (end - start) - window + 1)
-            keys, values = _read(cache, metadata.block_table_tensor[row], first, length).split(self.head_size, -1)
+            first_query = length - (end - start)
+            first = max(0, first_query - window + 1)
+            cached = _read(cache, metadata.block_table_tensor[row], first, length)
+            keys, values = cached.split(self.head_size, -1)
             queries = query[start:end].transpose(0, 1)[None]
             output[start:end] = self._attend(queries, keys, values, window)[0].transpose(0, 1)
         return output
 
     def _attend(self, queries: Tensor, keys: Tensor, values: Tensor, window: int) -> Tensor:
         """All are [1, head, token, channel], and the queries belong to the last tokens."""
-        count, length = queries.shape[2], keys.shape[2]
+        count = queries.shape[2]
+        length = keys.shape[2]
         if count == 1:
             # One token sees every key, so heads that share keys can pose as tokens and read them once.
             grouped = queries.reshape(1, keys.shape[1], -1, self.head_size)
@@ -133,12 +143,16 @@ class PagedAttention(AttentionImpl):
                 queries, keys, values, is_causal=True, scale=self.scale, enable_gqa=True
             )
 
-        tiles, start = [], length - count
+        tiles = []
+        start = length - count
         for tile in queries.split(QUERY_TILE, 2):
-            first, end = max(0, start - window + 1), start + tile.shape[2]
+            first = max(0, start - window + 1)
+            end = start + tile.shape[2]
             mask = _band_mask(end - start, end - first, window, tile.dtype)
-            seen = keys[:, :, first:end], values[:, :, first:end]
-            tiles.append(scaled_dot_product_attention(tile, *seen, attn_mask=mask, scale=self.scale, enable_gqa=True))
+            attended = scaled_dot_product_attention(
+                tile, keys[:, :, first:end], values[:, :, first:end], attn_mask=mask, scale=self.scale, enable_gqa=True
+            )
+            tiles.append(attended)
             start = end
         return torch.cat(tiles, 2)
 
@@ -158,7 +172,7 @@ def _read(cache: Tensor, block_table: Tensor, first: int, end: int) -> Tensor:
 def _band_mask(count: int, length: int, window: int, dtype: torch.dtype) -> Tensor:
     """An additive mask that shows each of the last `count` tokens itself and the `window - 1` tokens before it."""
     mask = torch.zeros(count, length, dtype=dtype)
-    # Only the two ends of a row can be hidden, and neither reaches past `count` columns.
+    # Only the two ends of a row can be hidden, and neither is wider than `count` columns.
     hidden = torch.full((count, count), -torch.inf, dtype=dtype)
     mask[:, -count:] += hidden.triu(1)
     mask[:, :count] += hidden.tril(length - count - window)

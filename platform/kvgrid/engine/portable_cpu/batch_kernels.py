@@ -17,7 +17,8 @@ def _spans(requests: Tensor, query_starts: Tensor) -> Iterator[tuple[int, int, i
 
 def gather_block_table(table: Tensor, out: Tensor, requests: Tensor, num_blocks: Tensor, padded_rows: int) -> None:
     """Copies only live entries: the caller has zeroed `out`, and the rest of a row is a past request's."""
-    for row, (request, count) in enumerate(zip(requests.tolist(), num_blocks[requests].tolist(), strict=True)):
+    counts = num_blocks[requests].tolist()
+    for row, (request, count) in enumerate(zip(requests.tolist(), counts, strict=True)):
         out[row, :count] = table[request, :count]
 
 
@@ -31,6 +32,7 @@ def compute_slot_mapping(
     enabled: bool,
     pad_slot: int,
 ) -> None:
+    """Fills `slots` with the place in the KV cache of each token in the batch."""
     slots.fill_(pad_slot)
     for request, start, end in _spans(requests, query_starts):
         if enabled and request >= 0:
@@ -120,12 +122,14 @@ def record_step(
     all_tokens: Tensor,
     total_lens: Tensor,
 ) -> None:
+    """Appends each sampled token to its request, and counts the tokens that the step computed."""
     for row, request in enumerate(requests.tolist()):
         if request < 0:
             continue
         if num_sampled[row] > 0:  # A prefill samples nothing until its last chunk.
             token = sampled[row, 0]
-            last_sampled[request] = all_tokens[request, total_lens[request]] = token
+            last_sampled[request] = token
+            all_tokens[request, total_lens[request]] = token
             total_lens[request] += 1
             if token_counts is not None:
                 token_counts[request, token] += 1
@@ -143,3 +147,4 @@ KERNELS: dict[str, Callable[..., object]] = {
     "combine_sampled_and_draft_tokens_cpu": insert_sampled_tokens,
     "post_update_cpu": record_step,
 }
+"""By the name under which vLLM looks each up in `torch.ops._C`."""

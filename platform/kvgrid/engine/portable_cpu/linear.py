@@ -10,6 +10,7 @@ Linear = Callable[[Tensor, Tensor | None], Tensor]
 
 
 def prepare(transposed: Tensor, *unused: object) -> Linear:
+    """Stands in for vLLM's `create_onednn_mm`. vLLM passes the result to `apply` and does nothing else with it."""
     weight = transposed.t().detach()
     if weight.dtype != torch.float32 or not torch.backends.mkldnn.is_available():
         return lambda x, bias: torch.nn.functional.linear(x, weight, bias)
@@ -18,4 +19,5 @@ def prepare(transposed: Tensor, *unused: object) -> Linear:
 
 
 def apply(linear: Linear, x: Tensor, bias: Tensor | None) -> Tensor:
+    """Stands in for vLLM's `onednn_mm`."""
     return linear(x, bias)

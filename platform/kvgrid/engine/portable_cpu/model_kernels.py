@@ -13,7 +13,8 @@ def mla_decode(out: Tensor, query: Tensor, cache: Tensor, scale: float, block_ta
     for row, length in enumerate(seq_lens.tolist()):
         blocks = block_tables[row, : (length - 1) // cache.shape[1] + 1]
         latents = cache[blocks].flatten(0, 1)[:length]
-        out[row] = (query[row] @ latents.T * scale).softmax(-1) @ latents[:, : out.shape[-1]]
+        weights = (query[row] @ latents.T * scale).softmax(-1)
+        out[row] = weights @ latents[:, : out.shape[-1]]
 
 
 def convolve_one_token(
@@ -28,7 +29,9 @@ def convolve_one_token(
     slots = slots.flatten()
     window = torch.cat([states[slots], x[..., None]], -1)
     states[slots] = window[..., 1:]
-    out = (window * weight).sum(-1) + (0 if bias is None else bias)
+    out = (window * weight).sum(-1)
+    if bias is not None:
+        out = out + bias
     return silu(out) if activation else out
 
 
@@ -44,6 +47,7 @@ def scan_prompt(
     gate: Tensor | None,
     starts: Tensor,
 ) -> None:
+    """Moves each sequence's state over its prompt tokens, one at a time, and fills `out`."""
     if gate is not None:
         raise NotImplementedError("The portable CPU platform has no gated state-space scan")
     for row, state in enumerate(states):
@@ -68,10 +72,14 @@ def scan_one_token(
     out: Tensor,
     *unused: object,
 ) -> None:
+    """Moves each sequence's state on by one token, from its slot in `sources` to its slot in `targets`."""
     if gate is not None:
         raise NotImplementedError("The portable CPU platform has no gated state-space scan")
-    dt = softplus(dt + dt_bias) if dt_softplus else dt + dt_bias
-    targets = sources if targets is None else targets
+    dt = dt + dt_bias
+    if dt_softplus:
+        dt = softplus(dt)
+    if targets is None:
+        targets = sources
     for row, (source, target) in enumerate(zip(sources.flatten().tolist(), targets.flatten().tolist(), strict=True)):
         states[target] = states[source]
         out[row] = _advance(states[target], x[row], dt[row], A, B[row], C[row], D)
@@ -79,9 +87,16 @@ def scan_one_token(
 
 def _advance(state: Tensor, x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor) -> Tensor:
     """Moves a [head, channel, state] tensor on by one token, in place, and returns the output."""
-    B, C = (grouped.repeat_interleave(len(state) // len(grouped), 0)[:, None] for grouped in (B, C))
-    state.mul_((dt[..., None] * A).exp()).add_((dt * x)[..., None] * B)
+    B = _by_head(B, heads=len(state))
+    C = _by_head(C, heads=len(state))
+    state.mul_((dt[..., None] * A).exp())
+    state.add_((dt * x)[..., None] * B)
     return (state * C).sum(-1) + D * x
+
+
+def _by_head(by_group: Tensor, heads: int) -> Tensor:
+    """Repeats [group, state] as [head, 1, state]."""
+    return by_group.repeat_interleave(heads // len(by_group), 0)[:, None]
 
 
 def refuse_experts(*unused: object) -> NoReturn:

@@ -1,7 +1,7 @@
 """The platform: eager float32 execution, with no Triton and no compiled extension."""
 
 import os
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from vllm.platforms.cpu import CpuPlatform
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 
 class PortablePlatform(CpuPlatform):
+    """Tells vLLM how to run on a CPU without its compiled extension. `detect_platform` names it in every process."""
+
     def __init__(self) -> None:
         super().__init__()
         # vLLM turns its Triton kernels on if it sees a GPU, and also if this variable is empty, as Ray can leave it.
@@ -61,7 +63,7 @@ class PortablePlatform(CpuPlatform):
         return "vllm.distributed.device_communicators.base_device_communicator.DeviceCommunicatorBase"
 
     @classmethod
-    def pre_register_and_update(cls, parser: Any = None) -> None:
+    def pre_register_and_update(cls, parser: object = None) -> None:
         install_defaults()
 
     @classmethod

@@ -18,11 +18,15 @@ def gumbel_sample(
 ) -> Tensor:
     tokens = logits.argmax(-1)
     for row, request in enumerate(requests.tolist()):
-        if temperature := float(temperatures[request]):
-            # Noise depends on seed and position alone, so batching, preemption and cache hits cannot change it.
-            generator = torch.Generator().manual_seed(hash((int(seeds[request]), int(positions[row]))))
-            noise = -torch.empty(logits.shape[1], dtype=torch.float64).exponential_(generator=generator).log()
-            tokens[row] = (logits[row] / (temperature if apply_temperature else 1) + noise).argmax()
+        temperature = float(temperatures[request])
+        if not temperature:
+            continue
+        # Noise depends on seed and position alone, so batching, preemption and cache hits cannot change it.
+        seed = hash((int(seeds[request]), int(positions[row])))
+        generator = torch.Generator().manual_seed(seed)
+        noise = -torch.empty(logits.shape[1], dtype=torch.float64).exponential_(generator=generator).log()
+        scores = logits[row] / temperature if apply_temperature else logits[row]
+        tokens[row] = (scores + noise).argmax()
     return tokens
 
 
@@ -43,10 +47,12 @@ def apply_logit_bias(
 ) -> None:
     """Applies `allowed_token_ids`, `logit_bias` and `min_tokens`, in that order."""
     for scores, request, position in zip(logits, requests.tolist(), positions.tolist(), strict=True):
-        if count := int(num_allowed[request]):
-            scores[~torch.isin(torch.arange(len(scores)), allowed[request, :count])] = -torch.inf
-        count = int(num_biases[request])
-        scores[bias_tokens[request, :count]] += biases[request, :count]
+        allowed_count = int(num_allowed[request])
+        if allowed_count:
+            is_allowed = torch.isin(torch.arange(len(scores)), allowed[request, :allowed_count])
+            scores[~is_allowed] = -torch.inf
+        bias_count = int(num_biases[request])
+        scores[bias_tokens[request, :bias_count]] += biases[request, :bias_count]
         if position + 1 < min_lens[request]:
             stops = stop_tokens[request, : num_stops[request]]
             stop_scores = scores[stops]

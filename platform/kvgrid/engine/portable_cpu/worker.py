@@ -11,9 +11,13 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 from kvgrid.engine.portable_cpu import batch_kernels, gated_delta, linear, model_kernels, sampling_kernels
 
 DEFAULT_KV_CACHE_BYTES = 1 << 30
+_AUTO_LENGTH = -1
+"""How vLLM holds `--max-model-len auto`."""
 
 
 class PortableWorker(CPUWorker):
+    """Runs a model on any CPU. vLLM makes one for each rank, by the name that the platform gives."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         _install_kernels()
         # vLLM's sampler and some layers use torch.compile, which would need a C++ compiler in mid-request.
@@ -26,7 +30,7 @@ class PortableWorker(CPUWorker):
         if cache.kv_cache_memory_bytes is not None or cache.gpu_memory_utilization is not None:
             return int(super().determine_available_memory())
         # A block count overrides this answer, and `--max-model-len auto` fits the length to it.
-        if cache.num_gpu_blocks_override is not None or self.model_config.original_max_model_len == -1:
+        if cache.num_gpu_blocks_override is not None or self.model_config.original_max_model_len == _AUTO_LENGTH:
             return DEFAULT_KV_CACHE_BYTES
 
         size = max(DEFAULT_KV_CACHE_BYTES, self._bytes_for_longest_sequence())
@@ -42,8 +46,9 @@ class PortableWorker(CPUWorker):
         config = self.vllm_config
         builder = kv_cache_planning.get_kv_cache_config_builder(config)
         groups = kv_cache_planning.get_global_kv_cache_groups(config, [self.get_kv_cache_layer_configs()])
-        null_block = kv_cache_planning._pool_bytes_per_block_from_builder(builder, config, groups)
-        return int(null_block + kv_cache_planning._max_memory_usage_bytes_from_groups(builder, config, groups))
+        null_block_bytes = kv_cache_planning._pool_bytes_per_block_from_builder(builder, config, groups)
+        sequence_bytes = kv_cache_planning._max_memory_usage_bytes_from_groups(builder, config, groups)
+        return int(null_block_bytes + sequence_bytes)
 
 
 def _install_kernels() -> None:
@@ -54,7 +59,9 @@ def _install_kernels() -> None:
     for module in (batch_kernels, model_kernels, sampling_kernels):
         for name, kernel in module.KERNELS.items():
             setattr(torch.ops._C, name, kernel)
-    _cpu_ops._supports_onednn, _cpu_ops.create_onednn_mm, _cpu_ops.onednn_mm = True, linear.prepare, linear.apply
+    _cpu_ops._supports_onednn = True
+    _cpu_ops.create_onednn_mm = linear.prepare
+    _cpu_ops.onednn_mm = linear.apply
     torch.ops._C.init_cpu_memory_env = lambda numa_nodes: None
     torch.ops._C.gelu_quick = None  # CLIP looks this up but takes its PyTorch path.
     gdn_attention.cpu_gdn_attention_core = gated_delta.gated_delta_core
