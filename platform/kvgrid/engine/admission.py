@@ -2,32 +2,20 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import NamedTuple, NotRequired, TypedDict
 
 from msgspec.structs import replace
 
 from kvgrid.engine.cache_client import CacheClient
-from kvgrid.engine.token_counts import Account, PromptRecord
+from kvgrid.engine.prompts import AdmittedPrompt, ComputeFront, IncomingPrompt
+from kvgrid.engine.token_counts import BYPASSED, TokenCounts, count_tokens, shortfall
 from kvgrid.messages import Call, Geometry
 from kvgrid_cache.client.params import CacheParams
 from kvgrid_cache.types.chunk import Tier
 from kvgrid_cache.types.keys import tenant_tag
 from kvgrid_cache.types.protocol import Stage, Staged
-
-
-class EnginePrompt(NamedTuple):
-    """One prompt, as vLLM is about to give it to the engine."""
-
-    tokens: int
-    max_output_tokens: int
-    samples: int
-    bypass: str | None
-    reads: bool
-    derive_keys: Callable[[Geometry], list[bytes]]
-    compute_front: Callable[[int, CacheParams], Awaitable[range]] | None
-    """Brings so many leading tokens into the engine's own cache, and returns those that it had to compute."""
 
 
 class CacheReport(TypedDict):
@@ -41,131 +29,201 @@ class CacheReport(TypedDict):
     shortfall: NotRequired[str]
 
 
+class _Staging(NamedTuple):
+    """A request to the shard, and the task that waits for its answer."""
+
+    request: Stage
+    task: asyncio.Task[Staged | None]
+
+
+class _Restore(NamedTuple):
+    """What a prompt takes into the engine once the shard has answered."""
+
+    cache_params: CacheParams | None = None
+    front: range = range(0)
+    """The tokens that a split computed ahead."""
+
+
 class Admission:
+    """Has the shard stage each prompt of one HTTP call before the engine sees it, and releases the leases.
+
+    The replica makes one for each call, and must `close` it exactly once. `CachedLLM` finds it in `current_admission`,
+    and calls `admit` for each prompt. Everything runs on the replica's event loop.
+
+    Each lease is released once: when all samples of its prompt have a first token, when the call ends, or when its
+    prompt is cancelled before it enters the engine.
+    """
+
     def __init__(self, cache: CacheClient, call: Call, bypass: str | None, on_first_token: Callable[[], None]) -> None:
-        self._cache, self._on_first_token = cache, on_first_token
-        self.tenant, self._stores, self._beam_search = call.tenant, call.stores, call.beam_search
+        """`bypass` is why the whole engine bypasses the cache. `on_first_token` is called once for each sample."""
+        self.tenant = call.tenant
+        self.prompts: list[AdmittedPrompt] = []
+        self._cache = cache
+        self._on_first_token = on_first_token
+        self._stores = call.stores
+        self._beam_search = call.beam_search
         self._bypass = "kvgrid cannot cache beam search" if call.beam_search else bypass
         self._cost_to_beat = cache.cost_to_beat(call.restore)
-        cache.calls += 1
-        self._prefetch: tuple[Stage, asyncio.Task[Staged | None]] | None = None
-        self._computing_front: list[asyncio.Future[range]] = []
+        self._prefetch: _Staging | None = None
+        self._front_tasks: list[asyncio.Future[range]] = []
         self._closed = False
-        self.prompts: list[PromptRecord] = []
+        cache.open_calls += 1
 
     def prefetch(self, keys: list[bytes], tokens: int, may_split: bool) -> None:
-        """Starts on the first prompt, with the gateway's keys, while vLLM is still parsing the request."""
+        """Starts to stage the first prompt, with the gateway's keys, while vLLM is still parsing the request."""
         if self._bypass is None and keys:
-            self._prefetch = self._begin_staging(keys, tokens, True, may_split)
+            self._prefetch = self._begin_staging(keys, tokens, may_hit=True, may_split=may_split)
 
-    async def admit(self, prompt: EnginePrompt) -> PromptRecord:
+    async def admit(self, prompt: IncomingPrompt) -> AdmittedPrompt:
+        """Waits until the prompt's cached prefix is in the arena. Raises CancelledError if the call has ended."""
         self._bypass = self._bypass or prompt.bypass
-        geometry, cache_params, front = self._cache.geometry, None, range(0)
-        cacheable = geometry is not None and self._bypass is None
-        # Such a request can neither hit nor store, so it need not wait for the shard.
-        too_short = geometry is not None and prompt.tokens + prompt.max_output_tokens < geometry.chunk_tokens
-        if geometry is not None and cacheable and not too_short:
-            request, staging = self._take_prefetch(prompt, geometry) or self._begin_staging(
-                prompt.derive_keys(geometry), prompt.tokens, prompt.reads, prompt.compute_front is not None
-            )
-            try:
-                staged = await staging
-                if staged is not None and staged.split is not None and prompt.compute_front and not self._closed:
-                    staging = asyncio.create_task(self._cache.stage_tail(request, staged))
-                    chunks = staged.split.split_point
-                    front_params = self._front_params(geometry, request.keys, staged, chunks)
-                    computing = prompt.compute_front(chunks * geometry.chunk_tokens, front_params)
-                    self._computing_front.append(asyncio.ensure_future(computing))
-                    front = await self._computing_front[-1]
-                    staged = await staging
-            except BaseException:
-                self._abandon(staging)
-                raise
-            cache_params = self._cache_params(geometry, request.keys, staged)
-        record = PromptRecord(prompt.tokens, cache_params, prompt.samples, self._on_prefilled, front, prompt.reads)
-        record.too_short = cacheable and too_short
-        self.prompts.append(record)
+        geometry = self._cache.geometry
+        restore = _Restore()
+        too_short = False
+        if geometry is not None and self._bypass is None:
+            # Such a request can neither hit nor store, so it need not wait for the shard.
+            too_short = prompt.tokens + prompt.max_output_tokens < geometry.chunk_tokens
+            if not too_short:
+                restore = await self._restore(prompt, geometry)
+        admitted = AdmittedPrompt(
+            tokens=prompt.tokens,
+            cache_params=restore.cache_params,
+            samples_waiting=prompt.samples,
+            on_prefilled=self._on_prefilled,
+            front=restore.front,
+            may_hit=prompt.may_hit,
+            too_short=too_short,
+        )
+        self.prompts.append(admitted)
         if self._closed:  # nobody is left to read an answer, or to end this lease later
-            self._settle(record)
+            self._release(admitted)
             raise asyncio.CancelledError
-        return record
+        return admitted
 
-    def accounts(self) -> list[Account]:
-        """Of the prompts that have been prefilled."""
+    def token_counts(self) -> list[TokenCounts]:
+        """One for each prompt that has been prefilled."""
         if self._beam_search:  # it sends its prompt again for every beam and step
-            return [Account(Counter(), Counter(bypassed=record.tokens)) for record in self.prompts[:1]]
-        return [record.account(self._cache.geometry) for record in self.prompts if record.hits is not None]
+            return [TokenCounts(Counter(), Counter({BYPASSED: prompt.tokens})) for prompt in self.prompts[:1]]
+        return [count_tokens(prompt, self._cache.geometry) for prompt in self.prompts if prompt.hits is not None]
+
+    accounts = token_counts  # SHIM
 
     def report(self) -> CacheReport:
-        accounts = self.accounts()
-        cached = {tier.value: sum(account.cached[tier] for account in accounts) for tier in Tier}
-        missed = sum((account.missed for account in accounts), Counter[str]())
-        shortfall = next(filter(None, (record.shortfall for record in self.prompts)), None)
-        report = CacheReport(cached=cached, missed=dict(missed))
+        cached: Counter[str] = Counter()
+        missed: Counter[str] = Counter()
+        for counts in self.token_counts():
+            cached += counts.cached
+            missed += counts.missed
+        report = CacheReport(cached={tier.value: cached[tier] for tier in Tier}, missed=dict(missed))
         if self._bypass:
             report["bypass"] = self._bypass
-        if shortfall:
-            report["shortfall"] = shortfall
+        for prompt in self.prompts:
+            if reason := shortfall(prompt):
+                report["shortfall"] = reason
+                break
         return report
 
     def close(self) -> None:
+        """Stops the work that no answer needs any more, and releases the leases that are still held."""
         self._closed = True
-        self._cache.calls -= 1
-        for waiting in self._computing_front:
-            waiting.cancel()
+        self._cache.open_calls -= 1
+        for task in self._front_tasks:
+            task.cancel()
         self._drop_prefetch()
-        for record in self.prompts:
-            self._settle(record)
+        for prompt in self.prompts:
+            self._release(prompt)
+
+    async def _restore(self, prompt: IncomingPrompt, geometry: Geometry) -> _Restore:
+        staging = self._take_prefetch(prompt, geometry)
+        if staging is None:
+            keys = prompt.derive_keys(geometry)
+            may_split = prompt.compute_front is not None
+            staging = self._begin_staging(keys, prompt.tokens, may_hit=prompt.may_hit, may_split=may_split)
+        try:
+            staged = await staging.task
+        except BaseException:
+            self._abandon(staging.task)
+            raise
+        if staged is not None and staged.split is not None and prompt.compute_front and not self._closed:
+            return await self._split_restore(staging.request, staged, prompt.compute_front, geometry)
+        return _Restore(self._cache_params(geometry, staging.request.keys, staged))
+
+    async def _split_restore(
+        self, request: Stage, advice: Staged, compute_front: ComputeFront, geometry: Geometry
+    ) -> _Restore:
+        """Computes the front of the prefix while the shard stages its tail. The shard's `advice` holds no slots."""
+        assert advice.split is not None
+        front_chunks = advice.split.split_point
+        tail_task = asyncio.create_task(self._cache.stage_tail(request, advice))
+        try:
+            # The front loads nothing, but it stores: a busy engine may evict it before the tail arrives.
+            front_staged = replace(advice, tiers=advice.tiers[:front_chunks], first=0)
+            front_params = self._cache_params(geometry, request.keys[:front_chunks], front_staged)
+            front_task = asyncio.ensure_future(compute_front(front_chunks * geometry.chunk_tokens, front_params))
+            self._front_tasks.append(front_task)
+            front = await front_task
+            tail = await tail_task
+        except BaseException:
+            self._abandon(tail_task)
+            raise
+        return _Restore(self._cache_params(geometry, request.keys, tail), front)
 
     def _cache_params(self, geometry: Geometry, keys: list[bytes], staged: Staged | None) -> CacheParams:
-        return CacheParams(geometry.namespace, tenant_tag(self.tenant), keys, staged, self._cost_to_beat, self._stores)
+        return CacheParams(
+            namespace=geometry.namespace,
+            tenant=tenant_tag(self.tenant),
+            keys=keys,
+            staged=staged,
+            prefill=self._cost_to_beat,
+            stores=self._stores,
+        )
 
-    def _front_params(self, geometry: Geometry, keys: list[bytes], staged: Staged, chunks: int) -> CacheParams:
-        """The front of a split loads nothing, but it stores: a busy engine may evict it before the tail arrives."""
-        return self._cache_params(geometry, keys[:chunks], replace(staged, tiers=staged.tiers[:chunks], first=0))
-
-    def _begin_staging(
-        self, keys: list[bytes], tokens: int, reads: bool, may_split: bool
-    ) -> tuple[Stage, asyncio.Task[Staged | None]]:
-        request = self._cache.request(keys, tokens, reads, may_split)
+    def _begin_staging(self, keys: list[bytes], tokens: int, *, may_hit: bool, may_split: bool) -> _Staging:
+        request = self._cache.request(keys, tokens, may_hit=may_hit, may_split=may_split)
         request = replace(request, prefill=self._cost_to_beat, tenant=tenant_tag(self.tenant))
-        return request, asyncio.create_task(self._cache.stage(request))
+        return _Staging(request, asyncio.create_task(self._cache.stage(request)))
 
-    def _take_prefetch(
-        self, prompt: EnginePrompt, geometry: Geometry
-    ) -> tuple[Stage, asyncio.Task[Staged | None]] | None:
-        """None if there is none that suits the prompt as vLLM has made it."""
-        if self._prefetch is not None and prompt.reads:
-            request, limit = self._prefetch[0], geometry.groups.restorable(prompt.tokens, geometry.chunk_tokens)
-            chunks = len(request.keys) // geometry.groups.count
-            if (chunks, request.limit) == (prompt.tokens // geometry.chunk_tokens, limit):
-                taken, self._prefetch = self._prefetch, None
-                return taken
+    def _take_prefetch(self, prompt: IncomingPrompt, geometry: Geometry) -> _Staging | None:
+        """Returns the prefetch if it suits the prompt as vLLM has made it, and drops it otherwise."""
+        prefetch = self._prefetch
+        if prefetch is not None and prompt.may_hit and _has_same_length(prefetch.request, prompt, geometry):
+            self._prefetch = None
+            return prefetch
         self._drop_prefetch()
         return None
 
-    def _on_prefilled(self, record: PromptRecord) -> None:
-        if not record.samples:
-            self._settle(record)
-        self._on_first_token()
-
-    def _settle(self, record: PromptRecord) -> None:
-        if record.cache_params is not None and not record.settled:
-            record.settled = True
-            self._cache.release(record.cache_params.staged, reached_engine=True)
-
     def _drop_prefetch(self) -> None:
         if self._prefetch is not None:
-            self._abandon(self._prefetch[1])
+            self._abandon(self._prefetch.task)
             self._prefetch = None
 
-    def _abandon(self, staging: asyncio.Task[Staged | None]) -> None:
-        def release(_: object) -> None:
-            if not staging.cancelled():
-                self._cache.release(staging.result(), reached_engine=False)
+    def _abandon(self, staging_task: asyncio.Task[Staged | None]) -> None:
+        """Gives up a lease that the engine never saw. If the task is cancelled in time, the link releases the lease."""
 
-        staging.cancel()
-        staging.add_done_callback(release)
+        def release_if_staged(_: object) -> None:
+            if not staging_task.cancelled():
+                self._cache.release(staging_task.result(), reached_engine=False)
+
+        staging_task.cancel()
+        staging_task.add_done_callback(release_if_staged)
+
+    def _on_prefilled(self, prompt: AdmittedPrompt) -> None:
+        if not prompt.samples_waiting:
+            self._release(prompt)
+        self._on_first_token()
+
+    def _release(self, prompt: AdmittedPrompt) -> None:
+        if prompt.cache_params is not None and not prompt.is_released:
+            prompt.is_released = True
+            self._cache.release(prompt.staged, reached_engine=True)
+
+
+def _has_same_length(request: Stage, prompt: IncomingPrompt, geometry: Geometry) -> bool:
+    """The keys themselves need no check here, since the engine trusts a slot only under a key that it derived."""
+    chunks = prompt.tokens // geometry.chunk_tokens
+    limit = geometry.groups.restorable(prompt.tokens, geometry.chunk_tokens)
+    return geometry.groups.depths_in(request.keys) == chunks and request.limit == limit
 
 
 current_admission: ContextVar[Admission | None] = ContextVar("kvgrid_admission", default=None)
+"""The admission of the HTTP call that this task serves. vLLM's own code lies between the replica and `CachedLLM`."""

@@ -12,8 +12,12 @@ from kvgrid_cache.types.errors import SetupError
 _NO_HOST = "none, unless engine_args.allowed_media_domains names some"
 """vLLM takes an empty list to allow every host. This one shows in its refusal."""
 
+_FIXED_FLAGS = ("--prefix-caching-hash-algo=sha256_cbor", "--enable-prompt-tokens-details")
+
 
 class _Parser(FlexibleArgumentParser):
+    """Raises an error where argparse would print one and exit the process."""
+
     def error(self, message: str) -> NoReturn:
         raise SetupError(f"vLLM rejects the engine arguments: {message}")
 
@@ -21,14 +25,8 @@ class _Parser(FlexibleArgumentParser):
 def parse_arguments(settings: ModelSettings) -> Namespace:
     parser = make_arg_parser(_Parser())
     switches = {name for action in parser._actions if action.nargs == 0 for name in action.option_strings}
-    # `key: false` becomes --no-key, which a switch that is off by default may not have.
-    flags = [
-        flag
-        for flag in settings.engine_args
-        if flag in switches or not (flag.startswith("--no-") and flag.replace("--no-", "--", 1) in switches)
-    ]
-    fixed = ["--prefix-caching-hash-algo=sha256_cbor", "--enable-prompt-tokens-details"]
-    arguments: Namespace = parser.parse_args([*flags, f"--model={settings.model}", *fixed])
+    flags = [flag for flag in settings.engine_args if not _is_needless_negation(flag, switches)]
+    arguments: Namespace = parser.parse_args([*flags, f"--model={settings.model}", *_FIXED_FLAGS])
     try:
         validate_parsed_serve_args(arguments)
     except (TypeError, ValueError) as error:
@@ -36,3 +34,10 @@ def parse_arguments(settings: ModelSettings) -> Namespace:
     init_parser_plugin(arguments)
     arguments.allowed_media_domains = arguments.allowed_media_domains or [_NO_HOST]
     return arguments
+
+
+def _is_needless_negation(flag: str, switches: set[str]) -> bool:
+    """`key: false` in a config becomes --no-key. A switch that is off by default may not have that form."""
+    if flag in switches or not flag.startswith("--no-"):
+        return False
+    return flag.replace("--no-", "--", 1) in switches

@@ -1,53 +1,63 @@
-"""Which engines and requests may use the cache, and the identity under which an engine's chunks are kept."""
+"""Why a model or a prompt must bypass the cache.
 
-import json
+There are three checks: of the arguments before the engine starts, of the KV layout once it runs, and of each prompt.
+Each has two tables of features. kvgrid cannot cache an `impossible` feature. It can cache an `unproved` one, but no
+test shows that the hits are right, so the user must ask for that with `caching: unproved`.
+
+To add a model family:
+
+1. Serve it with `caching: unproved`. If it still bypasses the cache, the connector needs work first.
+2. If a setting changes its KV bytes and is not in the model's config.json, add that setting in identity.py.
+3. Add a test under tests/e2e/families/ which shows that a hit gives the same logprobs as computing does.
+4. Add its cache manager and cache spec to `_PROVED_KINDS`, or take its feature out of an `unproved` table.
+"""
+
 from collections.abc import Mapping
-from typing import Any
 
-from vllm.platforms import current_platform
+from vllm import AsyncEngineArgs
+from vllm.config import ModelConfig
+from vllm.inputs.engine import EngineInput
 
 from kvgrid.engine.connector.options import KvLayout
-from kvgrid.engine.environment import SUPPORTED_VLLM
 
-_KNOWN_LOAD_FORMATS = ("auto", "hf", "safetensors", "pt", "dummy")
 _PROVED_KINDS = (
-    *("FullAttentionManager", "SlidingWindowManager", "MambaManager"),
-    *("AttentionSpec", "MLAAttentionSpec", "MambaSpec"),
+    # vLLM's cache managers
+    "FullAttentionManager",
+    "SlidingWindowManager",
+    "MambaManager",
+    # vLLM's cache specs
+    "AttentionSpec",
+    "MLAAttentionSpec",
+    "MambaSpec",
 )
-_MEDIA_SETTINGS = ("mm_processor_kwargs", "media_io_kwargs", "video_pruning_rate", "language_model_only")
-_LENGTH_BLIND_ROPE = (None, "default", "linear", "llama3")
-_LOCATIONS = ("_name_or_path", "_commit_hash", "transformers_version")
+_PROVED_KV_DTYPES = ("float32", "float16", "bfloat16")
+_PROVED_KV_DTYPE_FLAGS = ("auto", "float16", "bfloat16")
+_PROVED_LOAD_FORMATS = ("auto", "hf", "safetensors", "pt", "dummy")
+_PROVED_MEDIA = ("image",)
+_ONE_NODE_EXECUTORS = (None, "mp", "uni")
+
+_Features = Mapping[str, object]
+"""Maps a feature, in the words that the user sees, to a value that is true if the feature is present."""
 
 
-def engine_bypass(arguments: Any, model: Any, caching: str) -> str | None:
+def engine_bypass(arguments: AsyncEngineArgs, model: ModelConfig, caching: str) -> str | None:
     """Why an engine with these arguments and this model config must run without the cache, if it must."""
     if caching == "none":
         return "the model's `caching` is none"
-    spread = (
-        arguments.pipeline_parallel_size,
-        arguments.data_parallel_size,
-        arguments.decode_context_parallel_size,
-        arguments.prefill_context_parallel_size,
-        arguments.nnodes,
-    )
-    keeps_prefixes = arguments.enable_prefix_caching
+    generates_text = model.runner_type == "generate" and not model.is_encoder_decoder and not model.is_diffusion
+    is_recurrent = model.is_hybrid or model.is_attention_free
     impossible = {
-        "models that do not generate text left to right": (
-            model.runner_type != "generate" or model.is_encoder_decoder or model.is_diffusion
-        ),
-        "recurrent layers without vLLM's own prefix caching": (model.is_hybrid or model.is_attention_free)
-        and not (model.is_prefix_caching_supported if keeps_prefixes is None else keeps_prefixes),
-        "parallelism other than tensor parallelism on one node": (
-            max(spread) > 1 or arguments.distributed_executor_backend not in (None, "mp", "uni")
-        ),
+        "models that do not generate text left to right": not generates_text,
+        "recurrent layers without vLLM's own prefix caching": is_recurrent and not _caches_prefixes(arguments, model),
+        "parallelism other than tensor parallelism on one node": _has_other_parallelism(arguments),
     }
     unproved = {
-        "speculative decoding": any((arguments.speculative_config, arguments.spec_method, arguments.spec_model)),
-        "a quantised KV cache": arguments.kv_cache_dtype not in ("auto", "float16", "bfloat16"),
+        "speculative decoding": arguments.speculative_config or arguments.spec_method or arguments.spec_model,
+        "a quantised KV cache": arguments.kv_cache_dtype not in _PROVED_KV_DTYPE_FLAGS,
         "chunked attention": getattr(model.hf_text_config, "attention_chunk_size", None),
         "sparse attention": getattr(model.hf_text_config, "index_topk", None),
         "fast prefill with shared KV": arguments.kv_sharing_fast_prefill,
-        f"the load format {arguments.load_format}": arguments.load_format not in _KNOWN_LOAD_FORMATS,
+        f"the load format {arguments.load_format}": arguments.load_format not in _PROVED_LOAD_FORMATS,
     }
     return _first_reason(impossible, unproved, caching)
 
@@ -56,48 +66,42 @@ def layout_bypass(layout: KvLayout, caching: str) -> str | None:
     """The same question once vLLM has laid the KV cache out, which catches what the model config did not show."""
     impossible = {"KV groups that differ in block size, or that are matched within a block": not layout["regular"]}
     unproved = {f"vLLM's {kind}": kind not in _PROVED_KINDS for kind in layout["kinds"]}
-    unproved["a quantised KV cache"] = layout["kv_dtype"] not in ("float32", "float16", "bfloat16")
+    unproved["a quantised KV cache"] = layout["kv_dtype"] not in _PROVED_KV_DTYPES
     return _first_reason(impossible, unproved, caching)
 
 
-def prompt_bypass(prompt: dict[str, Any], caching: str) -> str | None:
+def prompt_bypass(prompt: EngineInput, caching: str) -> str | None:
+    """The same question for one prompt, as vLLM has rendered it."""
     impossible = {"prompt embeddings": prompt.get("type") not in ("token", "multimodal")}
-    unproved = {f"{kind} inputs": kind != "image" and items for kind, items in prompt.get("mm_hashes", {}).items()}
+    media = prompt.get("mm_hashes", {})
+    unproved = {f"{kind} inputs": items for kind, items in media.items() if kind not in _PROVED_MEDIA}
     return _first_reason(impossible, unproved, caching)
 
 
-def _first_reason(impossible: Mapping[str, object], unproved: Mapping[str, object], caching: str) -> str | None:
-    reasons = [f"kvgrid cannot cache {feature}" for feature, present in impossible.items() if present]
-    reasons += [
-        f"caching is not proved correct for {feature}; `caching: unproved` turns it on"
-        for feature, present in unproved.items()
-        if present and caching != "unproved"
-    ]
-    return next(iter(reasons), None)
+def _caches_prefixes(arguments: AsyncEngineArgs, model: ModelConfig) -> bool:
+    if arguments.enable_prefix_caching is None:
+        return bool(model.is_prefix_caching_supported)
+    return bool(arguments.enable_prefix_caching)
 
 
-def cache_identity(config: Any, layout: KvLayout, weights: dict[str, str]) -> dict[str, object]:
-    """Everything but the tokens that decides a chunk's bytes. Only a draft model enters it by its name."""
-    model, cache, drafts = config.model_config, config.cache_config, config.speculative_config
-    resolved = {key: value for key, value in model.hf_config.to_dict().items() if key not in _LOCATIONS}
-    rope = getattr(model.hf_text_config, "rope_parameters", None) or {}
-    identity = {
-        "weights": weights,
-        "model": resolved,
-        "dtype": model.dtype,
-        "quantization": [model.quantization, getattr(model, "quantization_config", None)],
-        "implementation": [model.model_impl, model.disable_sliding_window],
-        # Some RoPE kinds pick their frequencies by the longest sequence that the engine accepts.
-        "max_model_len": None if rope.get("rope_type") in _LENGTH_BLIND_ROPE else model.max_model_len,
-        "dummy_seed": model.seed if config.load_config.load_format == "dummy" else None,
-        "tensor_parallel_size": config.parallel_config.tensor_parallel_size,
-        "device": current_platform.device_type,
-        "vllm": SUPPORTED_VLLM,
-        "layout": layout,
-        "state": [cache.mamba_cache_dtype, cache.mamba_ssm_cache_dtype, cache.kv_cache_dtype_skip_layers],
-        "shared_kv": cache.kv_sharing_fast_prefill,
-        "media": [getattr(model.multimodal_config, setting, None) for setting in _MEDIA_SETTINGS],
-        "drafts": drafts and [drafts.method, drafts.model, drafts.num_speculative_tokens],
-    }
-    plain: dict[str, object] = json.loads(json.dumps(identity, default=str))
-    return plain
+def _has_other_parallelism(arguments: AsyncEngineArgs) -> bool:
+    sizes = (
+        arguments.pipeline_parallel_size,
+        arguments.data_parallel_size,
+        arguments.decode_context_parallel_size,
+        arguments.prefill_context_parallel_size,
+        arguments.nnodes,
+    )
+    return max(sizes) > 1 or arguments.distributed_executor_backend not in _ONE_NODE_EXECUTORS
+
+
+def _first_reason(impossible: _Features, unproved: _Features, caching: str) -> str | None:
+    for feature, is_present in impossible.items():
+        if is_present:
+            return f"kvgrid cannot cache {feature}"
+    if caching == "unproved":
+        return None
+    for feature, is_present in unproved.items():
+        if is_present:
+            return f"caching is not proved correct for {feature}; `caching: unproved` turns it on"
+    return None

@@ -1,8 +1,8 @@
-"""A replica's side of the cache: it stages prefixes, and keeps the index told what its engine holds."""
+"""A replica's side of the cache: it stages prefixes, and tells the index what its engine holds."""
 
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Protocol
 
@@ -20,16 +20,25 @@ from kvgrid_cache.types.chunk import Tier
 from kvgrid_cache.types.protocol import Release, Stage, Staged
 from kvgrid_cache.types.rates import PrefillCost
 
+_LEASE_ID_BITS = 62
+
 
 class Engine(Protocol):
-    """What the cache client needs of `CachedLLM`."""
+    """What the cache client needs of `CachedLLM`. It uses these on the replica's event loop."""
 
     prefill_meter: PrefillMeter
     keeps_prefixes: bool
+    """Whether vLLM's own prefix caching is on."""
     control: ControlClient
 
 
 class CacheClient:
+    """Connects one replica to its node's shard and to the index.
+
+    The replica makes one and closes it. All its admissions share it, on the replica's event loop. Whoever gets a
+    `Staged` from it must pass that to `release`.
+    """
+
     def __init__(
         self,
         replica: str,
@@ -40,54 +49,68 @@ class CacheClient:
         feed: Feed,
         on_waited: Callable[[float], None],
     ) -> None:
-        """`on_waited` gets the seconds that each request waited for the shard."""
-        self.geometry, self.link = geometry, link
+        """`geometry` is None if the engine bypasses the cache. `on_waited` gets each wait for the shard, in seconds."""
+        self.geometry = geometry
+        self.link = link
+        self.hbm: set[bytes] = set()
+        """The keys of the chunks in the engine's own cache."""
+        self.open_calls = 0
+        """Admissions that have not been closed."""
         self._engine = engine
         self._settings = settings
         self._on_waited = on_waited
         self._load_rate: float | None = None
-        self.hbm: set[bytes] = set()
-        self.calls = 0
-        """Admissions that are open."""
-        self.publisher = Publisher(
-            feed, replica, lambda: ReplicaInfo(engine.prefill_meter.cost, self._load_rate), lambda: {Tier.HBM: self.hbm}
-        )
+        self.publisher = Publisher(feed, replica, self._replica_info, lambda: {Tier.HBM: self.hbm})
         self.background = Background()
         self.background.spawn(self.publisher.run())
         if geometry is not None:
             self.background.spawn(self._follow_hbm())
 
     def cost_to_beat(self, restore: Restore | None) -> PrefillCost | None:
-        """None if every hit is to be taken."""
-        return self._engine.prefill_meter.cost if (restore or self._settings.restore) == "auto" else None
+        """What recomputing costs, which a restore must beat. None if every hit is to be taken."""
+        mode = restore or self._settings.restore
+        return self._engine.prefill_meter.cost if mode == "auto" else None
 
-    def request(self, keys: list[bytes], tokens: int, reads: bool, may_split: bool) -> Stage:
-        """For the part of a prefix that the engine lacks. Without `reads` it leases nothing."""
+    def request(self, keys: list[bytes], tokens: int, *, may_hit: bool, may_split: bool) -> Stage:
+        """Builds the request for the part of a prefix that the engine lacks. Without `may_hit` it leases nothing."""
         assert self.geometry is not None
         groups = self.geometry.groups
         routing_keys = groups.routing_keys(keys)
-        first = next(
-            (depth for depth, key in enumerate(routing_keys) if reads and key not in self.hbm), len(routing_keys)
-        )
+        first = self._depth_in_hbm(routing_keys) if may_hit else len(routing_keys)
         request = self.geometry.stage(keys, tokens, first, self._settings.restore_deadline_s)
         may_split = may_split and groups.is_single and self._engine.keeps_prefixes
-        return replace(request, concurrent_requests=self.calls - 1, may_split=may_split)
+        return replace(request, concurrent_requests=self.open_calls - 1, may_split=may_split)
 
     async def stage(self, request: Stage) -> Staged | None:
+        """None, and no lease, if the shard is gone or stalled."""
         began = time.monotonic()
         staged = await self.link.stage(request)
         self._on_waited(time.monotonic() - began)
         return staged
 
-    async def stage_tail(self, request: Stage, advised: Staged) -> Staged | None:
-        """The second half of a split. The tiers stay those in which the chunks lay when the request arrived."""
-        assert advised.split is not None
-        rest = replace(request, lease=secrets.randbits(62), prefill=None, may_split=False)
-        tail = await self.stage(replace(rest, first=advised.split.split_point, deadline_s=advised.split.deadline_s))
+    async def stage_tail(self, request: Stage, advice: Staged) -> Staged | None:
+        """Stages the second half of a split. The result describes the cache as it was when the request arrived."""
+        assert advice.split is not None
+        tail_request = replace(
+            request,
+            lease=secrets.randbits(_LEASE_ID_BITS),
+            first=advice.split.split_point,
+            deadline_s=advice.split.deadline_s,
+            prefill=None,
+            may_split=False,
+        )
+        tail = await self.stage(tail_request)
         if tail is None:
             return None
-        as_arrived = {name: getattr(advised, name) for name in ("epoch", "used_at", "tiers", "matched_length", "split")}
-        return replace(tail, shortfall=tail.shortfall or advised.shortfall, **as_arrived)
+        return replace(
+            tail,
+            shortfall=tail.shortfall or advice.shortfall,
+            epoch=advice.epoch,
+            used_at=advice.used_at,
+            tiers=advice.tiers,
+            matched_length=advice.matched_length,
+            split=advice.split,
+        )
 
     def release(self, staged: Staged | None, reached_engine: bool) -> None:
         """A lease that the engine may know of is ended through the engine, which could still be copying from it."""
@@ -99,6 +122,7 @@ class CacheClient:
             self.link.send(staged.arena, Release(staged.lease))
 
     async def forget_hbm(self) -> None:
+        """Call it after vLLM has reset its prefix cache."""
         if self.geometry is not None:
             await self._engine.control.forget_hbm()
         while self.hbm:
@@ -108,13 +132,26 @@ class CacheClient:
         await self.background.close()
         await self.publisher.leave()
 
+    def _replica_info(self) -> ReplicaInfo:
+        return ReplicaInfo(self._engine.prefill_meter.cost, self._load_rate)
+
+    def _depth_in_hbm(self, routing_keys: Sequence[bytes]) -> int:
+        for depth, key in enumerate(routing_keys):
+            if key not in self.hbm:
+                return depth
+        return len(routing_keys)
+
     async def _end_lease(self, staged: Staged) -> None:
         with suppress(Exception):  # the shard takes a dead engine's leases back by itself
             await self._engine.control.end_lease(staged.lease, staged.arena)
 
     async def _follow_hbm(self) -> None:
         while True:
-            changes, self._load_rate = await self._engine.control.poll()
-            for key, held in changes:
-                (self.hbm.add if held else self.hbm.discard)(key)
-                self.publisher.note(Tier.HBM, key, held)
+            update = await self._engine.control.poll()
+            self._load_rate = update.load_rate
+            for key, is_held in update.changes:
+                if is_held:
+                    self.hbm.add(key)
+                else:
+                    self.hbm.discard(key)
+                self.publisher.note(Tier.HBM, key, is_held)

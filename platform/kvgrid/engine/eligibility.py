@@ -1,1 +1,1 @@
-from kvgrid.engine.bypass import cache_identity as cache_identity  # SHIM
+from kvgrid.engine.identity import cache_identity as cache_identity  # SHIM

@@ -17,13 +17,15 @@ QUIET_SERVE = {"RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "2000"}
 """Serve's default of ten exports a second takes CPU from the engines."""
 _KERNEL_CACHES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")
 """oneDNN and PyTorch each keep a CPU kernel for every size of batch. At their default of 1,024, that is up to 1 GiB."""
+_KERNEL_CACHE_ENTRIES = 128
 ALLOCATOR_VARIABLE = "PYTORCH_CUDA_ALLOC_CONF"
 _CPU_CACHE_FOLDER = "kvgrid-cpu"
 logger = logging.getLogger("ray.serve")
 
 
 def check_vllm_version() -> None:
-    if not (found := version("vllm")).startswith(f"{SUPPORTED_VLLM}."):
+    found = version("vllm")
+    if not found.startswith(f"{SUPPORTED_VLLM}."):
         raise SetupError(
             f"kvgrid supports vLLM {SUPPORTED_VLLM}.x, and vLLM {found} is installed. "
             f"Run: pip install 'vllm=={SUPPORTED_VLLM}.*'"
@@ -49,7 +51,7 @@ def prepare_process(
     if not on_gpu:
         environment.pop(ALLOCATOR_VARIABLE, None)  # nothing here allocates on a GPU, but vLLM would check it anyway
         for name in _KERNEL_CACHES:
-            environment.setdefault(name, "128")
+            environment.setdefault(name, str(_KERNEL_CACHE_ENTRIES))
     if threads is not None:
         environment["OMP_NUM_THREADS"] = str(threads)
     elif on_gpu:
@@ -84,15 +86,20 @@ def _drop_launcher_thread_limit(environment: MutableMapping[str, str]) -> None:
 
 
 def cpu_threads(engine_processes: int) -> int:
+    """Each process's equal share of the cores that this process may use."""
     return max(1, len(os.sched_getaffinity(0)) // engine_processes)
 
 
 def detach_resource_tracker() -> None:
-    """Python's tracker removes the shared memory that a dead engine leaves, but Ray kills a worker's children too."""
+    """Starts Python's resource tracker outside this process's tree, so that it outlives a killed replica.
+
+    The tracker removes the shared memory that a dead engine leaves, but Ray kills a worker's children too.
+    """
     tracker = resource_tracker._resource_tracker
-    if getattr(tracker, "_fd", None) is None:
-        inbox, outbox = os.pipe()
-        code = f"import os; from multiprocessing.resource_tracker import main; os.fork() or main({inbox})"
-        subprocess.run([sys.executable, "-c", code], pass_fds=[inbox], start_new_session=True, check=True)
-        os.close(inbox)
-        vars(tracker)["_fd"] = outbox  # as multiprocessing does in a spawned child; the tracker ends with its last user
+    if getattr(tracker, "_fd", None) is not None:
+        return
+    read_end, write_end = os.pipe()
+    code = f"import os; from multiprocessing.resource_tracker import main; os.fork() or main({read_end})"
+    subprocess.run([sys.executable, "-c", code], pass_fds=[read_end], start_new_session=True, check=True)
+    os.close(read_end)
+    vars(tracker)["_fd"] = write_end  # as multiprocessing does in a spawned child; the tracker ends with its last user

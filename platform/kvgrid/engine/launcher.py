@@ -1,11 +1,13 @@
 """Starts one replica's engine and vLLM's own HTTP application in front of it."""
 
 import asyncio
+from argparse import Namespace
 from contextlib import AsyncExitStack, ExitStack
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from fastapi import FastAPI
 from vllm import AsyncEngineArgs
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.app import build_app
@@ -14,28 +16,32 @@ from vllm.usage.usage_lib import UsageContext
 from kvgrid.config.settings import CacheSettings, ModelSettings
 from kvgrid.engine.adapters import copy_adapters
 from kvgrid.engine.arguments import parse_arguments
-from kvgrid.engine.bypass import cache_identity, engine_bypass, layout_bypass
+from kvgrid.engine.bypass import engine_bypass, layout_bypass
 from kvgrid.engine.cached_llm import CachedLLM
 from kvgrid.engine.connector.options import ConnectorOptions, SlotLayout
-from kvgrid.engine.connector.transfer_config import ArenaTransferConfig, allow_expandable_segments
+from kvgrid.engine.connector.transfer_config import allow_expandable_segments, transfer_config
+from kvgrid.engine.identity import cache_identity
 from kvgrid.engine.stat_logger import StatLogger
 from kvgrid.messages import Geometry
 from kvgrid.weights import digest_files, file_stamp, model_files
 from kvgrid_cache.types.groups import Groups
 from kvgrid_cache.types.keys import namespace_digest
 
-_CONNECTOR_MODULE = "kvgrid.engine.connector.spec"
+_DEFAULT_TOKENS_PER_STEP = 8192
+_MIN_DRAM_DEPTHS = 2
+"""The DRAM budget must hold so many chunks of each KV group."""
 
 
 class RunningEngine(NamedTuple):
     """An engine, vLLM's HTTP application in front of it, and what the cache knows of it."""
 
     llm: CachedLLM
-    app: Any
+    app: FastAPI
     geometry: Geometry | None
     bypass: str | None
     """Why there is no geometry."""
     resources: AsyncExitStack
+    """The replica closes this to stop the application and the engine."""
 
     @property
     def hbm_bytes(self) -> int | None:
@@ -47,19 +53,32 @@ class RunningEngine(NamedTuple):
         return blocks * self.geometry.chunk_bytes // blocks_per_chunk
 
 
+class _MustBypass(Exception):
+    """Gives the reason why an engine that has started must bypass the cache after all."""
+
+
 async def launch(model: ModelSettings, cache: CacheSettings, address: str, engine: int) -> RunningEngine:
+    """`address` is the socket of the node's shard, and `engine` the number by which the shard will know this engine."""
     arguments = parse_arguments(model)
     engine_arguments = AsyncEngineArgs.from_cli_args(arguments)
     if engine_arguments.distributed_executor_backend is None and model.flags.gpus > 1:
         engine_arguments.distributed_executor_backend = "mp"  # Serve has given this replica all its GPUs
     bypass = engine_bypass(engine_arguments, engine_arguments.create_model_config(), model.caching)
     if bypass is None:
-        engine_arguments.kv_transfer_config = _connector_config(engine_arguments, cache, address, engine)
+        options = ConnectorOptions(
+            address=address,
+            engine=engine,
+            deadline_s=cache.restore_deadline_s,
+            chunk_tokens=cache.chunk_tokens,
+            tokens_per_step=engine_arguments.max_num_batched_tokens or _DEFAULT_TOKENS_PER_STEP,
+            arena_wait_s=cache.arena_wait_s,
+        )
+        engine_arguments.kv_transfer_config = transfer_config(options)
         allow_expandable_segments(engine_arguments, model.engine_args)
     else:  # only keys need `sha256_cbor`, and vLLM's default is quicker
         engine_arguments.prefix_caching_hash_algo = AsyncEngineArgs.prefix_caching_hash_algo
     config = engine_arguments.create_engine_config(usage_context=UsageContext.OPENAI_API_SERVER)
-    stamps = {path: file_stamp(path) for path in model_files(model)}
+    stamps_before_load = _stamps(model_files(model))
 
     async with AsyncExitStack() as resources:
         llm = CachedLLM.from_vllm_config(
@@ -72,54 +91,65 @@ async def launch(model: ModelSettings, cache: CacheSettings, address: str, engin
         resources.callback(llm.shutdown)
         llm.caching = model.caching
         if bypass is None and config.lora_config is not None:
-            modules, copies = arguments.lora_modules or [], resources.enter_context(ExitStack())
+            modules = arguments.lora_modules or []
+            copies = resources.enter_context(ExitStack())
             llm.adapters = await asyncio.to_thread(copy_adapters, modules, config.lora_config, copies)
-        tasks = await llm.get_supported_tasks()
-        app = build_app(arguments, tasks, llm.model_config)
-        await init_app_state(llm, app.state, arguments, tasks)
-        app.state.server = SimpleNamespace()  # vLLM tells uvicorn to exit when the engine dies; here Serve sees to it
-        await resources.enter_async_context(app.router.lifespan_context(app))
-        described = bypass or await _geometry(llm, model, cache, stamps)
-        geometry, bypass = (None, described) if isinstance(described, str) else (described, None)
+        app = await _start_app(llm, arguments, resources)
+        geometry = None
+        if bypass is None:
+            try:
+                geometry = await _geometry(llm, model, cache, stamps_before_load)
+            except _MustBypass as reason:
+                bypass = str(reason)
         return RunningEngine(llm, app, geometry, bypass, resources.pop_all())
 
 
-def _connector_config(arguments: Any, cache: CacheSettings, address: str, engine: int) -> Any:
-    step = arguments.max_num_batched_tokens or 8192
-    options = ConnectorOptions(address, engine, cache.restore_deadline_s, cache.chunk_tokens, step, cache.arena_wait_s)
-    return ArenaTransferConfig(
-        kv_connector="ArenaConnector",
-        kv_connector_module_path=_CONNECTOR_MODULE,
-        kv_role="kv_both",
-        kv_load_failure_policy="recompute",
-        kv_connector_extra_config={
-            "spec_name": "ArenaSpec",
-            "spec_module_path": _CONNECTOR_MODULE,
-            "offload_prompt_only": False,
-            "kvgrid": list(options),
-        },
-    )
+async def _start_app(llm: CachedLLM, arguments: Namespace, resources: AsyncExitStack) -> FastAPI:
+    tasks = await llm.get_supported_tasks()
+    app: FastAPI = build_app(arguments, tasks, llm.model_config)
+    await init_app_state(llm, app.state, arguments, tasks)
+    app.state.server = SimpleNamespace()  # vLLM tells uvicorn to exit when the engine dies; here Serve replaces it
+    await resources.enter_async_context(app.router.lifespan_context(app))
+    return app
 
 
 async def _geometry(
-    llm: CachedLLM, model: ModelSettings, cache: CacheSettings, stamps: dict[Path, str]
-) -> Geometry | str:
-    """The engine's geometry, or why it must bypass the cache after all."""
+    llm: CachedLLM, model: ModelSettings, cache: CacheSettings, stamps_before_load: dict[Path, str]
+) -> Geometry:
     layout = await llm.control.layout()
     if reason := layout_bypass(layout, model.caching):
-        return reason
-    slot, groups = SlotLayout(*layout["slot"]), Groups(tuple(layout["windows"]))
-    least = 2 * groups.count
-    if cache.dram is not None and slot.chunk_bytes * least > cache.dram:
-        return f"cache.dram must hold at least {least} chunks, and one takes {slot.chunk_bytes / 2**20:.1f} MiB"
-    weights: dict[str, str] = {}
-    if model.flags.load_format != "dummy":
-        files = model_files(model)
-        if not files:
-            return "the model's weight files cannot be found, so their content cannot be part of the key"
-        memo_directory = Path(cache.dirs[0]).expanduser() if cache.uses_disk else None
-        weights = await asyncio.to_thread(digest_files, files, memo_directory)
-        if stamps and stamps != {path: file_stamp(path) for path in files}:
-            return "the weight files changed while the engine was loading them"
-    namespace = namespace_digest(cache_identity(llm.vllm_config, layout, weights))
-    return Geometry(namespace, slot.block_tokens, slot.chunk_tokens, slot.chunk_bytes, groups)
+        raise _MustBypass(reason)
+    slot = SlotLayout(*layout["slot"])
+    groups = Groups(tuple(layout["windows"]))
+    min_chunks = groups.chunks_in(_MIN_DRAM_DEPTHS)
+    if cache.dram is not None and slot.chunk_bytes * min_chunks > cache.dram:
+        chunk_mib = slot.chunk_bytes / 2**20
+        raise _MustBypass(f"cache.dram must hold at least {min_chunks} chunks, and one takes {chunk_mib:.1f} MiB")
+    weights = await _digest_weights(model, cache, stamps_before_load)
+    return Geometry(
+        namespace=namespace_digest(cache_identity(llm.vllm_config, layout, weights)),
+        block_tokens=slot.block_tokens,
+        chunk_tokens=slot.chunk_tokens,
+        chunk_bytes=slot.chunk_bytes,
+        groups=groups,
+    )
+
+
+async def _digest_weights(
+    model: ModelSettings, cache: CacheSettings, stamps_before_load: dict[Path, str]
+) -> dict[str, str]:
+    if model.flags.load_format == "dummy":
+        return {}
+    files = model_files(model)
+    if not files:
+        raise _MustBypass("the model's weight files cannot be found, so their content cannot be part of the key")
+    memo_directory = Path(cache.dirs[0]).expanduser() if cache.uses_disk else None
+    weights = await asyncio.to_thread(digest_files, files, memo_directory)
+    # There are no earlier stamps if the engine itself downloaded the files.
+    if stamps_before_load and stamps_before_load != _stamps(files):
+        raise _MustBypass("the weight files changed while the engine was loading them")
+    return weights
+
+
+def _stamps(files: list[Path]) -> dict[Path, str]:
+    return {path: file_stamp(path) for path in files}

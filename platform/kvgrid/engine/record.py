@@ -1,2 +1,4 @@
 from kvgrid.engine.token_counts import MISS_REASONS as MISS_REASONS  # SHIM
-from kvgrid.engine.token_counts import Account as Account  # SHIM
+from kvgrid.engine.token_counts import TokenCounts
+
+Account = TokenCounts  # SHIM

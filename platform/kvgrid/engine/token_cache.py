@@ -1,4 +1,4 @@
-"""What a gateway remembers of the prompts it has tokenised and hashed, so that a follow-up turn pays for its end."""
+"""What a gateway remembers of the prompts it has tokenised and hashed, so that a later turn pays only for its end."""
 
 import hashlib
 import threading
@@ -11,12 +11,15 @@ _ENTRY_BYTES = 300
 
 
 class Memo:
-    """Results by the content that they were made from, which is not kept. Any thread may call it."""
+    """Remembers results under a digest of their input, for one tenant and scope. Any thread may call it."""
 
     def __init__(self, entries: "LRUCache[bytes, bytes]", lock: threading.Lock, scope: bytes) -> None:
-        self._entries, self._lock, self._scope = entries, lock, scope
+        self._entries = entries
+        self._lock = lock
+        self._scope = scope
 
     def key(self, kind: bytes, content: bytes) -> bytes:
+        """`kind` keeps the keys of different computations apart."""
         return hashlib.sha256(self._scope + kind + content).digest()
 
     def get(self, key: bytes) -> bytes | None:
@@ -34,13 +37,16 @@ def _size(value: bytes) -> int:
 
 
 class TokenCache:
+    """Holds the memos' entries, with a budget for each tenant so that none can evict another's."""
+
     def __init__(self, bytes_per_tenant: int) -> None:
         self._tenants: defaultdict[str, LRUCache[bytes, bytes]] = defaultdict(lambda: LRUCache(bytes_per_tenant, _size))
         self._lock = threading.Lock()
 
     def memo(self, tenant: str, *scope: object) -> Memo:
         """Nothing is shared between tenants or scopes, so no one can time another's prompts."""
-        return Memo(self._tenants[tenant], self._lock, hashlib.sha256(repr(scope).encode()).digest())
+        scope_digest = hashlib.sha256(repr(scope).encode()).digest()
+        return Memo(self._tenants[tenant], self._lock, scope_digest)
 
     def forget(self, tenant: str) -> None:
         self._tenants.pop(tenant, None)

@@ -1,115 +1,116 @@
-"""One prompt's passage through the engine, and the account of where its tokens came from."""
+"""Counts where a prompt's tokens came from: the hits by tier, and the misses by reason."""
 
-import time
+import math
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from kvgrid.engine.prompts import AdmittedPrompt, Hits
 from kvgrid.messages import Geometry
-from kvgrid_cache.client.params import CacheParams
 from kvgrid_cache.types.chunk import Tier
 from kvgrid_cache.types.protocol import Shortfall, Staged
 
+NEW = "new"
+EVICTED = "evicted"
+BYPASSED = "bypassed"
+NO_STATE = "no_state"
 SHARD_UNAVAILABLE = "shard_unavailable"
-MISS_REASONS = ("new", "evicted", "bypassed", "no_state", SHARD_UNAVAILABLE, *map(str, Shortfall))
+MISS_REASONS = (NEW, EVICTED, BYPASSED, NO_STATE, SHARD_UNAVAILABLE, *map(str, Shortfall))
+"""docs/api.md says what each means."""
 _NEAREST_FIRST = list(Tier)
 
 
-class Account(NamedTuple):
-    """Together they count every prompt token once."""
+class TokenCounts(NamedTuple):
+    """Prompt tokens by where they came from. The two counters together count every token once."""
 
     cached: Counter[str]
+    """By tier."""
     missed: Counter[str]
+    """By one of `MISS_REASONS`."""
 
 
-@dataclass(slots=True, eq=False)
-class PromptRecord:
-    tokens: int
-    cache_params: CacheParams | None
-    samples: int
-    """Those that have no first token yet."""
-    on_prefilled: Callable[["PromptRecord"], None]
-    """Called for each sample."""
-    front: range = range(0)
-    """The tokens that a split computed ahead. The engine then finds them in HBM or loads them, but they are no hits."""
-    reads: bool = True
-    too_short: bool = False
-    """It has no `cache_params` only because its prompt and answer together cannot fill a chunk."""
-    submitted_at: float = field(default_factory=time.monotonic)
-    request_ids: list[str] = field(default_factory=list)
-    hits: tuple[int, int] | None = None
-    """Tokens found in HBM, and tokens loaded after them."""
-    settled: bool = False
+class _MissRange(NamedTuple):
+    """Gives one reason to the missed tokens from the end of the range before it."""
 
-    @property
-    def shortfall(self) -> str | None:
-        if self.cache_params is None:
-            return None
-        return self.cache_params.staged.shortfall if self.cache_params.staged else SHARD_UNAVAILABLE
+    end: int
+    reason: str
 
-    def front_within(self, leading_tokens: int) -> int:
-        return len(range(self.front.start, min(self.front.stop, leading_tokens)))
 
-    def prefilled(self, hbm_tokens: int, loaded_tokens: int) -> None:
-        # Of parallel samples, the one that found least shows what was there before this request.
-        self.hits = min(
-            self.hits or (hbm_tokens, loaded_tokens), (hbm_tokens, loaded_tokens), key=lambda hit: (sum(hit), hit)
-        )
-        self.samples -= 1
-        self.on_prefilled(self)
+def count_tokens(prompt: AdmittedPrompt, geometry: Geometry | None) -> TokenCounts:
+    hits = prompt.hits or Hits(hbm=0, loaded=0)
+    staged = prompt.staged
+    cached: Counter[str] = Counter({Tier.HBM: hits.hbm - prompt.front_within(hits.hbm)})
+    missed: Counter[str] = Counter({Shortfall.SPLIT: prompt.front_within(hits.total)})
+    if prompt.too_short and prompt.may_hit:
+        miss_ranges = [_MissRange(prompt.tokens, NEW)]
+    elif staged is None or geometry is None or not prompt.may_hit:
+        asked_shard = prompt.cache_params is not None and prompt.may_hit
+        miss_ranges = [_MissRange(prompt.tokens, SHARD_UNAVAILABLE if asked_shard else BYPASSED)]
+    else:
+        cached.update(_loaded_by_tier(staged, geometry, hits.hbm, hits.total))
+        loaded_front = range(max(hits.hbm, prompt.front.start), min(hits.total, prompt.front.stop))
+        if loaded_front:
+            cached.subtract(_loaded_by_tier(staged, geometry, loaded_front.start, loaded_front.stop))
+        miss_ranges = _miss_ranges(prompt.tokens, staged, geometry)
 
-    def account(self, geometry: Geometry | None) -> Account:
-        hbm, loaded = self.hits or (0, 0)
-        cached: Counter[str] = Counter({Tier.HBM: hbm - self.front_within(hbm)})
-        missed: Counter[str] = Counter({Shortfall.SPLIT: self.front_within(hbm + loaded)})
-        staged, counted = self.cache_params.staged if self.cache_params else None, hbm + loaded
-        if self.too_short and self.reads:
-            stretches = [(self.tokens, "new")]
-        elif staged is None or geometry is None or not self.reads:
-            stretches = [(self.tokens, SHARD_UNAVAILABLE if self.cache_params and self.reads else "bypassed")]
-        else:
-            cached.update(_loaded_by_tier(staged, geometry, hbm, counted))
-            if loaded_front := range(max(hbm, self.front.start), min(counted, self.front.stop)):
-                cached.subtract(_loaded_by_tier(staged, geometry, loaded_front.start, loaded_front.stop))
-            stretches = self._stretches(staged, geometry)
-        for end, reason in stretches:
-            missed[reason] += max(0, end - counted)
-            counted = max(counted, end)
-        return Account(+cached, +missed)
+    counted = hits.total
+    for end, reason in miss_ranges:
+        missed[reason] += max(0, end - counted)
+        counted = max(counted, end)
+    return TokenCounts(+cached, +missed)  # the plus drops counts of zero
 
-    def _stretches(self, staged: Staged, geometry: Geometry) -> list[tuple[int, str]]:
-        """Where each reason for a miss ends. The block with the last token is computed even if all of it is held."""
-        groups, usable = geometry.groups, (self.tokens - 1) // geometry.block_tokens * geometry.block_tokens
-        unbroken = (
-            staged.matched_length
-            if groups.full_attention_group is None
-            else groups.unbroken(staged.tiers, staged.first)
-        )
-        unloaded = "lost" if groups.is_single or staged.offsets else "no_state"
-        depths = [
-            (staged.matched_length, staged.shortfall if staged.shortfall not in (None, Shortfall.SPLIT) else unloaded),
-            (unbroken, "no_state"),
-            (unbroken + staged.evicted, "evicted"),
-        ]
-        return [
-            *((min(depth * geometry.chunk_tokens, usable), str(why)) for depth, why in depths),
-            (self.tokens, "new"),
-        ]
+
+def shortfall(prompt: AdmittedPrompt) -> str | None:
+    """Why the prompt got less than the cache held for it, if it did."""
+    if prompt.cache_params is None:
+        return None
+    return prompt.staged.shortfall if prompt.staged else SHARD_UNAVAILABLE
+
+
+def _miss_ranges(tokens: int, staged: Staged, geometry: Geometry) -> list[_MissRange]:
+    groups = geometry.groups
+    # The engine computes the block with the last token even if the cache holds all of it.
+    usable_tokens = (tokens - 1) // geometry.block_tokens * geometry.block_tokens
+
+    def up_to(depth: int, reason: str) -> _MissRange:
+        return _MissRange(min(depth * geometry.chunk_tokens, usable_tokens), reason)
+
+    if groups.full_attention_group is None:
+        held_depth = staged.matched_length
+    else:
+        held_depth = groups.unbroken(staged.tiers, staged.first)
+    return [
+        up_to(staged.matched_length, _why_not_loaded(staged, geometry)),
+        up_to(held_depth, NO_STATE),
+        up_to(held_depth + staged.evicted, EVICTED),
+        _MissRange(tokens, NEW),
+    ]
+
+
+def _why_not_loaded(staged: Staged, geometry: Geometry) -> str:
+    """The reason for tokens that the cache could have given, and the engine computed."""
+    if staged.shortfall not in (None, Shortfall.SPLIT):
+        return str(staged.shortfall)
+    if geometry.groups.is_single or staged.offsets:
+        return str(Shortfall.LOST)
+    return NO_STATE
 
 
 def _loaded_by_tier(staged: Staged, geometry: Geometry, start: int, end: int) -> Counter[str]:
-    """Tokens count toward the farthest tier that gave one of their chunks.
+    """Counts the tokens from `start` to `end`, each toward the farthest tier that gave one of its chunks.
 
     Tokens covered by a recurrent state count toward the tier that held the state.
     """
-    size, groups = geometry.chunk_tokens, geometry.groups
-    depths = range(start // size, -(-end // size))
-    tiers: dict[int, Tier] = {}
+    chunk_tokens = geometry.chunk_tokens
+    groups = geometry.groups
+    depths = range(start // chunk_tokens, math.ceil(end / chunk_tokens))
+    tier_by_depth: dict[int, Tier] = {}
     for position in groups.needed(depths.start, depths.stop):
-        tier = (staged.tiers[position] if position < len(staged.tiers) else None) or Tier.DRAM
-        tiers[position // groups.count] = max(tier, tiers.get(position // groups.count, tier), key=_NEAREST_FIRST.index)
+        held_in = staged.tiers[position] if position < len(staged.tiers) else None
+        tier = held_in or Tier.DRAM
+        depth = groups.depth_of(position)
+        tier_by_depth[depth] = max(tier, tier_by_depth.get(depth, tier), key=_NEAREST_FIRST.index)
     counts: Counter[str] = Counter()
     for depth in depths:
-        counts[tiers.get(depth) or tiers[depths[-1]]] += min(end, (depth + 1) * size) - max(start, depth * size)
+        tier = tier_by_depth.get(depth) or tier_by_depth[depths[-1]]
+        counts[tier] += min(end, (depth + 1) * chunk_tokens) - max(start, depth * chunk_tokens)
     return counts

@@ -23,7 +23,7 @@ def hashers():
     from vllm.utils.hashing import sha256_cbor
     from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 
-    from kvgrid.engine.connector.hooks import quick_block_hasher
+    from kvgrid.engine.patches.block_hashes import quick_block_hasher
 
     with pytest.MonkeyPatch.context() as patch:
         patch.delenv("PYTHONHASHSEED", raising=False)

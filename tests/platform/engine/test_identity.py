@@ -32,7 +32,7 @@ def engine_arguments(folder, flags):
 
 
 def namespace(folder, layout=LAYOUT, **flags):
-    from kvgrid.engine.bypass import cache_identity
+    from kvgrid.engine.identity import cache_identity
 
     weights = digest_files(model_files(ModelSettings(model=str(folder))), None)
     return namespace_digest(cache_identity(engine_arguments(folder, flags).create_engine_config(), layout, weights))

@@ -1,6 +1,7 @@
 import pytest
 
-from kvgrid.engine.token_counts import PromptRecord
+from kvgrid.engine.prompts import AdmittedPrompt, Hits
+from kvgrid.engine.token_counts import count_tokens
 from kvgrid.messages import Geometry
 from kvgrid_cache.client.params import CacheParams
 from kvgrid_cache.types.chunk import Tier
@@ -10,18 +11,18 @@ from kvgrid_cache.types.protocol import Shortfall, Staged
 DRAM, DISK, REMOTE = Tier.DRAM, Tier.DISK, Tier.REMOTE
 
 
-def account(hits, tiers, matched_length, evicted=0, shortfall=None, front=range(0), windows=(None,)):
+def counted(hits, tiers, matched_length, evicted=0, shortfall=None, front=range(0), windows=(None,)):
     """Of a prompt of 450 tokens, in chunks of 100."""
     staged = Staged(1, 1, 0, 0, tiers, 0, matched_length, evicted, shortfall=shortfall) if tiers else None
-    record = PromptRecord(450, CacheParams(b"", b"", [], staged), 1, lambda _: None, front)
-    record.prefilled(*hits)
-    cached, missed = record.account(Geometry(b"", 10, 100, 1, Groups(windows)))
+    prompt = AdmittedPrompt(tokens=450, cache_params=CacheParams(b"", b"", [], staged), front=front)
+    prompt.prefilled(Hits(*hits))
+    cached, missed = count_tokens(prompt, Geometry(b"", 10, 100, 1, Groups(windows)))
     assert cached.total() + missed.total() == 450
     return dict(cached), dict(missed)
 
 
 def test_hits_go_by_tier_and_misses_by_reason():
-    assert account((30, 170), [DRAM, DISK, REMOTE, None], 3, 1, Shortfall.DEADLINE) == (
+    assert counted((30, 170), [DRAM, DISK, REMOTE, None], 3, 1, Shortfall.DEADLINE) == (
         {"hbm": 30, "dram": 70, "disk": 100},
         {"deadline": 100, "evicted": 100, "new": 50},
     )
@@ -31,17 +32,17 @@ def test_hits_go_by_tier_and_misses_by_reason():
     ("tiers", "missed"), [([DRAM] * 4, {"lost": 400, "new": 50}), ([], {"shard_unavailable": 450})]
 )
 def test_a_load_that_failed_is_no_hit(tiers, missed):
-    assert account((0, 0), tiers, 4) == ({}, missed)
+    assert counted((0, 0), tiers, 4) == ({}, missed)
 
 
 @pytest.mark.parametrize("hits", [(200, 200), (130, 270), (0, 400)])
 def test_the_front_of_a_split_is_no_hit_even_if_it_was_evicted_and_loaded(hits):
-    assert account(hits, [DISK] * 4, 4, 0, Shortfall.SPLIT, range(200)) == ({"disk": 200}, {"split": 200, "new": 50})
+    assert counted(hits, [DISK] * 4, 4, 0, Shortfall.SPLIT, range(200)) == ({"disk": 200}, {"split": 200, "new": 50})
 
 
 def test_a_state_counts_for_the_chunk_that_it_ends_and_its_absence_has_a_name():
     tiers = [None, DRAM, REMOTE, DRAM, None, DRAM, None, None]
-    assert account((0, 200), tiers, 2, windows=(1, None)) == (
+    assert counted((0, 200), tiers, 2, windows=(1, None)) == (
         {"dram": 100, "remote": 100},
         {"no_state": 100, "new": 150},
     )

@@ -2,14 +2,13 @@
 
 import ctypes
 import logging
-from types import SimpleNamespace
-from typing import Any, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 
 from kvgrid.engine.connector.copy_plan import PIECE_BYTES, CopyPlan
+from kvgrid.engine.patches import cuda
 from kvgrid_cache.dram.arena import Arena
-from kvgrid_cache.types.chunk import PAGE_BYTES
 
 _REGISTRATION_PACE = 2.0
 """After each piece, pause for twice the time that it took. Registering holds a driver lock that the engine needs."""
@@ -17,91 +16,98 @@ logger = logging.getLogger("vllm.kvgrid")
 
 
 class Completion(Protocol):
-    def query(self) -> bool: ...
+    """Tells the worker's main thread when a batch of copies has ended. A CUDA event is one."""
 
-    def synchronize(self) -> None: ...
+    def query(self) -> bool:
+        """Whether the copies have ended. It does not wait."""
+
+    def synchronize(self) -> None:
+        """Waits for the copies."""
+
+
+class StartedCopy(NamedTuple):
+    """What a copier says of a batch of copies that it was given."""
+
+    completion: Completion | None
+    """None if there is nothing to wait for."""
+    accepted: bool
+    """False if some copies will not be made. Others may still be under way."""
 
 
 class Copier(Protocol):
-    def pin(self, arena: Arena) -> None: ...
+    """Copies between one kind of device and the arena, for `ArenaWorker`."""
 
-    def unpin(self, arena: Arena) -> None: ...
+    def pin(self, arena: Arena) -> None:
+        """Prepares an arena for copies. The shard link's thread calls it before the first, and may wait minutes."""
 
-    def copy(self, plan: CopyPlan, load: bool) -> tuple[Completion | None, bool]:
-        """Starts the copies. Returns what to wait for, if anything, and whether all were accepted."""
+    def unpin(self, arena: Arena) -> None:
+        """Waits for all copies and undoes `pin`. The shard link's thread calls it, and then unmaps the arena."""
+
+    def copy(self, plan: CopyPlan, load: bool) -> StartedCopy:
+        """Starts the copies, on the worker's main thread. The caller keeps `plan` alive until they have ended."""
 
 
 class CpuCopier:
+    """Copies with memmove, and has finished when `copy` returns."""
+
     def pin(self, arena: Arena) -> None:
         """A CPU reads pageable memory as it is."""
 
     def unpin(self, arena: Arena) -> None:
         """Nothing was pinned."""
 
-    def copy(self, plan: CopyPlan, load: bool) -> tuple[None, bool]:
-        targets, sources = (plan.device, plan.host) if load else (plan.host, plan.device)
-        for target, source, size in zip(targets.tolist(), sources.tolist(), plan.sizes.tolist(), strict=True):
+    def copy(self, plan: CopyPlan, load: bool) -> StartedCopy:
+        targets = plan.targets(load).tolist()
+        sources = plan.sources(load).tolist()
+        for target, source, size in zip(targets, sources, plan.sizes.tolist(), strict=True):
             ctypes.memmove(target, source, size)
-        return None, True
-
-
-def _as_offload_region(arena: Arena) -> Any:
-    """The arena in the shape that vLLM's `pin_mmap_region` takes, with one row for each piece."""
-    return SimpleNamespace(
-        rank=0,  # it shows only in the log
-        _base=SimpleNamespace(data_ptr=lambda: arena.address),
-        total_size_bytes=arena.ref.size,
-        _row_stride=PIECE_BYTES,
-        cpu_page_size=PIECE_BYTES,
-        page_size=PAGE_BYTES,
-        pinned_addresses=[],
-        is_pinned=False,
-    )
+        return StartedCopy(completion=None, accepted=True)
 
 
 class CudaCopier:
-    """Copies by DMA, on one stream for each direction. `pin` and `unpin` run on one thread, beside the engine's."""
+    """Copies by DMA, on one stream for each direction."""
 
-    def __init__(self, device: Any) -> None:
+    def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._streams = {load: torch.cuda.Stream(device) for load in (True, False)}
+        self._load_stream = torch.cuda.Stream(device)
+        self._store_stream = torch.cuda.Stream(device)
         self._registered: list[int] = []
 
     def pin(self, arena: Arena) -> None:
         """Registers the whole arena or, if a piece fails, none of it. Unpinned copies are slower, not wrong."""
-        from vllm.platforms import current_platform
-        from vllm.v1.kv_offload.cpu.gpu_worker import _relax_stream_capture, pin_mmap_region
-
-        region = _as_offload_region(arena)
         with torch.cuda.device(self._device):
-            if current_platform.is_cuda():
-                _relax_stream_capture()  # or this thread's calls would break a CUDA graph that the engine is capturing
-            pin_mmap_region(region, should_stop=arena.is_orphaned, max_chunk_bytes=PIECE_BYTES, pace=_REGISTRATION_PACE)
-        self._registered = region.pinned_addresses
+            self._registered = cuda.register_host_memory(
+                arena.address,
+                arena.ref.size,
+                piece_bytes=PIECE_BYTES,
+                pace=_REGISTRATION_PACE,
+                should_stop=arena.is_orphaned,
+            )
 
     def unpin(self, arena: Arena) -> None:
         from vllm.v1.kv_offload.cpu.host_register import host_unregister
 
         with torch.cuda.device(self._device):
-            for stream in self._streams.values():
-                stream.synchronize()
+            self._load_stream.synchronize()
+            self._store_stream.synchronize()
             while self._registered:
                 host_unregister(self._registered.pop())
 
-    def copy(self, plan: CopyPlan, load: bool) -> tuple[Completion, bool]:
-        from vllm._custom_ops import swap_blocks_batch
-        from vllm.v1.kv_offload.cpu.gpu_worker import _clear_pending_device_error
-
-        targets, sources = (plan.device, plan.host) if load else (plan.host, plan.device)
-        stream, done, accepted = self._streams[load], torch.cuda.Event(), True
+    def copy(self, plan: CopyPlan, load: bool) -> StartedCopy:
+        sources = torch.from_numpy(plan.sources(load))
+        targets = torch.from_numpy(plan.targets(load))
+        sizes = torch.from_numpy(plan.sizes)
+        stream = self._load_stream if load else self._store_stream
+        done = torch.cuda.Event()
+        accepted = True
         # Both directions wait for compute, which may still be writing or zeroing these blocks.
         stream.wait_stream(torch.cuda.current_stream(self._device))
         with torch.cuda.stream(stream):
             try:
-                swap_blocks_batch(*map(torch.from_numpy, (sources, targets, plan.sizes)), is_src_access_order_any=load)
+                cuda.copy_batch(sources, targets, sizes, any_source_order=load)
             except RuntimeError:
                 logger.exception("A copy between the GPU and the arena failed")
-                _clear_pending_device_error()  # or the model's next kernel would raise it
+                cuda.clear_device_error()
                 accepted = False  # some copies may have started, so the event is still needed
             done.record(stream)
-        return done, accepted
+        return StartedCopy(done, accepted)

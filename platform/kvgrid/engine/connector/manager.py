@@ -1,145 +1,187 @@
 """The scheduler's half of the connector. Every call is a memory operation; the shard is reached in the background."""
 
+import math
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
-from typing import Any
 
 import msgspec
 from vllm.v1.kv_offload import base
+from vllm.v1.request import Request
 
 from kvgrid.engine.connector.hbm import HbmTracker
 from kvgrid.engine.connector.options import PARAMS_FIELD, ConnectorOptions, SlotLayout
+from kvgrid.engine.patches.scheduler import block_ids
 from kvgrid_cache.client.leases import LeaseTable
 from kvgrid_cache.client.params import CacheParams, Places, Shape
 from kvgrid_cache.client.request_state import Answer, RequestState
 from kvgrid_cache.client.session import Session
 from kvgrid_cache.client.write_slots import WriteSlotPool
 from kvgrid_cache.types.groups import Groups
-from kvgrid_cache.types.keys import chunk_key
 from kvgrid_cache.types.rates import Meter
 
-_RESULTS = {
+_LOOKUP_RESULTS = {
     Answer.HIT: base.LookupResult.HIT,
     Answer.MISS: base.LookupResult.MISS,
     Answer.WAIT: base.LookupResult.RETRY,
 }
 _NULL_BLOCK = 0
+_NO_ARENA = 0
 _params_decoder = msgspec.msgpack.Decoder(CacheParams)
 
 
 @dataclass
 class ArenaPlaces(base.LoadStoreSpec):
+    """Tells the workers which slots a load reads or a store fills."""
+
     places: Places
 
 
 @dataclass(slots=True)
-class _Request:
+class _OpenRequest:
+    """One of the scheduler's requests that uses the cache. Each parallel sample of a prompt is one."""
+
     state: RequestState
     load_timer: ExitStack = field(default_factory=ExitStack)
+    """Times the load that is under way."""
 
 
 class ArenaManager(base.OffloadingManager):
+    """Answers vLLM's offloading scheduler from the leases and write slots that this engine holds in the arena.
+
+    Only the scheduler's thread calls it. vLLM holds `lock` around the methods that it defines, since the shard link's
+    thread changes the same state. `admit` and `on_running` take the lock themselves.
+
+    A `key` in this class is vLLM's offload key: a block hash and a KV group. `RequestState` names a chunk by its
+    position, and derives kvgrid's own keys. The replica ends the lease that a request arrives with, through `Control`.
+    """
+
     def __init__(self, options: ConnectorOptions, layout: SlotLayout, groups: Groups) -> None:
-        self.layout, self.groups = layout, groups
+        self.layout = layout
+        self.groups = groups
         self.session = Session(options.address, options.engine)
-        self.leases = LeaseTable(
-            self.session, Shape(layout.chunk_bytes, layout.chunk_tokens, groups), options.deadline_s
-        )
-        chunks_per_step = len(groups.needed(0, -(-options.tokens_per_step // layout.chunk_tokens)))
+        shape = Shape(layout.chunk_bytes, layout.chunk_tokens, groups)
+        self.leases = LeaseTable(self.session, shape, options.deadline_s)
+        depths_per_step = math.ceil(options.tokens_per_step / layout.chunk_tokens)
+        chunks_per_step = len(groups.needed(0, depths_per_step))
         self.write_slots = WriteSlotPool(self.session, layout.chunk_bytes, chunks_per_step)
         self.hbm = HbmTracker(groups)
         self.load_meter = Meter()
         self.after_next_step: list[Callable[[], None]] = []
+        """Each is called once, with the lock held. vLLM goes on stepping while any waits."""
         self.after_every_step: Callable[[], None] = lambda: None
-        self.open_requests: dict[str, _Request] = {}
+        self.open_requests: dict[str, _OpenRequest] = {}
 
     @property
-    def lock(self) -> AbstractContextManager[Any]:
+    def lock(self) -> AbstractContextManager[object]:
         return self.session.lock
 
-    def admit(self, request: Any) -> None:
-        """Called ahead of `on_new_request`, which is not shown the request's hashes."""
+    def admit(self, request: Request) -> None:
+        """The connector calls it ahead of `on_new_request`, which is not shown the request's hashes."""
         encoded = (request.kv_transfer_params or {}).get(PARAMS_FIELD)
         if not isinstance(encoded, bytes):
             return
-        cache_params, stride, count = _params_decoder.decode(encoded), self.layout.blocks_per_chunk, self.groups.count
+        cache_params = _params_decoder.decode(encoded)
+        blocks_per_chunk = self.layout.blocks_per_chunk
+        groups = self.groups
         keys: list[bytes] = []
 
         def engine_keys() -> list[bytes]:
-            new = request.block_hashes[(len(keys) // count + 1) * stride - 1 :: stride]
-            keys.extend(chunk_key(cache_params.namespace, last, group) for last in new for group in range(count))
+            next_last_block = (groups.depths_in(keys) + 1) * blocks_per_chunk - 1
+            new_last_blocks = request.block_hashes[next_last_block::blocks_per_chunk]
+            if new_last_blocks:
+                keys.extend(groups.chunk_keys(cache_params.namespace, new_last_blocks))
             return keys
 
         with self.lock:
             state = RequestState(cache_params, engine_keys, self.leases, self.write_slots)
-            self.open_requests[request.request_id] = _Request(state)
+            self.open_requests[request.request_id] = _OpenRequest(state)
 
-    def on_new_request(self, req_context: Any) -> Any:
+    def on_new_request(self, req_context: base.ReqContext) -> base.RequestOffloadingContext:
         if request := self.open_requests.get(req_context.req_id):
             req_context.set_state(request)  # completions can arrive after the request has finished
-        # Hits are offered for storing too, which shows what the engine holds and mends holes in the cache.
+        # Hits are offered for storing too, which shows what the engine holds and fills holes in the cache.
         return base.RequestOffloadingContext(base.OffloadPolicy.REQUEST_LEVEL)
 
-    def lookup(self, key: bytes, req_context: Any) -> Any:
-        request = req_context.get_state(_Request)
+    def lookup(self, key: bytes, req_context: base.ReqContext) -> base.LookupResult:
+        request: _OpenRequest | None = req_context.get_state(_OpenRequest)
         if request is None:
             return base.LookupResult.MISS
         limit = self.groups.restorable(req_context.num_tokens, self.layout.chunk_tokens)
-        return _RESULTS[request.state.lookup(self._position(key, req_context), limit)]
+        answer = request.state.lookup(self._position(key, req_context), limit)
+        return _LOOKUP_RESULTS[answer]
 
-    def shared_tokens(self, request: Any) -> int:
-        if self.groups.is_single or (known := self.open_requests.get(request.request_id)) is None:
+    def shared_tokens(self, request: Request) -> int:
+        """How many leading tokens this prompt shares with earlier ones. Always 0 for a model with one plain group."""
+        open_request = self.open_requests.get(request.request_id)
+        if open_request is None or self.groups.is_single:
             return 0
         limit = self.groups.restorable(request.num_prompt_tokens, self.layout.chunk_tokens)
-        return min(known.state.shared_depth, limit) * self.layout.chunk_tokens
+        return min(open_request.state.shared_depth, limit) * self.layout.chunk_tokens
 
-    def prepare_load(self, keys: Collection[bytes], req_context: Any) -> ArenaPlaces:
-        request: _Request = req_context.get_state(_Request)
+    def prepare_load(self, keys: Collection[bytes], req_context: base.ReqContext) -> ArenaPlaces:
+        request: _OpenRequest = req_context.get_state(_OpenRequest)
         request.load_timer.enter_context(self.load_meter.transfer(len(keys) * self.layout.chunk_bytes))
-        return ArenaPlaces(request.state.begin_load([self._position(key, req_context) for key in keys]))
+        positions = [self._position(key, req_context) for key in keys]
+        return ArenaPlaces(request.state.begin_load(positions))
 
-    def complete_load(self, keys: Collection[bytes], req_context: Any) -> None:
-        request: _Request = req_context.get_state(_Request)
+    def complete_load(self, keys: Collection[bytes], req_context: base.ReqContext) -> None:
+        request: _OpenRequest = req_context.get_state(_OpenRequest)
         request.load_timer.close()
         request.state.end_load()
 
-    def prepare_store(self, keys: Collection[bytes], req_context: Any, *, trigger: Any) -> Any:
-        request: _Request | None = req_context.get_state(_Request)
+    def prepare_store(
+        self, keys: Collection[bytes], req_context: base.ReqContext, *, trigger: base.StoreTrigger
+    ) -> base.PrepareStoreOutput:
+        request: _OpenRequest | None = req_context.get_state(_OpenRequest)
         if request is None:
-            return base.PrepareStoreOutput([], base.LoadStoreSpec(), [])
-        offered, own_keys = {self._position(key, req_context): key for key in keys}, request.state.keys()
-        for position, key in offered.items():
-            if position % self.groups.count == self.groups.full_attention_group:
-                self.hbm.computed(key, own_keys[position])
+            return base.PrepareStoreOutput(keys_to_store=[], store_spec=base.LoadStoreSpec(), evicted_keys=[])
+        offered = {self._position(key, req_context): key for key in keys}
+        self._note_in_hbm(offered, request.state.keys())
+
         if trigger is base.StoreTrigger.ON_HANDOFF:
             plan = request.state.begin_last_store(list(offered))
         else:
-            plan = request.state.begin_store([p for p in offered if self._is_whole(p, req_context)])
-        places = Places(self.session.arena.id if self.session.arena else 0, plan.offsets)
-        again = list(keys)[list(offered).index(plan.deferred[0]) :] if plan.deferred else []
-        return base.PrepareStoreOutput([offered[p] for p in plan.positions], ArenaPlaces(places), [], again)
+            whole_chunks = [position for position in offered if self._is_whole(position, req_context)]
+            plan = request.state.begin_store(whole_chunks)
 
-    def complete_store(self, keys: Collection[bytes], req_context: Any, *, trigger: Any, success: bool = True) -> None:
-        own_keys = req_context.get_state(_Request).state.keys()
-        self.write_slots.end([own_keys[self._position(key, req_context)] for key in keys], success)
+        keys_to_retry = []
+        if plan.deferred:  # vLLM wants every key from the first deferred one on, even those that need no store
+            first_deferred = list(offered).index(plan.deferred[0])
+            keys_to_retry = list(keys)[first_deferred:]
+        arena = self.session.arena
+        return base.PrepareStoreOutput(
+            keys_to_store=[offered[position] for position in plan.positions],
+            store_spec=ArenaPlaces(Places(arena.id if arena else _NO_ARENA, plan.offsets)),
+            evicted_keys=[],
+            keys_to_retry=keys_to_retry,
+        )
+
+    def complete_store(
+        self, keys: Collection[bytes], req_context: base.ReqContext, *, trigger: base.StoreTrigger, success: bool = True
+    ) -> None:
+        request: _OpenRequest = req_context.get_state(_OpenRequest)
+        chunk_keys = request.state.keys()
+        self.write_slots.end([chunk_keys[self._position(key, req_context)] for key in keys], success)
 
     def on_running(self, request_id: str) -> None:
+        """The connector calls it when a request gets its blocks and has nothing more to load."""
         with self.lock:
             if request := self.open_requests.get(request_id):
                 request.state.running()
 
-    def on_request_finished(self, req_context: Any) -> None:
+    def on_request_finished(self, req_context: base.ReqContext) -> None:
         if request := self.open_requests.pop(req_context.req_id, None):
             request.state.close()
 
-    def on_schedule_end(self, context: Any) -> None:
+    def on_schedule_end(self, context: base.ScheduleEndContext) -> None:
         for request_id in context.preempted_req_ids:
             if request := self.open_requests.get(request_id):
                 request.state.preempted()
         self.write_slots.rebalance()
         while self.after_next_step:
-            self.after_next_step.pop()()
+            callback = self.after_next_step.pop()
+            callback()
         self.after_every_step()
 
     def has_pending_work(self) -> bool:
@@ -148,14 +190,23 @@ class ArenaManager(base.OffloadingManager):
     def shutdown(self) -> None:
         self.session.close()
 
-    def _position(self, key: bytes, req_context: Any) -> int:
-        depth = req_context.get_offload_key_position(key) // self.layout.chunk_tokens - 1
-        return int(depth * self.groups.count + base.get_offload_group_idx(key))
+    def _position(self, key: bytes, req_context: base.ReqContext) -> int:
+        end_token = req_context.get_offload_key_position(key)
+        depth = end_token // self.layout.chunk_tokens - 1
+        return self.groups.position(depth, base.get_offload_group_idx(key))
 
-    def _is_whole(self, position: int, req_context: Any) -> bool:
+    def _note_in_hbm(self, offered: dict[int, bytes], chunk_keys: list[bytes]) -> None:
+        """The index needs only the group whose keys stand for the prefix in routing."""
+        full_attention_group = self.groups.full_attention_group
+        for position, key in offered.items():
+            if self.groups.group_of(position) == full_attention_group:
+                self.hbm.computed(key, chunk_keys[position])
+
+    def _is_whole(self, position: int, req_context: base.ReqContext) -> bool:
         """vLLM offers a window's chunk with only the blocks that one hit needs. A shorter hit would load the rest."""
-        depth, group = divmod(position, self.groups.count)
-        if self.groups.windows[group] in (None, 1):  # a window within one chunk serves only the hit that ends with it
+        window = self.groups.window_of(position)
+        if window is None or window == 1:  # a window within one chunk serves only the hit that ends with it
             return True
-        blocks = req_context._scheduler._req_status[req_context.req_id].group_states[group].block_ids
-        return _NULL_BLOCK not in blocks[depth * self.layout.blocks_per_chunk :][: self.layout.blocks_per_chunk]
+        blocks = block_ids(req_context, self.groups.group_of(position))
+        first_block = self.groups.depth_of(position) * self.layout.blocks_per_chunk
+        return _NULL_BLOCK not in blocks[first_block : first_block + self.layout.blocks_per_chunk]

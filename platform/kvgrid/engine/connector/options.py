@@ -1,16 +1,26 @@
-"""What the replica tells the connector at start-up, and how a chunk lies in its slot."""
+"""What the replica and the connector tell each other at start-up. Importing this module does not import vLLM."""
 
 from typing import NamedTuple, TypedDict
 
+OPTIONS_FIELD = "kvgrid"
+"""The member of `kv_connector_extra_config` that holds the `ConnectorOptions`, as a list."""
 PARAMS_FIELD = "kvgrid"
+"""The member of a request's `kv_transfer_params` that holds its `CacheParams`, as MessagePack."""
 ADAPTER_FIELD = "kvgrid_adapter_in_salt"
+"""The member of a request's `kv_transfer_params` that is True if its salt holds the digest of its adapter."""
 CONTROL_METHOD = "kvgrid_control"
+"""The utility call of vLLM's engine core that carries all calls to `Control`."""
 
 
 class ConnectorOptions(NamedTuple):
+    """The settings that the connector gets in each of the engine's processes."""
+
     address: str
+    """The socket of the node's shard."""
     engine: int
+    """The number by which the shard knows this engine."""
     deadline_s: float
+    """How long the shard may take to stage a prefix."""
     chunk_tokens: int
     """As configured. The model decides what a chunk really holds."""
     tokens_per_step: int
@@ -19,7 +29,10 @@ class ConnectorOptions(NamedTuple):
 
 
 class SlotLayout(NamedTuple):
-    """A slot is ordered by rank, then layer, then block, so that neighbouring blocks move in one copy."""
+    """How a chunk lies in its slot.
+
+    A slot is ordered by rank, then layer, then block, so that neighbouring blocks move in one copy.
+    """
 
     block_tokens: int
     blocks_per_chunk: int
@@ -47,7 +60,7 @@ class KvLayout(TypedDict):
     """
 
     regular: bool
-    """Whether the connector can copy this engine's blocks: see `ArenaConnector`."""
+    """Whether all KV groups have one block size and match whole blocks, and every worker can copy its pages."""
     kinds: list[str]
     """The class names of vLLM's cache managers and cache specs."""
     slot: list[int]

@@ -1,8 +1,8 @@
 """kvgrid's copies between the arena and a simulated GPU."""
 
-from kvgrid.engine.connector.copiers import CpuCopier
+from kvgrid.engine.connector.copiers import CpuCopier, StartedCopy
 from kvgrid.engine.connector.copy_plan import CopyPlan
-from kvgrid.engine.paced.gpu import Copy, SimulatedGpu
+from kvgrid.engine.paced.gpu import SimulatedGpu
 
 
 class PacedCopier(CpuCopier):
@@ -11,8 +11,9 @@ class PacedCopier(CpuCopier):
     def __init__(self, gpu: SimulatedGpu) -> None:
         self._gpu = gpu
 
-    def copy(self, plan: CopyPlan, load: bool) -> tuple[Copy, bool]:  # type: ignore[override]
-        return self._gpu.copy(int(plan.sizes.sum()), load), True
+    def copy(self, plan: CopyPlan, load: bool) -> StartedCopy:
+        tiny_bytes = int(plan.sizes.sum())
+        return StartedCopy(self._gpu.copy(tiny_bytes, load), accepted=True)
 
 
 def paced_copier() -> PacedCopier | None:

@@ -4,116 +4,157 @@ import asyncio
 import ctypes
 import logging
 import threading
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from vllm.v1.kv_offload.base import OffloadingWorker, TransferResult
+from vllm.v1.kv_offload.base import CanonicalKVCaches, DevicePointers, OffloadingWorker, TransferResult
 from vllm.v1.kv_offload.pointer_utils import iter_pointer_groups
 
 from kvgrid.engine.connector.copiers import Completion, Copier, CpuCopier, CudaCopier
-from kvgrid.engine.connector.copy_plan import CopyPlan, plan_copies, split_at_pieces
+from kvgrid.engine.connector.copy_plan import CopyPlan, join_plans, plan_copies, split_at_pieces
 from kvgrid.engine.connector.options import ConnectorOptions, SlotLayout
 from kvgrid_cache.client.link import ShardLink, start_loop_thread
 from kvgrid_cache.dram.arena import Arena
 from kvgrid_cache.types.protocol import ArenaRef
 
+if TYPE_CHECKING:
+    from kvgrid.engine.connector.manager import ArenaPlaces
+
 logger = logging.getLogger("vllm.kvgrid")
 
 
 class _Job(NamedTuple):
+    """One load or store, from its submission until vLLM collects its result."""
+
     completion: Completion | None
     success: bool
     plan: CopyPlan | None = None
-    """Kept alive for the driver."""
+    """Held here because the driver may read it until the copies have ended."""
 
 
 class ArenaWorker(OffloadingWorker):
-    """A transfer that cannot be made is reported as failed, because refusing one would kill the engine."""
+    """Copies one rank's KV between the engine's blocks and the arena's slots.
+
+    vLLM calls the public methods on the worker's main thread. The shard link's thread maps and unmaps arenas. The
+    scheduler owns the slots, so nothing here releases one.
+
+    A transfer that cannot be made is reported as failed, because refusing one would kill the engine.
+    """
 
     def __init__(
-        self, options: ConnectorOptions, layout: SlotLayout, rank: int, kv_caches: Any, copier: Copier | None = None
+        self,
+        options: ConnectorOptions,
+        layout: SlotLayout,
+        rank: int,
+        kv_caches: CanonicalKVCaches,
+        copier: Copier | None = None,
     ) -> None:
-        self._engine, self._layout, self._rank = options.engine, layout, rank
+        self._engine = options.engine
+        self._layout = layout
+        self._rank = rank
         self._page_bytes = [
             np.array([page.page_size_bytes for page in group], np.int64) for group in kv_caches.group_data_refs
         ]
+        """By KV group, each layer's page size."""
         self.pages_fit = all(pages.sum() <= layout.block_bytes for pages in self._page_bytes)
-        device = kv_caches.tensors[0].tensor.device
-        self._copier = copier or (CpuCopier() if device.type == "cpu" else CudaCopier(device))
+        if copier is None:
+            device = kv_caches.tensors[0].tensor.device
+            copier = CpuCopier() if device.type == "cpu" else CudaCopier(device)
+        self._copier = copier
         self._jobs: dict[int, _Job] = {}
         self._arena: Arena | None = None
-        self._still_pinned: list[Arena] = []
         self._arena_lock = threading.Lock()
+        self._still_pinned: list[Arena] = []
         self._tried_mapping = threading.Event()
         link = ShardLink(options.address, options.engine, self._remap)
-        self._following = asyncio.run_coroutine_threadsafe(link.run(), start_loop_thread("kvgrid-arena"))
+        self._link_task = asyncio.run_coroutine_threadsafe(link.run(), start_loop_thread("kvgrid-arena"))
         self._tried_mapping.wait(options.arena_wait_s)
 
-    def submit_store(self, job_id: int, device_ptrs: Any, dst_spec: Any) -> bool:
-        return self._submit(job_id, device_ptrs, dst_spec, load=False)
+    def submit_store(self, job_id: int, device_ptrs: DevicePointers, dst_spec: "ArenaPlaces") -> bool:
+        self._jobs[job_id] = self._start(device_ptrs, dst_spec, load=False)
+        return True
 
-    def submit_load(self, job_id: int, src_spec: Any, device_ptrs: Any, expedited: bool = False) -> bool:
-        return self._submit(job_id, device_ptrs, src_spec, load=True)
+    def submit_load(
+        self, job_id: int, src_spec: "ArenaPlaces", device_ptrs: DevicePointers, expedited: bool = False
+    ) -> bool:
+        self._jobs[job_id] = self._start(device_ptrs, src_spec, load=True)
+        return True
 
-    def get_finished(self) -> list[Any]:
-        done = [number for number, job in self._jobs.items() if job.completion is None or job.completion.query()]
-        return [TransferResult(number, self._jobs.pop(number).success) for number in done]
+    def get_finished(self) -> list[TransferResult]:
+        done = [job_id for job_id, job in self._jobs.items() if job.completion is None or job.completion.query()]
+        return [TransferResult(job_id, self._jobs.pop(job_id).success) for job_id in done]
 
     def wait(self, job_ids: set[int]) -> None:
-        for number in job_ids & self._jobs.keys():
-            if completion := self._jobs[number].completion:
+        for job_id in job_ids & self._jobs.keys():
+            completion = self._jobs[job_id].completion
+            if completion is not None:
                 completion.synchronize()
 
     def shutdown(self) -> None:
         self.wait(set(self._jobs))
-        self._following.cancel()
+        self._link_task.cancel()
 
-    def _submit(self, job_id: int, pointers: Any, spec: Any, load: bool) -> bool:
+    def _start(self, pointers: DevicePointers, spec: "ArenaPlaces", load: bool) -> _Job:
         with self._arena_lock:
             arena = self._arena
             if arena is None or arena.ref.id != spec.places.arena:
-                self._jobs[job_id] = _Job(None, success=False)
-                return True
-            start = arena.address + self._rank * self._layout.rank_bytes
-            plan = self._plan(pointers, [start + offset for offset in spec.places.offsets], load)
-            plan = split_at_pieces(plan, arena.address)
-            self._jobs[job_id] = _Job(*self._copier.copy(plan, load), plan)
-        return True
+                return _Job(completion=None, success=False)
+            rank_start = arena.address + self._rank * self._layout.rank_bytes
+            slices = [rank_start + offset for offset in spec.places.offsets]
+            plan = split_at_pieces(self._plan(pointers, slices, load), arena.address)
+            completion, accepted = self._copier.copy(plan, load)
+            return _Job(completion, accepted, plan)
 
-    def _plan(self, pointers: Any, slices: list[int], load: bool) -> CopyPlan:
-        """Both the pointers and the slices are ordered by KV group."""
-        plans, addresses = [], pointers.ptrs.astype(np.int64)
-        for group in iter_pointer_groups(pointers, self._layout.blocks_per_chunk):
-            pages = addresses[group.dev_ptr_offset :][: group.n_data_refs * group.group_size]
-            own, slices = slices[: group.n_chunks], slices[group.n_chunks :]
-            page_bytes, per_chunk = self._page_bytes[group.group_idx], self._layout.blocks_per_chunk
-            filled = int(page_bytes.sum()) * per_chunk
-            for start in () if load else own:  # a smaller group leaves room, where another tenant's bytes may lie
-                ctypes.memset(start + filled, 0, self._layout.rank_bytes - filled)
-            plans.append(plan_copies(pages.reshape(group.n_data_refs, -1), page_bytes, own, group.skip, per_chunk))
-        return CopyPlan(*map(np.concatenate, zip(*plans, strict=True)))
+    def _plan(self, pointers: DevicePointers, slices: list[int], load: bool) -> CopyPlan:
+        """`slices` has the address of this rank's part of each slot. It is ordered by KV group, as the pointers are."""
+        blocks_per_chunk = self._layout.blocks_per_chunk
+        addresses = pointers.ptrs.astype(np.int64)
+        plans = []
+        for group in iter_pointer_groups(pointers, blocks_per_chunk):
+            page_count = group.n_data_refs * group.group_size
+            pages = addresses[group.dev_ptr_offset :][:page_count].reshape(group.n_data_refs, -1)
+            page_bytes = self._page_bytes[group.group_idx]
+            group_slices = slices[: group.n_chunks]
+            slices = slices[group.n_chunks :]
+            if not load:
+                self._zero_padding(group_slices, used_bytes=int(page_bytes.sum()) * blocks_per_chunk)
+            plans.append(plan_copies(pages, page_bytes, group_slices, group.skip, blocks_per_chunk))
+        return join_plans(plans)
+
+    def _zero_padding(self, slices: list[int], used_bytes: int) -> None:
+        """A smaller KV group does not fill its slot, and another tenant's bytes may lie in the rest."""
+        for start in slices:
+            ctypes.memset(start + used_bytes, 0, self._layout.rank_bytes - used_bytes)
 
     def _remap(self, ref: ArenaRef | None) -> None:
-        """Runs on the link's thread. A dead shard's arena is let go at once, as its successor needs the memory."""
-        with self._arena_lock:
-            old, self._arena = self._arena, None
-        if old is not None:
-            try:
-                self._copier.unpin(old)
-                old.close()
-            except RuntimeError:
-                logger.exception("Cannot unpin the old arena, which therefore stays mapped")
-                self._still_pinned.append(old)
+        """Runs on the link's thread. A dead shard's arena is unmapped at once, as the next shard needs the memory."""
+        self._unmap()
         try:
             if ref is not None:
-                arena = Arena.attach(ref, self._engine)
-                try:
-                    self._copier.pin(arena)
-                except Exception:  # vLLM raises several kinds if it cannot load CUDA's runtime
-                    logger.exception("Cannot pin the arena, so copies will be slower")
-                self._arena = arena
+                self._map(ref)
         except OSError as error:
             logger.warning("Cannot map the shard's arena, so this engine misses until it can: %s", error)
             raise  # ends this connection, and the link tries again
         finally:
             self._tried_mapping.set()
+
+    def _map(self, ref: ArenaRef) -> None:
+        arena = Arena.attach(ref, self._engine)
+        try:
+            self._copier.pin(arena)
+        except Exception:  # vLLM raises several kinds if it cannot load CUDA's runtime
+            logger.exception("Cannot pin the arena, so copies will be slower")
+        self._arena = arena
+
+    def _unmap(self) -> None:
+        with self._arena_lock:
+            arena = self._arena
+            self._arena = None
+        if arena is None:
+            return
+        try:
+            self._copier.unpin(arena)
+            arena.close()
+        except RuntimeError:
+            logger.exception("Cannot unpin the old arena, which therefore stays mapped")
+            self._still_pinned.append(arena)

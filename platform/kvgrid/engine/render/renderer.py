@@ -3,10 +3,12 @@
 import json
 import logging
 from array import array
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from contextvars import ContextVar
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+from pydantic import BaseModel
 from vllm import AsyncEngineArgs
 from vllm.config import VllmConfig
 from vllm.entrypoints.anthropic.protocol import AnthropicMessagesRequest
@@ -14,100 +16,113 @@ from vllm.entrypoints.launchers.render.app_state import init_render_app_state
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
+from vllm.entrypoints.scale_out.render.serving import ServingRender
+from vllm.renderers.base import BaseRenderer
 from vllm.renderers.chat_utils.chat_message import has_non_text_content
 
 from kvgrid.config.settings import ModelSettings
 from kvgrid.engine.arguments import parse_arguments
 from kvgrid.engine.hashing import block_hashes, chunk_keys
-from kvgrid.engine.render.tokenizer_hook import current_memo, tokenise_by_pieces
-from kvgrid.engine.token_cache import TokenCache
-from kvgrid.messages import Call, Geometry
+from kvgrid.engine.patches.tokenizer import plain_tokenizer, tokenise_with
+from kvgrid.engine.render.piece_tokenizer import PieceTokenizer
+from kvgrid.engine.token_cache import Memo, TokenCache
+from kvgrid.messages import Call, Geometry, TokenisedPrompt
+from kvgrid_cache.types.json import JsonObject
 from kvgrid_cache.types.keys import engine_salt
 
 _NEEDS_PROMPT_TEXT = ("echo", "suffix", "prompt_embeds", "return_token_offsets", "return_prompt_text")
-_STAND_IN = {"prompt": [0]}
+_NEEDS_GPU = ("enable_sleep_mode", "enable_cumem_allocator", "checkpoint_prepare_on_startup")
+_PLACEHOLDER_PROMPT = {"prompt": [0]}
 """Takes the place of a completion's prompt while vLLM validates the other fields."""
-_FORGETFUL = TokenCache(0)
+_NO_CACHE = TokenCache(0)
+_current_memo: ContextVar[Memo] = ContextVar("kvgrid_memo")
+"""The memo of the request that this task renders. vLLM's own code lies between `Renderer` and the tokenizer."""
 logger = logging.getLogger(__name__)
 
 
-class Tokenised(NamedTuple):
-    """The first two fields are those of `Rendered`. The last three describe the first of a request's `prompts`."""
+class _Route(NamedTuple):
+    """How vLLM validates and renders the requests to one path."""
 
-    token_ids: list[bytes]
-    short_body: bytes | None
-    prompts: int
-    tokens: int
-    block_hashes: list[bytes]
-    keys: list[bytes]
+    schema: Any
+    """The pydantic model of the request's body."""
+    render: Callable[[BaseModel], Awaitable[Any]]
 
 
 class Renderer:
-    def __init__(self, render: Any, names: Sequence[str], cache: TokenCache) -> None:
+    """Turns one model's requests into token ids and chunk keys. The gateway calls it on its event loop."""
+
+    def __init__(self, render: ServingRender, names: Sequence[str], cache: TokenCache) -> None:
         self._names = names
         self._cache = cache
         self._max_model_len = render.online_renderer.model_config.max_model_len
-        self.reuses_tokens = tokenise_by_pieces(render.online_renderer.renderer)
+        self.reuses_tokens = _tokenise_by_pieces(render.online_renderer.renderer)
+        """Whether this model's tokenizer lets a follow-up turn reuse the token ids of earlier turns."""
         self._routes = {
-            "/v1/chat/completions": (ChatCompletionRequest, render.render_chat_request),
-            "/v1/completions": (CompletionRequest, render.render_completion_request),
-            "/v1/responses": (ResponsesRequest, render.render_responses_request),
-            "/v1/messages": (AnthropicMessagesRequest, render.render_messages_request),
+            "/v1/chat/completions": _Route(ChatCompletionRequest, render.render_chat_request),
+            "/v1/completions": _Route(CompletionRequest, render.render_completion_request),
+            "/v1/responses": _Route(ResponsesRequest, render.render_responses_request),
+            "/v1/messages": _Route(AnthropicMessagesRequest, render.render_messages_request),
         }
 
     @classmethod
     async def start(cls, settings: ModelSettings, cache: TokenCache) -> "Renderer":
-        arguments, state = parse_arguments(settings), SimpleNamespace()
+        arguments = parse_arguments(settings)
         engine_arguments = AsyncEngineArgs.from_cli_args(arguments)
-        for needs_gpu in ("enable_sleep_mode", "enable_cumem_allocator", "checkpoint_prepare_on_startup"):
-            setattr(engine_arguments, needs_gpu, False)
+        for name in _NEEDS_GPU:
+            setattr(engine_arguments, name, False)
         model = engine_arguments.create_model_config()
         model.quantization = None  # this process runs no kernels, and may have no GPU to check them against
         outputs = engine_arguments.create_structured_outputs_config()
+        state = SimpleNamespace()
         await init_render_app_state(VllmConfig(model_config=model, structured_outputs_config=outputs), state, arguments)
         return cls(state.serving_render, settings.names, cache)
 
     async def tokenise(
-        self, call: Call, fields: dict[str, Any], geometry: Geometry, adapter: str | None
-    ) -> Tokenised | None:
+        self, call: Call, fields: JsonObject, geometry: Geometry, adapter: str | None
+    ) -> TokenisedPrompt | None:
         """None if the request has no prompt, has media, or vLLM objects to it. It is then left to the replica.
 
         `fields` is the parsed body, which vLLM may change. `adapter` is the digest of the LoRA adapter that it names.
         """
-        if call.path not in self._routes:
+        route = self._routes.get(call.path)
+        if route is None:
             return None
-        schema, render = self._routes[call.path]
-        # Only the replica knows the length to truncate to, since vLLM may lower it to fit the GPU.
-        truncates = fields.get("truncate_prompt_tokens") is not None or fields.get("truncation") == "auto"
-        needs_text = truncates or any(fields.get(name) for name in _NEEDS_PROMPT_TEXT)
-        if schema is ChatCompletionRequest and has_non_text_content(fields.get("messages")):
-            needs_text = True  # ids cannot stand for embeddings, and vLLM can no longer tell after validation
-        replaces_prompt = schema is CompletionRequest and not needs_text
-        short_body = json.dumps(fields | _STAND_IN).encode() if replaces_prompt else None
+        needs_text = _needs_text(route, fields)
+        render_fields = fields
         if adapter:
-            fields = fields | {"model": self._names[0]}
-        given = self._given_token_ids(fields) if replaces_prompt else None
+            render_fields = fields | {"model": self._names[0]}  # this renderer knows no adapters
+        short_body = None
+        given_ids = None
+        if route.schema is CompletionRequest and not needs_text:
+            short_body = json.dumps(fields | _PLACEHOLDER_PROMPT).encode()
+            given_ids = self._given_token_ids(render_fields)
+        if given_ids is not None:
+            render_fields = render_fields | _PLACEHOLDER_PROMPT
+
         try:
-            request = schema.model_validate(fields if given is None else fields | _STAND_IN)
+            request = route.schema.model_validate(render_fields)
             salt = engine_salt(call.tenant, request.cache_salt, adapter)
-            cache = self._cache if call.stores else _FORGETFUL
+            cache = self._cache if call.stores else _NO_CACHE
             memo = cache.memo(call.tenant, self._names[0], salt, geometry.block_tokens)
-            if given is None:
-                current_memo.set(memo)
-                results = result if isinstance(result := await render(request), list) else [result]
-                if any(prompt.features for prompt in results):
-                    return None
-                prompts = [array("I", prompt.token_ids) for prompt in results]
-            else:
-                prompts = [given]
+            prompts = await _render(route, request, memo) if given_ids is None else [given_ids]
+            if prompts is None:
+                return None
             hashes = block_hashes(prompts[0], geometry.block_tokens, salt, memo)
         except Exception as error:
             logger.debug("Leaving a request to the replica: %s", type(error).__name__)
             return None
-        token_ids = [] if needs_text else [prompt.tobytes() for prompt in prompts]
-        return Tokenised(token_ids, short_body, len(prompts), len(prompts[0]), hashes, chunk_keys(hashes, geometry))
+        return TokenisedPrompt(
+            token_ids=[] if needs_text else [prompt.tobytes() for prompt in prompts],
+            short_body=short_body,
+            namespace=geometry.namespace,
+            prompts=len(prompts),
+            tokens=len(prompts[0]),
+            keys=chunk_keys(hashes, geometry),
+            adapter=adapter,
+            block_hashes=hashes,
+        )
 
-    def _given_token_ids(self, fields: dict[str, Any]) -> "array[int] | None":
+    def _given_token_ids(self, fields: JsonObject) -> "array[int] | None":
         """A completion's prompt, if it is one list of ids that fits the model. Such a prompt needs no rendering."""
         prompt = fields.get("prompt")
         if not isinstance(prompt, list) or not 0 < len(prompt) < self._max_model_len:
@@ -118,3 +133,36 @@ class Renderer:
             return array("I", prompt)
         except (TypeError, OverflowError):
             return None
+
+
+def _needs_text(route: _Route, fields: JsonObject) -> bool:
+    """Whether the replica's vLLM must get the request's own prompt, because token ids cannot stand for it."""
+    # Only the replica knows the length to truncate to, since vLLM may lower it to fit the GPU.
+    if fields.get("truncate_prompt_tokens") is not None or fields.get("truncation") == "auto":
+        return True
+    if any(fields.get(name) for name in _NEEDS_PROMPT_TEXT):
+        return True
+    # Ids cannot stand for embeddings, and vLLM can no longer tell that a chat has some once it has validated it.
+    return route.schema is ChatCompletionRequest and bool(has_non_text_content(fields.get("messages")))
+
+
+async def _render(route: _Route, request: BaseModel, memo: Memo) -> "list[array[int]] | None":
+    """Each prompt's token ids. None if a prompt has media."""
+    _current_memo.set(memo)
+    result = await route.render(request)
+    prompts = result if isinstance(result, list) else [result]
+    if any(prompt.features for prompt in prompts):
+        return None
+    return [array("I", prompt.token_ids) for prompt in prompts]
+
+
+def _tokenise_by_pieces(renderer: BaseRenderer) -> bool:
+    """Makes vLLM's renderer use a `PieceTokenizer`, and says whether its tokenizer allows that."""
+    tokenizer = plain_tokenizer(renderer)
+    if tokenizer is None:
+        return False
+    pieces = PieceTokenizer.of(tokenizer)
+    if pieces is None:
+        return False
+    tokenise_with(renderer, lambda text: pieces.encode(text, _current_memo.get()))
+    return True

@@ -61,7 +61,7 @@ def load(repository, variant=None):
     ids=" ".join,
 )
 def test_every_turn_has_the_ids_of_a_full_tokenisation(kind, monkeypatch):
-    monkeypatch.setattr(piece_tokenizer, "_SHORTEST_PIECE", 1)
+    monkeypatch.setattr(piece_tokenizer, "_MIN_PIECE_CHARACTERS", 1)
     (whole, by_pieces), memo = load(*kind), TokenCache(1 << 16).memo("tenant")
 
     @settings(max_examples=100, derandomize=True, deadline=None, database=None)

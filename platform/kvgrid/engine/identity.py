@@ -1,0 +1,51 @@
+"""Everything but the tokens that decides a chunk's bytes. The namespace is the digest of this identity.
+
+A setting that is missing here lets one engine load another's wrong bytes. But the digest covers every member, and its
+name too, so any change empties the cache of each model that it applies to. Add a new member only for the models that
+need it. tests/released/ holds the namespaces that must not change.
+"""
+
+import json
+
+from vllm.config import ModelConfig, VllmConfig
+from vllm.platforms import current_platform
+
+from kvgrid.engine.connector.options import KvLayout
+from kvgrid.engine.environment import SUPPORTED_VLLM
+
+_MEDIA_SETTINGS = ("mm_processor_kwargs", "media_io_kwargs", "video_pruning_rate", "language_model_only")
+_ROPE_WITH_FIXED_FREQUENCIES = (None, "default", "linear", "llama3")
+_IGNORED_CONFIG_KEYS = ("_name_or_path", "_commit_hash", "transformers_version")
+"""These say where a model's config came from, which differs between nodes."""
+
+
+def cache_identity(config: VllmConfig, layout: KvLayout, weights: dict[str, str]) -> dict[str, object]:
+    """`weights` has the digests of the weight files. Only a draft model enters the identity by its name."""
+    model = config.model_config
+    cache = config.cache_config
+    drafts = config.speculative_config
+    identity = {
+        "weights": weights,
+        "model": {key: value for key, value in model.hf_config.to_dict().items() if key not in _IGNORED_CONFIG_KEYS},
+        "dtype": model.dtype,
+        "quantization": [model.quantization, getattr(model, "quantization_config", None)],
+        "implementation": [model.model_impl, model.disable_sliding_window],
+        "max_model_len": model.max_model_len if _rope_depends_on_length(model) else None,
+        "dummy_seed": model.seed if config.load_config.load_format == "dummy" else None,
+        "tensor_parallel_size": config.parallel_config.tensor_parallel_size,
+        "device": current_platform.device_type,
+        "vllm": SUPPORTED_VLLM,
+        "layout": layout,
+        "state": [cache.mamba_cache_dtype, cache.mamba_ssm_cache_dtype, cache.kv_cache_dtype_skip_layers],
+        "shared_kv": cache.kv_sharing_fast_prefill,
+        "media": [getattr(model.multimodal_config, setting, None) for setting in _MEDIA_SETTINGS],
+        "drafts": drafts and [drafts.method, drafts.model, drafts.num_speculative_tokens],
+    }
+    as_json: dict[str, object] = json.loads(json.dumps(identity, default=str))  # a dtype, say, becomes its name
+    return as_json
+
+
+def _rope_depends_on_length(model: ModelConfig) -> bool:
+    """Some RoPE kinds pick their frequencies by the longest sequence that the engine accepts."""
+    rope = getattr(model.hf_text_config, "rope_parameters", None) or {}
+    return rope.get("rope_type") not in _ROPE_WITH_FIXED_FREQUENCIES

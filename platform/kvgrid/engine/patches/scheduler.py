@@ -1,0 +1,65 @@
+"""Hooks into the engine core, its block pool and its offloading scheduler. All run on the scheduler's thread."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading.scheduler import OffloadingConnectorScheduler
+from vllm.v1.core.block_pool import BlockPool
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.engine.core import EngineCore
+from vllm.v1.kv_offload.base import ReqContext, StoreTrigger
+
+
+def add_utility_call(name: str, dispatch: Callable[[str, list[object]], object]) -> None:
+    """vLLM looks utility calls up as methods of EngineCore, and has no hook for adding one."""
+
+    def utility_call(core: EngineCore, method: str, arguments: list[object]) -> object:
+        return dispatch(method, arguments)
+
+    setattr(EngineCore, name, utility_call)
+
+
+def watch_evictions(pool: BlockPool, on_evicted: Callable[[list[bytes]], None]) -> None:
+    """Calls `on_evicted` with the hashes of evicted blocks, each with its KV group's number at its end.
+
+    vLLM's public events would copy every token, and can be dropped.
+    """
+    emit_events = pool._emit_block_removed_events
+
+    def emit_and_report(blocks: list[bytes]) -> None:
+        emit_events(blocks)
+        on_evicted(blocks)
+
+    pool._emit_block_removed_events = emit_and_report
+
+
+def block_ids(req_context: ReqContext, group: int) -> list[int]:
+    """A request's blocks in one KV group. vLLM shows an offloading manager only keys, which hide a missing block."""
+    request_state = req_context._scheduler._req_status[req_context.req_id]
+    ids: list[int] = request_state.group_states[group].block_ids
+    return ids
+
+
+def look_for_stores_at_chunk_ends(scheduler: OffloadingConnectorScheduler) -> None:
+    """Limits vLLM's search for chunks to store to the requests that have ended or have filled another chunk.
+
+    vLLM searches every running request in every step, at about 10 µs a token.
+    """
+    handler = scheduler._store_handlers[StoreTrigger.ON_COMPUTE]
+    build_store_jobs = handler.build_store_jobs
+    chunk_tokens = min(group.tokens_per_chunk for group in scheduler.config.kv_group_configs)
+
+    def build_where_due(step: SchedulerOutput, states: Mapping[str, Any], sink: object) -> None:
+        next_chunks = handler._next_stored_chunk_idxs  # by request, the next chunk to offer in each KV group
+        due = {request_id: states.get(request_id) for request_id in step.finished_req_ids or ()}
+        for request_id, new_tokens in step.num_scheduled_tokens.items():
+            if request_id not in next_chunks:
+                due[request_id] = states.get(request_id)
+                continue
+            state = states[request_id]
+            full_chunks = (state.req.num_computed_tokens + new_tokens) // chunk_tokens
+            if full_chunks > min(next_chunks[request_id]):
+                due[request_id] = state
+        build_store_jobs(step, due, sink)
+
+    handler.build_store_jobs = build_where_due

@@ -1,0 +1,62 @@
+"""Matches the engine's first tokens with the prompts that were admitted."""
+
+from contextvars import ContextVar
+
+from vllm.v1.engine import EngineCoreOutput
+from vllm.v1.metrics.stats import PrefillStats
+
+from kvgrid.engine.prefill_meter import Prefill, PrefillMeter
+from kvgrid.engine.prompts import AdmittedPrompt, Hits
+
+current_prompt: ContextVar[AdmittedPrompt | None] = ContextVar("kvgrid_prompt", default=None)
+"""The prompt that this task is adding to the engine."""
+
+
+class PrefillWatcher:
+    """Tells each admitted prompt what it hit, and the meter how long it took. It runs on the replica's event loop."""
+
+    def __init__(self, meter: PrefillMeter) -> None:
+        self._meter = meter
+        self._waiting: dict[str, AdmittedPrompt] = {}
+        """By the engine's request id. An entry goes at its first token, or by `forget`."""
+
+    def on_request(self, request_id: str) -> None:
+        prompt = current_prompt.get()
+        if prompt is not None:
+            prompt.request_ids.append(request_id)
+            self._waiting[request_id] = prompt
+
+    def on_outputs(self, outputs: list[EngineCoreOutput]) -> None:
+        if not self._waiting:
+            return
+        prefills = []
+        for output in outputs:
+            stats = output.prefill_stats
+            if not stats:
+                continue
+            prompt = self._waiting.pop(output.request_id, None)
+            if prompt is None:
+                continue
+            prompt.prefilled(Hits(hbm=stats.num_local_cached_tokens, loaded=stats.num_external_cached_tokens))
+            prefills.append(Prefill(prompt.submitted_at, stats.num_cached_tokens, stats.num_prompt_tokens))
+            _count_front_as_computed(prompt, stats)
+        if prefills:
+            self._meter.observe(prefills)
+
+    def forget(self, request_id: str) -> None:
+        self._waiting.pop(request_id, None)
+
+
+def _count_front_as_computed(prompt: AdmittedPrompt, stats: PrefillStats) -> None:
+    """Takes the front of a split restore off the scheduler's hit counts, from which every API's usage comes."""
+    front_tokens = prompt.front_within(stats.num_cached_tokens)
+    if not front_tokens:
+        return
+    front_in_hbm = prompt.front_within(stats.num_local_cached_tokens)
+    front_loaded = front_tokens - front_in_hbm
+    stats.set(
+        num_prompt_tokens=stats.num_prompt_tokens,
+        num_local_cached_tokens=stats.num_local_cached_tokens - front_in_hbm,
+        num_external_cached_tokens=stats.num_external_cached_tokens - front_loaded,
+    )
+    stats.num_cache_creation_tokens += front_tokens
