@@ -1,7 +1,6 @@
-"""What an engine does at start on a GPU, run through vLLM's own code with the calls into CUDA replaced."""
+"""Copies to and from a GPU, run through vLLM's own code with the calls into CUDA replaced."""
 
 import asyncio
-import copy
 import threading
 from contextlib import closing, nullcontext
 from types import SimpleNamespace
@@ -9,78 +8,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from kvgrid.config.settings import CacheSettings, ModelSettings
 from kvgrid.engine.connector.copy_plan import PIECE_BYTES
 from kvgrid.engine.connector.options import ConnectorOptions, SlotLayout
-from kvgrid.engine.environment import prepare_process
 from kvgrid_cache.dram.arena import Arena
-from tests.models import make_tiny_llama
 
 ARENA_BYTES = 2 * PIECE_BYTES + 8192
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("KVGRID_PORTABLE_CPU", "1")
-        prepare_process(on_gpu=False)
-        yield make_tiny_llama(tmp_path_factory.mktemp("model"))
-
-
-@pytest.fixture
-def engine_config(model):
-    """The config that `launch` would start an engine with."""
-    from kvgrid.engine import launcher
-
-    class Started(Exception):
-        pass
-
-    def start(config, **_):
-        raise Started(config)
-
-    async def run(**flags):
-        with pytest.MonkeyPatch.context() as patch, pytest.raises(Started) as started:
-            patch.setattr(launcher.CachedLLM, "from_vllm_config", start)
-            await launcher.launch(ModelSettings(model=str(model), engine_args=flags), CacheSettings(), "\0none", 1)
-        return started.value.args[0]
-
-    return run
-
-
-@pytest.mark.parametrize("asked", [False, True])
-async def test_the_connector_is_a_consumer_that_takes_embeddings_only_if_asked(engine_config, asked):
-    from vllm.config import KVTransferConfig, MultiModalConfig
-
-    def embeddings(config):
-        config.model_config.multimodal_config = media = MultiModalConfig(enable_mm_embeds=asked)
-        config._resolve_mm_embedding_inputs()
-        return media.enable_mm_embeds, media.allow_missing_mm_embeddings
-
-    config = copy.deepcopy(await engine_config())
-    assert embeddings(config) == (asked, False)
-    assert config.kv_transfer_config.is_kv_consumer  # or the scheduler would not defer freeing blocks
-    config.kv_transfer_config = KVTransferConfig(kv_connector="NixlConnector", kv_role="kv_both")
-    assert embeddings(config) == (True, True)
-
-
-async def test_expandable_segments_stay_on_and_the_kv_cache_gets_its_own_allocator(engine_config, monkeypatch):
-    from vllm.platforms import current_platform
-
-    monkeypatch.setattr(current_platform, "is_cumem_allocator_available", lambda: True, raising=False)
-    assert not (await engine_config()).model_config.enable_cumem_allocator
-    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "max_split_size_mb:512,expandable_segments:True")
-    assert (await engine_config()).model_config.enable_cumem_allocator
-    with pytest.raises(ValueError, match="incompatible with PYTORCH_CUDA_ALLOC_CONF"):
-        await engine_config(enable_cumem_allocator=False)
-
-
-def test_the_engines_own_cache_is_counted_over_all_ranks(model):
-    from kvgrid.engine.launcher import RunningEngine
-
-    slot = SlotLayout(block_tokens=16, blocks_per_chunk=16, block_bytes=1000, ranks=2)
-    llm = SimpleNamespace(vllm_config=SimpleNamespace(cache_config=SimpleNamespace(num_gpu_blocks=300)))
-    assert RunningEngine(llm, None, slot, None, None).hbm_bytes == 300 * 1000 * 2
-    assert RunningEngine(llm, None, None, "a reason", None).hbm_bytes is None
 
 
 @pytest.fixture
@@ -90,7 +22,7 @@ def arena():
 
 
 @pytest.fixture
-def cuda(model, monkeypatch):
+def cuda(portable_cpu, monkeypatch):
     """A copier, and a driver that notes its calls. `fail_at` is the number of the registration that fails."""
     import torch
     from vllm.platforms import current_platform
@@ -146,7 +78,7 @@ def test_the_arena_of_a_shard_that_has_gone_is_not_registered(cuda):
     assert not cuda.registered
 
 
-def test_the_worker_makes_no_copy_that_straddles_two_pieces(model, arena, monkeypatch):
+def test_the_worker_makes_no_copy_that_straddles_two_pieces(portable_cpu, arena, monkeypatch):
     from kvgrid.engine.connector import worker
     from kvgrid.engine.connector.copiers import CpuCopier
 

@@ -1,0 +1,215 @@
+"""vLLM's own scheduler with kvgrid's connector, and a real shard, in this process. No model runs, and no bytes move.
+
+This module imports vLLM, so tests get it through the `start_scheduler` fixture.
+"""
+
+import asyncio
+import copy
+import itertools
+from concurrent.futures import Future
+from functools import cache, partial
+from types import SimpleNamespace
+
+import msgspec
+import torch
+from vllm import AsyncEngineArgs, SamplingParams
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading.common import OffloadingWorkerMetadata
+from vllm.utils.hashing import sha256_cbor
+from vllm.v1.core import kv_cache_utils
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
+from vllm.v1.engine import EngineCoreOutputs, EngineCoreRequestType, core
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheGroup, KVCacheTensor, ManagerConfig
+from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
+from vllm.v1.request import Request
+from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
+from vllm.v1.structured_output import StructuredOutputManager
+
+from kvgrid.engine.connector.control import ControlClient
+from kvgrid.engine.connector.options import OPTIONS_FIELD, PARAMS_FIELD, ConnectorOptions
+from kvgrid.engine.connector.spec import _PageFormat
+from kvgrid.engine.connector.transfer_config import transfer_config
+from kvgrid.engine.hashing import block_hashes, chunk_keys
+from kvgrid.messages import Geometry
+from kvgrid_cache.client.link import ShardLink
+from kvgrid_cache.client.params import CacheParams
+from kvgrid_cache.index.embedded_feed import EmbeddedFeed
+from kvgrid_cache.shard.node import Shard, ShardConfig
+from kvgrid_cache.types.keys import tenant_tag
+from kvgrid_cache.types.protocol import socket_address
+
+BLOCK_TOKENS = 16
+CHUNK_TOKENS = 32
+SALT = "salt"
+ANSWER_TOKEN = 7
+_ENGINE = 1
+_PAGE = AttentionSpec(block_size=BLOCK_TOKENS, num_kv_heads=1, head_size=16, dtype=torch.float32)
+
+
+@cache
+def _config(model):
+    arguments = AsyncEngineArgs(
+        model=str(model),
+        skip_tokenizer_init=True,
+        max_model_len=512,
+        max_num_seqs=4,
+        block_size=BLOCK_TOKENS,
+        async_scheduling=False,
+        prefix_caching_hash_algo="sha256_cbor",
+        kv_transfer_config=transfer_config(_options("\0none")),
+    )
+    config = arguments.create_engine_config()
+    config.cache_config.kv_cache_layout = "LBHNC"
+    return config
+
+
+def _options(address):
+    return ConnectorOptions(address, _ENGINE, 5.0, CHUNK_TOKENS, tokens_per_step=512, arena_wait_s=0)
+
+
+def _kv_cache_config(window_tokens, hbm_blocks):
+    managers = {"full": ManagerConfig(FullAttentionManager, FullAttentionManager.Params())}
+    if window_tokens:
+        managers["window"] = ManagerConfig(SlidingWindowManager, SlidingWindowManager.Params(window_tokens))
+    groups = [KVCacheGroup({layer: _PAGE}, manager, BLOCK_TOKENS) for layer, manager in managers.items()]
+    layer_bytes = hbm_blocks * _PAGE.page_size_bytes
+    tensors = [KVCacheTensor(layer_bytes, [layer], layer_bytes, _PAGE.page_size_bytes) for layer in managers]
+    return KVCacheConfig(
+        hbm_blocks, tensors, groups, hash_block_size=BLOCK_TOKENS, cache_hit_alignment_tokens=BLOCK_TOKENS
+    )
+
+
+async def until(condition):
+    async with asyncio.timeout(20):
+        while not condition():
+            await asyncio.sleep(0.001)
+
+
+class SchedulerRig:
+    """Plays the replica and the workers around a scheduler."""
+
+    def __init__(self, app):
+        self._app = app
+        self._request_numbers = itertools.count()
+        self.loads = {}
+        self.stores = {}
+        """The transfers that the workers have been given and have not finished, by job id."""
+        self._finished = KVConnectorOutput()
+
+    async def start(self, model, window_tokens=None, hbm_blocks=64):
+        address = socket_address(self._app, "node")
+        self.shard = Shard(ShardConfig(self._app, "node", (), 4 << 20, 0, 1), EmbeddedFeed(), connect=None)
+        await self.shard.serve({})
+        self.link = ShardLink(address, _ENGINE)
+        self._link_task = asyncio.create_task(self.link.run())
+
+        config = copy.deepcopy(_config(model))
+        config.cache_config.num_gpu_blocks = hbm_blocks
+        config.kv_transfer_config.kv_connector_extra_config[OPTIONS_FIELD] = list(_options(address))
+        self.scheduler = Scheduler(
+            vllm_config=config,
+            kv_cache_config=_kv_cache_config(window_tokens, hbm_blocks),
+            structured_output_manager=StructuredOutputManager(config),
+            block_size=BLOCK_TOKENS,
+            hash_block_size=BLOCK_TOKENS,
+        )
+        self.connector = self.scheduler.get_kv_connector()
+        self.manager = self.connector.scheduler.manager
+        self.connector.set_xfer_handshake_metadata({0: _PageFormat(["pages"], self.manager.layout, usable=True)})
+        kv_cache_utils.init_none_hash(sha256_cbor)
+        self._hasher = core.get_request_block_hasher(BLOCK_TOKENS, sha256_cbor)
+        self.control = ControlClient(_call_utility)
+        layout = self.manager.layout
+        self.geometry = Geometry(bytes(32), BLOCK_TOKENS, CHUNK_TOKENS, layout.chunk_bytes, self.manager.groups)
+        await until(lambda: self.link.usable and self.shard.status()["write_slots"] > 0)
+        answered = Future()  # the shard answers in order, so by then the scheduler has its write slots
+        with self.manager.lock:
+            self.manager.write_slots.flush(answered)
+        assert await asyncio.wrap_future(answered)
+
+    async def stop(self):
+        self._link_task.cancel()
+        self.manager.shutdown()
+        await self.shard.close()
+
+    def keys(self, token_ids):
+        return chunk_keys(block_hashes(token_ids, BLOCK_TOKENS, SALT), self.geometry)
+
+    async def stage(self, token_ids, first=0, stores=True):
+        keys = self.keys(token_ids)
+        staged = await self.link.stage(self.geometry.stage(keys, len(token_ids), first, deadline_s=5))
+        return CacheParams(self.geometry.namespace, tenant_tag("acme"), keys, staged, stores=stores)
+
+    def add(self, token_ids, cache_params, max_tokens=1):
+        transfer = {PARAMS_FIELD: msgspec.msgpack.encode(cache_params)} if cache_params else None
+        params = SamplingParams(max_tokens=max_tokens, extra_args={"kv_transfer_params": transfer})
+        name = f"request-{next(self._request_numbers)}"
+        request = Request(name, list(token_ids), params, None, cache_salt=SALT, block_hasher=self._hasher)
+        self.scheduler.add_request(request)
+        return request
+
+    async def step(self):
+        """Runs one step, and returns how many tokens it computed. Its transfers stay under way."""
+        await asyncio.sleep(0.001)  # the shard shares this thread
+        step = self.scheduler.schedule()
+        self.loads |= step.kv_connector_metadata.load_jobs
+        self.stores |= step.kv_connector_metadata.store_jobs
+        names = list(step.num_scheduled_tokens)
+        output = ModelRunnerOutput(req_ids=names, sampled_token_ids=[[ANSWER_TOKEN] for _ in names])
+        output.kv_connector_output = self._finished
+        self._finished = KVConnectorOutput()
+        self.scheduler.update_from_output(step, output)
+        return step.total_num_scheduled_tokens
+
+    def finish_transfers(self, success=True):
+        """The next step reports them, as a worker's output would."""
+        reports = OffloadingWorkerMetadata()
+        for job_id in self.loads | self.stores:
+            reports.mark_completed(job_id, success)
+        loaded = {job.req_id for job in self.loads.values()}
+        failed = set() if success else loaded
+        self._finished = KVConnectorOutput(
+            finished_recving=loaded, failed_recving=failed, kv_connector_worker_meta=reports
+        )
+        self.loads = {}
+        self.stores = {}
+
+    async def run(self, token_ids, cache_params, max_tokens=1, success=True):
+        """Runs a request until the shard has what it stored. Returns how many tokens the engine computed."""
+        request = self.add(token_ids, cache_params, max_tokens)
+        computed = await self.finish(request, success)
+        if cache_params and cache_params.staged and cache_params.staged.offsets:
+            await self.control.end_lease(cache_params.staged.lease, cache_params.staged.arena)
+        return computed
+
+    async def finish(self, request, success=True):
+        computed = 0
+        async with asyncio.timeout(20):
+            while not request.is_finished():
+                computed += await self.step()
+                self.finish_transfers(success)
+            flush = asyncio.ensure_future(self.control.flush())
+            while not flush.done():
+                await self.step()
+                self.finish_transfers(success)
+        assert await flush
+        return computed
+
+    async def clear_hbm(self):
+        assert self.scheduler.reset_prefix_cache()
+        await self.control.forget_hbm()
+
+
+async def _call_utility(method, *arguments):
+    """Goes through vLLM's own dispatch and encoding, as a call between two processes does."""
+    loop = asyncio.get_running_loop()
+    reply = loop.create_future()
+    engine_core = object.__new__(core.EngineCoreProc)
+    engine_core.shutdown_state = core.EngineShutdownState.RUNNING
+    engine_core.output_queue = SimpleNamespace(put_nowait=partial(loop.call_soon_threadsafe, reply.set_result))
+    arguments = MsgpackDecoder().decode(MsgpackEncoder().encode(arguments))
+    engine_core._handle_client_request(EngineCoreRequestType.UTILITY, (0, 1, method, arguments))
+    _, outputs = await reply
+    answer = MsgpackDecoder(EngineCoreOutputs).decode(MsgpackEncoder().encode(outputs)).utility_output
+    assert answer.failure_message is None
+    return answer.result.result
