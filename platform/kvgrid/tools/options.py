@@ -7,7 +7,7 @@ import typer
 
 from kvgrid_cache.types.json import JsonObject
 
-_NOT_GIVEN = (None, (), [])
+_NOT_GIVEN: tuple[object, ...] = (None, (), [])
 
 
 def option(help: str, *names: str, **settings: Any) -> Any:
