@@ -1,18 +1,25 @@
-"""Samples of /cache/status, and a loopback server that gives them and the live page under a route prefix."""
+"""Samples of /cache/status, and a loopback server that gives them and the live page under a route prefix.
+
+The samples have only the members that `kvgrid status` and the live page read.
+"""
 
 import json
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from importlib.resources import files
-from typing import Any
+
+from kvgrid_cache.types.json import JsonObject
 
 PAGE_POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'"
 MARKUP = "<img src=x onerror=\"document.title='ran'\"> [bold]x[/nope]"
+"""Text that shows whether a page runs it as HTML, or a terminal reads it as rich's markup."""
 _GIB = 1 << 30
+_STEPS = 90
+_STEP_S = 10
 
 
-def healthy() -> dict[str, Any]:
+def healthy() -> JsonObject:
     now = int(time.time())
     counts = {
         "cached": {"hbm": 400_000, "dram": 200_000, "disk": 120_000, "remote": 30_000},
@@ -30,18 +37,30 @@ def healthy() -> dict[str, Any]:
         "replicas": [{"id": "k3v9x2ab", "model": "llama", "bypass": None, "requests_running": 17, **place, **counts}],
         "shards": [{"id": "5e1f0c9a77b2", "draining": False, **place, **fills}],
         "totals": counts,
-        "history": [
-            {"at": (now // 10 - 89 + i) * 10, "hbm": 40 * i, "dram": 900, "disk": i % 9 * 200, "remote": 0}
-            | {"computed": 2000 - 20 * i}
-            for i in range(90)
-        ],
+        "history": _history(now),
         "tenants": {"acme": {"dram_bytes": 3 * _GIB, "disk_bytes": 300 * _GIB}},
         "pins": {"9c41d7e0": now + 3 * 3600},
     }
 
 
-def degraded() -> dict[str, Any]:
-    status, silent = healthy(), {"node": "b7c2" * 14, "problems": ["it did not answer in time"]}
+def _history(now: int) -> list[dict[str, int]]:
+    first_step = now // _STEP_S - _STEPS + 1
+    return [
+        {
+            "at": (first_step + step) * _STEP_S,
+            "hbm": 40 * step,
+            "dram": 900,
+            "disk": step % 9 * 200,
+            "remote": 0,
+            "computed": 2000 - 20 * step,
+        }
+        for step in range(_STEPS)
+    ]
+
+
+def degraded() -> JsonObject:
+    status = healthy()
+    silent = {"node": "b7c2" * 14, "problems": ["it did not answer in time"]}
     status["shards"][0] |= {"draining": True, "problems": [MARKUP]}
     status["replicas"][0]["bypass"] = "its attention is not supported"
     status["shards"].append({"id": None, **silent})
@@ -54,7 +73,7 @@ def degraded() -> dict[str, Any]:
     return status
 
 
-def idle() -> dict[str, Any]:
+def idle() -> JsonObject:
     status = healthy()
     nothing = {"cached": dict.fromkeys(status["totals"]["cached"], 0), "missed": {}, "prefill_saved_s": 0.0}
     status["replicas"][0] |= nothing | {"requests_running": 0}
@@ -64,11 +83,13 @@ def idle() -> dict[str, Any]:
 
 
 class StatusServer(ThreadingHTTPServer):
+    """Stands in for a gateway. A test sets its `status` and `key`, and closes it."""
+
     def __init__(self) -> None:
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}/llm"
-        self.status: dict[str, Any] | None = healthy()
-        """With None, it hangs up on whoever asks."""
+        self.status: JsonObject | None = healthy()
+        """If None, the server closes each connection without an answer."""
         self.key: str | None = None
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -78,6 +99,8 @@ class StatusServer(ThreadingHTTPServer):
 
 
 class _Handler(BaseHTTPRequestHandler):
+    """Answers one request to a `StatusServer`."""
+
     server: StatusServer
 
     def do_GET(self) -> None:
@@ -97,5 +120,5 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(body.encode())
 
-    def log_message(self, *_: Any) -> None:
+    def log_message(self, *_: object) -> None:
         pass

@@ -4,34 +4,45 @@ import json
 import re
 import time
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from kvgrid.tools.admin.client import DEFAULT_URL, AdminKey, Url, request
+from kvgrid.gateway.admin.answers import Unreachable
+from kvgrid.tools.admin.client import DEFAULT_URL, AdminClient, AdminKey, Url
 from kvgrid.tools.admin.explanation import explanation
+from kvgrid.tools.admin.names import short_node_id
 from kvgrid.tools.admin.request_files import read_one
+from kvgrid_cache.types.chunk import Tier
 from kvgrid_cache.types.errors import SetupError
 
 cache = typer.Typer(no_args_is_help=True, help="Control the cache of a running server.")
 
+_PIN_NAME = re.compile("[0-9a-f]{16}")
 _FILE_HELP = "A file with a request's JSON body; - for standard input."
 RequestFile = Annotated[Path, typer.Argument(help=_FILE_HELP)]
 Tenant = Annotated[str | None, typer.Option(help="Whose cache. [default: default]")]
 
 
-class _Tier(StrEnum):
-    HBM = "hbm"
-    DRAM = "dram"
-    DISK = "disk"
+class _ClearableTier(StrEnum):
+    """The choices of `kvgrid cache clear`. `remote` is not one, since it only names another node's DRAM or disk."""
+
+    HBM = Tier.HBM.value
+    DRAM = Tier.DRAM.value
+    DISK = Tier.DISK.value
 
 
-def _finish(message: str, answer: dict[str, Any], consequence: str) -> None:
-    typer.echo(message)
-    if unreachable := answer["unreachable"]:
-        who = "; ".join(f"{part['id'] or part['node'][:12]} ({part['problems'][0]})" for part in unreachable)
-        raise SetupError(f"No answer from {who}. {consequence}")
+def _fail_if_unreachable(unreachable: list[Unreachable], consequence: str) -> None:
+    """Names the replicas and shards that did not answer the gateway. `consequence` says what that means here."""
+    if not unreachable:
+        return
+    descriptions = []
+    for part in unreachable:
+        name = part["id"] or short_node_id(part["node"])
+        descriptions.append(f"{name} ({part['problems'][0]})")
+    raise SetupError(f"No answer from {'; '.join(descriptions)}. {consequence}")
 
 
 @cache.command()
@@ -43,8 +54,12 @@ def explain(
     admin_key: AdminKey = None,
 ) -> None:
     """Show where a prompt's prefix lies, where it would be routed, and why."""
-    answer = request(url, admin_key, "/cache/explain", read_one(file) | {"tenant": tenant})
-    _finish(json.dumps(answer) if as_json else "\n".join(explanation(answer)), answer, "Its chunks are not shown.")
+    answer = AdminClient(url, admin_key).explain(read_one(file), tenant)
+    if as_json:
+        typer.echo(json.dumps(answer))
+    else:
+        typer.echo("\n".join(explanation(answer)))
+    _fail_if_unreachable(answer["unreachable"], "Its chunks are not shown.")
 
 
 @cache.command()
@@ -58,13 +73,14 @@ def warm(
     """Compute and store the prompts in a file."""
     from kvgrid.tools.admin.warm import warm_from
 
-    counts = warm_from(
-        file, lambda order: request(url, admin_key, "/cache/warm", order | {"tenant": tenant}), concurrency
-    )
-    message = f"Warmed {counts['warmed']:,} requests: {counts['tokens']:,} tokens, {counts['cached']:,} cached before."
-    _finish(message, request(url, admin_key, "/cache/flush", {}), "Some chunks may not be on disk.")
-    if counts["failed"]:
-        raise SetupError(f"{counts['failed']:,} requests were not warmed.")
+    client = AdminClient(url, admin_key)
+    totals = warm_from(file, partial(client.warm, tenant=tenant), concurrency)
+    flushed = client.flush()
+    tokens = f"{totals.prompt_tokens:,} tokens, {totals.cached_tokens:,} cached before"
+    typer.echo(f"Warmed {totals.warmed:,} requests: {tokens}.")
+    _fail_if_unreachable(flushed["unreachable"], "Some chunks may not be on disk.")
+    if totals.failed:
+        raise SetupError(f"{totals.failed:,} requests were not warmed.")
 
 
 @cache.command()
@@ -76,11 +92,10 @@ def pin(
     admin_key: AdminKey = None,
 ) -> None:
     """Compute a prompt if need be, and keep it from being evicted."""
-    answer = request(url, admin_key, "/cache/pin", read_one(file) | {"tenant": tenant, "ttl": ttl})
+    answer = AdminClient(url, admin_key).pin(read_one(file), tenant, ttl)
     until = time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(answer["until"]))
-    _finish(
-        f"Pinned {answer['tokens']:,} tokens as {answer['pin']} until {until}.", answer, "It does not know the pin."
-    )
+    typer.echo(f"Pinned {answer['tokens']:,} tokens as {answer['pin']} until {until}.")
+    _fail_if_unreachable(answer["unreachable"], "It does not know the pin.")
 
 
 @cache.command()
@@ -91,10 +106,13 @@ def unpin(
     admin_key: AdminKey = None,
 ) -> None:
     """End a pin early. Its chunks stay until they are evicted like any others."""
-    is_file = Path(pinned).exists() or not re.fullmatch("[0-9a-f]{16}", pinned)
-    order = read_one(Path(pinned)) | {"tenant": tenant} if is_file else {"pin": pinned}
-    answer = request(url, admin_key, "/cache/unpin", order)
-    _finish(f"Unpinned {answer['pin']}.", answer, "There the pin lasts until it expires.")
+    client = AdminClient(url, admin_key)
+    if Path(pinned).exists() or not _PIN_NAME.fullmatch(pinned):
+        answer = client.unpin_prompt(read_one(Path(pinned)), tenant)
+    else:
+        answer = client.unpin_name(pinned)
+    typer.echo(f"Unpinned {answer['pin']}.")
+    _fail_if_unreachable(answer["unreachable"], "There the pin lasts until it expires.")
 
 
 @cache.command()
@@ -110,35 +128,43 @@ def evict(
 
     Purging a tenant also purges those that share its cache, and empties the engines' own caches for everyone.
     """
-    if (model is not None) == (file is not None or tenant is not None):
+    by_model = model is not None
+    by_prompt_or_tenant = file is not None or tenant is not None
+    if by_model == by_prompt_or_tenant:
         raise SetupError("Give a request's file, or --tenant, or --model.")
-    order = (read_one(file) if file else {}) | {"tenant": tenant, "model": model, "force": force}
-    answer = request(url, admin_key, "/cache/evict", order)
+    prompt = read_one(file) if file else None
+    answer = AdminClient(url, admin_key).evict(prompt, tenant=tenant, model=model, force=force)
     if file:
-        _finish(f"Evicted {answer['chunks']:,} chunks.", answer, "Run it again when it is back.")
+        typer.echo(f"Evicted {answer['chunks']:,} chunks.")
+        _fail_if_unreachable(answer["unreachable"], "Run it again when it is back.")
     else:
-        _finish(f"Evicted all of {answer.get('tenant') or model}.", answer, "A shard catches up when it returns.")
+        typer.echo(f"Evicted all of {answer.get('tenant') or model}.")
+        _fail_if_unreachable(answer["unreachable"], "A shard catches up when it returns.")
 
 
 @cache.command()
 def flush(url: Url = DEFAULT_URL, admin_key: AdminKey = None) -> None:
     """Wait until every store so far is on disk and indexed."""
-    answer = request(url, admin_key, "/cache/flush", {})
-    index = "" if answer["indexed"] else " The index does not show it all yet."
-    _finish(
-        f"Flushed. {answer['dropped']:,} stores were dropped since the start.{index}", answer, "It was not flushed."
-    )
+    answer = AdminClient(url, admin_key).flush()
+    message = f"Flushed. {answer['dropped']:,} stores were dropped since the start."
+    if not answer["indexed"]:
+        message += " The index does not show it all yet."
+    typer.echo(message)
+    _fail_if_unreachable(answer["unreachable"], "It was not flushed.")
 
 
 @cache.command()
 def clear(
-    tiers: Annotated[list[_Tier], typer.Argument(case_sensitive=False, help="One or more of hbm, dram and disk.")],
+    tiers: Annotated[
+        list[_ClearableTier], typer.Argument(case_sensitive=False, help="One or more of hbm, dram and disk.")
+    ],
     url: Url = DEFAULT_URL,
     admin_key: AdminKey = None,
 ) -> None:
     """Empty tiers on every node."""
-    answer = request(url, admin_key, "/cache/clear", {"tiers": tiers})
-    _finish(f"Cleared {', '.join(answer['cleared'])}.", answer, "A shard catches up when it returns.")
+    answer = AdminClient(url, admin_key).clear([Tier(tier) for tier in tiers])
+    typer.echo(f"Cleared {', '.join(answer['cleared'])}.")
+    _fail_if_unreachable(answer["unreachable"], "A shard catches up when it returns.")
 
 
 @cache.command()
@@ -149,14 +175,14 @@ def drain(
     admin_key: AdminKey = None,
 ) -> None:
     """Copy a node's chunks to the other nodes, so that it can be stopped without losing hits."""
-    result = request(url, admin_key, "/cache/drain", {"node": node, "undo": undo})
-    name = result["node"][:12]
+    answer = AdminClient(url, admin_key).drain(node, undo=undo)
+    name = short_node_id(answer["node"])
     if undo:
         typer.echo(f"Node {name} takes chunks again.")
-    elif result["not_moved"]:
+    elif answer["not_moved"]:
         raise SetupError(
-            f"Moved {result['moved']} chunks from node {name}, but not {result['not_moved']}: the other disks are "
+            f"Moved {answer['moved']} chunks from node {name}, but not {answer['not_moved']}: the other disks are "
             "failing, or full of chunks used more recently. Run it again, or stop the node and lose those."
         )
     else:
-        typer.echo(f"Moved {result['moved']} chunks. Node {name} can be stopped.")
+        typer.echo(f"Moved {answer['moved']} chunks. Node {name} can be stopped.")

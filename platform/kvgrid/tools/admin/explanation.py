@@ -1,24 +1,48 @@
 """The answer of /cache/explain, in words."""
 
 from collections.abc import Iterator
-from typing import Any
 
-from kvgrid import units
+from kvgrid.gateway.admin.answers import ExplainAnswer, Holder, RouteCandidate
+from kvgrid.tools.admin.names import short_node_id
+from kvgrid.units import seconds
 
 
-def explanation(answer: dict[str, Any]) -> Iterator[str]:
-    tokens, size, route = answer["prompt_tokens"], answer["chunk_tokens"], answer["route"]
-    yield f"{tokens:,} tokens for {answer['model']}, tenant {answer['tenant']}, in chunks of {size}."
+def explanation(answer: ExplainAnswer) -> Iterator[str]:
+    """Yields the lines that `kvgrid cache explain` prints."""
+    tokens = answer["prompt_tokens"]
+    chunk_tokens = answer["chunk_tokens"]
+    yield f"{tokens:,} tokens for {answer['model']}, tenant {answer['tenant']}, in chunks of {chunk_tokens}."
+
     for stretch in answer["prefix"]:
-        places = [f"{place['tier']} of {place.get('replica') or place['node'][:12]}" for place in stretch["held_by"]]
-        yield f"  {stretch['start']:>9,} to {stretch['end']:<9,} {', '.join(places) or 'nowhere'}"
-    if rest := tokens % size:
-        yield f"  {tokens - rest:>9,} to {tokens:<9,} less than a chunk, which only an engine's own cache keeps"
-    evicted = f" The next {answer['evicted_tokens']:,} were evicted." if answer["evicted_tokens"] else ""
-    yield f"{answer['restorable_tokens']:,} tokens can be restored from DRAM or disk.{evicted}"
+        holders = ", ".join(_describe_holder(holder) for holder in stretch["held_by"])
+        yield _token_range(stretch["start"], stretch["end"], holders or "nowhere")
+    remainder = tokens % chunk_tokens
+    if remainder:
+        yield _token_range(tokens - remainder, tokens, "less than a chunk, which only an engine's own cache keeps")
+
+    summary = f"{answer['restorable_tokens']:,} tokens can be restored from DRAM or disk."
+    if answer["evicted_tokens"]:
+        summary += f" The next {answer['evicted_tokens']:,} were evicted."
+    yield summary
+
+    route = answer["route"]
     yield f"It would go to {route['replica'] or 'any replica'}: {route['why']}."
     for candidate in route["candidates"]:
-        times = " + ".join(
-            f"{part} {units.seconds(candidate[f'{part}_s'])}" for part in ("queue", "restore", "prefill")
-        )
-        yield f"  {candidate['replica']}  {times}, with {candidate['hbm_tokens']:,} tokens in HBM"
+        yield _describe_candidate(candidate)
+
+
+def _token_range(start: int, end: int, where: str) -> str:
+    return f"  {start:>9,} to {end:<9,} {where}"
+
+
+def _describe_holder(holder: Holder) -> str:
+    name = holder.get("replica") or short_node_id(holder["node"])
+    return f"{holder['tier']} of {name}"
+
+
+def _describe_candidate(candidate: RouteCandidate) -> str:
+    queue = seconds(candidate["queue_s"])
+    restore = seconds(candidate["restore_s"])
+    prefill = seconds(candidate["prefill_s"])
+    times = f"queue {queue} + restore {restore} + prefill {prefill}"
+    return f"  {candidate['replica']}  {times}, with {candidate['hbm_tokens']:,} tokens in HBM"

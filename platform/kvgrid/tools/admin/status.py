@@ -2,13 +2,14 @@
 
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from kvgrid.tools.admin.client import DEFAULT_URL, AdminKey, Url, request
+from kvgrid.gateway.admin.answers import StatusAnswer
+from kvgrid.tools.admin.client import DEFAULT_URL, AdminClient, AdminKey, Url
 from kvgrid_cache.types.errors import SetupError
 
 _POLL_S = 2.0
@@ -23,15 +24,15 @@ def status(
     """Show a server's health, nodes, hits and misses. Exits with 1 if anything is degraded."""
     from kvgrid.tools.admin import status_view
 
+    client = AdminClient(url, admin_key)
     if watch:
         with suppress(KeyboardInterrupt):
             if as_json:
-                for poll in _polls(url, admin_key):
-                    typer.echo(json.dumps({"error": str(poll)} if isinstance(poll, SetupError) else poll))
+                _follow_as_json(_polls(client))
             else:
-                status_view.follow(_polls(url, admin_key))
+                status_view.follow(_polls(client))
         return
-    answer = _fetch(url, admin_key)
+    answer = client.status()
     if as_json:
         typer.echo(json.dumps(answer, indent=2))
     else:
@@ -40,17 +41,17 @@ def status(
         raise typer.Exit(1)
 
 
-def _fetch(url: str, key: str | None) -> dict[str, Any]:
-    answer = request(url, key, "/cache/status")
-    if "degraded" not in answer:
-        raise SetupError(f"{url} is not a kvgrid server of this version: /cache/status gave something else.")
-    return answer
+def _follow_as_json(polls: Iterable[StatusAnswer | SetupError]) -> None:
+    for poll in polls:
+        line = {"error": str(poll)} if isinstance(poll, SetupError) else poll
+        typer.echo(json.dumps(line))
 
 
-def _polls(url: str, key: str | None) -> Iterator[dict[str, Any] | SetupError]:
+def _polls(client: AdminClient) -> Iterator[StatusAnswer | SetupError]:
+    """Never ends. A failed poll yields its error, so that watching outlasts a restart of the server."""
     while True:
         try:
-            yield _fetch(url, key)
+            yield client.status()
         except SetupError as error:
             yield error
         time.sleep(_POLL_S)

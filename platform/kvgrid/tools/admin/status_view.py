@@ -3,32 +3,49 @@
 import math
 import re
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Literal, NamedTuple
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from kvgrid.gateway.admin.answers import HistoryStep, ReplicaEntry, ShardEntry, StatusAnswer, TenantUsage
+from kvgrid.replica.status import COMPUTED, TokenTotals
+from kvgrid.tools.admin.names import short_node_id
 from kvgrid.units import number, percent, size
+from kvgrid_cache.types.chunk import Tier
 from kvgrid_cache.types.errors import SetupError
+from kvgrid_cache.types.status import TierStatus
 
-Status = dict[str, Any]
-
-_SOURCES = ("hbm", "dram", "disk", "remote", "computed")
-_LEVELS = "·▁▂▃▄▅▆▇█"
-_SPARK_CELLS, _FILL_CELLS, _MISS_CELLS = 45, 6, 24
-_ALARM = "bold reverse red"
+_SOURCES = (*Tier, COMPUTED)
+"""Where a prompt token's KV can come from."""
+_SPARKLINE_LEVELS = "·▁▂▃▄▅▆▇█"
+_SPARKLINE_CELLS = 45
+_FILL_BAR_CELLS = 6
+_MISS_BAR_CELLS = 24
+_SECONDS_PER_UNIT = {"d": 86_400, "h": 3600, "min": 60}
+_ALARM_STYLE = "bold reverse red"
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x1f\x7f-\x9f]")
-"""Ray colours its errors, and a problem quotes them."""
+"""These are removed from the server's text, because a problem can quote one of Ray's coloured errors."""
+
+_Row = Sequence[str]
 
 
-def show(status: Status) -> None:
+class _Column(NamedTuple):
+    """One column of a table."""
+
+    heading: str
+    justify: Literal["left", "right"] = "left"
+
+
+def show(status: StatusAnswer) -> None:
     Console().print(Group(*_health(status), *_figures(status)))
 
 
-def follow(polls: Iterable[Status | SetupError]) -> None:
+def follow(polls: Iterable[StatusAnswer | SetupError]) -> None:
+    """Redraws the screen for each poll. Without a terminal it prints one frame after another."""
     console = Console()
     if not console.is_terminal or console.is_dumb_terminal:
         for frame in _frames(polls):
@@ -39,94 +56,158 @@ def follow(polls: Iterable[Status | SetupError]) -> None:
             live.update(frame, refresh=True)
 
 
-def _frames(polls: Iterable[Status | SetupError]) -> Iterator[Group]:
+def _frames(polls: Iterable[StatusAnswer | SetupError]) -> Iterator[Group]:
+    """A failed poll shows its error above the last good figures."""
     figures: list[RenderableType] = []
     updated = ""
     for poll in polls:
         if isinstance(poll, SetupError):
             stale = f"The figures below are stale, from {updated}. " if figures else ""
-            yield Group(Text(" NO STATUS ", _ALARM), _plain(poll), Text(f"{stale}Trying again."), *figures)
+            yield Group(Text(" NO STATUS ", _ALARM_STYLE), _plain(poll), Text(f"{stale}Trying again."), *figures)
         else:
-            figures, updated = list(_figures(poll)), time.strftime("%H:%M:%S")
+            figures = list(_figures(poll))
+            updated = time.strftime("%H:%M:%S")
             yield Group(*_health(poll), Text(f"Updated {updated}. Ctrl-C ends.", "dim"), *figures)
 
 
-def _health(status: Status) -> Iterator[Text]:
-    yield Text(" DEGRADED ", _ALARM) if status["degraded"] else Text("All is well.", "bold green")
-    yield from (_plain(f"! {problem}", "red") for problem in status["degraded"])
-    yield from (_plain(f"Warning: {warning}", "yellow") for warning in status.get("warnings", []))
+def _health(status: StatusAnswer) -> Iterator[Text]:
+    if status["degraded"]:
+        yield Text(" DEGRADED ", _ALARM_STYLE)
+    else:
+        yield Text("All is well.", "bold green")
+    for problem in status["degraded"]:
+        yield _plain(f"! {problem}", "red")
+    for warning in status.get("warnings", []):  # kvgrid 0.1 has no such member
+        yield _plain(f"Warning: {warning}", "yellow")
 
 
-def _figures(status: Status) -> Iterator[RenderableType]:
-    totals, shards, replicas = status["totals"], status["shards"], status["replicas"]
+def _figures(status: StatusAnswer) -> Iterator[RenderableType]:
+    totals = status["totals"]
+    hit_rate = _hit_rate(totals["cached"], totals["missed"])
     saved = number(totals["prefill_saved_s"])
-    yield Text(f"Hit rate {_hit_rate(totals)}, and {saved} s of prefill saved, since the replicas started.")
-    yield from _table(("Node", "Address", "DRAM", "Disk"), map(_node, shards))
-    yield from (_plain(f"{part['node'][:12]} is draining.", "yellow") for part in shards if part.get("draining"))
-    yield from _table(("Replica", "Model", "Node", ">Running", ">Hit rate"), map(_replica, replicas))
-    yield from (
-        _plain(f"{part['id']} bypasses the cache: {part['bypass']}", "yellow")
-        for part in replicas
-        if part.get("bypass")
-    )
-    yield from _table(("Source", ">Tokens", ">Share", "Last 15 minutes, on one scale"), _sources(status))
-    yield from _table(("Missed because", ">Tokens", ">Share", ""), _misses(totals["missed"]))
-    tenants = [(name, size(held["dram_bytes"]), size(held["disk_bytes"])) for name, held in status["tenants"].items()]
-    yield from _table(("Tenant", ">DRAM", ">Disk"), tenants)
-    pins = sorted(status["pins"].items(), key=lambda pin: pin[1])
-    yield from _table(("Pin", "Expires"), [(name, _expiry(until - time.time())) for name, until in pins])
+    yield Text(f"Hit rate {hit_rate}, and {saved} s of prefill saved, since the replicas started.")
+    yield from _nodes(status["shards"])
+    yield from _replicas(status["replicas"])
+    yield from _sources(totals, status["history"])
+    yield from _misses(totals["missed"])
+    yield from _tenants(status["tenants"])
+    yield from _pins(status["pins"])
 
 
-def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> Iterator[RenderableType]:
-    """Nothing if there are no rows. A heading that starts with > aligns its column to the right."""
-    table = Table(box=None, pad_edge=False)
-    for heading in headings:
-        table.add_column(heading.lstrip(">"), justify="right" if heading.startswith(">") else "left", overflow="fold")
-    for row in rows:
-        table.add_row(*map(_plain, row))
-    if table.rows:
-        yield from (Text(), table)
+def _nodes(shards: list[ShardEntry]) -> Iterator[RenderableType]:
+    columns = [_Column("Node"), _Column("Address"), _Column("DRAM"), _Column("Disk")]
+    yield from _table(columns, [_node_row(shard) for shard in shards])
+    for shard in shards:
+        if shard.get("draining"):
+            yield _plain(f"{short_node_id(shard['node'])} is draining.", "yellow")
 
 
-def _node(shard: Status) -> tuple[str, ...]:
+def _node_row(shard: ShardEntry) -> _Row:
+    node = short_node_id(shard["node"])
     if "dram" not in shard:
-        return shard["node"][:12], "no answer", "-", "-"
-    return shard["node"][:12], shard["address"], _fill(shard["dram"]), _fill(shard["disk"])
+        return [node, "no answer", "-", "-"]
+    return [node, shard["address"], _fill(shard["dram"]), _fill(shard["disk"])]
 
 
-def _fill(tier: Status) -> str:
+def _fill(tier: TierStatus) -> str:
     if not tier["capacity_bytes"]:
         return "none"
     share = tier["used_bytes"] / tier["capacity_bytes"]
-    return f"{_bar(share, _FILL_CELLS)} {share:4.0%} of {size(tier['capacity_bytes'])}"
+    return f"{_bar(share, _FILL_BAR_CELLS)} {share:4.0%} of {size(tier['capacity_bytes'])}"
 
 
-def _replica(replica: Status) -> tuple[str, ...]:
-    load = (number(replica["requests_running"]), _hit_rate(replica)) if "cached" in replica else ("-", "no answer")
-    return replica["id"], replica["model"], replica["node"][:12], *load
+def _replicas(replicas: list[ReplicaEntry]) -> Iterator[RenderableType]:
+    columns = [
+        _Column("Replica"),
+        _Column("Model"),
+        _Column("Node"),
+        _Column("Running", "right"),
+        _Column("Hit rate", "right"),
+    ]
+    yield from _table(columns, [_replica_row(replica) for replica in replicas])
+    for replica in replicas:
+        if reason := replica.get("bypass"):
+            yield _plain(f"{replica['id']} bypasses the cache: {reason}", "yellow")
 
 
-def _sources(status: Status) -> Iterator[tuple[str, ...]]:
-    totals, history = status["totals"], status["history"]
-    tokens = totals["cached"] | {"computed": sum(totals["missed"].values())}
-    steps = math.ceil(len(history) / _SPARK_CELLS)
-    cells = [history[start : start + steps] for start in range(0, len(history), steps)]
-    series = {source: [sum(step[source] for step in cell) for cell in cells] for source in _SOURCES}
-    peak = max(map(max, series.values())) or 1
-    for source, counts in series.items():
-        sparkline = "".join(_LEVELS[math.ceil(count / peak * (len(_LEVELS) - 1))] for count in counts)
-        yield source, number(tokens[source]), _share(tokens[source], sum(tokens.values())), sparkline
+def _replica_row(replica: ReplicaEntry) -> _Row:
+    identity = [replica["id"], replica["model"], short_node_id(replica["node"])]
+    if "cached" not in replica:
+        return [*identity, "-", "no answer"]
+    return [*identity, number(replica["requests_running"]), _hit_rate(replica["cached"], replica["missed"])]
 
 
-def _misses(missed: dict[str, int]) -> Iterator[tuple[str, ...]]:
+def _sources(totals: TokenTotals, history: list[HistoryStep]) -> Iterator[RenderableType]:
+    tokens = {**totals["cached"], COMPUTED: sum(totals["missed"].values())}
+    all_tokens = sum(tokens.values())
+    sparklines = _sparklines(history)
+    columns = [
+        _Column("Source"),
+        _Column("Tokens", "right"),
+        _Column("Share", "right"),
+        _Column("Last 15 minutes, on one scale"),
+    ]
+    rows = []
+    for source in _SOURCES:
+        rows.append([source, number(tokens[source]), _share(tokens[source], all_tokens), sparklines[source]])
+    yield from _table(columns, rows)
+
+
+def _sparklines(history: list[HistoryStep]) -> dict[str, str]:
+    """One line for each source. All are scaled to the highest cell of any of them, so that they can be compared."""
+    steps_per_cell = math.ceil(len(history) / _SPARKLINE_CELLS)
+    cells = [history[start : start + steps_per_cell] for start in range(0, len(history), steps_per_cell)]
+    tokens_per_cell = {}
+    for source in _SOURCES:
+        tokens_per_cell[source] = [sum(step[source] for step in cell) for cell in cells]
+    peak = max(max(counts) for counts in tokens_per_cell.values()) or 1
+    return {source: _sparkline(counts, peak) for source, counts in tokens_per_cell.items()}
+
+
+def _sparkline(counts: list[int], peak: int) -> str:
+    top_level = len(_SPARKLINE_LEVELS) - 1
+    return "".join(_SPARKLINE_LEVELS[math.ceil(count / peak * top_level)] for count in counts)
+
+
+def _misses(missed: Mapping[str, int]) -> Iterator[RenderableType]:
+    columns = [_Column("Missed because"), _Column("Tokens", "right"), _Column("Share", "right"), _Column("")]
     total = sum(missed.values())
-    for reason, tokens in sorted(missed.items(), key=lambda miss: -miss[1]):
-        yield reason, number(tokens), _share(tokens, total), _bar(tokens / total, _MISS_CELLS)
+    rows = []
+    for reason in sorted(missed, key=lambda reason: missed[reason], reverse=True):
+        tokens = missed[reason]
+        rows.append([reason, number(tokens), _share(tokens, total), _bar(tokens / total, _MISS_BAR_CELLS)])
+    yield from _table(columns, rows)
 
 
-def _hit_rate(counts: Status) -> str:
-    cached = sum(counts["cached"].values())
-    return _share(cached, cached + sum(counts["missed"].values()))
+def _tenants(tenants: Mapping[str, TenantUsage]) -> Iterator[RenderableType]:
+    columns = [_Column("Tenant"), _Column("DRAM", "right"), _Column("Disk", "right")]
+    rows = [[name, size(usage["dram_bytes"]), size(usage["disk_bytes"])] for name, usage in tenants.items()]
+    yield from _table(columns, rows)
+
+
+def _pins(ends_at: Mapping[str, float]) -> Iterator[RenderableType]:
+    now = time.time()
+    soonest_first = sorted(ends_at, key=lambda name: ends_at[name])
+    rows = [[name, _expiry(ends_at[name] - now)] for name in soonest_first]
+    yield from _table([_Column("Pin"), _Column("Expires")], rows)
+
+
+def _table(columns: Sequence[_Column], rows: Sequence[_Row]) -> Iterator[RenderableType]:
+    """Yields a blank line and the table, or nothing if there are no rows."""
+    if not rows:
+        return
+    table = Table(box=None, pad_edge=False)
+    for column in columns:
+        table.add_column(column.heading, justify=column.justify, overflow="fold")
+    for row in rows:
+        table.add_row(*(_plain(cell) for cell in row))
+    yield Text()
+    yield table
+
+
+def _hit_rate(cached: Mapping[str, int], missed: Mapping[str, int]) -> str:
+    hits = sum(cached.values())
+    return _share(hits, hits + sum(missed.values()))
 
 
 def _share(part: int, whole: int) -> str:
@@ -134,16 +215,18 @@ def _share(part: int, whole: int) -> str:
 
 
 def _bar(share: float, cells: int) -> str:
-    return ("█" * round(min(1, share) * cells)).ljust(cells, "░")
+    filled = round(min(1, share) * cells)
+    return ("█" * filled).ljust(cells, "░")
 
 
 def _expiry(left_s: float) -> str:
-    for length, unit in ((86_400, "d"), (3600, "h"), (60, "min")):
-        if left_s >= 2 * length:
-            return f"in {left_s / length:.0f} {unit}"
+    """Uses the largest unit of which at least two are left."""
+    for unit, unit_s in _SECONDS_PER_UNIT.items():
+        if left_s >= 2 * unit_s:
+            return f"in {left_s / unit_s:.0f} {unit}"
     return f"in {left_s:.0f} s" if left_s > 0 else "expired"
 
 
 def _plain(text: object, style: str = "") -> Text:
-    """As a `Text`, since rich would read the brackets in a string as markup."""
+    """Wraps the server's text in a `Text`, because rich would read the brackets in a string as markup."""
     return Text(_TERMINAL_CODES.sub("", str(text)), style)

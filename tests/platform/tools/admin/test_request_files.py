@@ -21,7 +21,7 @@ SAVED = {
 @pytest.mark.parametrize("way", SAVED)
 def test_a_warm_up_file_reads_the_same_however_it_was_saved(tmp_path, way):
     (tmp_path / "f").write_bytes(SAVED[way])
-    assert [entry.order for entry in read_lines(tmp_path / "f")] == [
+    assert [entry.prompt for entry in read_lines(tmp_path / "f")] == [
         {"request": CHAT},
         {"request": {"prompt": "Hello"}, "path": "/v1/completions"},
     ]
