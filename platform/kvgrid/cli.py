@@ -71,7 +71,8 @@ def up(
     """Serve on this machine until Ctrl-C. Options override the config file."""
     from kvgrid.paced.settings import install_model
     from kvgrid.tools.up.config_file import ConfigFile, read_config
-    from kvgrid.tools.up.local_cluster import Listen, LocalCluster
+    from kvgrid.tools.up.listen import Listen
+    from kvgrid.tools.up.local_cluster import LocalCluster
     from kvgrid.tools.up.overrides import override
     from kvgrid.tools.up.processes import free_port
 

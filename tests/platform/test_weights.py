@@ -13,7 +13,8 @@ def test_weights_are_known_by_content_and_not_by_path_size_or_date(tmp_path):
         (tmp_path / name).mkdir()
         (tmp_path / name / "model.safetensors").write_bytes(b"weights")
     (tmp_path / "b/README.md").write_text("no part of the model")
-    first, path = digest(tmp_path / "a", tmp_path), tmp_path / "a/model.safetensors"
+    first = digest(tmp_path / "a", tmp_path)
+    path = tmp_path / "a/model.safetensors"
     assert first == digest(tmp_path / "b", tmp_path)
     before = path.stat()
     while path.stat().st_ctime_ns == before.st_ctime_ns:  # file times advance in ticks

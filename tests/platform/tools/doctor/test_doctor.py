@@ -20,7 +20,8 @@ from kvgrid_cache.disk.slot_file import SlotFile, claim_directory
 from kvgrid_cache.shard.default_budgets import Memory
 from tests.support import RedisServer
 
-MIB, GIB = 1 << 20, 1 << 30
+MIB = 1 << 20
+GIB = 1 << 30
 SMALL = ["--cache-dir", "cache", "--dram", "8MiB", "--disk", "8MiB"]
 PASSWORD = "hunter2"
 
@@ -33,7 +34,7 @@ def no_ray_cluster(monkeypatch, tmp_path):
 
 @pytest.fixture
 def doctor(kvgrid, monkeypatch, tmp_path):
-    """Returns each check's last finding as one line, having held what is true of every report."""
+    """Returns each check's last finding as one line. It first asserts what must be true of every report."""
     monkeypatch.setattr(hardware, "RDMA_DEVICES", tmp_path / "infiniband")
 
     def run(*options, **config):
@@ -306,7 +307,8 @@ def test_what_the_cache_holds_counts_as_room_and_its_holes_do_not(doctor, free_s
     chunks.touch()
     os.truncate(chunks, 4 * MIB)
     assert re.match("warning: .*Free 3 MiB", doctor()["disk_space"])
-    chunks.write_bytes(content := os.urandom(4 * MIB))
+    content = os.urandom(4 * MIB)
+    chunks.write_bytes(content)
     assert doctor()["disk_space"].startswith("ok")
     assert list(chunks.parent.iterdir()) == [chunks]
     assert chunks.read_bytes() == content

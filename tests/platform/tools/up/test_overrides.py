@@ -1,3 +1,5 @@
+import pytest
+
 from kvgrid.tools.up.overrides import override
 
 
@@ -11,3 +13,20 @@ def test_options_override_the_file_and_paths_become_absolute(tmp_path, monkeypat
     assert (model.model, model.names, model.autoscaling) == (str(tmp_path / "weights"), ["weights"], None)
     assert model.engine_args[-2:] == ["--seed=1", "--seed=2"]
     assert (settings.cache.dirs, settings.cache.disk) == ([str(tmp_path / "c")], 1 << 30)
+
+
+@pytest.mark.parametrize(
+    ("entry", "nodes", "limit"),
+    [
+        ({"replicas": 3}, 1, None),
+        ({"replicas": 3}, 2, 2),
+        ({"replicas": 4}, 2, 2),
+        ({"replicas": 500}, 2, 100),
+        ({"replicas": 4, "max_replicas_per_node": 3}, 2, 3),
+        ({"autoscaling": {}}, 2, None),
+    ],
+)
+def test_a_fixed_number_of_replicas_is_spread_over_the_nodes(entry, nodes, limit):
+    file = {"models": [{"model": "org/model", **entry}]}
+    settings = override(file, top={}, cache={}, model={}, engine_flags=[], nodes=nodes)
+    assert settings.models[0].max_replicas_per_node == limit
