@@ -5,8 +5,8 @@ from typing import Protocol
 
 from kvgrid_cache.disk.tier import DiskTier
 from kvgrid_cache.dram.tier import DramTier
+from kvgrid_cache.policy.lower_tier import Source
 from kvgrid_cache.policy.slots import Slot
-from kvgrid_cache.types.source import Source
 
 
 class Placement(Protocol):

@@ -5,7 +5,7 @@ import time
 
 from kvgrid_cache.policy.slots import Slot
 from kvgrid_cache.pool.peer import AVOID_PEER_S
-from kvgrid_cache.pool.placement import PooledPlacement
+from kvgrid_cache.pool.tier import PooledPlacement
 from kvgrid_cache.shard.store import Store
 from kvgrid_cache.types.chunk import Chunk, page_aligned
 from kvgrid_cache.types.epochs import Epochs

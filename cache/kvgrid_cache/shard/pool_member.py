@@ -19,9 +19,9 @@ from kvgrid_cache.pool.local_placement import LocalPlacement
 from kvgrid_cache.pool.messages import PeerApi
 from kvgrid_cache.pool.nixl_transport import NixlTransport
 from kvgrid_cache.pool.peer import LocalEnd
-from kvgrid_cache.pool.placement import PooledPlacement
+from kvgrid_cache.pool.tier import PooledPlacement
 from kvgrid_cache.pool.transport import RayTransport, Transport, TransportError
-from kvgrid_cache.shard.lender import Lender
+from kvgrid_cache.shard.fetch_server import Lender
 from kvgrid_cache.shard.mover import Mover
 from kvgrid_cache.shard.store import Store
 from kvgrid_cache.tasks import Background

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kvgrid_cache.dram.tier import DramTier
+from kvgrid_cache.policy.lower_tier import Source
 from kvgrid_cache.policy.slots import Slot
 from kvgrid_cache.tasks import Background
 from kvgrid_cache.types.chunk import Chunk, Tier, page_aligned
 from kvgrid_cache.types.errors import CorruptChunk
 from kvgrid_cache.types.protocol import Shortfall
-from kvgrid_cache.types.source import Source
 
 _SPARE_FOR_PEERS = 16
 """Keep 1/16 of the arena free, so that nodes fetching from each other cannot deadlock."""

@@ -5,7 +5,7 @@ import pytest
 
 from kvgrid_cache.pool.nixl_transport import NixlTransport
 from kvgrid_cache.pool.transport import RayTransport, TransportError
-from kvgrid_cache.shard import lender
+from kvgrid_cache.shard import fetch_server
 from kvgrid_cache.types.chunk import Tier
 from kvgrid_cache.types.errors import SetupError
 from kvgrid_cache.types.protocol import Shortfall
@@ -128,9 +128,9 @@ async def test_a_reply_that_comes_after_the_deadline_leaves_the_reused_slots_alo
 
 async def test_a_loan_that_is_never_returned_expires(pool, monkeypatch):
     await held_by_others(pool)
-    await pool.shards["a"].pool.lender.lend(lender.FetchRequest([(KEYS[0], SIZE)], {}, "ray", None))
+    await pool.shards["a"].pool.lender.lend(fetch_server.FetchRequest([(KEYS[0], SIZE)], {}, "ray", None))
     assert not pool.idle()
-    monkeypatch.setattr(lender, "PEER_TIMEOUT_S", 0)
+    monkeypatch.setattr(fetch_server, "PEER_TIMEOUT_S", 0)
     await eventually(pool.idle)
 
 

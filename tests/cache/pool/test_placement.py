@@ -19,7 +19,7 @@ def impatient(monkeypatch):
         "pool.peer.AVOID_PEER_S",
     ):
         monkeypatch.setattr(f"kvgrid_cache.{name}", 0.02)
-    monkeypatch.setattr("kvgrid_cache.pool.placement.SILENCE_S", 0)
+    monkeypatch.setattr("kvgrid_cache.pool.tier.SILENCE_S", 0)
 
 
 def copies(pool):
@@ -160,7 +160,7 @@ async def test_writes_that_reach_no_disk_count_as_dropped_and_wait_for_one_timeo
 
 
 async def test_a_dead_holder_that_is_still_indexed_does_not_stop_a_rewrite(pool, monkeypatch):
-    monkeypatch.setattr("kvgrid_cache.pool.placement.SILENCE_S", 0)
+    monkeypatch.setattr("kvgrid_cache.pool.tier.SILENCE_S", 0)
     a, _ = await pool.start("a", "b")
     await put(a, KEYS)
     await pool.empty_dram()

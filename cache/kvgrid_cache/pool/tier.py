@@ -10,13 +10,13 @@ from kvgrid_cache.index.feed import ShardInfo
 from kvgrid_cache.index.mirror import SILENCE_S, Mirror, bits_of
 from kvgrid_cache.named_actor import Remote
 from kvgrid_cache.policy.homes import Home, choose_homes
+from kvgrid_cache.policy.lower_tier import Source
 from kvgrid_cache.policy.slots import Slot
 from kvgrid_cache.pool.local_placement import LocalPlacement
 from kvgrid_cache.pool.messages import PeerApi
 from kvgrid_cache.pool.peer import LocalEnd, Peer
 from kvgrid_cache.types.chunk import Chunk, Tier
 from kvgrid_cache.types.epochs import Epochs
-from kvgrid_cache.types.source import Source
 from kvgrid_cache.types.status import PeerStatus
 
 
