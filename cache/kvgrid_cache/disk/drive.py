@@ -16,9 +16,10 @@ from kvgrid_cache.disk.recovery import recover
 from kvgrid_cache.disk.slot_file import SlotFile, claim_directory
 from kvgrid_cache.policy.eviction import rank_of
 from kvgrid_cache.policy.extents import Extent
+from kvgrid_cache.policy.lower_tier import VerifiedChunk
 from kvgrid_cache.policy.slots import OnChange, Slot, SlotTable
 from kvgrid_cache.types.chunk import PAGE_BYTES, Chunk, Tier
-from kvgrid_cache.types.epochs import Epochs, cleared_by, purges
+from kvgrid_cache.types.epochs import Epochs, cleared_by, sum_of_tenant_epochs
 from kvgrid_cache.types.errors import CorruptChunk, SetupError
 
 _POLL_S = 0.02
@@ -66,7 +67,7 @@ class Drive:
         self._saved_changes = -1
         self._saving, self._erasing = asyncio.Lock(), asyncio.Lock()
 
-    async def read(self, key: bytes, buffer: memoryview) -> tuple[Chunk, int] | None:
+    async def read(self, key: bytes, buffer: memoryview) -> VerifiedChunk | None:
         """Fills `buffer` and returns the chunk with its checksum. One that fails to verify is forgotten."""
         slot = self.table.published.get(key)
         if slot is None or slot.chunk is None or slot.extent.slot_bytes != PAGE_BYTES + len(buffer):
@@ -84,7 +85,7 @@ class Drive:
         try:
             checksum = await self._io.read(read_and_sum)
             if checksum is not None and checksum == slot.checksum:
-                return chunk, checksum
+                return VerifiedChunk(chunk, checksum)
             self.corrupt, self.corrupt_at = self.corrupt + 1, time.time()
             self.table.discard(slot)
             raise CorruptChunk(f"a chunk in {self.directory} is damaged")
@@ -123,18 +124,18 @@ class Drive:
             self.table.release(slot)
 
     def set_epochs(self, epochs: Epochs) -> None:
-        """Forgets what the epochs clear. `settle` makes that last."""
+        """Forgets what the epochs clear. `save_clears` makes that survive a restart."""
         news = {scope for scope, _ in epochs.items() - self.manifest.epochs.items()}
         self.manifest, self._is_cleared = replace(self.manifest, epochs=dict(epochs)), cleared_by(epochs, Tier.DISK)
         if news - {Tier.DRAM}:
             self.table.discard_all(self._is_cleared)
 
-    async def settle(self) -> None:
+    async def save_clears(self) -> None:
         """Records new clears, and erases what purged tenants have left."""
         if not self._clears_saved:
             await self.sync()
         async with self._erasing:
-            if (purged := purges(self.manifest.epochs)) != self.manifest.erased:
+            if (purged := sum_of_tenant_epochs(self.manifest.epochs)) != self.manifest.erased:
                 await self._erase_free_space()
                 await self._io.write(self.file.sync)
                 self.manifest = replace(self.manifest, erased=purged)

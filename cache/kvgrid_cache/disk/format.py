@@ -9,13 +9,14 @@ from typing import NamedTuple
 import msgspec
 import xxhash
 
-from kvgrid_cache.types.chunk import Chunk
+from kvgrid_cache.types.chunk import PAGE_BYTES, Chunk, page_aligned
 from kvgrid_cache.types.epochs import Epochs
 from kvgrid_cache.types.errors import SetupError
 
 FORMAT = 1
 SLOT_FILE = "chunks.kvg"
 MANIFEST_FILE = "manifest.kvg"
+SHARD_ID_BYTES = 6
 
 _FILE_MAGIC = b"KVGRID\r\n"
 _FILE_HEADER = struct.Struct("<8sI")
@@ -42,7 +43,12 @@ class Manifest(msgspec.Struct, frozen=True):
 
     @classmethod
     def fresh(cls) -> "Manifest":
-        return cls(shard=secrets.token_hex(6), salt=secrets.randbits(63))
+        return cls(shard=secrets.token_hex(SHARD_ID_BYTES), salt=secrets.randbits(63))
+
+
+def slot_bytes_for(chunk: Chunk) -> int:
+    """A slot is one page of header, and then the payload in whole pages."""
+    return PAGE_BYTES + page_aligned(chunk.size)
 
 
 def payload_checksum(payload: memoryview) -> int:

@@ -2,26 +2,38 @@
 
 import asyncio
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from kvgrid_cache.disk.drive import Drive
+from kvgrid_cache.disk.format import slot_bytes_for
 from kvgrid_cache.disk.recovery import promote_ancestors
 from kvgrid_cache.disk.simulated_speed import SimulatedSpeed
 from kvgrid_cache.disk.write_budget import WriteBudget
+from kvgrid_cache.policy.lower_tier import Locator, Source, VerifiedChunk
 from kvgrid_cache.policy.slots import OnChange, Slot
-from kvgrid_cache.types.chunk import PAGE_BYTES, Chunk, Tier, page_aligned
+from kvgrid_cache.types.chunk import Chunk, Tier
+from kvgrid_cache.types.epochs import Epochs
 from kvgrid_cache.types.rates import Meter, Totals
 
+_STRIPE_KEY_BYTES = 4
+"""This many of a key's first bytes choose its drive."""
 
-def _slot_bytes(chunk: Chunk) -> int:
-    return PAGE_BYTES + page_aligned(chunk.size)
+
+class DiskLocation(NamedTuple):
+    """Where a chunk lies on this node's drives."""
+
+    drive: Drive
+    slot: Slot
 
 
 class DiskTier:
-    name = "disk"
+    """The `LowerTier` of a node's own drives, and its one `Source`. It has no drives if its budget is 0."""
+
+    name = Tier.DISK.value
     tier = Tier.DISK
 
     def __init__(
@@ -34,13 +46,18 @@ class DiskTier:
         simulated_read_rate: int | None = None,
     ) -> None:
         """Blocks while it reads every record header."""
-        self.meter, self.written, self.write_budget = Meter(), Totals(), WriteBudget(daily_writes)
-        self._simulated = SimulatedSpeed(simulated_read_rate) if simulated_read_rate else None
+        self.meter = Meter()
+        self.written = Totals()
+        self.write_budget = WriteBudget(daily_writes)
+        self._simulated_speed = SimulatedSpeed(simulated_read_rate) if simulated_read_rate else None
         self.drives: list[Drive] = []
+        if not budget:
+            directories = []
         with ExitStack() as opened:
-            for directory in directories if budget else ():
-                self.drives.append(Drive(directory, budget // len(directories), threads, on_change))
-                opened.callback(self.drives[-1].close)
+            for directory in directories:
+                drive = Drive(directory, budget // len(directories), threads, on_change)
+                opened.callback(drive.close)
+                self.drives.append(drive)
             self._opened = opened.pop_all()
         self.capacity = sum(drive.table.capacity for drive in self.drives)
         promote_ancestors([drive.table for drive in self.drives])
@@ -49,51 +66,85 @@ class DiskTier:
         return (key for drive in self.drives for key in drive.table.published)
 
     def __contains__(self, key: bytes) -> bool:
-        return self.find(key) is not None
+        return self._drive_with(key) is not None
 
-    def find(self, key: bytes) -> tuple[Drive, Slot] | None:
-        # Every drive is asked, so chunks survive a change to the list of directories.
-        for drive in self.drives:
-            if slot := drive.table.published.get(key):
-                return drive, slot
-        return None
+    def find(self, key: bytes) -> DiskLocation | None:
+        drive = self._drive_with(key)
+        return DiskLocation(drive, drive.table.published[key]) if drive else None
+
+    async def lookup(self, keys: Iterable[bytes]) -> Locator:
+        return self.locate
+
+    def locate(self, key: bytes, tried: Collection[str]) -> Source | None:
+        return self if self._drive_with(key) and self.name not in tried else None
+
+    async def read(self, key: bytes, size: int, buffer: memoryview) -> VerifiedChunk | None:
+        drive = self._drive_with(key)
+        if drive is None:
+            return None
+        if self._simulated_speed:
+            return await self._simulated_speed.read(size, partial(drive.read, key, buffer))
+        return await drive.read(key, buffer)
 
     def touch(self, key: bytes, used_at: int) -> bool:
-        found = self.find(key)
-        return bool(found and found[0].table.touch(key, used_at))
+        """Returns whether a drive holds `key`."""
+        drive = self._drive_with(key)
+        if drive is None:
+            return False
+        drive.table.touch(key, used_at)
+        return True
 
-    async def read(self, key: bytes, size: int, buffer: memoryview) -> tuple[Chunk, int] | None:
-        found = self.find(key)
-        if found is None:
-            return None
-        read = partial(found[0].read, key, buffer)
-        return await (self._simulated.read(size, read) if self._simulated else read())
+    def needs_write(self, key: bytes) -> bool:
+        return bool(self.drives) and key not in self
+
+    async def persist(self, slot: Slot, buffer: memoryview) -> bool:
+        assert slot.chunk is not None
+        return await self.write(slot.chunk, slot.used_at, buffer)
 
     async def write(self, chunk: Chunk, used_at: int, buffer: memoryview) -> bool:
+        """False if the write budget or the drive refused the chunk."""
         if self.touch(chunk.key, used_at):
             return True
         if not self.admit_write(chunk):
             return False
-        size, written = _slot_bytes(chunk), False
+        stripe = int.from_bytes(chunk.key[:_STRIPE_KEY_BYTES])
+        drive = self.drives[stripe % len(self.drives)]
+        size = slot_bytes_for(chunk)
         self.write_budget.spend(size)
+        began = time.monotonic()
+        written = False
         try:
-            drive, began = self.drives[int.from_bytes(chunk.key[:4]) % len(self.drives)], time.monotonic()
             written = await drive.write(chunk, used_at, buffer)
         finally:
-            self.write_budget.spend(0 if written else -size)
+            if not written:
+                self.write_budget.spend(-size)
         if written:
             self.written.add(size, time.monotonic() - began)
         return written
 
     def admit_write(self, chunk: Chunk) -> bool:
-        return bool(self.drives) and self.write_budget.admit(_slot_bytes(chunk))
+        return bool(self.drives) and self.write_budget.admit(slot_bytes_for(chunk))
 
     def set_quotas(self, limits: dict[bytes, int]) -> None:
         for drive in self.drives:
             drive.table.set_quotas({tenant: limit // len(self.drives) for tenant, limit in limits.items()})
+
+    def set_epochs(self, epochs: Epochs) -> None:
+        for drive in self.drives:
+            drive.set_epochs(epochs)
+
+    async def forget(self, keys: list[bytes]) -> None:
+        await asyncio.gather(*(drive.forget(keys) for drive in self.drives))
 
     async def sync(self) -> None:
         await asyncio.gather(*(drive.sync() for drive in self.drives))
 
     def close(self) -> None:
         self._opened.close()
+
+    def _drive_with(self, key: bytes) -> Drive | None:
+        # Every drive is asked, so that chunks survive a change to the list of directories.
+        for drive in self.drives:
+            if key in drive.table.published:
+                return drive
+        return None

@@ -14,6 +14,7 @@ HEARTBEAT_S = 1.0
 OWNER_LIFETIME_S = 15
 """How long a feed keeps changes, and the entries of an owner that has fallen silent."""
 READ_WAIT_S = 0.5
+_SHARD_PREFIX = "shard:"
 
 
 class ShardInfo(msgspec.Struct, frozen=True, tag="shard"):
@@ -79,7 +80,11 @@ class FeedPage(NamedTuple):
 
 
 def shard_owner(node: str) -> str:
-    return f"shard:{node}"
+    return _SHARD_PREFIX + node
+
+
+def is_shard_owner(owner: str) -> bool:
+    return owner.startswith(_SHARD_PREFIX)
 
 
 class Feed(Protocol):

@@ -9,12 +9,12 @@ from itertools import repeat, takewhile
 from kvgrid_cache.index.feed import HEARTBEAT_S, Feed, Info, ReplicaInfo, ShardInfo, Snapshot, Update
 from kvgrid_cache.index.publisher import FeedMark
 from kvgrid_cache.tasks import Signal
-from kvgrid_cache.types.chunk import Tier
+from kvgrid_cache.types.chunk import SHARD_TIERS, Tier
 from kvgrid_cache.types.keys import split_keys
 
 SILENCE_S = 5 * HEARTBEAT_S
 _SLICE_KEYS = 8192
-_TIERS: dict[type, tuple[Tier, ...]] = {ShardInfo: (Tier.DRAM, Tier.DISK), ReplicaInfo: (Tier.HBM,)}
+_TIERS: dict[type, tuple[Tier, ...]] = {ShardInfo: SHARD_TIERS, ReplicaInfo: (Tier.HBM,)}
 
 
 def bits_of(mask: int) -> Iterator[int]:

@@ -10,12 +10,11 @@ from redis import RedisError
 from redis.asyncio import Redis
 
 from kvgrid_cache.index.feed import INDEX_FORMAT, OWNER_LIFETIME_S, READ_WAIT_S, FeedPage, Snapshot, Update
-from kvgrid_cache.types.chunk import Tier
+from kvgrid_cache.types.chunk import HELD_TIERS
 from kvgrid_cache.types.epochs import Epochs
 from kvgrid_cache.types.keys import split_keys
 
 _TIMEOUT_S = 3.0
-_HELD_TIERS = (Tier.HBM, Tier.DRAM, Tier.DISK)
 _decoder = msgspec.msgpack.Decoder(Update)
 
 
@@ -49,7 +48,7 @@ class RedisFeed:
             batch.sadd(f"{owner}:{tier}", *split_keys(keys))
         for tier, keys in update.removed.items():
             batch.srem(f"{owner}:{tier}", *split_keys(keys))
-        for name in ("version", *_HELD_TIERS):
+        for name in ("version", *HELD_TIERS):
             batch.expire(f"{owner}:{name}", OWNER_LIFETIME_S if update.info else 0)
         batch.expire(self._stream, OWNER_LIFETIME_S)
         async with _bounded():
@@ -73,7 +72,7 @@ class RedisFeed:
             version = await self._redis.get(f"{name}:version")
         if version is None or not version.isdigit():
             return None
-        return Snapshot(int(version), {tier: await self._members(f"{name}:{tier}") for tier in _HELD_TIERS})
+        return Snapshot(int(version), {tier: await self._members(f"{name}:{tier}") for tier in HELD_TIERS})
 
     async def merge_epochs(self, epochs: Epochs) -> Epochs:
         async with _bounded():

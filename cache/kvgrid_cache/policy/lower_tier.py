@@ -1,20 +1,81 @@
-"""What a tier below DRAM must offer, so that a shard can restore from it."""
+"""The interface of a tier below DRAM.
 
-from typing import Protocol
+`DiskTier` implements it for a node's own drives, and `PooledTier` for those together with the other nodes' shards.
+To add a tier, implement it in a new package and add it to the list `lower_tiers` in `shard/node.py`.
 
+The shard's event loop calls every method but `close`, so none of the others may block.
+"""
+
+from collections.abc import Callable, Collection, Iterable
+from typing import NamedTuple, Protocol
+
+from kvgrid_cache.policy.slots import Slot
 from kvgrid_cache.types.chunk import Chunk, Tier
+from kvgrid_cache.types.epochs import Epochs
 from kvgrid_cache.types.rates import Meter
 
 
+class VerifiedChunk(NamedTuple):
+    """A chunk whose bytes have passed their checksum."""
+
+    chunk: Chunk
+    checksum: int
+
+
 class Source(Protocol):
-    """The local disk, or another node's shard."""
+    """A place to read from that has a speed of its own: the node's drives, or one peer."""
 
     name: str
+    """Unique among a shard's sources."""
     tier: Tier
+    """What a hit from here counts as."""
     meter: Meter
+    """The stager times each read with it, and the restore planner predicts from it."""
 
-    async def read(self, key: bytes, size: int, buffer: memoryview) -> tuple[Chunk, int] | None:
-        """Fills `buffer` with verified bytes, and returns their chunk and checksum.
+    async def read(self, key: bytes, size: int, buffer: memoryview) -> VerifiedChunk | None:
+        """Fills `buffer`, which is an arena slot that the stager allocated and will release.
 
-        Whether it returns, raises or is cancelled, it ends only once nothing can write to `buffer` any more.
+        Returns None if the chunk has gone or was cleared since the lookup. Raises CorruptChunk if it is damaged, and
+        another OSError if the source fails. Even if it is cancelled, it ends only once nothing can write to `buffer`.
         """
+
+
+Locator = Callable[[bytes, Collection[str]], Source | None]
+"""Given a key and the names of the sources already tried, returns the best other source, from memory.
+
+It is not async, so that the stager can choose a source and take a slot with no other request running in between.
+"""
+
+
+class LowerTier(Protocol):
+    """Somewhere that keeps chunks after the arena has evicted them."""
+
+    async def lookup(self, keys: Iterable[bytes]) -> Locator:
+        """Called once for each request, before it takes any slot. It reserves nothing, so there is nothing to release.
+
+        `keys` lazily gives the request's keys that no nearer tier holds. A tier whose index is in memory ignores them
+        and returns at once. One that needs I/O asks for them all together, bounds its wait, and takes a failure as a
+        miss. The call can be cancelled.
+        """
+
+    def touch(self, key: bytes, used_at: int) -> object:
+        """The store calls it for each chunk that a request hits in any tier, so that this tier evicts it later."""
+
+    def needs_write(self, key: bytes) -> bool:
+        """Whether this tier lacks a copy, as far as it knows without I/O. The store asks at each commit and hit."""
+
+    async def persist(self, slot: Slot, buffer: memoryview) -> bool:
+        """Writes the chunk in an arena slot, unless this tier has it. Returns whether the tier has it afterwards.
+
+        `WriteBehind` calls it if any tier needs the write, cancels it if writes fall behind, and releases the slot.
+        Even if it is cancelled, it ends only once nothing reads `buffer`.
+        """
+
+    def set_epochs(self, epochs: Epochs) -> None:
+        """The store calls it at start-up and after each clear. From then on, no read may return a cleared chunk."""
+
+    async def forget(self, keys: list[bytes]) -> None:
+        """Removes chunks for good. The store calls it when an operator evicts a prompt."""
+
+    def close(self) -> None:
+        """The store calls it last, on a worker thread, after all reads and writes have ended."""

@@ -19,7 +19,7 @@ class RestorePlan(NamedTuple):
 
     start: int
     end: int
-    patience_s: float
+    timeout_s: float
     """Waiting longer for them than this would be worse than having restored nothing."""
 
 

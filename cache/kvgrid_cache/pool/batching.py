@@ -9,18 +9,20 @@ from typing import Any, Generic, TypeVar
 from kvgrid_cache.tasks import Background, Signal, outlast
 
 _BATCHES_IN_FLIGHT = 4
-_BATCH_CHUNKS = 64
+_MAX_BATCH_CHUNKS = 64
 
 
 class ByteBudget:
-    """First come, first served. Something larger than the whole budget passes alone."""
+    """A semaphore that counts bytes, first come, first served. Something larger than the whole budget passes alone."""
 
     def __init__(self, limit: int) -> None:
-        self.limit, self.used = limit, 0
-        self._turn, self._freed = asyncio.Lock(), Signal()
+        self.limit = limit
+        self.used = 0
+        self._queue = asyncio.Lock()
+        self._freed = Signal()
 
     async def take(self, size: int) -> None:
-        async with self._turn:
+        async with self._queue:
             while self.used and self.used + size > self.limit:
                 await self._freed.wait()
             self.used += size
@@ -37,59 +39,80 @@ class BatchItem:
     size: int
     result: asyncio.Future[Any] = field(default_factory=asyncio.Future, init=False)
     abandoned: bool = field(default=False, init=False)
+    """Whether its submitter was cancelled."""
     claimed: bool = field(default=False, init=False)
 
     def claim(self) -> bool:
-        """Call it before touching the caller's buffer. If it says yes, the caller waits for the batch to end."""
-        self.claimed = self.claimed or not self.abandoned
+        """Call it before touching the submitter's buffer. After True, a cancelled submitter waits for the batch."""
+        if not self.abandoned:
+            self.claimed = True
         return self.claimed
 
 
-P = TypeVar("P", bound=BatchItem)
+Item = TypeVar("Item", bound=BatchItem)
+Result = TypeVar("Result")
 
 
-class Batcher(Generic[P]):
+class Batcher(Generic[Item, Result]):
+    """Sends the items that were submitted one by one in batches, as the budgets allow."""
+
     def __init__(
-        self, send: Callable[[list[P]], Awaitable[Sequence[Any]]], budgets: Sequence[ByteBudget], background: Background
+        self,
+        send: Callable[[list[Item]], Awaitable[Sequence[Result]]],
+        budgets: Sequence[ByteBudget],
+        background: Background,
     ) -> None:
-        """`send` returns one result per item."""
-        self._send, self._budgets, self._background = send, budgets, background
-        self._queue: deque[P] = deque()
-        self._pumping = False
+        """`send` returns one result per item. If it raises OSError, so does each item's `submit`."""
+        self._send = send
+        self._budgets = budgets
+        self._background = background
+        self._queue: deque[Item] = deque()
+        self._is_batching = False
 
-    async def submit(self, item: P) -> Any:
+    async def submit(self, item: Item) -> Result:
         self._queue.append(item)
-        if not self._pumping:
-            self._pumping = True
-            self._background.spawn(self._pump())
+        if not self._is_batching:
+            self._is_batching = True
+            self._background.spawn(self._batch_until_empty())
+        result: asyncio.Future[Result] = item.result
         try:
-            return await asyncio.shield(item.result)
+            return await asyncio.shield(result)
         except asyncio.CancelledError:
             item.abandoned = True
             if item.claimed:
-                await outlast(item.result)
+                await outlast(result)
             else:
-                item.result.cancel()
+                result.cancel()
             raise
 
-    async def _pump(self) -> None:
+    async def _batch_until_empty(self) -> None:
         while self._queue:
-            batch: list[P] = []
-            size, enough = 0, max(1, min(budget.limit for budget in self._budgets) // _BATCHES_IN_FLIGHT)
-            while self._queue and size < enough and len(batch) < _BATCH_CHUNKS:
-                if not (item := self._queue.popleft()).abandoned:
-                    batch.append(item)
-                    size += item.size
+            batch = self._next_batch()
+            size = sum(item.size for item in batch)
             for budget in self._budgets:
                 await budget.take(size)
             self._background.spawn(self._dispatch(batch, size))
-        self._pumping = False
+        self._is_batching = False
 
-    async def _dispatch(self, batch: list[P], size: int) -> None:
+    def _next_batch(self) -> list[Item]:
+        smallest_budget = min(budget.limit for budget in self._budgets)
+        target_size = max(1, smallest_budget // _BATCHES_IN_FLIGHT)
+        batch: list[Item] = []
+        size = 0
+        while self._queue and size < target_size and len(batch) < _MAX_BATCH_CHUNKS:
+            item = self._queue.popleft()
+            if not item.abandoned:
+                batch.append(item)
+                size += item.size
+        return batch
+
+    async def _dispatch(self, batch: list[Item], size: int) -> None:
         failure: OSError = ConnectionError("the transfer was given up")
+        batch = [item for item in batch if not item.abandoned]
         try:
-            if batch := [item for item in batch if not item.abandoned]:
-                for item, result in zip(batch, await self._send(batch), strict=True):
+            if batch:
+                results = await self._send(batch)
+                for item, result in zip(batch, results, strict=True):
                     if not item.result.done():
                         item.result.set_result(result)
         except OSError as error:

@@ -1,4 +1,4 @@
-"""Another node's shard, as a source of chunks and as a home for them."""
+"""Another node's shard, as a place to read chunks from and to write them to."""
 
 import asyncio
 import logging
@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeVar
 
 from kvgrid_cache.disk.format import payload_checksum
 from kvgrid_cache.named_actor import Remote
+from kvgrid_cache.policy.lower_tier import VerifiedChunk
 from kvgrid_cache.pool.batching import Batcher, BatchItem, ByteBudget
 from kvgrid_cache.pool.messages import PEER_TIMEOUT_S, FetchRequest, PeerApi
 from kvgrid_cache.pool.transport import Fetch, SourceChunk, Transport, TransportError
@@ -19,18 +20,21 @@ from kvgrid_cache.types.chunk import Chunk, Tier
 from kvgrid_cache.types.epochs import Epochs
 from kvgrid_cache.types.errors import CorruptChunk
 from kvgrid_cache.types.rates import Meter
+from kvgrid_cache.types.status import PeerStatus
 
 T = TypeVar("T")
-_RETURN_AFTER_S = 0.02
-"""Within a long fetch the next call comes sooner, and returns the loan at no cost."""
-_WINDOW_S = 0.5
 AVOID_PEER_S = 2.0
+"""A peer that failed a call is passed over for this long."""
 _AVOID_TRANSPORT_S = 60.0
+_REPORT_FINISHED_AFTER_S = 0.02
+"""Within a long restore the next fetch comes sooner than this, and reports the finished ones at no cost."""
+_WINDOW_S = 0.5
+"""A link has at most as many bytes in flight as it carries in this time."""
 logger = logging.getLogger(__name__)
 
 
 class LocalEnd(NamedTuple):
-    """What all of a shard's peers share."""
+    """This shard's side of its links, which all of its peers share."""
 
     node: str
     transports: Sequence[Transport]
@@ -42,154 +46,186 @@ class LocalEnd(NamedTuple):
 
 
 @dataclass(eq=False)
-class _Handover(BatchItem):
+class _RemoteWrite(BatchItem):
+    """A chunk that the peer is to put on its disk."""
+
     chunk: Chunk
     used_at: int
 
 
-class _Round(NamedTuple):
+class _FetchOutcome(NamedTuple):
+    """What one call to the peer brought, by index into its batch."""
+
     verified: list[SourceChunk | None]
     ask_again: list[int]
 
 
 class Peer:
+    """The `Source` for one other node. It batches calls to that node's shard, on this shard's event loop."""
+
     tier = Tier.REMOTE
 
     def __init__(self, node: str, remote: Remote[PeerApi], local: LocalEnd) -> None:
-        self.name, self._remote, self._local = node, remote.within(PEER_TIMEOUT_S), local
+        self.name = node
         self.meter = Meter()
-        # Half of the budget each, so that one stalled peer cannot hold all of it.
-        self._share = local.in_flight.limit // 2
-        self._window = ByteBudget(self._share)
-        self._fetches = Batcher(self._fetch, [self._window, local.in_flight], local.background)
-        self._handovers = Batcher(self._hand_over, [ByteBudget(self._share)], local.background)
-        self._avoid_until = 0.0
         self.failing = False
-        """The last call got no answer."""
-        self._failed_transports: dict[str, float] = {}
-        self._touched: dict[bytes, int] = {}
-        self._touching = False
-        self._returns: list[int] = []
-        self.transport_used: str | None = None
-        self.transport_error: str | None = None
-        self.corrupt = 0
+        """Whether the last call got no answer."""
+        self._shard = remote.within(PEER_TIMEOUT_S)
+        self._local = local
+        # One peer gets half of the budget, so that a stalled one cannot hold all of it.
+        self._max_in_flight_bytes = local.in_flight.limit // 2
+        self._window = ByteBudget(self._max_in_flight_bytes)
+        self._fetches = Batcher(self._fetch, [self._window, local.in_flight], local.background)
+        self._writes = Batcher(self._write_batch, [ByteBudget(self._max_in_flight_bytes)], local.background)
+        self._avoid_until = 0.0
+        self._avoid_transport_until: dict[str, float] = {}
+        self._unsent_touches: dict[bytes, int] = {}
+        self._sending_touches = False
+        self._finished_fetches: list[int] = []
+        """The fetches whose slots the peer still holds, though this shard has its copies."""
+        self._last_transport: str | None = None
+        self._transport_error: str | None = None
+        self._corrupt_chunks = 0
 
     @property
     def answers(self) -> bool:
+        """False for AVOID_PEER_S after a call has failed."""
         return time.monotonic() >= self._avoid_until
 
-    async def read(self, key: bytes, size: int, buffer: memoryview) -> tuple[Chunk, int] | None:
+    async def read(self, key: bytes, size: int, buffer: memoryview) -> VerifiedChunk | None:
         self._fit_window()
         with self._local.inbound.transfer(size):
-            source: SourceChunk | None = await self._fetches.submit(fetch := Fetch(size, key, buffer))
+            fetch = Fetch(size, key, buffer)
+            source = await self._fetches.submit(fetch)
         if fetch.corrupt:
             raise CorruptChunk(f"a chunk from node {self.name} is damaged")
-        return (source.chunk, source.checksum) if source else None
+        return VerifiedChunk(source.chunk, source.checksum) if source else None
 
-    async def hand_over(self, chunk: Chunk, used_at: int) -> bool:
+    async def write(self, chunk: Chunk, used_at: int) -> bool:
         """Has the peer fetch a chunk that this shard holds, and put it on its disk."""
-        return bool(await self._handovers.submit(_Handover(chunk.size, chunk, used_at)))
+        return await self._writes.submit(_RemoteWrite(chunk.size, chunk, used_at))
 
     def touch(self, key: bytes, used_at: int) -> None:
-        self._touched[key] = used_at
-        if not self._touching:
-            self._touching = True
+        self._unsent_touches[key] = used_at
+        if not self._sending_touches:
+            self._sending_touches = True
             self._local.background.spawn(self._send_touches())
+
+    def status(self) -> PeerStatus:
+        return {
+            "node": self.name,
+            "transport": self._last_transport,
+            "transport_error": self._transport_error,
+            "bytes_per_s": self.meter.rate,
+            "bytes_fetched": self.meter.totals.bytes,
+            "corrupt_chunks": self._corrupt_chunks,
+            "failing": self.failing,
+        }
 
     def _fit_window(self) -> None:
         """On a slow link, little is in flight: leading chunks arrive first, and giving up frees the link soon."""
-        self._window.limit = int(min(self._share, (self.meter.rate or math.inf) * _WINDOW_S))
+        bytes_per_s = self.meter.rate or math.inf
+        self._window.limit = int(min(self._max_in_flight_bytes, bytes_per_s * _WINDOW_S))
 
-    async def _watched(self, call: Awaitable[T]) -> T:
+    async def _track_health(self, call: Awaitable[T]) -> T:
         try:
             answer = await call
         except ConnectionError:
-            self.failing, self._avoid_until = True, time.monotonic() + AVOID_PEER_S
+            self.failing = True
+            self._avoid_until = time.monotonic() + AVOID_PEER_S
             raise
         self.failing = False
         return answer
 
-    async def _tell(self, call: Awaitable[None]) -> None:
-        with suppress(ConnectionError):
-            await self._watched(call)
+    def _take_finished(self) -> list[int]:
+        finished = self._finished_fetches
+        self._finished_fetches = []
+        return finished
 
-    def _take_returns(self) -> list[int]:
-        returns, self._returns = self._returns, []
-        return returns
-
-    async def _return_loans(self) -> None:
-        await asyncio.sleep(_RETURN_AFTER_S)
-        if self._returns:
-            await self._tell(self._remote.take_back(self._take_returns()))
+    async def _report_finished(self) -> None:
+        await asyncio.sleep(_REPORT_FINISHED_AFTER_S)
+        if self._finished_fetches:
+            with suppress(ConnectionError):
+                await self._track_health(self._shard.take_back(self._take_finished()))
 
     async def _send_touches(self) -> None:
-        while self._touched:
-            touched, self._touched = self._touched, {}
-            await self._tell(self._remote.touch(touched))
-        self._touching = False
+        while self._unsent_touches:
+            touches = self._unsent_touches
+            self._unsent_touches = {}
+            with suppress(ConnectionError):
+                await self._track_health(self._shard.touch(touches))
+        self._sending_touches = False
 
-    async def _hand_over(self, batch: list[_Handover]) -> list[bool]:
+    async def _write_batch(self, batch: list[_RemoteWrite]) -> list[bool]:
         if not self.answers:  # or each batch in the queue would wait out a timeout of its own
             raise ConnectionError(f"node {self.name} does not answer")
-        chunks = [(handover.chunk, handover.used_at) for handover in batch]
-        return await self._watched(self._remote.adopt(self._local.node, chunks, self._local.epochs()))
+        chunks = [(write.chunk, write.used_at) for write in batch]
+        return await self._track_health(self._shard.adopt(self._local.node, chunks, self._local.epochs()))
 
     async def _fetch(self, batch: list[Fetch]) -> list[SourceChunk | None]:
         self._fit_window()
         results: dict[Fetch, SourceChunk | None] = {}
         wanted = batch
         while wanted:
-            verified, ask_again = await self._fetch_once(wanted)
-            results.update(zip(wanted, verified, strict=True))
-            wanted = [wanted[position] for position in ask_again if not wanted[position].abandoned]
+            outcome = await self._fetch_by_best_transport(wanted)
+            results.update(zip(wanted, outcome.verified, strict=True))
+            wanted = [wanted[index] for index in outcome.ask_again if not wanted[index].abandoned]
         return [results[fetch] for fetch in batch]
 
-    async def _fetch_once(self, batch: list[Fetch]) -> _Round:
-        *preferred, last = self._local.transports
+    async def _fetch_by_best_transport(self, batch: list[Fetch]) -> _FetchOutcome:
+        *preferred, last_resort = self._local.transports
         for transport in preferred:
-            if time.monotonic() >= self._failed_transports.get(transport.name, 0):
-                try:
-                    return await self._fetch_by(transport, batch)
-                except TransportError as error:
-                    logger.warning("Falling back from %s for node %s: %s", transport.name, self.name, error)
-                    self._failed_transports[transport.name] = time.monotonic() + _AVOID_TRANSPORT_S
-        return await self._fetch_by(last, batch)
+            if time.monotonic() < self._avoid_transport_until.get(transport.name, 0):
+                continue
+            try:
+                return await self._fetch_by(transport, batch)
+            except TransportError as error:
+                logger.warning("Falling back from %s for node %s: %s", transport.name, self.name, error)
+                self._avoid_transport_until[transport.name] = time.monotonic() + _AVOID_TRANSPORT_S
+        return await self._fetch_by(last_resort, batch)
 
-    async def _fetch_by(self, transport: Transport, batch: list[Fetch]) -> _Round:
-        wanted = [(fetch.key, fetch.size) for fetch in batch]
+    async def _fetch_by(self, transport: Transport, batch: list[Fetch]) -> _FetchOutcome:
         request = FetchRequest(
-            wanted, self._local.epochs(), transport.name, transport.greeting(self.name), self._take_returns()
+            chunks=[(fetch.key, fetch.size) for fetch in batch],
+            epochs=self._local.epochs(),
+            transport=transport.name,
+            greeting=transport.greeting(self.name),
+            finished=self._take_finished(),
         )
-        reply = await self._watched(self._remote.lend(request))
+        reply = await self._track_health(self._shard.lend(request))
         try:
             if reply is None:
                 raise TransportError(f"the peer has no {transport.name}")
             await transport.receive(self.name, reply.offer, reply.chunks, batch)
         except TransportError as error:
-            self.transport_error = str(error)
+            self._transport_error = str(error)
             raise
         finally:
             if reply is not None:
-                self._returns.append(reply.number)
-                self._local.background.spawn(self._return_loans())
-        self.transport_used = transport.name
-        chunks = reply.chunks
-        ask_again = reply.ask_again
+                self._finished_fetches.append(reply.number)
+                self._local.background.spawn(self._report_finished())
+        self._last_transport = transport.name
         if transport is self._local.transports[0]:
-            self.transport_error = None
-        for position in reply.corrupt:
-            batch[position].corrupt = True
+            self._transport_error = None
+        for index in reply.corrupt:
+            batch[index].corrupt = True
+        arrived = [source if fetch.claimed else None for source, fetch in zip(reply.chunks, batch, strict=True)]
+        ask_again = reply.ask_again
         del reply  # frees the Ray object
-        arrived = [item if fetch.claimed else None for item, fetch in zip(chunks, batch, strict=True)]
-        verified = await in_thread(lambda: list(map(_verified, arrived, batch)))
-        for fetch, item, sound in zip(batch, arrived, verified, strict=True):
-            if item is not None and sound is None:
+        return _FetchOutcome(await self._verify(arrived, batch), ask_again)
+
+    async def _verify(self, arrived: list[SourceChunk | None], batch: list[Fetch]) -> list[SourceChunk | None]:
+        """Returns `arrived` with None for each chunk that is damaged, and marks those fetches as corrupt."""
+        verified = await in_thread(lambda: list(map(_if_intact, arrived, batch)))
+        for fetch, source, intact in zip(batch, arrived, verified, strict=True):
+            if source is not None and intact is None:
                 fetch.corrupt = True
-                self.corrupt += 1
-        return _Round(verified, ask_again)
+                self._corrupt_chunks += 1
+        return verified
 
 
-def _verified(source: SourceChunk | None, fetch: Fetch) -> SourceChunk | None:
-    if source is None or (source.chunk.key, source.chunk.size) != (fetch.key, fetch.size):
+def _if_intact(source: SourceChunk | None, fetch: Fetch) -> SourceChunk | None:
+    if source is None or source.chunk.key != fetch.key or source.chunk.size != fetch.size:
         return None
-    return source if payload_checksum(fetch.buffer[: fetch.size]) == source.checksum else None
+    checksum = payload_checksum(fetch.buffer[: fetch.size])
+    return source if checksum == source.checksum else None

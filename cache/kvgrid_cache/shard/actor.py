@@ -1,10 +1,11 @@
-"""The shard as a Ray actor. Engines reach it over their socket; everyone else calls these methods."""
+"""The shard as a Ray actor. Engines reach it over their socket, and everyone else through `ShardApi`."""
 
 import asyncio
 import gc
 import os
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
 
 import ray
 
@@ -23,10 +24,18 @@ from kvgrid_cache.types.epochs import Epochs
 from kvgrid_cache.types.protocol import Stage
 from kvgrid_cache.types.status import ShardStatus, SpreadCounts
 
-_LAST_WRITES_S = 10.0
+_LAST_WRITES_TIMEOUT_S = 10.0
 _METRICS_INTERVAL_S = 2.0
 _OBJECTS_PER_COLLECTION = 100_000
 """At Python's 700, the chunks in flight look long-lived, and set off scans of every chunk held."""
+
+
+class _Identity(NamedTuple):
+    """What a shard was started as. If any of it changes, the supervisor replaces the shard."""
+
+    config: ShardConfig
+    index_address: IndexAddress
+    code_version: str
 
 
 async def _export_metrics(shard: Shard) -> None:
@@ -37,12 +46,14 @@ async def _export_metrics(shard: Shard) -> None:
 
 
 class CacheShard:
+    """The actor that starts and stops one node's `Shard`, and passes calls on to it. `ShardApi` describes each."""
+
     def __init__(self) -> None:
         gc.set_threshold(_OBJECTS_PER_COLLECTION)
         self._running: Shard | None = None
-        self._started_as: object = None
+        self._started_as: _Identity | None = None
         self._starting = asyncio.Lock()
-        self._cleared_meanwhile: Epochs = {}
+        self._cleared_while_starting: Epochs = {}
         self._background = Background()
 
     def __repr__(self) -> str:
@@ -63,22 +74,22 @@ class CacheShard:
         quotas: dict[bytes, Quota],
         hints: SizingHints | None = None,
     ) -> Epochs | None:
-        """Starts the shard if need be, and exchanges clear epochs. None if it runs as something else and must go."""
+        identity = _Identity(config, index, code_version)
         async with self._starting:
             if self._running is None:
-                shard = await asyncio.to_thread(
-                    Shard, config, index.open(), lambda node: shard_actor(config.app, node), hints
-                )
-                self._running, self._started_as = shard, (config, index, code_version)
+                connect = partial(shard_actor, config.app)
+                shard = await asyncio.to_thread(Shard, config, index.open(), connect, hints)
+                self._running = shard
+                self._started_as = identity
                 try:
-                    shard.store.advance_epochs(self._cleared_meanwhile)
+                    shard.store.advance_epochs(self._cleared_while_starting)
                     await shard.serve(epochs)
                 except BaseException:
                     self._running = None
                     await shard.close()
                     raise
                 self._background.spawn(_export_metrics(shard))
-        if self._started_as != (config, index, code_version):
+        if self._started_as != identity:
             return None
         self._shard.store.set_quotas(quotas)
         with suppress(OSError):
@@ -86,19 +97,31 @@ class CacheShard:
         return self._shard.store.epochs
 
     async def arena_bytes(self) -> int:
-        """0 until the shard has started."""
         return self._running.store.dram.arena.ref.size if self._running else 0
+
+    async def stop(self) -> None:
+        await self._background.close()
+        if self._running is None:
+            return
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._running.store.flush(), _LAST_WRITES_TIMEOUT_S)
+        shard = self._running
+        self._running = None
+        await shard.close()
+
+    async def status(self) -> ShardStatus:
+        return {**self._shard.status(), "pid": os.getpid(), "address": ray.util.get_node_ip_address()}
 
     async def catch_up(self, epochs: Epochs) -> FeedMark | None:
         if self._running is None:  # starting takes long, and the epochs that it began with may be old by then
-            self._cleared_meanwhile = epochs
+            self._cleared_while_starting = epochs
         return await self._shard.catch_up(epochs)
 
     async def flush(self) -> FlushResult:
         return await self._shard.flush()
 
     async def survey(self, request: Stage) -> SurveyResult:
-        return SurveyResult(self._shard.config.node, self._shard.store.survey(request))
+        return SurveyResult(self._shard.config.node, await self._shard.store.survey(request))
 
     async def forget(self, keys: list[bytes]) -> ForgetResult:
         return await self._shard.forget(keys)
@@ -117,30 +140,18 @@ class CacheShard:
         return await self._shard.spread()
 
     async def lend(self, request: FetchRequest) -> FetchReply | None:
-        return await self._shard.pool.lender.lend(request)
+        return await self._shard.fetch_server.begin(request)
 
-    async def take_back(self, loans: list[int]) -> None:
-        self._shard.pool.lender.take_back(loans)
+    async def take_back(self, finished: list[int]) -> None:
+        self._shard.fetch_server.finish(finished)
 
     async def adopt(self, origin: str, chunks: list[tuple[Chunk, int]], epochs: Epochs) -> list[bool]:
-        return await self._shard.pool.mover.adopt(origin, chunks, epochs)
+        return await self._shard.mover.adopt(origin, chunks, epochs)
 
     async def touch(self, used_at: dict[bytes, int]) -> None:
         for key, when in used_at.items():
             self._shard.store.disk.touch(key, when)
             self._shard.store.dram.touch(key, when)
-
-    async def status(self) -> ShardStatus:
-        return {**self._shard.status(), "pid": os.getpid(), "address": ray.util.get_node_ip_address()}
-
-    async def stop(self) -> None:
-        """Saves what it can and frees the directories. The caller then kills the actor."""
-        await self._background.close()
-        if self._running is not None:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._running.store.flush(), _LAST_WRITES_S)
-            shard, self._running = self._running, None
-            await shard.close()
 
 
 if TYPE_CHECKING:

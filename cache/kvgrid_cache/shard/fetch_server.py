@@ -1,4 +1,4 @@
-"""Pins chunks for other shards to copy."""
+"""The holder's side of a fetch: it keeps chunks in its arena while another shard copies them."""
 
 import asyncio
 import itertools
@@ -7,85 +7,115 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from kvgrid_cache.disk.format import payload_checksum
+from kvgrid_cache.policy.lower_tier import Locator
 from kvgrid_cache.policy.slots import Slot
 from kvgrid_cache.pool.batching import ByteBudget
 from kvgrid_cache.pool.messages import PEER_TIMEOUT_S, FetchReply, FetchRequest
 from kvgrid_cache.pool.transport import SourceChunk, Transport
+from kvgrid_cache.shard.staging import StagingOptions
 from kvgrid_cache.shard.store import Store
 from kvgrid_cache.tasks import in_thread
 from kvgrid_cache.types.protocol import Shortfall
 
 _ROOM_TIMEOUT_S = 10.0
+_NO_ROOM = (Shortfall.ARENA_FULL, Shortfall.QUOTA)
 
 
-class _Pinned(NamedTuple):
+class _OpenFetch(NamedTuple):
+    """The slots that another shard is copying from."""
+
     slots: list[Slot]
     size: int
     since: float
 
 
-class Lender:
-    """Unlike an engine's lease, a loan may time out: a borrower that reads a reused slot fails its checksum."""
+class FetchServer:
+    """Answers other shards' fetches, on the shard's event loop.
+
+    Unlike an engine's lease, a fetch may time out, because a reader that copies a reused slot fails its checksum.
+    """
 
     def __init__(self, store: Store, transports: Mapping[str, Transport], in_flight_bytes: int) -> None:
-        self._store, self._transports = store, transports
+        self._store = store
+        self._transports = transports
         self._budget = ByteBudget(in_flight_bytes)
-        self._loans: dict[int, _Pinned] = {}
-        self._numbers = itertools.count(store.dram.arena.ref.id)  # a late return must not end a later boot's loan
+        self._open: dict[int, _OpenFetch] = {}
+        # The start is random, so that a late `finish` cannot end a fetch of a later boot.
+        self._numbers = itertools.count(store.dram.arena.ref.id)
 
     def __len__(self) -> int:
-        return len(self._loans)
+        return len(self._open)
 
-    async def lend(self, request: FetchRequest) -> FetchReply | None:
-        """None if this shard lacks the transport."""
-        self.take_back(request.finished)
+    async def begin(self, request: FetchRequest) -> FetchReply | None:
+        """Stages the chunks, and holds them until `finish` or `expire`. None if this shard lacks the transport."""
+        self.finish(request.finished)
         transport = self._transports.get(request.transport)
         if transport is None:
             return None
-        self._store.advance_epochs(request.epochs)  # the borrower may know of a clear that has not got here yet
-        size = sum(size for _, size in request.chunks)
-        await self._budget.take(size)
-        number, pinned = next(self._numbers), _Pinned([], size, time.monotonic())
+        self._store.advance_epochs(request.epochs)  # the reader may know of a clear that has not got here yet
+        locate = await self._store.lower_tiers.lookup([key for key, _ in request.chunks])
+        total_bytes = sum(size for _, size in request.chunks)
+        await self._budget.take(total_bytes)
+        number = next(self._numbers)
+        held: list[Slot] = []
         try:
-            # Only the first chunk waits for room, because the loan's other pins may be what takes it up.
-            pins = [
-                self._pin(key, size, 0 if position else _ROOM_TIMEOUT_S, pinned.slots)
-                for position, (key, size) in enumerate(request.chunks)
+            # Only the first chunk waits for room, because this fetch's other slots may be what takes it up.
+            stagings = [
+                self._stage(key, size, locate, held, room_timeout_s=_ROOM_TIMEOUT_S if index == 0 else 0)
+                for index, (key, size) in enumerate(request.chunks)
             ]
-            outcomes = await asyncio.gather(*pins)
-            slots = [outcome if isinstance(outcome, Slot) else None for outcome in outcomes]
-            if unsummed := [slot for slot in slots if slot is not None and slot.checksum is None]:
-                await in_thread(lambda: self._sum(unsummed))
+            outcomes = await asyncio.gather(*stagings)
+            without_checksum = [slot for slot in held if slot.checksum is None]
+            if without_checksum:
+                await in_thread(lambda: self._add_checksums(without_checksum))
         finally:
-            self._loans[number] = pinned._replace(since=time.monotonic())
-        chunks = [SourceChunk(s.chunk, s.checksum or 0, s.offset) if s is not None and s.chunk else None for s in slots]
-        no_room = (Shortfall.ARENA_FULL, Shortfall.QUOTA)
-        ask_again = [position for position in range(1, len(outcomes)) if outcomes[position] in no_room]
-        corrupt = [position for position, outcome in enumerate(outcomes) if outcome is Shortfall.CORRUPT]
-        return FetchReply(number, chunks, transport.offer(chunks, request.greeting), ask_again, corrupt)
+            self._open[number] = _OpenFetch(held, total_bytes, since=time.monotonic())
+        chunks = [_describe(outcome) for outcome in outcomes]
+        return FetchReply(
+            number,
+            chunks,
+            offer=transport.offer(chunks, request.greeting),
+            ask_again=[index for index, outcome in enumerate(outcomes) if index > 0 and outcome in _NO_ROOM],
+            corrupt=[index for index, outcome in enumerate(outcomes) if outcome is Shortfall.CORRUPT],
+        )
 
-    def take_back(self, loans: Sequence[int]) -> None:
-        for number in loans:
-            if pinned := self._loans.pop(number, None):
-                self._store.stager.release(pinned.slots)
-                self._budget.give(pinned.size)
+    def finish(self, numbers: Sequence[int]) -> None:
+        for number in numbers:
+            if fetch := self._open.pop(number, None):
+                self._store.stager.release(fetch.slots)
+                self._budget.give(fetch.size)
 
     def expire(self) -> None:
-        oldest = time.monotonic() - PEER_TIMEOUT_S
-        self.take_back([number for number, pinned in self._loans.items() if pinned.since < oldest])
+        cutoff = time.monotonic() - PEER_TIMEOUT_S
+        self.finish([number for number, fetch in self._open.items() if fetch.since < cutoff])
 
-    async def _pin(self, key: bytes, size: int, room_timeout_s: float, pinned: list[Slot]) -> Slot | Shortfall | None:
-        store = self._store
-        on_disk = store.disk.find(key)
-        if on_disk is None and key not in store.dram.published:
+    async def _stage(
+        self, key: bytes, size: int, locate: Locator, held: list[Slot], room_timeout_s: float
+    ) -> Slot | Shortfall | None:
+        """Also adds the slot to `held`, so that it is released even if the fetch is cancelled."""
+        on_disk = self._store.disk.find(key)
+        if on_disk is None and key not in self._store.dram.published:
             return Shortfall.LOST
-        used_at = on_disk[1].used_at if on_disk else 0
-        tenant = on_disk[1].tenant if on_disk else None
-        slots, shortfall = await store.stager.stage([key], size, used_at, room_timeout_s, PEER_TIMEOUT_S, False, tenant)
-        pinned += slots
+        options = StagingOptions(
+            locate,
+            chunk_bytes=size,
+            used_at=on_disk.slot.used_at if on_disk else 0,
+            tenant=on_disk.slot.tenant if on_disk else None,
+            room_timeout_s=room_timeout_s,
+            read_timeout_s=PEER_TIMEOUT_S,
+            queued=False,
+        )
+        slots, shortfall = await self._store.stager.stage([key], options)
+        held.extend(slots)
         return slots[0] if slots else shortfall
 
-    def _sum(self, slots: list[Slot]) -> None:
+    def _add_checksums(self, slots: list[Slot]) -> None:
         for slot in slots:
             assert slot.chunk is not None
             slot.checksum = payload_checksum(self._store.dram.buffer(slot)[: slot.chunk.size])
+
+
+def _describe(outcome: Slot | Shortfall | None) -> SourceChunk | None:
+    if not isinstance(outcome, Slot) or outcome.chunk is None:
+        return None
+    return SourceChunk(outcome.chunk, outcome.checksum or 0, outcome.offset)

@@ -2,46 +2,50 @@
 
 import asyncio
 import secrets
-from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
 import msgspec
 
+from kvgrid_cache.disk.format import SHARD_ID_BYTES
 from kvgrid_cache.disk.tier import DiskTier
 from kvgrid_cache.dram.arena import Arena
 from kvgrid_cache.dram.tier import DramTier
 from kvgrid_cache.index.feed import Feed, ShardInfo, shard_owner
 from kvgrid_cache.index.publisher import FeedMark, Publisher
-from kvgrid_cache.named_actor import Remote
 from kvgrid_cache.policy.ghosts import Ghosts
-from kvgrid_cache.policy.slots import SlotTable
-from kvgrid_cache.pool.messages import PeerApi
+from kvgrid_cache.policy.lower_tier import LowerTier
+from kvgrid_cache.pool.peer_table import Connect
 from kvgrid_cache.shard.default_budgets import default_disk, default_dram
+from kvgrid_cache.shard.fetch_server import FetchServer
+from kvgrid_cache.shard.mover import Mover
 from kvgrid_cache.shard.pins import Pin, Pins
 from kvgrid_cache.shard.pool_member import PoolConfig, PoolMember
 from kvgrid_cache.shard.results import FlushResult, ForgetResult, PinResult
 from kvgrid_cache.shard.server import EngineServer
+from kvgrid_cache.shard.store import Store
+from kvgrid_cache.shard.tier_status import disk_status, tier_status
 from kvgrid_cache.tasks import Background
 from kvgrid_cache.types.chunk import Tier
 from kvgrid_cache.types.epochs import Epochs
 from kvgrid_cache.types.errors import SetupError
 from kvgrid_cache.types.protocol import socket_address
-from kvgrid_cache.types.status import CacheStatus, SpreadCounts, TierStatus
+from kvgrid_cache.types.status import CacheStatus, SpreadCounts
 
-_HOUSEKEEPING_S = 0.5
+_HOUSEKEEPING_INTERVAL_S = 0.5
 
 
 class ShardConfig(msgspec.Struct, frozen=True):
-    """What a shard is started with. A budget of None is sized from the machine."""
+    """What a shard is started with. Running shards unpickle it, so it stays in this module."""
 
     app: str
     node: str
     directories: tuple[str, ...]
     dram_bytes: int | None
     disk_bytes: int | None
+    """This and `dram_bytes` are sized from the machine if they are None."""
     io_threads: int
     pool: PoolConfig | None = None
     """None where there is no Redis, and so no other node."""
@@ -56,133 +60,105 @@ class SizingHints(msgspec.Struct, frozen=True):
     last_arena_bytes: int = 0
 
 
-def _budgets(config: ShardConfig, directories: list[Path], hints: SizingHints) -> tuple[int, int]:
-    """The bytes of DRAM and of disk."""
-    dram = config.dram_bytes
-    if dram is None:
-        dram = default_dram(hints.shards_on_machine, hints.last_arena_bytes)
-    disk = config.disk_bytes
-    if disk is None:
-        disk = default_disk(directories, hints.shards_on_machine)
-    return dram, disk
-
-
-def _fill(tables: list[SlotTable]) -> TierStatus:
-    by_tenant = sum((table.ledger.held for table in tables), Counter[bytes]())
-    return {
-        "capacity_bytes": sum(table.capacity for table in tables),
-        "used_bytes": sum(table.used_bytes for table in tables),
-        "chunks": sum(len(table.published) for table in tables),
-        "kept_bytes": sum(table.pinned_bytes for table in tables),
-        "by_tenant": {tag.hex(): held for tag, held in by_tenant.items()},
-        "evictions": sum(table.evictions for table in tables),
-    }
-
-
 class Shard:
-    def __init__(
-        self,
-        config: ShardConfig,
-        feed: Feed,
-        connect: Callable[[str], Remote[PeerApi]],
-        hints: SizingHints | None = None,
-    ) -> None:
+    """Builds the parts of one node's cache and runs them. `ShardApi` describes the methods that the actor passes on.
+
+    It is built on a worker thread. After that, only the actor's event loop may call it.
+    """
+
+    def __init__(self, config: ShardConfig, feed: Feed, connect: Connect, hints: SizingHints | None = None) -> None:
         """Blocks while it reserves the arena and reads the drives' headers."""
-        self.config, self._ghosts = config, Ghosts()
+        self.config = config
+        self._ghosts = Ghosts()
         self._publisher = Publisher(feed, shard_owner(config.node), self._info, self._holdings)
-        directories = [Path(directory).expanduser() for directory in config.directories]
-        dram_bytes, disk_bytes = _budgets(config, directories, hints or SizingHints())
-        disk = DiskTier(
-            directories,
-            disk_bytes,
-            config.io_threads,
-            partial(self._note, Tier.DISK),
-            config.daily_writes,
-            config.simulated_read_rate,
-        )
-        self.id = disk.drives[0].manifest.shard if disk.drives else secrets.token_hex(6)
-        with ExitStack() as opened:
-            opened.callback(disk.close)
+        hints = hints or SizingHints()
+        dram_bytes = config.dram_bytes
+        if dram_bytes is None:
+            dram_bytes = default_dram(hints.shards_on_machine, hints.last_arena_bytes)
+        disk = self._open_disk(hints)
+        self.id = disk.drives[0].manifest.shard if disk.drives else secrets.token_hex(SHARD_ID_BYTES)
+        with ExitStack() as on_failure:
+            on_failure.callback(disk.close)
             arena = Arena.create(dram_bytes)
-            opened.callback(arena.close)
-            dram = DramTier(arena, partial(self._note, Tier.DRAM))
+            on_failure.callback(arena.close)
+            dram = DramTier(arena, partial(self._on_change, Tier.DRAM))
             self.pool = PoolMember(
-                config.pool or PoolConfig(), config.node, self.id, (dram, disk), self._ghosts, feed, connect
+                config.pool or PoolConfig(),
+                node=config.node,
+                shard=self.id,
+                arena=arena,
+                disk=disk,
+                epochs=lambda: self.store.epochs,
+                ghosts=self._ghosts,
+                feed=feed,
+                connect=connect,
             )
-            opened.pop_all()
-        self.store = self.pool.store
+            lower_tiers: list[LowerTier] = [self.pool.tier]  # nearest first
+            self.store: Store = Store(dram, disk, lower_tiers, self._ghosts)
+            on_failure.pop_all()
+        self.fetch_server = FetchServer(self.store, self.pool.transports.by_name, self.pool.config.in_flight_bytes)
+        self.mover = Mover(self.store, self.pool.tier, self.pool.peers)
         tables = [dram, *(drive.table for drive in disk.drives)]
-        self.pins, self._saving_pins = Pins(tables, disk.drives[0].directory if disk.drives else None), asyncio.Lock()
-        self._server = EngineServer(self.store)
+        self.pins = Pins(tables, directory=disk.drives[0].directory if disk.drives else None)
+        self._saving_pins = asyncio.Lock()
+        self._engine_server = EngineServer(self.store)
         self._background = Background()
 
     async def serve(self, epochs: Epochs) -> None:
-        """Catches up on the clears it missed, and only then lets anyone in."""
+        """Applies the clears that it missed, and only then accepts engines and peers."""
         self.store.advance_epochs(epochs)
-        await self._server.listen(socket_address(self.config.app, self.config.node))
+        await self._engine_server.listen(socket_address(self.config.app, self.config.node))
         self._background.spawn(self._publisher.run())
-        self._background.spawn(self._keep_house())
+        self._background.spawn(self._run_housekeeping())
         if self.config.pool is not None:
             self.pool.join()
+            if self.config.pool.copies > 1:
+                self._background.spawn(self.mover.maintain_copies())
 
     async def catch_up(self, epochs: Epochs) -> FeedMark | None:
-        """Applies and saves clears. Raises OSError, and tries again next time, if a drive cannot record them."""
+        """Raises OSError, and tries again next time, if a drive cannot record the clears."""
         self.store.advance_epochs(epochs)
-        await asyncio.gather(*(drive.settle() for drive in self.store.disk.drives))
+        await asyncio.gather(*(drive.save_clears() for drive in self.store.disk.drives))
         return await self._publisher.sync()
 
     async def forget(self, keys: list[bytes]) -> ForgetResult:
-        held = await self.store.forget(keys)
-        self.pool.placement.forget(keys)
-        return ForgetResult(held, await self._publisher.sync())
+        chunks = await self.store.forget(keys)
+        return ForgetResult(chunks, mark=await self._publisher.sync())
 
     async def set_pin(self, name: str, pin: Pin | None) -> PinResult:
-        """Returns the pin that had this name, and which of the new one's chunks are pinned here."""
-        before = self.pins.set(name, pin)
+        previous = self.pins.set(name, pin)
         async with self._saving_pins:
             await asyncio.to_thread(self.pins.save)
-        return PinResult(before, [self.pins.is_pinned(key) for key in pin.keys] if pin else [])
+        keys = pin.keys if pin else []
+        return PinResult(previous, pinned=[self.pins.is_pinned(key) for key in keys])
 
     async def flush(self) -> FlushResult:
-        """Returns the writes dropped since this shard started, and how far the index must get to show the rest."""
         await self.store.flush()
-        return FlushResult(self.store.writes.dropped, await self._publisher.sync())
+        return FlushResult(self.store.writes.dropped, mark=await self._publisher.sync())
 
     async def set_draining(self, draining: bool) -> FeedMark | None:
-        """A draining shard takes no new chunks onto its disk, and still serves those it has."""
-        placement = self.pool.placement
-        placement.refresh()
-        if draining and self.store.disk.drives and not placement.home_nodes - {self.config.node}:
+        pool = self.pool.tier
+        pool.refresh()
+        other_disks = pool.home_nodes - {self.config.node}
+        if draining and self.store.disk.drives and not other_disks:
             raise SetupError("No other node has a disk that could take this one's chunks.")
-        placement.draining = draining
-        placement.refresh()
+        pool.draining = draining
+        pool.refresh()
         return await self._publisher.sync()
 
     async def spread(self) -> SpreadCounts:
         await self.store.flush()
-        return await self.pool.mover.spread()
+        return await self.mover.spread()
 
     def status(self) -> CacheStatus:
-        store, drives = self.store, self.store.disk.drives
-        engines = self._server.status()
-        problems = [f"{drive.directory}: {drive.error}" for drive in drives if drive.error]
-        if self._publisher.error:
-            problems.append(f"index: {self._publisher.error}")
-        if store.writes.is_behind:
-            problems.append("writes are falling behind: a drive or a link is slow")
+        store = self.store
+        engines = self._engine_server.status()
         return {
             "id": self.id,
             "node": self.config.node,
-            "problems": problems,
-            "dram": _fill([store.dram]),
-            "disk": {
-                **_fill([drive.table for drive in drives]),
-                "direct_io": all(drive.file.direct for drive in drives),
-                "corrupt_chunks": sum(drive.corrupt for drive in drives),
-                "last_corrupt_at": max((drive.corrupt_at for drive in drives), default=0.0) or None,
-                "writes_over_budget": store.disk.write_budget.refused,
-                "read_bytes_per_s": store.disk.meter.rate,
-            },
+            "problems": self._problems(),
+            "dram": tier_status([store.dram]),
+            "disk": disk_status(store.disk),
             "io": {
                 "disk_read": store.disk.meter.totals.status(),
                 "disk_write": store.disk.written.status(),
@@ -193,33 +169,63 @@ class Shard:
             "reads_in_flight": len(store.stager),
             "pinned_slots": store.dram.in_use - engines["write_slots"],
             **engines,
-            **self.pool.status(),
+            "draining": self.pool.tier.draining,
+            "loans": len(self.fetch_server),
+            "transports": list(self.pool.transports.by_name),
+            "nixl_error": self.pool.transports.nixl_error,
+            "peers": self.pool.peers.status(),
         }
 
     async def close(self) -> None:
-        await self._server.close()
+        await self._engine_server.close()
         await self._background.close()
         await self._publisher.leave()
         await self.pool.close()
         await self.store.close()
 
-    def _note(self, tier: Tier, key: bytes, held: bool) -> None:
+    def _open_disk(self, hints: SizingHints) -> DiskTier:
+        directories = [Path(directory).expanduser() for directory in self.config.directories]
+        budget = self.config.disk_bytes
+        if budget is None:
+            budget = default_disk(directories, hints.shards_on_machine)
+        return DiskTier(
+            directories,
+            budget,
+            threads=self.config.io_threads,
+            on_change=partial(self._on_change, Tier.DISK),
+            daily_writes=self.config.daily_writes,
+            simulated_read_rate=self.config.simulated_read_rate,
+        )
+
+    def _problems(self) -> list[str]:
+        problems = [f"{drive.directory}: {drive.error}" for drive in self.store.disk.drives if drive.error]
+        if self._publisher.error:
+            problems.append(f"index: {self._publisher.error}")
+        if self.store.writes.is_behind:
+            problems.append("writes are falling behind: a drive or a link is slow")
+        return problems
+
+    def _on_change(self, tier: Tier, key: bytes, held: bool) -> None:
         self._publisher.note(tier, key, held)
         if not held:
             self._ghosts.add([key])
 
     def _info(self) -> ShardInfo:
-        meters = {Tier.DISK.value: self.store.disk.meter, Tier.REMOTE.value: self.pool.inbound}
-        rates = {tier: rate for tier, meter in meters.items() if (rate := meter.rate)}
-        return ShardInfo(self.config.node, self.id, self.pool.placement.weight, rates)
+        meters = {Tier.DISK: self.store.disk.meter, Tier.REMOTE: self.pool.inbound}
+        rates = {}
+        for tier, meter in meters.items():
+            if rate := meter.rate:
+                rates[tier.value] = rate
+        return ShardInfo(self.config.node, self.id, disk_bytes=self.pool.tier.weight, rates=rates)
 
     def _holdings(self) -> dict[Tier, Iterable[bytes]]:
         return {Tier.DRAM: self.store.dram.published, Tier.DISK: self.store.disk}
 
-    async def _keep_house(self) -> None:
+    async def _run_housekeeping(self) -> None:
         while True:
-            await asyncio.sleep(_HOUSEKEEPING_S)
-            self._server.reap()
+            await asyncio.sleep(_HOUSEKEEPING_INTERVAL_S)
+            self._engine_server.reap()
             self.store.writes.shed()
             self.pins.expire()
-            self.pool.keep_house()
+            self.pool.tier.refresh()
+            self.fetch_server.expire()

@@ -1,51 +1,77 @@
 """Brings a prefix into the arena and holds it there."""
 
 import asyncio
-from collections.abc import Callable, Collection, Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kvgrid_cache.dram.tier import DramTier
-from kvgrid_cache.policy.lower_tier import Source
+from kvgrid_cache.policy.lower_tier import Locator, VerifiedChunk
 from kvgrid_cache.policy.slots import Slot
 from kvgrid_cache.tasks import Background
-from kvgrid_cache.types.chunk import Chunk, Tier, page_aligned
+from kvgrid_cache.types.chunk import Tier, page_aligned
 from kvgrid_cache.types.errors import CorruptChunk
 from kvgrid_cache.types.protocol import Shortfall
 
-_SPARE_FOR_PEERS = 16
+_FREE_SHARE_DIVISOR = 16
 """Keep 1/16 of the arena free, so that nodes fetching from each other cannot deadlock."""
+
+
+class StagingOptions(NamedTuple):
+    """How to stage one request's chunks."""
+
+    locate: Locator
+    chunk_bytes: int
+    used_at: int
+    tenant: bytes | None
+    """Whose quota the new slots count against."""
+    room_timeout_s: float
+    read_timeout_s: float
+    queued: bool = True
+    """Requests take room one at a time, in order of arrival, since partial prefixes would starve each other.
+
+    A single chunk for a peer skips that queue, because the request at its head may be waiting for that peer.
+    """
+
+
+class StagedSlots(NamedTuple):
+    """The leading chunks that arrived, and why there are no more. The slots stay in use until `Stager.release`."""
+
+    slots: list[Slot]
+    shortfall: Shortfall | None
 
 
 @dataclass(slots=True, eq=False)
 class _Load:
+    """The read of one chunk into a slot. All requests that want the chunk share it."""
+
     slot: Slot
     task: asyncio.Task[None] = field(init=False)
     waiters: int = 0
     corrupt: bool = False
 
 
-class _Order(NamedTuple):
-    size: int
-    used_at: int
-    in_turn: bool
-    tenant: bytes | None
+@dataclass(slots=True)
+class _Claims:
+    """The slots that one request has acquired so far, in the order of its keys."""
 
-
-_Claim = tuple[Slot, _Load | None]
-Locate = Callable[[bytes, Collection[str]], Source | None]
-"""Finds a source for a key, other than those named."""
+    slots: list[Slot] = field(default_factory=list)
+    loads: dict[int, _Load] = field(default_factory=dict)
+    """By index into `slots`, for the chunks that were not in the arena."""
 
 
 class Stager:
-    def __init__(self, dram: DramTier, locate: Locate, background: Background) -> None:
-        self._dram, self._locate, self._background = dram, locate, background
+    """Acquires arena slots for a request's chunks, and fills those that are empty from the tiers below."""
+
+    def __init__(self, dram: DramTier, background: Background) -> None:
+        self._dram = dram
+        self._background = background
         self._loads: dict[bytes, _Load] = {}
-        self._turn = asyncio.Lock()
+        self._room_queue = asyncio.Lock()
         self._remote_loads = 0
         self.leased = 0
-        """References that will end soon. A request that finds no room waits for them."""
+        """References to slots that will end soon. A request that finds no room waits for them."""
 
     def __len__(self) -> int:
         return len(self._loads)
@@ -53,28 +79,16 @@ class Stager:
     def is_loading(self, key: bytes) -> bool:
         return key in self._loads and not self._loads[key].task.cancelling()
 
-    async def stage(
-        self,
-        keys: Sequence[bytes],
-        size: int,
-        used_at: int,
-        room_timeout_s: float,
-        read_timeout_s: float,
-        in_turn: bool = True,
-        tenant: bytes | None = None,
-    ) -> tuple[list[Slot], Shortfall | None]:
-        """Returns the leading chunks that arrived, in use until `release`, and why there are no more.
-
-        Requests take room one at a time, in order of arrival, since partial prefixes would starve each other. A single
-        chunk for a peer is not `in_turn`: the request whose turn it is may be waiting for that peer.
-        """
-        claims: list[_Claim] = []
-        arrived, shortfall = 0, None
+    async def stage(self, keys: Sequence[bytes], options: StagingOptions) -> StagedSlots:
+        claims = _Claims()
+        arrived = 0
+        shortfall = None
         try:
-            shortfall = await self._reserve(keys, _Order(size, used_at, in_turn, tenant), room_timeout_s, claims)
+            shortfall = await self._claim_all(keys, options, claims)
             try:
-                async with asyncio.timeout(read_timeout_s):
-                    for key, (slot, load) in zip(keys, claims, strict=False):
+                async with asyncio.timeout(options.read_timeout_s):
+                    for key, slot in zip(keys, claims.slots, strict=False):
+                        load = claims.loads.get(arrived)
                         if load is not None and not load.task.done():
                             await asyncio.wait([load.task])
                         if slot.chunk is None or slot.chunk.key != key:  # a slot gets its chunk once verified
@@ -83,18 +97,18 @@ class Stager:
                         arrived += 1
             except TimeoutError:
                 shortfall = Shortfall.DEADLINE
-            return [slot for slot, _ in claims[:arrived]], shortfall
+            return StagedSlots(claims.slots[:arrived], shortfall)
         except BaseException:
             arrived = 0
             raise
         finally:
-            self.release([slot for slot, _ in claims[arrived:]])
-            for _, load in claims:
-                if load is not None:
-                    load.waiters -= 1
-                    # After one bad chunk the rest are still read, so that one recompute mends them all.
-                    if not load.waiters and shortfall not in (Shortfall.LOST, Shortfall.CORRUPT):
-                        load.task.cancel()
+            self.release(claims.slots[arrived:])
+            # After one bad chunk the rest are still read, so that one recompute replaces all that are bad.
+            keep_reading = shortfall in (Shortfall.LOST, Shortfall.CORRUPT)
+            for load in claims.loads.values():
+                load.waiters -= 1
+                if not load.waiters and not keep_reading:
+                    load.task.cancel()
 
     def release(self, slots: Sequence[Slot]) -> None:
         self.leased -= len(slots)
@@ -102,77 +116,95 @@ class Stager:
             self._dram.release(slot)
         self._dram.room.fire()
 
-    def disown_loads(self) -> None:
-        """After a clear: loads under way still serve the requests that began them, and nobody else."""
+    def detach_loads(self) -> None:
+        """Call it after a clear. Loads under way still serve the requests that began them, and are never published."""
         self._loads.clear()
 
-    async def _reserve(
-        self, keys: Sequence[bytes], order: _Order, timeout_s: float, claims: list[_Claim]
-    ) -> Shortfall | None:
+    async def _claim_all(self, keys: Sequence[bytes], options: StagingOptions, claims: _Claims) -> Shortfall | None:
+        """Adds a slot to `claims` for each key, and returns why it stopped early."""
         needs_room = not all(key in self._dram.published or self.is_loading(key) for key in keys)
-        with suppress(TimeoutError):
-            async with asyncio.timeout(timeout_s), self._turn if order.in_turn and needs_room else nullcontext():
+        queue = self._room_queue if options.queued and needs_room else nullcontext()
+        try:
+            async with asyncio.timeout(options.room_timeout_s), queue:
                 for key in keys:
-                    while (claim := self._claim(key, order)) is None:
-                        if self._locate(key, ()) is None:
-                            return Shortfall.LOST
-                        if order.tenant and not self._dram.fit_quota(order.tenant, page_aligned(order.size)):
-                            return Shortfall.QUOTA  # to wait here would hold up the other tenants
-                        if self.leased == len(claims) and not self._dram.unwritten:
-                            return Shortfall.ARENA_FULL
+                    while not self._claim(key, options, claims):
+                        shortfall = self._reason_not_to_wait(key, options, claims)
+                        if shortfall is not None:
+                            return shortfall
                         await self._dram.room.wait()
-                    claims.append(claim)
-                return None
-        return Shortfall.ARENA_FULL
+        except TimeoutError:
+            return Shortfall.ARENA_FULL
+        return None
 
-    def _claim(self, key: bytes, order: _Order) -> _Claim | None:
-        slot, load = self._dram.published.get(key), None
+    def _reason_not_to_wait(self, key: bytes, options: StagingOptions, claims: _Claims) -> Shortfall | None:
+        if options.locate(key, ()) is None:
+            return Shortfall.LOST
+        if options.tenant and not self._dram.fit_quota(options.tenant, page_aligned(options.chunk_bytes)):
+            return Shortfall.QUOTA  # to wait here would hold up the other tenants
+        others_will_free_slots = self.leased != len(claims.slots) or self._dram.unwritten
+        return None if others_will_free_slots else Shortfall.ARENA_FULL
+
+    def _claim(self, key: bytes, options: StagingOptions, claims: _Claims) -> bool:
+        """Acquires the slot that holds `key`, or that it is being read into. False if there is no room or no source."""
+        slot = self._dram.published.get(key)
         if slot is None:
-            load = self._loads[key] if self.is_loading(key) else self._begin_load(key, order)
+            load = self._loads[key] if self.is_loading(key) else self._begin_load(key, options)
             if load is None:
-                return None
+                return False
             load.waiters += 1
+            claims.loads[len(claims.slots)] = load
             slot = load.slot
         self._dram.acquire(slot)
         self.leased += 1
-        return slot, load
+        claims.slots.append(slot)
+        return True
 
-    def _begin_load(self, key: bytes, order: _Order) -> _Load | None:
-        size, used_at, in_turn, tenant = order
-        source, slot_bytes, capacity = self._locate(key, ()), page_aligned(size), self._dram.capacity
-        spare = capacity - self._dram.in_use_bytes - slot_bytes
+    def _begin_load(self, key: bytes, options: StagingOptions) -> _Load | None:
+        source = options.locate(key, ())
         if source is None:
             return None
-        remote = source.tier is Tier.REMOTE
-        if spare < max(slot_bytes, capacity // _SPARE_FOR_PEERS) and in_turn and (remote or self._remote_loads):
+        is_remote = source.tier is Tier.REMOTE
+        slot_bytes = page_aligned(options.chunk_bytes)
+        waits_for_peers = options.queued and (is_remote or self._remote_loads)
+        if waits_for_peers and not self._leaves_room_for_peers(slot_bytes):
             return None
-        slot = self._dram.allocate(slot_bytes, tenant=tenant)
+        slot = self._dram.allocate(slot_bytes, tenant=options.tenant)
         if slot is None:
             return None
-        load = self._loads[key] = _Load(slot)
-        self._remote_loads += remote
-
-        async def read() -> None:
-            if found := await self._read(key, size, load):
-                slot.chunk, slot.checksum = found
-                if self._loads.get(key) is load:
-                    self._dram.publish(slot, found[0], used_at)
+        load = _Load(slot)
+        self._loads[key] = load
+        if is_remote:
+            self._remote_loads += 1
 
         def finish(_: object) -> None:
             if self._loads.get(key) is load:
                 del self._loads[key]
-            self._remote_loads -= remote
             self._dram.release(slot)
-            if remote:
+            if is_remote:
+                self._remote_loads -= 1
                 self._dram.room.fire()
 
-        load.task = self._background.spawn(read())
+        load.task = self._background.spawn(self._fill(key, options, load))
         load.task.add_done_callback(finish)
         return load
 
-    async def _read(self, key: bytes, size: int, load: _Load) -> tuple[Chunk, int] | None:
+    def _leaves_room_for_peers(self, slot_bytes: int) -> bool:
+        free_afterwards = self._dram.capacity - self._dram.in_use_bytes - slot_bytes
+        return free_afterwards >= max(slot_bytes, self._dram.capacity // _FREE_SHARE_DIVISOR)
+
+    async def _fill(self, key: bytes, options: StagingOptions, load: _Load) -> None:
+        found = await self._read_from_any_source(key, options, load)
+        if found is None:
+            return
+        load.slot.chunk = found.chunk
+        load.slot.checksum = found.checksum
+        if self._loads.get(key) is load:
+            self._dram.publish(load.slot, found.chunk, options.used_at)
+
+    async def _read_from_any_source(self, key: bytes, options: StagingOptions, load: _Load) -> VerifiedChunk | None:
+        size = options.chunk_bytes
         tried: list[str] = []
-        while source := self._locate(key, tried):
+        while source := options.locate(key, tried):
             tried.append(source.name)
             try:
                 with source.meter.transfer(size):
@@ -180,6 +212,6 @@ class Stager:
             except OSError as error:
                 load.corrupt |= isinstance(error, CorruptChunk)
                 continue
-            if found is not None and found[0].size == size:
+            if found is not None and found.chunk.size == size:
                 return found
         return None

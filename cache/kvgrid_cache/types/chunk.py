@@ -8,10 +8,19 @@ PAGE_BYTES = 4096
 
 
 class Tier(StrEnum):
+    """Where a chunk lies, as an engine sees it, nearest first. Other lists of tiers are made from this one."""
+
     HBM = "hbm"
     DRAM = "dram"
     DISK = "disk"
     REMOTE = "remote"
+    """Anywhere that is not on the engine's node."""
+
+
+SHARD_TIERS = (Tier.DRAM, Tier.DISK)
+"""The tiers that a shard holds, and that have a budget on each node."""
+HELD_TIERS = (Tier.HBM, *SHARD_TIERS)
+"""The tiers that a replica or a shard holds. The index lists their keys, and an operator can clear them."""
 
 
 class Chunk(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -30,4 +39,5 @@ class Chunk(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
 
 def page_aligned(size: int) -> int:
+    """Rounds up to whole pages."""
     return -(-size // PAGE_BYTES) * PAGE_BYTES

@@ -7,30 +7,44 @@ from kvgrid_cache.types.chunk import Chunk, Tier
 
 Epochs = dict[str, int]
 """When each scope was last cleared, in microseconds since 1970."""
-_TAG = "[0-9a-f]{16}"
+_TENANT_PREFIX = "tenant:"
+_MODEL_PREFIX = "model:"
+_TAG_PATTERN = "[0-9a-f]{16}"
 
 
 def tenant_scope(tag: bytes) -> str:
-    return f"tenant:{tag.hex()}"
+    return _TENANT_PREFIX + tag.hex()
 
 
 def model_scope(tag: bytes) -> str:
-    return f"model:{tag.hex()}"
+    return _MODEL_PREFIX + tag.hex()
+
+
+def newer_epochs(epochs: Epochs, known: Epochs) -> Epochs:
+    """The clears in `epochs` that came after those in `known`."""
+    return {scope: epoch for scope, epoch in epochs.items() if epoch > known.get(scope, 0)}
 
 
 def cleared_by(epochs: Epochs, tier: Tier) -> Callable[[Chunk], bool]:
-    """Tells whether a chunk in `tier` is void."""
-    floor, tenants, models = epochs.get(tier, 0), _by_tag(epochs, tenant_scope), _by_tag(epochs, model_scope)
-    return lambda chunk: chunk.epoch < max(floor, tenants.get(chunk.tenant, 0), models.get(chunk.model, 0))
+    """Returns a function that tells whether a chunk in `tier` is void."""
+    tier_epoch = epochs.get(tier, 0)
+    tenant_epochs = _by_tag(epochs, _TENANT_PREFIX)
+    model_epochs = _by_tag(epochs, _MODEL_PREFIX)
+
+    def is_cleared(chunk: Chunk) -> bool:
+        return chunk.epoch < max(tier_epoch, tenant_epochs.get(chunk.tenant, 0), model_epochs.get(chunk.model, 0))
+
+    return is_cleared
 
 
-def purges(epochs: Epochs) -> int:
-    """Grows with every clear of a tenant, whose bytes must then leave the drives and not just be forgotten."""
-    return sum(_by_tag(epochs, tenant_scope).values())
+def sum_of_tenant_epochs(epochs: Epochs) -> int:
+    """Grows with every clear of a tenant, whose bytes must then be erased from the drives and not just forgotten."""
+    return sum(_by_tag(epochs, _TENANT_PREFIX).values())
 
 
-def _by_tag(epochs: Epochs, scope_of: Callable[[bytes], str]) -> dict[bytes, int]:
-    kind = scope_of(b"")
+def _by_tag(epochs: Epochs, prefix: str) -> dict[bytes, int]:
     return {
-        bytes.fromhex(scope[len(kind) :]): epoch for scope, epoch in epochs.items() if re.fullmatch(kind + _TAG, scope)
+        bytes.fromhex(scope.removeprefix(prefix)): epoch
+        for scope, epoch in epochs.items()
+        if re.fullmatch(prefix + _TAG_PATTERN, scope)
     }

@@ -73,18 +73,7 @@ class EnginesStatus(TypedDict):
     """Slots under a lease that is older than five minutes."""
 
 
-class PoolStatus(TypedDict):
-    """A shard's part in the pool."""
-
-    draining: bool
-    loans: int
-    """Batches of slots that this shard holds while other shards fetch them."""
-    transports: list[str]
-    nixl_error: str | None
-    peers: list[PeerStatus]
-
-
-class CacheStatus(EnginesStatus, PoolStatus):
+class CacheStatus(EnginesStatus):
     """The state of one node's cache."""
 
     id: str
@@ -99,6 +88,12 @@ class CacheStatus(EnginesStatus, PoolStatus):
     reads_in_flight: int
     pinned_slots: int
     """Arena slots that are in use, other than the engines' write slots. It does not count the operator's pins."""
+    draining: bool
+    loans: int
+    """Batches of slots that this shard holds while other shards fetch them."""
+    transports: list[str]
+    nixl_error: str | None
+    peers: list[PeerStatus]
 
 
 class ShardStatus(CacheStatus):

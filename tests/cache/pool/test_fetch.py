@@ -96,7 +96,7 @@ async def test_another_copy_is_read_when_a_holder_has_died_unnoticed(pool):
 
 
 async def test_a_frozen_holder_costs_one_deadline_and_is_used_again_when_it_wakes(pool, monkeypatch):
-    monkeypatch.setattr("kvgrid_cache.shard.store._PROBE_INTERVAL_S", 0)
+    monkeypatch.setattr("kvgrid_cache.shard.restore_planner._PROBE_INTERVAL_S", 0)
     reader = await held_by_others(pool)
     await get(reader, KEYS[:4])
     await eventually(pool.idle)
@@ -126,9 +126,9 @@ async def test_a_reply_that_comes_after_the_deadline_leaves_the_reused_slots_alo
     assert (await get(reader, own)).tiers == [Tier.DRAM] * 28
 
 
-async def test_a_loan_that_is_never_returned_expires(pool, monkeypatch):
+async def test_a_fetch_that_is_never_finished_expires(pool, monkeypatch):
     await held_by_others(pool)
-    await pool.shards["a"].pool.lender.lend(fetch_server.FetchRequest([(KEYS[0], SIZE)], {}, "ray", None))
+    await pool.shards["a"].fetch_server.begin(fetch_server.FetchRequest([(KEYS[0], SIZE)], {}, "ray", None))
     assert not pool.idle()
     monkeypatch.setattr(fetch_server, "PEER_TIMEOUT_S", 0)
     await eventually(pool.idle)
@@ -144,7 +144,7 @@ async def test_two_nodes_that_fill_their_arenas_from_each_other_both_get_their_p
     assert [len(staged.offsets) for staged in answers] == [28, 28]
 
 
-async def test_a_holder_that_missed_a_clear_lends_nothing_from_before_it(pool):
+async def test_a_holder_that_missed_a_clear_serves_nothing_from_before_it(pool):
     reader = await held_by_others(pool)
     reader.advance_epochs({"dram": 5, "disk": 5})
     assert (await get(reader, KEYS)).offsets == []

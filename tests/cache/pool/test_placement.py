@@ -43,7 +43,7 @@ async def test_one_nodes_chunks_are_spread_over_all_disks(pool, wanted):
     assert all(pool.on_disk().values())
 
 
-async def test_a_working_set_larger_than_any_disk_is_pinned_whole(pool):
+async def test_a_working_set_larger_than_any_disk_is_held_whole(pool):
     a, *_ = await pool.start("a", "b", "c", disk=2 * MIB)
     prefixes = [keys_of(name, 20) for name in range(11)]
     for keys in prefixes:
@@ -138,7 +138,7 @@ async def test_a_drain_outlasts_a_failed_call_and_admits_what_found_no_place(poo
     pool.before_call = fail_once
     assert await pool.shards["a"].spread() == {"moved": held, "not_moved": 0}
     await pool.stop("b")
-    await eventually(lambda: not pool.shards["a"].pool.placement.home_nodes)
+    await eventually(lambda: not pool.shards["a"].pool.tier.home_nodes)
     assert await pool.shards["a"].spread() == {"moved": 0, "not_moved": held}
 
 
@@ -182,7 +182,7 @@ async def test_two_copies_survive_a_lost_node_and_are_made_two_again(pool, impat
     await pool.empty_dram()
     await pool.stop("b")
     if spare == "joins later":
-        await eventually(lambda: pool.shards["a"].pool.placement.home_nodes == {"a"})
+        await eventually(lambda: pool.shards["a"].pool.tier.home_nodes == {"a"})
         await asyncio.sleep(0.1)
         await pool.start("c", copies=2)
     await eventually(lambda: copies(pool) == dict.fromkeys(KEYS, 2))

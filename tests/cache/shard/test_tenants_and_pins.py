@@ -54,7 +54,7 @@ async def test_a_purge_erases_a_tenants_bytes_and_nobody_elses(stores, tmp_path,
     assert bytes_on_disk(tmp_path, secret) == 12
     store = await stores() if away else store
     store.advance_epochs({tenant_scope(A): 5})
-    await store.disk.drives[0].settle()
+    await store.disk.drives[0].save_clears()
     assert (bytes_on_disk(tmp_path, secret), (await get(store, secret)).offsets) == (0, [])
     await put(store, secret[:2], tenant="a")
     await store.flush()
@@ -68,7 +68,7 @@ async def test_a_purge_also_erases_what_was_being_written(stores, tmp_path):
     await asyncio.sleep(0)
     assert store.disk.drives[0].table.in_use
     store.advance_epochs({tenant_scope(A): 5})
-    await store.disk.drives[0].settle()
+    await store.disk.drives[0].save_clears()
     await store.flush()
     assert (bytes_on_disk(tmp_path, QUIET), list(store.disk), store.disk.drives[0].table.in_use) == (0, [], 0)
 
@@ -83,7 +83,7 @@ async def test_evicted_prompts_and_models_do_not_return_with_a_restart(stores):
     store.advance_epochs({model_scope(b"another!"): 5})
     assert len(set(store.disk)) == 12
     store.advance_epochs({model_scope(bytes(8)): 6})
-    await store.disk.drives[0].settle()
+    await store.disk.drives[0].save_clears()
     assert not list((await stores()).disk)
 
 
@@ -148,7 +148,7 @@ async def test_a_purge_that_is_learnt_after_a_newer_one_is_erased_too(stores, tm
     await store.flush()
     for epochs in ({tenant_scope(A): 100}, {tenant_scope(B): 50}):
         store.advance_epochs(epochs)
-        await store.disk.drives[0].settle()
+        await store.disk.drives[0].save_clears()
     assert bytes_on_disk(tmp_path, QUIET) == 0
 
 
