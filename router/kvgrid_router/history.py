@@ -7,25 +7,31 @@ from typing import NamedTuple, TypeVar
 
 from kvgrid_router.cost import Prompt
 
-_REMEMBERED = 65536
-_LONGEST_NEWS = 1024
+_MAX_ENTRIES = 65536
+_MAX_UNPUBLISHED = 1024
 _SEARCHED_BLOCKS = 256
-"""The turn before ended near where the cached prefix does: within so many blocks to either side."""
-_CONTINUATIONS = 3
-"""A prompt's end may be picked up this often, as by retries, before it counts as a shared preamble."""
-V = TypeVar("V")
+"""The turn before ended near the end of the cached prefix: within this many blocks to either side."""
+_MAX_CONTINUATIONS = 3
+"""A prompt may be continued this often, as retries do. After that it counts as a preamble that many requests share."""
+
+Value = TypeVar("Value")
+Placement = tuple[bytes, str]
+"""The digest of a session or of a prompt's last block, and the replica that served it. The index carries these."""
 
 
 class PreviousTurn(NamedTuple):
+    """Where the turn before a request was served."""
+
     replica: str
     tokens: int
-    """How much of the prompt that replica has seen."""
+    """How much of the prompt that replica has seen. 0 if only the session's name tells of the turn."""
 
 
-def _remember(table: OrderedDict[bytes, V], key: bytes, value: V) -> None:
+def _remember(table: OrderedDict[bytes, Value], key: bytes, value: Value) -> None:
+    """Drops the entry that was written longest ago. An LRU cache would not do, because reading must leave no trace."""
     table[key] = value
     table.move_to_end(key)
-    if len(table) > _REMEMBERED:
+    if len(table) > _MAX_ENTRIES:
         table.popitem(last=False)
 
 
@@ -34,25 +40,25 @@ def _session_key(session: str) -> bytes:
 
 
 class History:
+    """Remembers where one model's conversations went. With `counts=False`, a method changes nothing."""
+
     def __init__(self) -> None:
-        self._homes: OrderedDict[bytes, tuple[str, int]] = OrderedDict()
-        """By session, or by a prompt's last block: its replica, and how often it was picked up."""
+        self._turns: OrderedDict[bytes, tuple[str, int]] = OrderedDict()
+        """By session, or by a prompt's last block: its replica, and how often the prompt was continued."""
         self._branches: OrderedDict[bytes, int] = OrderedDict()
-        self._news: deque[tuple[bytes, str]] = deque(maxlen=_LONGEST_NEWS)
+        """By the key of a prefix's last chunk: how many unrelated requests have started with that prefix."""
+        self._unpublished: deque[Placement] = deque(maxlen=_MAX_UNPUBLISHED)
 
     def previous_turn(self, prompt: Prompt, cached_chunks: int, counts: bool = True) -> PreviousTurn | None:
-        """Where the turn before this one was served. If this one `counts`, that turn has been picked up."""
-        found = None
-        cached_blocks = cached_chunks * prompt.chunk_tokens // prompt.block_tokens
-        start = max(0, cached_blocks - _SEARCHED_BLOCKS)
-        near = prompt.block_hashes[start : cached_blocks + _SEARCHED_BLOCKS]
-        if end := next(filter(self._homes.__contains__, reversed(near)), None):
-            replica, uses = self._homes[end]
-            self._homes[end] = replica, uses + counts
-            if uses < _CONTINUATIONS:
-                found = PreviousTurn(replica, (start + near.index(end) + 1) * prompt.block_tokens)
-        named = self._homes.get(_session_key(prompt.session)) if prompt.session is not None else None
-        return PreviousTurn(named[0], 0) if named and not (found and found.replica == named[0]) else found
+        """Finds the turn before by the prompt's blocks and by its session. If they disagree, the session wins."""
+        by_blocks = self._continued_prompt(prompt, cached_chunks, counts)
+        by_session = None if prompt.session is None else self._turns.get(_session_key(prompt.session))
+        if by_session is None:
+            return by_blocks
+        replica, _ = by_session
+        if by_blocks is not None and by_blocks.replica == replica:
+            return by_blocks
+        return PreviousTurn(replica, tokens=0)
 
     def branch(self, key: bytes, counts: bool = True) -> int:
         """Counts one more unrelated request whose cached prefix ends at `key`, and returns the count."""
@@ -62,17 +68,38 @@ class History:
         return count
 
     def record(self, prompt: Prompt, replica: str) -> None:
-        keys = [*prompt.block_hashes[-1:], *([] if prompt.session is None else [_session_key(prompt.session)])]
-        news = [(key, replica) for key in keys]
-        self.learn(news)
-        self._news.extend(news)
+        """Remembers that `prompt` was sent to `replica`."""
+        placements = []
+        if prompt.block_hashes:
+            placements.append((prompt.block_hashes[-1], replica))
+        if prompt.session is not None:
+            placements.append((_session_key(prompt.session), replica))
+        self.learn(placements)
+        self._unpublished.extend(placements)
 
-    def take_news(self) -> list[tuple[bytes, str]]:
+    def take_unpublished(self) -> list[Placement]:
         """What was recorded since the last call, for other gateways to `learn`."""
-        news = list(self._news)
-        self._news.clear()
-        return news
+        placements = list(self._unpublished)
+        self._unpublished.clear()
+        return placements
 
-    def learn(self, news: Iterable[tuple[bytes, str]]) -> None:
-        for key, replica in news:
-            _remember(self._homes, key, (replica, self._homes.get(key, ("", 0))[1]))
+    def learn(self, placements: Iterable[Placement]) -> None:
+        for key, replica in placements:
+            _, continuations = self._turns.get(key, ("", 0))
+            _remember(self._turns, key, (replica, continuations))
+
+    def _continued_prompt(self, prompt: Prompt, cached_chunks: int, counts: bool) -> PreviousTurn | None:
+        """The longest earlier prompt that this one starts with, unless that is a shared preamble."""
+        cached_blocks = cached_chunks * prompt.chunk_tokens // prompt.block_tokens
+        start = max(0, cached_blocks - _SEARCHED_BLOCKS)
+        searched = prompt.block_hashes[start : cached_blocks + _SEARCHED_BLOCKS]
+        last_block = next(filter(self._turns.__contains__, reversed(searched)), None)  # no Python step for each block
+        if not last_block:
+            return None
+        replica, continuations = self._turns[last_block]
+        if counts:
+            self._turns[last_block] = (replica, continuations + 1)
+        if continuations >= _MAX_CONTINUATIONS:
+            return None
+        blocks = start + searched.index(last_block) + 1
+        return PreviousTurn(replica, blocks * prompt.block_tokens)

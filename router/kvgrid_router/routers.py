@@ -11,29 +11,37 @@ from kvgrid_router.router import Policy, Router
 
 
 class Routers:
-    """The caller runs `mirror` and `publisher`."""
+    """Holds a gateway's routers, which share one mirror and one count of loads.
+
+    The gateway must run `mirror.run()` and `publisher.run()` on its event loop.
+    """
 
     def __init__(self, name: str, feed: Feed, policy: Policy, always_restore: bool) -> None:
-        self._policy, self._always_restore = policy, always_restore
+        """`name` is the gateway's name as an owner in the index."""
+        self._policy = policy
+        self._always_restore = always_restore
         self._routers: dict[str, Router] = {}
         self.mirror = Mirror(feed, lambda update: update.owner != name)
         self.mirror.on_info = self._learn
-        self.publisher = Publisher(feed, name, self._info, dict)
+        self.publisher = Publisher(feed, name, self._info, dict)  # a gateway holds no keys
         self._loads = LoadBook(self._tell_others)
         self._others_heard_at = -inf
 
     def add(self, deployment: str) -> Router:
-        router = self._routers[deployment] = Router(self._policy, self.mirror, self._loads, self._always_restore)
+        router = Router(self._policy, self.mirror, self._loads, self._always_restore)
+        self._routers[deployment] = router
         return router
 
     def _info(self) -> GatewayInfo:
-        homes = {
-            deployment: news for deployment, router in self._routers.items() if (news := router.history.take_news())
-        }
-        return GatewayInfo(self._loads.own(), homes)
+        placements_by_deployment = {}
+        for deployment, router in self._routers.items():
+            placements = router.history.take_unpublished()
+            if placements:
+                placements_by_deployment[deployment] = placements
+        return GatewayInfo(self._loads.own(), placements_by_deployment)
 
     def _tell_others(self) -> None:
-        """A gateway that is alone leaves it to the heartbeat, since every update wakes every mirror."""
+        """Publishes a change of load at once. A lone gateway does not, since each update wakes every mirror."""
         if time.monotonic() - self._others_heard_at < SILENCE_S:
             self.publisher.nudge()
 
@@ -41,6 +49,6 @@ class Routers:
         if not isinstance(owner.info, GatewayInfo):
             return
         self._others_heard_at = time.monotonic()
-        for deployment, news in owner.info.homes.items():
+        for deployment, placements in owner.info.homes.items():
             if deployment in self._routers:
-                self._routers[deployment].history.learn(news)
+                self._routers[deployment].history.learn(placements)
