@@ -1,14 +1,30 @@
 """Finds this machine's GPUs, without importing Ray or PyTorch."""
 
 import os
-import subprocess
 
 
 def visible_gpus() -> list[str]:
-    if (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) in ("", "-1"):
+    """The GPUs that this process may use, named as CUDA_VISIBLE_DEVICES names them."""
+    chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if chosen in ("", "-1"):
         return []
+    count = _count_gpus()
+    if not count:
+        return []
+    if chosen:
+        return chosen.split(",")
+    return [str(index) for index in range(count)]
+
+
+def _count_gpus() -> int:
+    """0 if the machine has no working NVIDIA driver. NVML does not initialise CUDA, so the process can still fork."""
+    import pynvml  # here, so that the `kvgrid` command starts quickly
+
     try:
-        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=True, timeout=60).stdout
-    except (OSError, subprocess.SubprocessError):
-        return []
-    return chosen.split(",") if chosen else [str(index) for index in range(listing.count("GPU "))]
+        pynvml.nvmlInit()
+        try:
+            return int(pynvml.nvmlDeviceGetCount())
+        finally:
+            pynvml.nvmlShutdown()
+    except pynvml.NVMLError:
+        return 0
