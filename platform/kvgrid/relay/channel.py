@@ -23,7 +23,8 @@ SILENCE_S = 30.0
 """After this long without a sign of the other end, the connection is closed. Serve's health check waits as long."""
 HANDSHAKE_S = 10.0
 READ_BUFFER_BYTES = 1 << 20
-_NONCE_BYTES = _PROOF_BYTES = 32
+_NONCE_BYTES = 32
+_PROOF_BYTES = 32
 _LENGTH_BYTES = 8
 
 
@@ -39,9 +40,10 @@ class Endpoint(NamedTuple):
 
 
 class Message(msgspec.Struct, array_like=True, gc=False):
-    """The gateway numbers the requests on a connection. `stream` is that number."""
+    """The base of all messages on a connection."""
 
     stream: int
+    """The request that the message belongs to. The gateway numbers the requests on each connection."""
 
 
 class Open(Message, tag=0):
@@ -102,18 +104,22 @@ class Channel(Generic[Incoming]):
         self._encoder = msgspec.msgpack.Encoder()
         self._loop = asyncio.get_running_loop()
         self._outbox: list[Message] = []
-        # The kernel would go on resending to a machine that has lost power for 15 minutes.
+        # Without this limit, the kernel would resend for 15 minutes to a machine that has lost power.
         connection = writer.get_extra_info("socket")
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(SILENCE_S * 1000))
 
     async def authenticate(self, secret: bytes, own_role: bytes, other_role: bytes) -> None:
-        """Raises PermissionError unless the other end knows `secret`. The roles keep a proof from being reflected."""
+        """Raises PermissionError unless the other end knows `secret`.
+
+        Each proof names its sender's role, so that a stranger cannot send this end's own proof back to it.
+        """
         own_nonce = secrets.token_bytes(_NONCE_BYTES)
         self._writer.write(own_nonce)
         other_nonce = await self._read(_NONCE_BYTES)
         self._writer.write(hmac.digest(secret, own_role + other_nonce + own_nonce, "sha256"))
         expected = hmac.digest(secret, other_role + own_nonce + other_nonce, "sha256")
-        if not hmac.compare_digest(await self._read(_PROOF_BYTES), expected):
+        proof = await self._read(_PROOF_BYTES)
+        if not hmac.compare_digest(proof, expected):
             raise PermissionError("the other end does not know the replica's secret")
 
     def send(self, message: Message) -> None:
@@ -123,14 +129,14 @@ class Channel(Generic[Incoming]):
         self._outbox.append(message)
 
     def flush(self) -> None:
-        """With nothing to send, it writes an empty frame, which serves as a heartbeat."""
+        """Writes what has been sent. If that is nothing, it writes an empty frame, which serves as a heartbeat."""
         frame = self._encoder.encode(self._outbox)
         self._outbox = []
         if not self._writer.is_closing():
             self._writer.writelines((len(frame).to_bytes(_LENGTH_BYTES, "big"), frame))
 
     async def receive(self) -> list[Incoming]:
-        """Raises OSError once the connection has ended."""
+        """Waits for the next frame. Raises OSError once the connection has ended."""
         length = int.from_bytes(await self._read(_LENGTH_BYTES), "big")
         return self._decoder.decode(await self._read(length))
 
@@ -141,6 +147,7 @@ class Channel(Generic[Incoming]):
         await self._writer.wait_closed()
 
     def abort(self) -> None:
+        """Closes at once, and drops what has not been delivered."""
         self._writer.transport.abort()
 
     def _flush_if_any(self) -> None:

@@ -40,6 +40,7 @@ class Reply:
         self._loop = asyncio.get_running_loop()
         self._arrival: asyncio.Future[None] | None = None
         self._uncredited = 0
+        """The bytes that the caller has read, and for which the replica has had no `Credit` yet."""
 
     async def head(self) -> Head:
         """Raises OSError if the replica fails first. The request can then go to another."""
@@ -73,6 +74,7 @@ class Reply:
             self._link.channel.send(Cancel(self._stream))
 
     def deliver(self, message: ToGateway) -> None:
+        """The connection's task calls it for each message of this request."""
         if isinstance(message, Data):
             self._pieces.append(message.body)
         elif isinstance(message, FirstToken):
@@ -87,6 +89,7 @@ class Reply:
         self._wake()
 
     def fail(self, error: OSError) -> None:
+        """The caller gets `error` once it has read all that arrived before."""
         if not self._ended:
             self._ended = True
             self._error = error
@@ -115,10 +118,11 @@ class _Link:
         if self._ended:
             raise ConnectionResetError("the replica closed the connection")
         stream = next(self._streams)
-        self.replies[stream] = Reply(self, stream, on_first_token)
+        reply = Reply(self, stream, on_first_token)
+        self.replies[stream] = reply
         self.channel.send(Open(stream, _without_block_hashes(call)))
         self.channel.flush()  # prompts are large, and a frame of hundreds would stall both ends
-        return self.replies[stream]
+        return reply
 
     async def run(self) -> None:
         """Returns when the connection has ended. Its requests have then failed."""
@@ -129,7 +133,8 @@ class _Link:
                 messages = await self.channel.receive()
                 self._silent_s = 0.0
                 for message in messages:
-                    if reply := self.replies.get(message.stream):
+                    reply = self.replies.get(message.stream)
+                    if reply is not None:
                         reply.deliver(message)
         except OSError as error:
             reason = f"it was silent for {wire.SILENCE_S:g} s" if watchdog.done() else str(error)
@@ -141,7 +146,7 @@ class _Link:
                 reply.fail(ConnectionError(f"the connection to the replica ended: {reason}"))
 
     async def _abort_when_silent(self) -> None:
-        """It counts its own turns and not the clock, so that a pause of this process is not blamed on the replica."""
+        """It adds up its sleeps and reads no clock, so that a pause of this process is not blamed on the replica."""
         while self._silent_s < wire.SILENCE_S:
             await asyncio.sleep(wire.HEARTBEAT_S)
             self._silent_s += wire.HEARTBEAT_S
@@ -157,7 +162,10 @@ class RelayClient:
         self._tls = wire.tls_context(ssl.Purpose.SERVER_AUTH)
 
     async def open(self, endpoint: Endpoint, call: Call, on_first_token: Callable[[], None]) -> Reply:
-        """Sends a request. Raises OSError if the replica cannot be reached."""
+        """Sends a request. Raises OSError if the replica cannot be reached. The caller must close the reply.
+
+        `on_first_token` runs on this event loop, once for each of the request's prompts and samples.
+        """
         if endpoint not in self._links:
             self._links[endpoint] = self._background.spawn(self._connect(endpoint))
         link = await asyncio.shield(self._links[endpoint])  # other requests may be waiting for it too
@@ -169,6 +177,7 @@ class RelayClient:
         await self._background.close()
 
     async def _connect(self, endpoint: Endpoint) -> _Link | OSError:
+        """Returns the error in place of raising it, because the task would log it as its own failure."""
         writer = None
         try:
             async with asyncio.timeout(wire.HANDSHAKE_S):
@@ -183,5 +192,6 @@ class RelayClient:
             del self._links[endpoint]
             return error
         link = _Link(channel)
-        self._background.spawn(link.run()).add_done_callback(lambda _: self._links.pop(endpoint))
+        receiving = self._background.spawn(link.run())
+        receiving.add_done_callback(lambda _: self._links.pop(endpoint))
         return link

@@ -5,7 +5,6 @@ import secrets
 import ssl
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from typing import Any
 
 import msgspec
 
@@ -14,6 +13,7 @@ from kvgrid.relay import channel as wire
 from kvgrid.relay.channel import Channel, Credit, Data, End, Endpoint, FirstToken, Open, Start, ToReplica
 from kvgrid_cache.tasks import Background, Signal
 
+_SECRET_BYTES = 32
 _decoder = msgspec.msgpack.Decoder(list[ToReplica])
 
 
@@ -24,6 +24,7 @@ class Answer:
         self._channel = channel
         self._stream = stream
         self._window = wire.WINDOW_BYTES
+        """How many more bytes may be sent before the gateway gives credit."""
         self._window_changed = Signal()
         self.ended = asyncio.Event()
         """Set by `end`, and when the client or its gateway has gone."""
@@ -33,12 +34,12 @@ class Answer:
             self._channel.send(FirstToken(self._stream))
 
     def start(self, head: Head) -> None:
-        """From here on, the gateway no longer tries another replica."""
+        """Sends the head. From here on, the gateway no longer tries another replica."""
         if not self.ended.is_set():
             self._channel.send(Start(self._stream, head))
 
     async def write(self, body: bytes) -> None:
-        """Waits while the client is a whole window behind."""
+        """Sends a piece of the body. It first waits while the client is a whole window behind."""
         while self._window <= 0 and not self.ended.is_set():
             await self._window_changed.wait()
         if not self.ended.is_set():
@@ -46,25 +47,32 @@ class Answer:
             self._channel.send(Data(self._stream, body))
 
     def end(self, complete: bool) -> None:
+        """Unless the answer is `complete`, the gateway treats the request as failed."""
         if not self.ended.is_set():
             self._channel.send(End(self._stream, complete))
             self.cancel()
 
     def credit(self, size: int) -> None:
+        """The server calls it when the gateway has passed on `size` more bytes."""
         self._window += size
         self._window_changed.fire()
 
     def cancel(self) -> None:
+        """Ends the answer without a word to the gateway. The handler notices that by `ended`."""
         self.ended.set()
         self._window_changed.fire()
 
 
 class RelayServer:
-    """Runs `handler` as a task for each request. A handler that returns without ending its answer has failed."""
+    """Accepts the gateways' connections, and runs `handler` as a task for each request.
 
-    def __init__(self, handler: Callable[[Call, Answer], Coroutine[Any, Any, None]]) -> None:
+    A handler is not cancelled when its client goes, so it must watch `Answer.ended`. A handler that returns without
+    ending its answer has failed.
+    """
+
+    def __init__(self, handler: Callable[[Call, Answer], Coroutine[object, object, None]]) -> None:
         self._handler = handler
-        self._secret = secrets.token_bytes(32)
+        self._secret = secrets.token_bytes(_SECRET_BYTES)
         self._channels: set[Channel[ToReplica]] = set()
         self._background = Background()
         self._request_ended = Signal()
@@ -76,7 +84,8 @@ class RelayServer:
         tls = wire.tls_context(ssl.Purpose.CLIENT_AUTH)
         self._server = await asyncio.start_server(self._accept, host, 0, limit=wire.READ_BUFFER_BYTES, ssl=tls)
         self._background.spawn(self._send_heartbeats())
-        return Endpoint(host, self._server.sockets[0].getsockname()[1], self._secret)
+        port = self._server.sockets[0].getsockname()[1]
+        return Endpoint(host, port, self._secret)
 
     async def drain(self) -> None:
         """Closes once no request is running. A gateway whose request comes too late tries another replica."""
@@ -110,11 +119,14 @@ class RelayServer:
             answers[message.stream] = Answer(channel, message.stream)
             self.running += 1
             self._background.spawn(self._handle(message, answers))
-        elif answer := answers.get(message.stream):
-            if isinstance(message, Credit):
-                answer.credit(message.size)
-            else:
-                answer.cancel()
+            return
+        answer = answers.get(message.stream)
+        if answer is None:  # the request has ended meanwhile
+            return
+        if isinstance(message, Credit):
+            answer.credit(message.size)
+        else:
+            answer.cancel()
 
     async def _handle(self, request: Open, answers: dict[int, Answer]) -> None:
         answer = answers[request.stream]
