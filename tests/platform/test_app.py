@@ -15,7 +15,8 @@ from ray.serve.config import HTTPOptions
 
 from kvgrid.app import build
 from kvgrid.cluster import devices
-from kvgrid.cluster.deployed import Deployed, shard_config
+from kvgrid.cluster.deployed import Deployed
+from kvgrid.cluster.shard_settings import shard_config
 from kvgrid.config.settings import Settings
 from kvgrid.tools.up.deploy import first_failure
 from kvgrid_cache.index.address import IndexAddress

@@ -10,7 +10,7 @@ from kvgrid.cluster.gpus import visible_gpus
 from kvgrid.cluster.ray_compat import autoscaler_config_file
 
 _NODE_GROUP_LABEL = "ray.io/node-group"
-"""KubeRay and Ray's autoscaler give it to the nodes that they start."""
+"""KubeRay and Ray's autoscaler give this label to the nodes that they start."""
 logger = logging.getLogger("ray.serve")
 
 
@@ -21,8 +21,9 @@ def expects_gpus() -> bool:
     nodes = [node for node in ray.nodes() if node["Alive"]]
     if any(node["Resources"].get("GPU") for node in nodes):
         return True
-    if config := autoscaler_config_file(ray.get_runtime_context().gcs_address):
-        return _can_launch_gpus(config)
+    config_file = autoscaler_config_file(ray.get_runtime_context().gcs_address)
+    if config_file is not None:
+        return _can_launch_gpus(config_file)
     # KubeRay deploys as soon as the head is up, and does not tell Ray which workers will follow.
     if any(_NODE_GROUP_LABEL in node["Labels"] for node in nodes):
         logger.warning("No node has a GPU yet, so `device: auto` waits for one. To use the CPU, set `device: cpu`.")
@@ -30,8 +31,8 @@ def expects_gpus() -> bool:
     return False
 
 
-def _can_launch_gpus(config: Path) -> bool:
-    node_types = yaml.safe_load(config.read_text()).get("available_node_types", {})
+def _can_launch_gpus(config_file: Path) -> bool:
+    node_types = yaml.safe_load(config_file.read_text()).get("available_node_types", {})
     return any(
         node_type.get("resources", {}).get("GPU") and node_type.get("max_workers") != 0
         for node_type in node_types.values()
