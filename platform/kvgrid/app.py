@@ -3,7 +3,6 @@
 import os
 import re
 import time
-from typing import Any
 
 import ray
 from pydantic import ValidationError
@@ -13,12 +12,14 @@ from ray.serve.config import AutoscalingConfig, RequestRouterConfig
 from kvgrid.cluster.devices import expects_gpus
 from kvgrid.cluster.ray_compat import haproxy_http_options, head_node_resources
 from kvgrid.cluster.serve_proxy import HAPROXY_HOSTS, HAPROXY_VARIABLE
-from kvgrid.config.settings import ModelSettings, Settings, suggest
+from kvgrid.config.section import suggest
+from kvgrid.config.settings import ModelSettings, Settings
 from kvgrid.engine.environment import QUIET_SERVE
 from kvgrid.gateway.access import is_loopback, key_variables
-from kvgrid.gateway.deployment import Gateway
+from kvgrid.gateway.deployment import REPLICA_NAME_PREFIX, Gateway
 from kvgrid.replica.deployment import Replica
 from kvgrid_cache.types.errors import SetupError
+from kvgrid_cache.types.json import JsonObject
 from kvgrid_router.router import Policy
 
 __all__ = ["build"]
@@ -26,52 +27,89 @@ __all__ = ["build"]
 _RANKED_ROUTER = "kvgrid_router.serve_adapter:RankedRouter"
 _AFFINITY_ROUTER = "kvgrid.gateway.affinity_router:AffinityRouter"
 _MAX_REQUESTS_PER_REPLICA = 1024
-"""Of calls through Serve, such as for a status. Clients' requests go over the relay."""
+"""It limits only calls through Serve, such as for a status. Clients' requests go over the relay."""
 _MAX_REQUESTS_PER_GATEWAY = 65536
-"""Beyond it Serve would queue without a limit. The gateway's own limits refuse long before."""
-_FINISH_REQUESTS_S = 120
+"""Beyond this number Serve would queue without a limit. The gateway's own limits refuse requests long before."""
+_REPLICA_SHUTDOWN_S = 120
 """Serve's own 20 s would cut long answers off in an update. It is also how long a hung replica keeps its GPU."""
+_GATEWAY_SHUTDOWN_S = 5 * _REPLICA_SHUTDOWN_S
+"""A gateway's last requests may first have to wait for a new replica."""
+_HEALTH_CHECK_PERIOD_S = 2
+_TARGET_ONGOING_REQUESTS = 16
+"""The autoscaler's target for each replica, unless the config gives one."""
 _MAX_FAILED_STARTS = 1_000_000
-"""So that only Serve's other limit applies, which grows with the deployment: three failed starts for each replica."""
-# One event loop per process spares every token two thread hops, and makes routing and counting load one step.
+"""So high that only Serve's other limit applies, which is three failed starts for each replica of the deployment."""
 _REQUIRED_VARIABLES = {
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
 }
+"""One event loop per process spares every token two thread hops, and makes routing and counting load one step."""
 CHECKED_VARIABLES = {"OMP_NUM_THREADS", *_REQUIRED_VARIABLES}
 """Those of the application's `env_vars` that `build` acts on."""
 _GPU_VARIABLES = {"RAY_NUM_THREADS_ENV_VARS": ""}
 """Stops Ray from setting OMP_NUM_THREADS=1. vLLM then loads weights on many threads, and serves on one."""
 
 
-def build(args: dict[str, Any]) -> Any:
+def build(args: JsonObject) -> serve.Application:
     """Builds the application from the arguments that docs/configuration.md lists."""
     settings = _with_threads(Settings.parse(args))
     generation = time.time_ns()
-    replicas = {}
+    replicas: dict[str, serve.Application] = {}
     for position, model in enumerate(settings.models):
-        name = f"Replica-{re.sub(r'[^A-Za-z0-9_.]+', '-', model.names[0].rstrip('/').rpartition('/')[2])}"
-        name += f"-{position}" if name in replicas else ""
+        name = _deployment_name(model)
+        if name in replicas:
+            name += f"-{position}"
         on_gpu = expects_gpus() if model.device == "auto" else model.device == "cuda"
-        replicas[name] = _replica_deployment(name, model, on_gpu, settings.routing).bind(
-            settings, generation, position, on_gpu
-        )
-    gateway = serve.deployment(
+        deployment = _replica_deployment(name, model, on_gpu, settings.routing)
+        replicas[name] = deployment.bind(settings, generation, position, on_gpu)
+    return _gateway_deployment(settings).bind(settings, generation, replicas, key_variables(os.environ))
+
+
+def _deployment_name(model: ModelSettings) -> str:
+    """The last part of the model's name or path, with a hyphen in place of any unusual characters."""
+    last_part = model.names[0].rstrip("/").rpartition("/")[2]
+    return REPLICA_NAME_PREFIX + re.sub(r"[^A-Za-z0-9_.]+", "-", last_part)
+
+
+def _gateway_deployment(settings: Settings) -> serve.Deployment:
+    placement = _gateway_placement()
+    return serve.deployment(
         serve.ingress()(Gateway),
         name="Gateway",
         num_replicas=settings.gateways,
         max_ongoing_requests=_MAX_REQUESTS_PER_GATEWAY,
-        graceful_shutdown_timeout_s=5 * _FINISH_REQUESTS_S,  # its requests may first wait for a new replica
+        graceful_shutdown_timeout_s=_GATEWAY_SHUTDOWN_S,
         max_surge_percent=100,  # in an update, the old gateways serve until the new ones are ready
         max_constructor_retry_count=_MAX_FAILED_STARTS,
-        ray_actor_options=_actor_options({}, **_gateway_placement()),
+        ray_actor_options=_actor_options(default_variables={}) | placement,
         logging_config={"enable_access_log": False},
     )
-    return gateway.bind(settings, generation, replicas, key_variables(os.environ))
 
 
-def _gateway_placement() -> dict[str, Any]:
-    """Where HAProxy can reach the gateways. If they listen on loopback, that is the head node alone."""
+def _replica_deployment(name: str, model: ModelSettings, on_gpu: bool, routing: Policy) -> serve.Deployment:
+    options = _actor_options(default_variables=_GPU_VARIABLES if on_gpu else {})
+    options["num_gpus"] = model.flags.gpus if on_gpu else 0
+    if model.node_selector:
+        options["label_selector"] = model.node_selector
+    router_class = _AFFINITY_ROUTER if routing == "prefix_affinity" else _RANKED_ROUTER
+    router = RequestRouterConfig(request_router_class=router_class, request_router_kwargs={"deployment": name})
+    return serve.deployment(
+        Replica,
+        name=name,
+        max_ongoing_requests=_MAX_REQUESTS_PER_REPLICA,
+        max_constructor_retry_count=_MAX_FAILED_STARTS,
+        health_check_period_s=_HEALTH_CHECK_PERIOD_S,
+        graceful_shutdown_timeout_s=_REPLICA_SHUTDOWN_S,
+        max_replicas_per_node=model.max_replicas_per_node,
+        ray_actor_options=options,
+        request_router_config=router,
+        logging_config={"enable_access_log": False},
+        **_scaling_options(model),
+    )
+
+
+def _gateway_placement() -> dict[str, object]:
+    """The actor options that put the gateways where HAProxy can reach them. On loopback, that is the head node."""
     http = haproxy_http_options()
     if http is None:
         return {}
@@ -88,12 +126,12 @@ def _gateway_placement() -> dict[str, Any]:
     return {"resources": head_node_resources()} if is_loopback(http.host) else {}
 
 
-def _application_runtime_env() -> dict[str, Any]:
+def _application_runtime_env() -> JsonObject:
     """Serve builds an application in a task that has the application's `runtime_env`."""
     return dict(ray.get_runtime_context().runtime_env) if ray.is_initialized() else {}
 
 
-def _actor_options(default_variables: dict[str, str], **options: Any) -> dict[str, Any]:
+def _actor_options(default_variables: dict[str, str]) -> dict[str, object]:
     """Serve passes the application's `runtime_env` only to deployments that have none, so it is merged in here."""
     runtime_env = _application_runtime_env()
     given = runtime_env.get("env_vars", {})
@@ -101,11 +139,11 @@ def _actor_options(default_variables: dict[str, str], **options: Any) -> dict[st
         if given.get(name, value) != value:
             raise SetupError(f"Invalid configuration: runtime_env.env_vars: kvgrid needs {name}={value}; remove it.")
     runtime_env["env_vars"] = QUIET_SERVE | default_variables | given | _REQUIRED_VARIABLES
-    return {"num_cpus": 0, "runtime_env": runtime_env, **options}
+    return {"num_cpus": 0, "runtime_env": runtime_env}
 
 
 def _with_threads(settings: Settings) -> Settings:
-    """The application's OMP_NUM_THREADS is the default of `threads`, which would otherwise overwrite it."""
+    """Makes the application's OMP_NUM_THREADS the default of each model's `threads`, which would overwrite it."""
     threads = _application_runtime_env().get("env_vars", {}).get("OMP_NUM_THREADS")
     if threads is None:
         return settings
@@ -115,36 +153,18 @@ def _with_threads(settings: Settings) -> Settings:
     return settings.model_copy(update={"models": models})
 
 
-def _replica_deployment(name: str, model: ModelSettings, on_gpu: bool, routing: Policy) -> Any:
-    options = _actor_options(_GPU_VARIABLES if on_gpu else {}, num_gpus=model.flags.gpus if on_gpu else 0)
-    if model.node_selector:
-        options["label_selector"] = model.node_selector
-    router_class = _AFFINITY_ROUTER if routing == "prefix_affinity" else _RANKED_ROUTER
-    router = RequestRouterConfig(request_router_class=router_class, request_router_kwargs={"deployment": name})
-    return serve.deployment(
-        Replica,
-        name=name,
-        max_ongoing_requests=_MAX_REQUESTS_PER_REPLICA,
-        max_constructor_retry_count=_MAX_FAILED_STARTS,
-        health_check_period_s=2,
-        graceful_shutdown_timeout_s=_FINISH_REQUESTS_S,
-        max_replicas_per_node=model.max_replicas_per_node,
-        ray_actor_options=options,
-        request_router_config=router,
-        logging_config={"enable_access_log": False},
-        **_scale(model),
-    )
-
-
-def _scale(model: ModelSettings) -> dict[str, Any]:
+def _scaling_options(model: ModelSettings) -> dict[str, object]:
     if model.autoscaling is None:
         return {"num_replicas": model.replicas}
     known = AutoscalingConfig.model_fields.keys()
-    for key in sorted(model.autoscaling.keys() - known):
+    unknown = model.autoscaling.keys() - known
+    if unknown:
+        key = min(unknown)
         raise SetupError(f"Invalid configuration: autoscaling: unknown key {key!r}; {suggest(key, known)}")
+    options = {"target_ongoing_requests": _TARGET_ONGOING_REQUESTS, **model.autoscaling}
     try:
-        return {"autoscaling_config": AutoscalingConfig(**{"target_ongoing_requests": 16, **model.autoscaling})}
+        return {"autoscaling_config": AutoscalingConfig(**options)}
     except ValidationError as error:
         problem = error.errors()[0]
-        where = ".".join(map(str, ("autoscaling", *problem["loc"])))
-        raise SetupError(f"Invalid configuration: {where}: {problem['msg']}") from None
+        path = ".".join(str(part) for part in ("autoscaling", *problem["loc"]))
+        raise SetupError(f"Invalid configuration: {path}: {problem['msg']}") from None

@@ -7,13 +7,16 @@ import re
 from collections.abc import Collection, Mapping
 from http import HTTPStatus
 
-from kvgrid.config.settings import Settings, suggest
+from kvgrid.config.section import suggest
+from kvgrid.config.settings import Settings
 from kvgrid.gateway.errors import Refusal
 from kvgrid_cache.types.errors import SetupError
 from kvgrid_cache.types.keys import DEFAULT_TENANT
 
+_API_KEY_VARIABLE = "KVGRID_API_KEY"
+_ADMIN_KEY_VARIABLE = "KVGRID_ADMIN_KEY"
 _ADMIN = "<admin>"
-"""No tenant can have this name."""
+"""The holder of the admin key. No tenant can have this name."""
 
 
 def is_loopback(host: str | None) -> bool:
@@ -23,8 +26,13 @@ def is_loopback(host: str | None) -> bool:
         return False
 
 
+def key_variables(environment: Mapping[str, str]) -> list[str]:
+    """The names of the variables that give a key in this environment."""
+    return [name for name in (_API_KEY_VARIABLE, _ADMIN_KEY_VARIABLE) if environment.get(name, "").strip()]
+
+
 def _is_from_another_site(headers: Mapping[str, str]) -> bool:
-    """A browser says so, unless that site's name has been pointed at loopback."""
+    """A browser says so in `sec-fetch-site`. If that site's name points at loopback, only `host` shows it."""
     host = re.sub(r":\d+$", "", headers.get("host", "localhost")).strip("[]")
     return headers.get("sec-fetch-site") in ("cross-site", "same-site") or not is_loopback(host)
 
@@ -34,69 +42,81 @@ def _digest(key: bytes) -> bytes:
     return hashlib.sha256(key).digest()
 
 
-def _key_holders(settings: Settings, environment: Mapping[str, str]) -> list[tuple[str, str]]:
-    holders = [(DEFAULT_TENANT, settings.api_key or environment.get("KVGRID_API_KEY", "").strip())]
+def _tenants_by_key(settings: Settings, environment: Mapping[str, str]) -> dict[str, str]:
+    default_key = settings.api_key or environment.get(_API_KEY_VARIABLE, "").strip()
+    keys_by_tenant = [(DEFAULT_TENANT, [default_key])]
     for name, tenant in settings.tenants.items():
-        listed = environment.get(tenant.api_keys_env or "", "").replace(",", " ").split()
-        if tenant.api_keys_env and not listed:
+        keys_in_variable = environment.get(tenant.api_keys_env or "", "").replace(",", " ").split()
+        if tenant.api_keys_env and not keys_in_variable:
             raise SetupError(f"tenants.{name}.api_keys_env names a variable that is not set.")
-        holders += [(name, key) for key in (*tenant.api_keys, *listed)]
-    owners: dict[str, str] = {}
-    for name, key in holders:
-        if key and owners.setdefault(key, name) != name:
-            raise SetupError(f"The tenants {owners[key]} and {name} have a key in common.")
-    return [(name, key) for key, name in owners.items()]
+        keys_by_tenant.append((name, [*tenant.api_keys, *keys_in_variable]))
 
-
-def key_variables(environment: Mapping[str, str]) -> list[str]:
-    return [name for name in ("KVGRID_API_KEY", "KVGRID_ADMIN_KEY") if environment.get(name, "").strip()]
+    tenants: dict[str, str] = {}
+    for name, keys in keys_by_tenant:
+        for key in keys:
+            if key and tenants.setdefault(key, name) != name:
+                raise SetupError(f"The tenants {tenants[key]} and {name} have a key in common.")
+    return tenants
 
 
 class Access:
+    """Checks a request's key, and tells its tenant. Every method that refuses a request raises `Refusal`."""
+
     def __init__(
         self, settings: Settings, environment: Mapping[str, str], loopback: bool, expected: Collection[str] = ()
     ) -> None:
-        """`expected` has the `key_variables` of the node that built the application."""
-        for name in sorted({*expected} - {*key_variables(environment)}):
-            raise SetupError(f"{name} is set on another node and not on this gateway's. Set it on every node.")
-        holders, admin_key = (
-            _key_holders(settings, environment),
-            settings.admin_key or environment.get("KVGRID_ADMIN_KEY", "").strip(),
-        )
+        """Raises SetupError if the keys would not guard the server as its operator intends.
+
+        `loopback` says whether the server listens on loopback alone. `expected` has the `key_variables` of the node
+        that built the application.
+        """
+        missing = set(expected) - set(key_variables(environment))
+        if missing:
+            raise SetupError(f"{min(missing)} is set on another node and not on this gateway's. Set it on every node.")
+        tenants = _tenants_by_key(settings, environment)
+        admin_key = settings.admin_key or environment.get(_ADMIN_KEY_VARIABLE, "").strip()
+        self._needs_key = bool(tenants or settings.tenants)
         if settings.tenants and not admin_key:
             raise SetupError("With tenants, set admin_key (KVGRID_ADMIN_KEY), or each could control the others' cache.")
-        if any(key == admin_key and name != DEFAULT_TENANT for name, key in holders):
+        if tenants.get(admin_key, DEFAULT_TENANT) != DEFAULT_TENANT:
             raise SetupError("A tenant's key is also the admin key.")
-        if environment.get("VLLM_API_KEY") and not (holders or settings.tenants):
+        if environment.get("VLLM_API_KEY") and not self._needs_key:
             raise SetupError("VLLM_API_KEY would not guard this server. Set KVGRID_API_KEY in its place, or unset it.")
-        self._caches, self._loopback = settings.caches, loopback
-        self._open, self._has_admin = not (holders or settings.tenants), bool(admin_key)
-        holders += [(_ADMIN, admin_key)] if admin_key else []
-        self._holders = [(name, _digest(key.encode())) for name, key in holders]
+
+        self._caches = settings.caches
+        self._loopback = loopback
+        self._has_admin_key = bool(admin_key)
+        self._holders = [(name, _digest(key.encode())) for key, name in tenants.items()]
+        if admin_key:
+            self._holders.append((_ADMIN, _digest(admin_key.encode())))  # last, because the last match counts
 
     def tenant(self, headers: Mapping[str, str]) -> str:
-        """Refuses a stranger. The admin is the default tenant, or the one that `x-kvgrid-tenant` names."""
-        holder = self._holder(headers)
-        if holder is None and not self._open:
+        """The tenant of the request's key. The admin is the default tenant, or the one that `x-kvgrid-tenant` names."""
+        holder = self._key_holder(headers)
+        if holder is None and self._needs_key:
             raise Refusal(HTTPStatus.UNAUTHORIZED, "A valid API key is required.")
-        if (named := headers.get("x-kvgrid-tenant")) is not None:
+        named_tenant = headers.get("x-kvgrid-tenant")
+        if named_tenant is not None:
             self.require_admin(headers)
-            return named
+            return named_tenant
         return DEFAULT_TENANT if holder in (None, _ADMIN) else holder
 
     def cache_owner(self, tenant: str) -> str:
+        """The tenant whose cache `tenant` uses: itself, or the one that it `shares_with`."""
         if tenant not in self._caches:
             raise Refusal(HTTPStatus.NOT_FOUND, f"There is no tenant {tenant!r}; {suggest(tenant, self._caches)}")
         return self._caches[tenant]
 
     def require_admin(self, headers: Mapping[str, str]) -> None:
-        holder = self._holder(headers)
-        if self._has_admin:
+        """With no admin key, every client of a server on loopback has admin rights."""
+        holder = self._key_holder(headers)
+        if self._has_admin_key:
             if holder != _ADMIN:
-                raise Refusal(HTTPStatus.FORBIDDEN if holder else HTTPStatus.UNAUTHORIZED, "The admin key is required.")
+                status = HTTPStatus.FORBIDDEN if holder else HTTPStatus.UNAUTHORIZED
+                raise Refusal(status, "The admin key is required.")
         elif not self._loopback:
             raise Refusal(HTTPStatus.FORBIDDEN, "Set admin_key: this server listens beyond loopback.")
-        elif holder is None and not self._open:
+        elif holder is None and self._needs_key:
             raise Refusal(HTTPStatus.UNAUTHORIZED, "A valid API key is required.")
         elif holder is None and _is_from_another_site(headers):
             raise Refusal(
@@ -104,10 +124,17 @@ class Access:
                 "With no admin_key, the cache is controlled from localhost alone, and not by other sites.",
             )
 
-    def _holder(self, headers: Mapping[str, str]) -> str | None:
-        """OpenAI's clients send a bearer token, and Anthropic's an x-api-key header. Every key is always compared."""
+    def _key_holder(self, headers: Mapping[str, str]) -> str | None:
+        """OpenAI's clients send a bearer token, and Anthropic's an x-api-key header.
+
+        Every key is always compared, so that the time taken does not show which one matched.
+        """
         scheme, _, token = headers.get("authorization", "").partition(" ")
-        offered = [headers.get("x-api-key", ""), token.strip() if scheme.lower() == "bearer" else ""]
-        digests = [_digest(value.encode("latin-1")) for value in offered]
-        matches = [name for name, key in self._holders for digest in digests if hmac.compare_digest(digest, key)]
-        return matches[-1] if matches else None
+        bearer_token = token.strip() if scheme.lower() == "bearer" else ""
+        offered = [_digest(key.encode("latin-1")) for key in (headers.get("x-api-key", ""), bearer_token)]
+        holder = None
+        for name, known in self._holders:
+            for digest in offered:
+                if hmac.compare_digest(digest, known):
+                    holder = name
+        return holder

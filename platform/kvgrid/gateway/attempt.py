@@ -2,9 +2,9 @@
 
 import logging
 import time
+from collections.abc import Sequence
 
-from kvgrid_router.cost import Prompt
-from kvgrid_router.roster import Roster
+from kvgrid_router.cost import Candidate, Prompt
 from kvgrid_router.router import NO_DECISION, Router
 from kvgrid_router.serve_adapter import Preference
 
@@ -12,10 +12,17 @@ logger = logging.getLogger("ray.serve")
 
 
 class Attempt:
-    def __init__(self, router: Router, prompt: Prompt, replicas: Roster, failed: set[str], only: str | None) -> None:
-        self._router, self._prompt = router, prompt
-        self.replica: str | None = None
-        candidates = [c for c in replicas.candidates if c.replica not in failed and only in (None, c.replica)]
+    """One try at a request. It counts as load on its replica until the caller calls `finished`."""
+
+    def __init__(
+        self, router: Router, prompt: Prompt, running: Sequence[Candidate], failed: set[str], only: str | None
+    ) -> None:
+        """Ranks the `running` replicas that have not `failed` this request. With `only`, no other will do."""
+        self._router = router
+        self._prompt = prompt
+        candidates = [
+            candidate for candidate in running if candidate.replica not in failed and only in (None, candidate.replica)
+        ]
         try:
             self.decision = router.decide(prompt, router.heard_from(candidates))
         except Exception:
@@ -24,20 +31,28 @@ class Attempt:
         ranking = [only] if only else self.decision.ranking
         self.preference = Preference(ranking, strict=only is not None)
         self._booking = router.book(prompt, self.decision, ranking[0]) if ranking else None
-        self.queued, self._began = True, time.monotonic()
+        self._began = time.monotonic()
+        self.replica: str | None = None
+        """Where the request was sent."""
+        self.queued = True
+        """True until the first token."""
 
     def sent_to(self, replica: str) -> None:
+        """Moves the load to `replica`, if that is not the router's first choice."""
         self.replica = replica
-        if self._booking is None or self._booking.replica != self.replica:
+        if self._booking is None or self._booking.replica != replica:
             self.finished()
-            self._booking = self._router.book(self._prompt, self.decision, self.replica)
+            self._booking = self._router.book(self._prompt, self.decision, replica)
 
     def prefilled(self) -> float | None:
-        """Returns how far off the prediction was."""
-        self.queued, predicted_s = False, self.decision.predicted_s(self.replica or "")
+        """Call it at the first token. Returns by how many seconds the router's prediction was off, if it made one."""
+        self.queued = False
         if self._booking is not None:
             self._router.loads.prefilled(self._booking)
-        return None if predicted_s is None else abs(time.monotonic() - self._began - predicted_s)
+        predicted_s = self.decision.predicted_s(self.replica or "")
+        if predicted_s is None:
+            return None
+        return abs(time.monotonic() - self._began - predicted_s)
 
     def finished(self) -> None:
         if self._booking is not None:

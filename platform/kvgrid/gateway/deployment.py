@@ -4,85 +4,119 @@ import asyncio
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from fastapi import FastAPI
 from ray import serve
+from ray.serve.handle import DeploymentHandle
 
 from kvgrid.cluster.deployed import Deployed
 from kvgrid.cluster.ray_compat import keep_serve_port_local, serve_http_options
 from kvgrid.cluster.supervisor import ensure_supervisor
-from kvgrid.config.settings import Settings
+from kvgrid.config.settings import ModelSettings, Settings
 from kvgrid.engine.environment import prepare_process
 from kvgrid.engine.token_cache import TokenCache
 from kvgrid.gateway.access import Access, is_loopback
 from kvgrid.gateway.admin.fleet import Fleet
 from kvgrid.gateway.admin.routes import CacheRoutes
 from kvgrid.gateway.backend import Backend
+from kvgrid.gateway.errors import Refusal
 from kvgrid.gateway.metrics import GatewayMetrics
 from kvgrid.gateway.recorder import Recorder
-from kvgrid.gateway.routes import Routes
+from kvgrid.gateway.rendering import CallRenderer
+from kvgrid.gateway.replica_set import ReplicaSet
+from kvgrid.gateway.routes import ModelRoutes
 from kvgrid.weights import fetch_model
 from kvgrid_cache.tasks import Background
-from kvgrid_cache.types.epochs import tenant_scope
+from kvgrid_cache.types.epochs import Epochs, tenant_scope
 from kvgrid_cache.types.errors import SetupError
 from kvgrid_cache.types.keys import tenant_tag
 from kvgrid_router.routers import Routers
 
-_REMIND_SUPERVISOR_S, _SAMPLE_S = 3.0, 2.0
+REPLICA_NAME_PREFIX = "Replica-"
+"""The name of each model's deployment starts with it."""
+_REMIND_SUPERVISOR_S = 3.0
+_REMIND_TIMEOUT_S = 30
+_SAMPLE_INTERVAL_S = 2.0
+
+
+def build_http_app(model_routes: ModelRoutes, cache_routes: CacheRoutes) -> FastAPI:
+    refuse = model_routes.refuse
+    app = FastAPI(openapi_url=None, exception_handlers={Refusal: refuse, ConnectionError: refuse})
+    model_routes.add_to(app)
+    cache_routes.add_to(app)
+    return app
+
+
+def _recorder(settings: Settings, model: ModelSettings, deployment: str) -> Recorder | None:
+    if not settings.record_dir:
+        return None
+    folder = Path(settings.record_dir, deployment.removeprefix(REPLICA_NAME_PREFIX)).expanduser()
+    return Recorder(folder, model.names[0])
 
 
 class Gateway:
+    """Takes clients' requests for all models. All of it runs on one event loop."""
+
     async def __init__(  # type: ignore[misc]
-        self, settings: Settings, generation: int, handles: dict[str, Any], key_variables: list[str]
+        self, settings: Settings, generation: int, handles: dict[str, DeploymentHandle], key_variables: list[str]
     ) -> None:
+        """Serve awaits the constructor. `handles` has each model's deployment, in the order of `settings.models`."""
         deployed = Deployed.here(settings, generation)
-        loopback = is_loopback(serve_http_options().host)
-        access = Access(settings, os.environ, loopback, key_variables)
+        access = Access(settings, os.environ, is_loopback(serve_http_options().host), key_variables)
         prepare_process(on_gpu=False)
         keep_serve_port_local()
         for model in settings.models:
             await asyncio.to_thread(fetch_model, model, weights=False)
         supervisor = await ensure_supervisor(deployed)
-        problems = await supervisor.call("wait_for_shards", timeout_s=None)
-        if None not in problems.values():
+        problems = await supervisor.within(None).wait_for_shards()
+        if None not in problems.values():  # no shard runs
             raise SetupError(next(iter(problems.values()), "No Ray node has the labels of cache.node_selector."))
 
+        # Importing vLLM takes seconds, and must follow `prepare_process`.
         from kvgrid.engine.render.renderer import Renderer
 
-        own_id, app = serve.get_replica_context().replica_id.unique_id, deployed.index.app
-        always = settings.cache.restore == "always"
-        self._routers = Routers(f"gateway:{own_id}", deployed.index.open(), settings.routing, always)
+        app = deployed.index.app
+        own_id = serve.get_replica_context().replica_id.unique_id
+        always_restore = settings.cache.restore == "always"
+        self._routers = Routers(f"gateway:{own_id}", deployed.index.open(), settings.routing, always_restore)
         self._metrics = GatewayMetrics(app, own_id, [model.names[0] for model in settings.models])
-        backends, self._tokens = [], TokenCache(settings.token_cache)
+        self._tokens = TokenCache(settings.token_cache)
+        backends = []
         for model, (deployment, handle) in zip(settings.models, handles.items(), strict=True):
             try:
                 renderer = await Renderer.start(model, self._tokens)
             except (ValueError, OSError) as error:
                 raise SetupError(f"vLLM cannot start {model.model}: {error}") from error
-            recorder = None
-            if settings.record_dir:
-                folder = Path(settings.record_dir, deployment.removeprefix("Replica-")).expanduser()
-                recorder = Recorder(folder, model.names[0])
-            router = self._routers.add(deployment)
-            backends.append(Backend(deployment, model, handle, renderer, router, recorder, self._metrics))
+            recorder = _recorder(settings, model, deployment)
+            replicas = ReplicaSet(deployment, handle)
+            backend = Backend(
+                settings=model,
+                replicas=replicas,
+                renderer=CallRenderer(renderer, replicas),
+                router=self._routers.add(deployment),
+                recorder=recorder,
+                metrics=self._metrics,
+            )
+            backends.append(backend)
         self._recorders = [backend.recorder for backend in backends if backend.recorder]
-        mirror, publisher = self._routers.mirror, self._routers.publisher
-        self._fleet = Fleet(app, backends, supervisor, mirror)
-        self._routes = Routes(self._fleet, access, settings.limits, self._metrics)
+        self._fleet = Fleet(app, backends, supervisor, self._routers.mirror)
+        self._model_routes = ModelRoutes(self._fleet, access, settings.limits, self._metrics)
         self._cache_routes = CacheRoutes(self._fleet, access, settings, self._tokens.forget)
+
         self._background = Background()
-        for work in (mirror.run(), publisher.run(), self._remind_supervisor(deployed), self._sample_metrics()):
-            self._background.spawn(work)
+        self._background.spawn(self._routers.mirror.run())
+        self._background.spawn(self._routers.publisher.run())
+        self._background.spawn(self._remind_supervisor(deployed))
+        self._background.spawn(self._sample_metrics())
         for recorder in self._recorders:
             self._background.spawn(recorder.run())
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        app = self._routes.app()
-        self._cache_routes.add_to(app)
-        return app
+        """Serve calls it once, after the constructor."""
+        return build_http_app(self._model_routes, self._cache_routes)
 
     async def __del__(self) -> None:
+        """Serve awaits it when the gateway stops, also if the constructor failed part of the way."""
         if hasattr(self, "_background"):
             await self._background.close()
             for recorder in self._recorders:
@@ -92,17 +126,17 @@ class Gateway:
     async def _remind_supervisor(self, deployed: Deployed) -> None:
         """A supervisor that Ray has restarted knows no settings, and one that was killed must be made anew.
 
-        Its answer tells of the tenants that were purged through another gateway.
+        Its answer also shows which tenants were purged through another gateway, so that this one forgets their tokens.
         """
-        scopes = {tenant_scope(tenant_tag(name)): name for name in deployed.settings.caches}
-        known: dict[str, int] = {}
+        tenants = {tenant_scope(tenant_tag(name)): name for name in deployed.settings.caches}
+        known: Epochs = {}
         while True:
             try:
-                epochs = await self._fleet.supervisor.call("configure", deployed, timeout_s=30)
-                for scope in scopes.keys() & epochs.keys():
+                epochs = await self._fleet.supervisor.within(_REMIND_TIMEOUT_S).configure(deployed)
+                for scope in tenants.keys() & epochs.keys():
                     if epochs[scope] != known.get(scope):
                         known[scope] = epochs[scope]
-                        self._tokens.forget(scopes[scope])
+                        self._tokens.forget(tenants[scope])
             except ConnectionError:
                 with suppress(ConnectionError):
                     await ensure_supervisor(deployed)
@@ -110,6 +144,6 @@ class Gateway:
 
     async def _sample_metrics(self) -> None:
         while True:
-            replicas = {backend.names[0]: len(backend.roster.candidates) for backend in self._fleet.backends}
-            self._metrics.sample(self._fleet.mirror, len(self._routes.waiting), replicas)
-            await asyncio.sleep(_SAMPLE_S)
+            replicas = {backend.name: len(backend.replicas.running) for backend in self._fleet.backends}
+            self._metrics.sample(self._fleet.mirror, len(self._model_routes.waiting), replicas)
+            await asyncio.sleep(_SAMPLE_INTERVAL_S)

@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass
+from http import HTTPStatus
 from pathlib import Path
 
 import aiofiles
@@ -24,17 +25,20 @@ from kvgrid_cache.types.errors import SetupError
 from kvgrid_router.cost import Prompt
 
 _SAVE_INTERVAL_S = 1.0
-_LONGEST_WAIT_S = 600.0
-"""Rows are written in order of arrival, so a long answer holds back later rows, but only for so long."""
-_MAX_WAITING = 20_000
+_MAX_WAIT_S = 600.0
+"""Rows are written in order of arrival, so a long answer holds back later rows, but for no longer than this."""
+_MAX_PENDING_ROWS = 20_000
+_SESSION_DIGITS = 16
 _OUTPUT_TOKENS = re.compile(rb'"(?:completion|output)_tokens":(\d+)')
 logger = logging.getLogger("ray.serve")
 
 
 @dataclass(slots=True)
-class _Pending:
+class _PendingRow:
+    """A request's row, from the request's arrival until the row is written."""
+
     row: Row
-    block_tokens: int
+    chunk_tokens: int
     ended: bool = False
     refused: bool = False
 
@@ -48,37 +52,53 @@ def make_record_directory(directory: Path) -> None:
         raise SetupError(f"Cannot record to {directory}: it is not writable.")
 
 
+def _new_row(prompt: Prompt) -> Row:
+    session = prompt.session and hashlib.sha256(prompt.session.encode()).hexdigest()[:_SESSION_DIGITS]
+    return Row(
+        timestamp=time.time_ns() // 10**6,
+        input_length=prompt.tokens,
+        output_length=0,
+        hash_ids=[int.from_bytes(key[:7]) >> 3 for key in prompt.keys],  # 53 bits, which any JSON reader keeps exact
+        session=session,
+    )
+
+
+def _open_privately(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
+
+
 class Recorder:
-    """A failing or slow disk costs rows, and never delays a request."""
+    """Records each request as a row of a file. A failing or slow disk costs rows, and never delays a request."""
 
     def __init__(self, directory: Path, model: str) -> None:
         make_record_directory(directory)
-        self._directory, self._model = directory, model
-        self._waiting: deque[_Pending] = deque()
-        self._file: Path | None = None
+        self._directory = directory
+        self._model = model
+        self._pending: deque[_PendingRow] = deque()
+        self._path: Path | None = None
         self._failing = False
         self._saving = asyncio.Lock()
 
     async def watch(
         self, prompt: Prompt, parts: AsyncGenerator[Head | bytes, None]
     ) -> AsyncGenerator[Head | bytes, None]:
-        """Passes an answer on. With no usage in a stream, its events stand for its tokens."""
-        ids = [int.from_bytes(key[:7]) >> 3 for key in prompt.keys]  # 53 bits, which any JSON reader keeps exact
-        session = prompt.session and hashlib.sha256(prompt.session.encode()).hexdigest()[:16]
-        pending = _Pending(Row(time.time_ns() // 10**6, prompt.tokens, 0, ids, session), prompt.chunk_tokens)
-        if len(self._waiting) < _MAX_WAITING:
-            self._waiting.append(pending)
-        stated = events = 0
+        """Passes an answer on, and then closes `parts`. If a stream has no usage, each event counts as a token."""
+        pending = _PendingRow(_new_row(prompt), prompt.chunk_tokens)
+        if len(self._pending) < _MAX_PENDING_ROWS:
+            self._pending.append(pending)
+        stated_tokens = 0
+        events = 0
         try:
             async with aclosing(parts):
                 async for part in parts:
                     if isinstance(part, Head):
-                        pending.refused = part.status != 200
+                        pending.refused = part.status != HTTPStatus.OK
                     else:
                         events += part.count(b"data: {")
                         if b'"usage":{' in part:
-                            stated = max([stated, *map(int, _OUTPUT_TOKENS.findall(part))])
-                        pending.row.output_length = stated or events
+                            for count in _OUTPUT_TOKENS.findall(part):
+                                stated_tokens = max(stated_tokens, int(count))
+                        pending.row.output_length = stated_tokens or events
                     yield part
         except Refusal:
             pending.refused = True
@@ -92,26 +112,36 @@ class Recorder:
             await self.save()
 
     async def save(self, everything: bool = False) -> None:
+        """Writes the rows that are due. With `everything`, also those of requests that are still running."""
         async with self._saving:
-            await self._save(everything)
+            due = self._take_due_rows(everything)
+            if due:
+                await self._write(due)
 
-    async def _save(self, everything: bool) -> None:
-        overdue_ms, due = (time.time() - _LONGEST_WAIT_S) * 1000, []
-        while self._waiting and (everything or self._waiting[0].ended or self._waiting[0].row.timestamp < overdue_ms):
-            if not (pending := self._waiting.popleft()).refused:
-                due.append(pending)
-        if not due:
-            return
-        entries: list[RecordingHeader | Row] = [pending.row for pending in due]
+    def _take_due_rows(self, everything: bool) -> list[_PendingRow]:
+        overdue_before_ms = (time.time() - _MAX_WAIT_S) * 1000
+        due = []
+        while self._pending:
+            oldest = self._pending[0]
+            if not (everything or oldest.ended or oldest.row.timestamp < overdue_before_ms):
+                break
+            self._pending.popleft()
+            if not oldest.refused:
+                due.append(oldest)
+        return due
+
+    async def _write(self, due: list[_PendingRow]) -> None:
+        lines: list[RecordingHeader | Row] = [pending.row for pending in due]
         day = time.strftime("%Y-%m-%d", time.gmtime())
-        if self._file is None or not self._file.name.startswith(day) or not await aiofiles.os.path.exists(self._file):
-            self._file = self._directory / f"{day}-{secrets.token_hex(4)}.jsonl"
-            entries.insert(0, RecordingHeader(RECORDING_FORMAT, due[0].block_tokens, self._model))
+        if self._path is None or not self._path.name.startswith(day) or not await aiofiles.os.path.exists(self._path):
+            self._path = self._directory / f"{day}-{secrets.token_hex(4)}.jsonl"
+            lines.insert(0, RecordingHeader(RECORDING_FORMAT, due[0].chunk_tokens, self._model))
         try:
-            async with aiofiles.open(self._file, "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-                await file.write(msgspec.json.Encoder().encode_lines(entries))
+            async with aiofiles.open(self._path, "ab", opener=_open_privately) as file:
+                await file.write(msgspec.json.Encoder().encode_lines(lines))
             self._failing = False
         except OSError as error:
             if not self._failing:
                 logger.warning("Dropping recorded requests: %s", error)
-            self._file, self._failing = None, True  # a torn row must stay its file's last
+            self._failing = True
+            self._path = None  # the next rows go to a new file, because a torn row must stay the last of its file

@@ -13,12 +13,18 @@ Timestamp = Annotated[float, Meta(ge=0, le=1e15)]
 
 
 class RecordingHeader(msgspec.Struct):
+    """The first line of a recording."""
+
     kvgrid_trace: int
+    """The format's number."""
     block_size: BlockSize
+    """How many tokens each of a row's `hash_ids` stands for."""
     model: str
 
 
 class Row(msgspec.Struct, omit_defaults=True):
+    """One request of a recording."""
+
     timestamp: Timestamp
     """In milliseconds."""
     input_length: TokenCount

@@ -14,23 +14,27 @@ from kvgrid.gateway.errors import Refusal
 from kvgrid.messages import Head
 
 
+async def _wait_for_disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
 class RelayResponse(Response):
-    """Unlike a StreamingResponse, it also notices a disconnect while it is waiting for the status line."""
+    """Streams a replica's answer. Unlike a StreamingResponse, it also notices a disconnect before the head."""
 
     def __init__(self, parts: AsyncGenerator[Head | bytes, None], limit: int, on_status: Callable[[int], None]) -> None:
-        """Serve's Python proxy buffers all that a slow client has not read, so `limit` bounds a stream's length."""
+        """The response closes `parts`, and calls `on_status` once with the status that the client gets.
+
+        `limit` bounds a stream's bytes, because Serve's Python proxy buffers all that a slow client has not read.
+        """
         super().__init__()
-        self._parts, self._limit, self._on_status = parts, limit, on_status
+        self._parts = parts
+        self._limit = limit
+        self._on_status = on_status
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def disconnected() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
-
-        relaying, listening = (
-            asyncio.create_task(self._relay(scope, receive, send)),
-            asyncio.create_task(disconnected()),
-        )
+        relaying = asyncio.create_task(self._relay(scope, receive, send))
+        listening = asyncio.create_task(_wait_for_disconnect(receive))
         try:
             await asyncio.wait([relaying, listening], return_when=asyncio.FIRST_COMPLETED)
             if relaying.done() and not relaying.cancelled():
@@ -40,7 +44,8 @@ class RelayResponse(Response):
             listening.cancel()
 
     async def _relay(self, scope: Scope, receive: Receive, send: Send) -> None:
-        sent, is_stream = 0, False
+        body_bytes = 0
+        is_stream = False
         try:
             async with aclosing(self._parts):
                 async for part in self._parts:
@@ -49,15 +54,19 @@ class RelayResponse(Response):
                         is_stream = b"content-length" not in dict(part.headers)
                         await send({"type": "http.response.start", "status": part.status, "headers": part.headers})
                         continue
-                    if is_cut := is_stream and (sent := sent + len(part)) > self._limit:
-                        message = f"The stream exceeds limits.stream, {units.size(self._limit)}."
-                        error = json.dumps({"type": "error"} | Refusal(HTTPStatus.BAD_REQUEST, message).content)
-                        part = f"event: error\ndata: {error}\n\n".encode()
-                    await send({"type": "http.response.body", "body": part, "more_body": True})
-                    if is_cut:
+                    body_bytes += len(part)
+                    if is_stream and body_bytes > self._limit:
+                        await send({"type": "http.response.body", "body": self._limit_event(), "more_body": True})
                         break
+                    await send({"type": "http.response.body", "body": part, "more_body": True})
         except Refusal as refusal:
             self._on_status(refusal.status)
             await refusal.response()(scope, receive, send)
         else:
             await send({"type": "http.response.body", "body": b""})
+
+    def _limit_event(self) -> bytes:
+        """The last event of a stream that is too long."""
+        refusal = Refusal(HTTPStatus.BAD_REQUEST, f"The stream exceeds limits.stream, {units.size(self._limit)}.")
+        error = json.dumps({"type": "error", "error": refusal.details})
+        return f"event: error\ndata: {error}\n\n".encode()

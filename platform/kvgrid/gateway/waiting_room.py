@@ -13,24 +13,30 @@ class Permit:
 
     def __init__(self, taken: "WeakSet[Permit]") -> None:
         self.since = time.monotonic()
+        """When the request arrived."""
         self._taken = taken
         taken.add(self)
 
     def release(self) -> None:
+        """It may be called more than once."""
         self._taken.discard(self)
 
 
 class WaitingRoom:
-    """It holds permits weakly, so a request that is cancelled at any point cannot keep one for good."""
+    """Gives each tenant at most `limit` permits at a time.
+
+    It holds the permits weakly, so that a request that is cancelled at any point cannot keep one for good.
+    """
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._permits: defaultdict[str, WeakSet[Permit]] = defaultdict(WeakSet)
 
     def __len__(self) -> int:
-        return sum(map(len, self._permits.values()))
+        return sum(len(permits) for permits in self._permits.values())
 
     def enter(self, tenant: str) -> Permit:
+        """The caller must release the permit. Raises `Refusal` if the tenant has no permit left."""
         if len(self._permits[tenant]) >= self._limit:
             message = f"{self._limit} of your requests are waiting, which is limits.queued_requests. Try again."
             raise Refusal(HTTPStatus.TOO_MANY_REQUESTS, message)

@@ -1,17 +1,20 @@
 """Runs one request through vLLM's ASGI application, in process, and writes the response to the gateway's socket."""
 
-from collections.abc import Awaitable, Callable
-from typing import Any
+from collections.abc import Callable
+from http import HTTPStatus
+
+from starlette.types import ASGIApp, Message
 
 from kvgrid.messages import TOKEN_IDS_KEY, Call, Head
 from kvgrid.relay.server import Answer
 from kvgrid.replica.usage import Report, annotate_events, annotate_json
 
-Message = dict[str, Any]
-
 
 class AsgiBridge:
-    """The ASGI server's side of one request."""
+    """Plays the ASGI server for one request, and adds the `kvgrid` member to its answer.
+
+    A stream is passed on piece by piece. Any other answer is collected first, because its length changes.
+    """
 
     def __init__(self, call: Call, answer: Answer, report: Report, engine_failed: Callable[[], bool]) -> None:
         self._call = call
@@ -24,7 +27,9 @@ class AsgiBridge:
         self._started = False
         self._pieces: list[bytes] = []
 
-    async def run(self, app: Callable[..., Awaitable[None]]) -> None:
+    async def run(self, app: ASGIApp) -> None:
+        """Returns when `app` does. If the client goes, `app` hears of a disconnect."""
+        tokenised = self._call.tokenised
         scope = {
             "type": "http",
             "asgi": {"version": "3.0"},
@@ -34,7 +39,7 @@ class AsgiBridge:
             "path": self._call.path,
             "query_string": b"",
             "headers": self._call.headers,
-            TOKEN_IDS_KEY: self._call.tokenised.token_ids if self._call.tokenised else [],
+            TOKEN_IDS_KEY: tokenised.token_ids if tokenised else [],
         }
         await app(scope, self._receive, self._send)
 
@@ -48,8 +53,9 @@ class AsgiBridge:
     async def _send(self, message: Message) -> None:
         if message["type"] == "http.response.start":
             headers = [(name, value) for name, value in message["headers"] if name != b"content-length"]
+            content_type = dict(headers).get(b"content-type", b"")
             self._head = Head(message["status"], headers)
-            self._is_stream = dict(headers).get(b"content-type", b"").startswith(b"text/event-stream")
+            self._is_stream = content_type.startswith(b"text/event-stream")
             return
         body = message.get("body", b"")
         is_last = not message.get("more_body")
@@ -65,16 +71,17 @@ class AsgiBridge:
             self._answer.end(complete=self._started)
 
     async def _send_whole(self, body: bytes) -> None:
-        if self._head.status == 200 and self._call.path.startswith("/v1/"):
+        if self._head.status == HTTPStatus.OK and self._call.path.startswith("/v1/"):
             body = annotate_json(body, self._report)
-        self._start(Head(self._head.status, [*self._head.headers, (b"content-length", b"%d" % len(body))]))
+        headers = [*self._head.headers, (b"content-length", b"%d" % len(body))]
+        self._start(Head(self._head.status, headers))
         if body:
             await self._answer.write(body)
 
     def _start(self, head: Head) -> None:
-        """The head waits for the body's first bytes, so that a request can be retried until then."""
+        """Sends the head. That waits for the body's first bytes, because the gateway can retry only until then."""
         self._started = True
-        if self._engine_failed():  # those bytes are its error, and the gateway can still try another replica
+        if self._engine_failed():  # those bytes are the engine's error, and another replica can still answer
             self._answer.end(complete=False)
         else:
             self._answer.start(head)

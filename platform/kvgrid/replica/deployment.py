@@ -6,7 +6,7 @@ import os
 import secrets
 import time
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING
 
 import ray
 from ray import serve
@@ -14,77 +14,103 @@ from ray import serve
 from kvgrid.cluster.deployed import Deployed
 from kvgrid.cluster.ray_compat import RUNNING_REQUESTS_METRIC, keep_serve_port_local
 from kvgrid.cluster.supervisor import ensure_supervisor
-from kvgrid.config.settings import Settings
+from kvgrid.config.settings import ModelSettings, Settings
 from kvgrid.engine.admission import Admission, current_admission
 from kvgrid.engine.cache_client import CacheClient
 from kvgrid.engine.environment import cpu_threads, detach_resource_tracker, prepare_process
 from kvgrid.messages import Call, settings_digest
 from kvgrid.relay.server import Answer, RelayServer
+from kvgrid.replica.api import Identity, ReplicaApi, ReplicaMetadata
 from kvgrid.replica.asgi_bridge import AsgiBridge
 from kvgrid.replica.metrics import ReplicaMetrics
+from kvgrid.replica.status import CachingReplicaStatus, ReplicaStatus
+from kvgrid.replica.usage import KvgridMember
 from kvgrid.weights import fetch_model
 from kvgrid_cache.client.link import ShardLink
 from kvgrid_cache.index.publisher import FeedMark
+from kvgrid_cache.shard.results import FlushResult
 from kvgrid_cache.types.errors import SetupError
 from kvgrid_cache.types.protocol import socket_address
 
+_ENGINE_ID_BITS = 62
 _RESET_TRIES = 50
-_ENGINE_PING_S, _ENGINE_STALL_S = 5.0, 300.0
-"""vLLM notices a dead engine but not a hung one. One step of a long prompt on a CPU can take minutes."""
+_RESET_RETRY_S = 0.1
+_ENGINE_PING_S = 5.0
+_ENGINE_STALL_S = 300.0
+"""vLLM notices a dead engine but not a hung one. The limit is long, as one step on a CPU can take minutes."""
 logger = logging.getLogger("ray.serve")
 
 
+def _thread_count(model: ModelSettings, on_gpu: bool) -> int | None:
+    """None leaves the choice to vLLM."""
+    if model.threads:
+        return model.threads
+    return None if on_gpu else cpu_threads(model.replicas * model.flags.gpus)
+
+
 class Replica:
+    """Runs one vLLM engine, and answers the requests that gateways relay to it. All of it runs on one event loop."""
+
     async def __init__(self, settings: Settings, generation: int, position: int, on_gpu: bool) -> None:  # type: ignore[misc]
-        model, deployed = settings.models[position], Deployed.here(settings, generation)
+        """Serve awaits the constructor. `position` is the model's index in `settings.models`."""
+        model = settings.models[position]
+        deployed = Deployed.here(settings, generation)
         self._id = serve.get_replica_context().replica_id.unique_id
         self._node = ray.get_runtime_context().get_node_id()
-        self._model, self._settings_digest = model.names[0], settings_digest(model)
+        self._model = model.names[0]
+        self._settings_digest = settings_digest(model)
         self._on_gpu = on_gpu
-        self._served = 0
-        prepare_process(on_gpu, model.threads or (None if on_gpu else cpu_threads(model.replicas * model.flags.gpus)))
+        self._requests_served = 0
+
+        prepare_process(on_gpu, _thread_count(model, on_gpu))
         detach_resource_tracker()
         keep_serve_port_local()
         await asyncio.to_thread(fetch_model, model, weights=False)
         supervisor = await ensure_supervisor(deployed)
-        await supervisor.call("wait_for_shards", self._node, timeout_s=None)  # with no shard it serves, and misses
+        await supervisor.within(None).wait_for_shards(self._node)  # if the shard has failed, every request misses
 
         from kvgrid.engine.launcher import launch
-        from kvgrid.engine.token_ids import accept_token_ids
+        from kvgrid.engine.patches.token_ids import accept_token_ids
 
-        address, engine = socket_address(deployed.index.app, self._node), secrets.randbits(62)
+        shard_address = socket_address(deployed.index.app, self._node)
+        engine_id = secrets.randbits(_ENGINE_ID_BITS)
         try:
-            self._engine = await launch(model, settings.cache, address, engine)
+            self._engine = await launch(model, settings.cache, shard_address, engine_id)
         except (ValueError, OSError, RuntimeError) as error:
             raise SetupError(f"vLLM cannot start {model.model}: {error}") from error
         if self._engine.bypass:
             logger.warning("%s bypasses the cache: %s", self._model, self._engine.bypass)
-        link, feed = ShardLink(address, engine), deployed.index.open()
-        self._metrics, self._engine_heard_at = (
-            ReplicaMetrics(deployed.index.app, self._model, self._id),
-            time.monotonic(),
+        self._engine_heard_at = time.monotonic()
+
+        link = ShardLink(shard_address, engine_id)
+        feed = deployed.index.open()
+        self._metrics = ReplicaMetrics(deployed.index.app, self._model, self._id)
+        self._cache = CacheClient(
+            self._id, self._engine.llm, self._engine.geometry, settings.cache, link, feed, self._metrics.waited
         )
-        llm, geometry = self._engine.llm, self._engine.geometry
-        self._cache = CacheClient(self._id, llm, geometry, settings.cache, link, feed, self._metrics.waited)
         self._cache.background.spawn(link.run())
         self._cache.background.spawn(self._ping_engine())
+
         accept_token_ids(self._engine.app.state)
         self._server = RelayServer(self._answer)
         self._endpoint = await self._server.start(ray.util.get_node_ip_address())
 
-    def record_replica_metadata(self) -> dict[str, Any]:
-        models = self._engine.app.state.openai_serving_models
-        digests = {name: adapter.digest for name, adapter in self._engine.llm.adapters.items()}
-        adapters = dict.fromkeys(models.lora_requests) | digests
-        return {
-            "geometry": self._engine.geometry,
-            "adapters": adapters,
-            "endpoint": self._endpoint,
-            "settings_digest": self._settings_digest,
-        }
+    # Serve calls these.
+
+    def record_replica_metadata(self) -> ReplicaMetadata:
+        served_adapters = self._engine.app.state.openai_serving_models.lora_requests
+        adapters: dict[str, str | None] = dict.fromkeys(served_adapters)
+        for name, adapter in self._engine.llm.adapters.items():
+            adapters[name] = adapter.digest
+        return ReplicaMetadata(
+            geometry=self._engine.geometry,
+            adapters=adapters,
+            endpoint=self._endpoint,
+            settings_digest=self._settings_digest,
+        )
 
     async def record_autoscaling_stats(self) -> dict[str, int]:
-        """Requests do not pass through Serve, so its autoscaler is told their number, under its own name for it."""
+        """Requests do not pass through Serve, so the replica tells Serve's autoscaler how many are running."""
         return {RUNNING_REQUESTS_METRIC: self._server.running}
 
     async def check_health(self) -> None:
@@ -92,19 +118,25 @@ class Replica:
         if time.monotonic() - self._engine_heard_at > _ENGINE_STALL_S:
             raise RuntimeError(f"the engine has not answered for {_ENGINE_STALL_S:g} s")
 
+    async def __del__(self) -> None:
+        """Serve awaits it when the replica stops, also if the constructor failed part of the way."""
+        if hasattr(self, "_endpoint"):
+            await self._server.drain()  # Serve bounds this wait by graceful_shutdown_timeout_s
+        if hasattr(self, "_cache"):
+            await self._cache.close()
+            await self._engine.resources.aclose()
+
+    # Gateways call these. `ReplicaApi` describes them.
+
     async def ping(self, prefer: object = None) -> None:
         await self.check_health()
 
-    async def identify(self, call: Call, prefer: object = None) -> tuple[str, dict[str, Any]]:
-        """Tells a gateway which replica Serve chose, and its metadata. The arguments are for Serve's router."""
-        return self._id, self.record_replica_metadata()
+    async def identify(self, call: Call, prefer: object = None) -> Identity:
+        return Identity(self._id, self.record_replica_metadata())
 
-    async def status(self, prefer: object = None) -> dict[str, Any]:
-        geometry, cost = self._engine.geometry, self._engine.llm.prefill_meter.cost
-        problems = [] if geometry is None or self._cache.link.usable else ["its node's shard does not answer"]
-        if self._cache.publisher.error:
-            problems.append(f"index: {self._cache.publisher.error}")
-        status = {
+    async def status(self, prefer: object = None) -> ReplicaStatus:
+        prefill_cost = self._engine.llm.prefill_meter.cost
+        status: ReplicaStatus = {
             "id": self._id,
             "node": self._node,
             "address": ray.util.get_node_ip_address(),
@@ -112,60 +144,55 @@ class Replica:
             "pid": os.getpid(),
             "on_gpu": self._on_gpu,
             "hbm_bytes": self._engine.hbm_bytes,
-            "problems": problems,
+            "problems": self._problems(),
             "bypass": self._engine.bypass,
-            "requests_served": self._served,
+            "requests_served": self._requests_served,
             "requests_running": self._engine.llm.get_num_unfinished_requests(),
-            "prefill_tokens_per_s": cost and 1 / cost.seconds_per_token,
+            "prefill_tokens_per_s": 1 / prefill_cost.seconds_per_token if prefill_cost else None,
             **self._metrics.status(),
         }
+        geometry = self._engine.geometry
         if geometry is None:
             return status
-        return status | {
+        caching_status: CachingReplicaStatus = {
+            **status,
             "namespace": geometry.namespace.hex(),
             "chunk_tokens": geometry.chunk_tokens,
             "chunk_bytes": geometry.chunk_bytes,
             "hbm_chunks": len(self._cache.hbm),
-            **await self._engine.llm.control("status"),
+            **await self._engine.llm.control.status(),
         }
+        return caching_status
 
-    async def flush(self, prefer: object = None) -> tuple[int, FeedMark | None]:
-        """Returns the stores dropped since this replica started, once the shard has all the others."""
+    async def flush(self, prefer: object = None) -> FlushResult:
         dropped = 0
         if self._engine.geometry is not None:
-            await self._engine.llm.control("flush")
-            dropped = (await self._engine.llm.control("status"))["dropped_stores"]
-        return dropped, await self._cache.publisher.sync()
+            await self._engine.llm.control.flush()
+            engine_status = await self._engine.llm.control.status()
+            dropped = engine_status["dropped_stores"]
+        return FlushResult(dropped, await self._cache.publisher.sync())
 
     async def clear_hbm(self, prefer: object = None) -> FeedMark | None:
-        """Running requests are preempted, and carry on."""
         for _ in range(_RESET_TRIES):
             with suppress(Exception):  # vLLM refuses while a load is in flight
                 if await self._engine.llm.reset_prefix_cache(reset_running_requests=True):
                     await self._cache.forget_hbm()
                     return await self._cache.publisher.sync()
-            await asyncio.sleep(0.1)
+            await asyncio.sleep(_RESET_RETRY_S)
         raise RuntimeError("the engine kept loading, and would not reset its cache")
 
     async def evict(self, block_hashes: list[bytes], prefer: object = None) -> FeedMark | None:
         if self._engine.geometry is not None:
-            await self._engine.llm.control("evict", block_hashes)
-            await self._engine.llm.control("flush")  # by then the changes to HBM have come in
+            await self._engine.llm.control.evict(block_hashes)
+            await self._engine.llm.control.flush()  # when this returns, the engine has reported the evictions
         return await self._cache.publisher.sync()
 
-    async def __del__(self) -> None:
-        if hasattr(self, "_endpoint"):
-            await self._server.drain()  # Serve bounds this wait by graceful_shutdown_timeout_s
-        if hasattr(self, "_cache"):
-            await self._cache.close()
-            await self._engine.resources.aclose()
-
     async def _answer(self, call: Call, answer: Answer) -> None:
-        """Answers one call as vLLM would."""
+        """Answers one request as vLLM would. The relay's server runs it as a task of its own."""
         admission = Admission(self._cache, call, self._engine.bypass, answer.first_token)
         current_admission.set(admission)
 
-        def report() -> dict[str, Any]:
+        def report() -> KvgridMember:
             return {"replica": self._id, "node": self._node, **admission.report()}
 
         try:
@@ -173,16 +200,30 @@ class Replica:
             geometry = self._engine.geometry
             if tokenised and geometry and tokenised.namespace == geometry.namespace:
                 admission.prefetch(tokenised.keys, tokenised.tokens, may_split=tokenised.adapter is None)
-            await AsgiBridge(call, answer, report, lambda: self._engine.llm.errored).run(self._engine.app)
+            bridge = AsgiBridge(call, answer, report, engine_failed=lambda: self._engine.llm.errored)
+            await bridge.run(self._engine.app)
         finally:
-            self._served += bool(admission.prompts)
+            if admission.prompts:
+                self._requests_served += 1
             admission.close()
             await self._engine.llm.dismiss(admission.prompts)
-            for account in admission.accounts():
-                self._metrics.count(account, self._engine.llm.prefill_meter.cost)
+            for counts in admission.token_counts():
+                self._metrics.count(counts, self._engine.llm.prefill_meter.cost)
+
+    def _problems(self) -> list[str]:
+        problems = []
+        if self._engine.geometry is not None and not self._cache.link.usable:
+            problems.append("its node's shard does not answer")
+        if self._cache.publisher.error:
+            problems.append(f"index: {self._cache.publisher.error}")
+        return problems
 
     async def _ping_engine(self) -> None:
         while True:
-            await self._engine.llm.is_sleeping()
+            await self._engine.llm.is_sleeping()  # any call that the engine's own loop must answer will do
             self._engine_heard_at = time.monotonic()
             await asyncio.sleep(_ENGINE_PING_S)
+
+
+if TYPE_CHECKING:
+    _implements_api: type[ReplicaApi] = Replica

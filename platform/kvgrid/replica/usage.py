@@ -2,33 +2,50 @@
 
 import json
 from collections.abc import Callable
-from typing import Any
+
+from kvgrid.engine.admission import CacheReport
 
 _USAGE = b'"usage":{'
-"""Cannot occur within a JSON string, whose quotes are escaped."""
+"""These bytes cannot occur within a JSON string, because its quotes are escaped."""
+_DATA = b"data: "
+_JSON_DATA = _DATA + b"{"
 
-Report = Callable[[], dict[str, Any]]
+
+class KvgridMember(CacheReport):
+    """The `kvgrid` member of an answer: who answered, and what the request hit and missed."""
+
+    replica: str
+    node: str
+
+
+Report = Callable[[], KvgridMember]
+"""Gives the member for the request that is being answered. It is called for each part that carries usage."""
 
 
 def annotate_json(body: bytes, report: Report) -> bytes:
+    """Adds the member to one JSON document, if that carries usage."""
     if _USAGE not in body:
         return body
     answer = json.loads(body)
-    usage = (answer.get("response") or answer.get("message") or answer).get("usage")
+    # Events of the Responses API nest the usage under `response`, and Anthropic's first event under `message`.
+    holder = answer.get("response") or answer.get("message") or answer
+    usage = holder.get("usage")
     if not isinstance(usage, dict):
         return body
-    answer["kvgrid"] = report()
+    member = report()
+    answer["kvgrid"] = member
     if "prompt_tokens" in usage:  # for several prompts, vLLM counts the cached tokens of only one
-        cached = {"cached_tokens": sum(answer["kvgrid"]["cached"].values())}
-        usage["prompt_tokens_details"] = (usage.get("prompt_tokens_details") or {}) | cached
+        details = usage.get("prompt_tokens_details") or {}
+        usage["prompt_tokens_details"] = details | {"cached_tokens": sum(member["cached"].values())}
     return json.dumps(answer, separators=(",", ":")).encode()
 
 
 def annotate_events(events: bytes, report: Report) -> bytes:
-    """For whole server-sent events."""
+    """Adds the member to each server-sent event that carries usage. `events` must not end within an event."""
     if _USAGE not in events:
         return events
-    return b"\n".join(
-        b"data: " + annotate_json(line[6:], report) if line.startswith(b"data: {") else line
-        for line in events.split(b"\n")
-    )
+    lines = events.split(b"\n")
+    for number, line in enumerate(lines):
+        if line.startswith(_JSON_DATA):
+            lines[number] = _DATA + annotate_json(line.removeprefix(_DATA), report)
+    return b"\n".join(lines)

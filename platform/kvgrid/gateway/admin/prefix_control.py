@@ -2,188 +2,211 @@
 
 import json
 import time
+from collections.abc import Sequence
 from http import HTTPStatus
-from itertools import groupby
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from kvgrid.gateway.admin.answers import (
+    EvictAnswer,
+    ExplainAnswer,
+    PinAnswer,
+    UnpinAnswer,
+    Unreachable,
+    UnreachableShard,
+    WarmAnswer,
+)
 from kvgrid.gateway.admin.cache_control import CacheControl
-from kvgrid.gateway.admin.fleet import QUICK_S, WORK_S, Fleet
+from kvgrid.gateway.admin.explain import locate_chunks, preview_route, stretches
+from kvgrid.gateway.admin.fleet import QUERY_TIMEOUT_S, WORK_TIMEOUT_S, Fleet, Replies
 from kvgrid.gateway.backend import Backend
 from kvgrid.gateway.body import inspect_body
 from kvgrid.gateway.errors import Refusal
-from kvgrid.messages import Call, Geometry
-from kvgrid_cache.index.mirror import bits_of
+from kvgrid.gateway.rendering import RenderedCall
+from kvgrid.messages import Call, Geometry, TokenisedPrompt
+from kvgrid.replica.usage import KvgridMember
 from kvgrid_cache.shard.pins import Pin
+from kvgrid_cache.shard.results import PinResult
 from kvgrid_cache.types.chunk import Tier
-from kvgrid_cache.types.protocol import Staged
-from kvgrid_router.cost import Prompt
-from kvgrid_router.router import REASONS
+from kvgrid_cache.types.json import JsonObject
 
-_OF_THE_ANSWER = ("stream", "stream_options", "n", "min_tokens", "max_tokens", "max_completion_tokens")
-_SHORTEST_RESPONSE = 16
-_WARMING_S = 3600
-"""A pin that is still being computed lasts no longer than this."""
+_OUTPUT_FIELDS = ("stream", "stream_options", "n", "min_tokens", "max_tokens", "max_completion_tokens")
+"""These fields shape only the answer. They are replaced, so that warming a prompt generates as little as it can."""
+_MIN_RESPONSE_TOKENS = 16
+"""The least `max_output_tokens` of the Responses API."""
+_MAX_WARMING_S = 3600
+"""A pin whose prefix is still being computed lasts no longer than this."""
+_PIN_NAME_DIGITS = 16
 
 
-class Subject(NamedTuple):
+class ClientRequest(NamedTuple):
     """A request as a client would send it, of which only the prompt matters."""
 
     path: str
-    fields: dict[str, Any]
+    fields: JsonObject
     tenant: str
 
 
-class _Prefix(NamedTuple):
-    backend: Backend
-    geometry: Geometry
-    prompt: Prompt
-    keys: list[bytes]
-
-    @property
-    def name(self) -> str:
-        return self.keys[-1].hex()[:16]
-
-
 class PrefixControl:
-    def __init__(self, fleet: Fleet, cache: CacheControl, most_depth: int) -> None:
-        self._fleet, self._cache, self._most_depth = fleet, cache, most_depth
+    """Acts on the chunks of one prompt, wherever they lie."""
 
-    async def explain(self, subject: Subject) -> dict[str, Any]:
+    def __init__(self, fleet: Fleet, cache: CacheControl, max_json_depth: int) -> None:
+        self._fleet = fleet
+        self._cache = cache
+        self._max_json_depth = max_json_depth
+
+    async def explain(self, request: ClientRequest) -> ExplainAnswer:
         """It leaves no trace in the cache or in the router."""
-        backend, geometry, prompt, keys = await self._prefix(subject)
-        request, groups, size = geometry.stage(keys, prompt.tokens), geometry.groups, geometry.chunk_tokens
-        shards = await self._fleet.ask_shards("survey", QUICK_S, request)
-        places = [self._places(key, position, shards.answers) for position, key in enumerate(keys)]
-        stored = [any(tier is not Tier.HBM for tier, _ in each) or None for each in places]
-        stretches = []
-        for held_by, run in groupby(
-            enumerate(places[groups.full_attention_group or 0 :: groups.count]), lambda pair: pair[1]
-        ):
-            depths = [depth for depth, _ in run]
-            holders = [{"tier": tier, "replica" if tier is Tier.HBM else "node": name} for tier, name in held_by]
-            stretches.append({"start": depths[0] * size, "end": (depths[-1] + 1) * size, "held_by": holders})
-        return {
-            "model": backend.names[0],
-            "tenant": subject.tenant,
-            "prompt_tokens": prompt.tokens,
-            "chunk_tokens": size,
-            "restorable_tokens": groups.matched_length(stored, 0, request.limit or 0) * size,
-            "evicted_tokens": max((staged.evicted for _, staged in shards.answers), default=0) * size,
-            "prefix": stretches,
-            "route": _route(backend, prompt),
-            "unreachable": shards.failures,
-        }
-
-    async def warm(self, subject: Subject) -> dict[str, Any]:
-        backend, call, prompt = await self._render(subject)
-        head, body = await backend.fetch(call._replace(restore="always"), prompt)
-        if head.status != HTTPStatus.OK:
-            raise Refusal(HTTPStatus(head.status), _message_of(body))
-        report = json.loads(body)["kvgrid"]
-        return {"prompt_tokens": sum(report["cached"].values()) + sum(report["missed"].values()), **report}
-
-    async def pin(self, subject: Subject, ttl_s: float) -> dict[str, Any]:
-        """Computes the prefix if need be. Either all of it is pinned, or nothing changes."""
-        prefix = await self._whole_chunks(subject)
-        request = prefix.geometry.stage(prefix.keys, prefix.prompt.tokens)
-        earlier = await self._fleet.ask_shards(
-            "set_pin", WORK_S, prefix.name, Pin(prefix.keys, time.time() + min(ttl_s + WORK_S, _WARMING_S))
+        backend = self._backend_for(request)
+        rendered = await self._render(backend, request)
+        tokenised, geometry = _single_prompt(backend, rendered)
+        stage = geometry.stage(tokenised.keys, tokenised.tokens)
+        shards = await self._fleet.ask_shards(lambda shard: shard.survey(stage), QUERY_TIMEOUT_S)
+        places = locate_chunks(tokenised.keys, self._fleet.mirror, shards.answers)
+        on_a_shard = [any(place.tier is not Tier.HBM for place in chunk_places) for chunk_places in places]
+        evicted_depths = max((survey.staged.evicted for survey in shards.answers), default=0)
+        return ExplainAnswer(
+            model=backend.name,
+            tenant=request.tenant,
+            prompt_tokens=tokenised.tokens,
+            chunk_tokens=geometry.chunk_tokens,
+            restorable_tokens=_matched_tokens(on_a_shard, tokenised, geometry),
+            evicted_tokens=evicted_depths * geometry.chunk_tokens,
+            prefix=stretches(places, geometry),
+            route=preview_route(backend, rendered.prompt),
+            unreachable=list(shards.failures),
         )
+
+    async def warm(self, request: ClientRequest) -> WarmAnswer:
+        """Sends the prompt to a replica, which restores what the cache holds and computes the rest."""
+        backend = self._backend_for(request)
+        call, prompt = await self._render(backend, request)
+        answer = await backend.fetch(call._replace(restore="always"), prompt)
+        if answer.head.status != HTTPStatus.OK:
+            raise Refusal(HTTPStatus(answer.head.status), _error_message(answer.body))
+        report: KvgridMember = json.loads(answer.body)["kvgrid"]
+        prompt_tokens = sum(report["cached"].values()) + sum(report["missed"].values())
+        return {"prompt_tokens": prompt_tokens, **report}
+
+    async def pin(self, request: ClientRequest, ttl_s: float) -> PinAnswer:
+        """Computes the prefix if need be. Either all of it is pinned, or nothing changes."""
+        tokenised, geometry = await self._pinnable_prompt(request)
+        name = _pin_name(tokenised)
+        # The pin is set before the prefix is computed, so that its chunks cannot be evicted meanwhile.
+        warming_s = min(ttl_s + WORK_TIMEOUT_S, _MAX_WARMING_S)
+        before = await self._set_pin(name, Pin(tokenised.keys, time.time() + warming_s))
         try:
-            if bypass := (await self.warm(subject)).get("bypass"):
-                raise Refusal(HTTPStatus.CONFLICT, f"Nothing was pinned: {bypass}")
+            warmed = await self.warm(request)
+            if warmed.get("bypass"):
+                raise Refusal(HTTPStatus.CONFLICT, f"Nothing was pinned: {warmed['bypass']}")
             await self._cache.flush()
-            pin = Pin(prefix.keys, time.time() + ttl_s)
-            shards = await self._fleet.ask_shards("set_pin", WORK_S, prefix.name, pin, leave_out=earlier.failures)
-            pinned = [any(flags[position] for _, flags in shards.answers) or None for position in range(len(pin.keys))]
-            depth, size = request.groups.matched_length(pinned, 0, request.limit or 0), request.chunk_tokens
-            if depth < (wanted := request.limit or 0):
+            pin = Pin(tokenised.keys, time.time() + ttl_s)
+            shards = await self._set_pin(name, pin, leave_out=before.failures)
+            pinned = [any(result.pinned[position] for result in shards.answers) for position in range(len(pin.keys))]
+            pinned_tokens = _matched_tokens(pinned, tokenised, geometry)
+            wanted_tokens = _restorable_depth(tokenised, geometry) * geometry.chunk_tokens
+            if pinned_tokens < wanted_tokens:
                 cause = "a shard does not answer" if shards.failures else "pins get half a tier, within the quota"
-                message = (
-                    f"Nothing was pinned: only {depth * size} of {wanted * size} tokens could be kept, as {cause}."
+                raise Refusal(
+                    HTTPStatus.CONFLICT,
+                    f"Nothing was pinned: only {pinned_tokens} of {wanted_tokens} tokens could be kept, as {cause}.",
                 )
-                raise Refusal(HTTPStatus.CONFLICT, message)
         except BaseException:
-            before = next((pin for pin, _ in earlier.answers if pin is not None), None)
-            await self._fleet.ask_shards("set_pin", WORK_S, prefix.name, before)
+            previous_pins = (result.previous for result in before.answers if result.previous is not None)
+            await self._set_pin(name, next(previous_pins, None))
             raise
-        return {"pin": prefix.name, "tokens": depth * size, "until": pin.until, "unreachable": shards.failures}
+        return PinAnswer(pin=name, tokens=pinned_tokens, until=pin.until, unreachable=list(shards.failures))
 
-    async def unpin(self, pinned: Subject | str) -> dict[str, Any]:
-        name = pinned if isinstance(pinned, str) else (await self._whole_chunks(pinned)).name
-        shards = await self._fleet.ask_shards("set_pin", WORK_S, name, None)
-        if not shards.failures and all(before is None for before, _ in shards.answers):
+    async def unpin(self, name: str) -> UnpinAnswer:
+        shards = await self._set_pin(name, None)
+        if not shards.failures and all(result.previous is None for result in shards.answers):
             raise Refusal(HTTPStatus.NOT_FOUND, f"There is no pin {name}. It may have expired.")
-        return {"pin": name, "unreachable": shards.failures}
+        return UnpinAnswer(pin=name, unreachable=list(shards.failures))
 
-    async def evict(self, subject: Subject) -> dict[str, Any]:
-        backend, _, prompt, keys = prefix = await self._prefix(subject)
-        away = (await self._cache.flush())["unreachable"]
-        if keys:
-            await self._fleet.ask_shards("set_pin", WORK_S, prefix.name, None, leave_out=away)
-        shards = await self._fleet.ask_shards("forget", WORK_S, keys, leave_out=away)
-        replicas = await self._fleet.ask_replicas("evict", WORK_S, list(prompt.block_hashes), of=backend)
-        unreachable = shards.failures + replicas.failures
-        await self._fleet.wait_for([mark for _, mark in shards.answers] + replicas.answers, unreachable)
-        return {"chunks": sum(held for held, _ in shards.answers), "unreachable": unreachable}
+    async def pin_name(self, request: ClientRequest) -> str:
+        """The name that a pin of this prompt has."""
+        tokenised, _ = await self._pinnable_prompt(request)
+        return _pin_name(tokenised)
 
-    def _places(self, key: bytes, position: int, surveys: list[tuple[str, Staged]]) -> list[tuple[Tier, str]]:
-        """Each node's nearest tier, by its shard's own word, and the replicas' HBM by the index."""
-        mirror = self._fleet.mirror
-        indexed = [mirror.by_bit[bit] for bit in bits_of(mirror.holders(key))]
-        places = sorted((tier, owner.name) for owner, tier in indexed if tier is Tier.HBM)
-        tiers = [(staged.tiers[position], node) for node, staged in surveys]
-        return places + sorted((tier, node) for tier, node in tiers if tier is Tier.DRAM or tier is Tier.DISK)
+    async def evict(self, request: ClientRequest) -> EvictAnswer:
+        """Removes the prompt's pin, and its chunks from every tier."""
+        backend = self._backend_for(request)
+        tokenised, _ = _single_prompt(backend, await self._render(backend, request))
+        flushed = await self._cache.flush()
+        away = flushed["unreachable"]
+        if tokenised.keys:
+            await self._set_pin(_pin_name(tokenised), None, leave_out=away)
+        shards = await self._fleet.ask_shards(lambda shard: shard.forget(tokenised.keys), WORK_TIMEOUT_S, away)
+        block_hashes = list(tokenised.block_hashes)
+        replicas = await self._fleet.ask_replicas(lambda replica: replica.evict(block_hashes), WORK_TIMEOUT_S, backend)
+        unreachable: list[Unreachable] = [*shards.failures, *replicas.failures]
+        marks = [result.mark for result in shards.answers] + replicas.answers
+        await self._fleet.wait_for(marks, unreachable)
+        return EvictAnswer(chunks=sum(result.chunks for result in shards.answers), unreachable=unreachable)
 
-    async def _render(self, subject: Subject) -> tuple[Backend, Call, Prompt]:
-        fields = {name: value for name, value in subject.fields.items() if name not in _OF_THE_ANSWER}
-        fields |= {"max_output_tokens": _SHORTEST_RESPONSE} if subject.path == "/v1/responses" else {"max_tokens": 1}
-        body = inspect_body(json.dumps(fields).encode(), self._most_depth)
+    async def _set_pin(
+        self, name: str, pin: Pin | None, leave_out: Sequence[Unreachable] = ()
+    ) -> Replies[PinResult, UnreachableShard]:
+        return await self._fleet.ask_shards(lambda shard: shard.set_pin(name, pin), WORK_TIMEOUT_S, leave_out)
+
+    def _backend_for(self, request: ClientRequest) -> Backend:
+        model = request.fields.get("model")
+        return self._fleet.backend_for(model if isinstance(model, str) else None)
+
+    async def _render(self, backend: Backend, request: ClientRequest) -> RenderedCall:
+        fields = {name: value for name, value in request.fields.items() if name not in _OUTPUT_FIELDS}
+        if request.path == "/v1/responses":
+            fields["max_output_tokens"] = _MIN_RESPONSE_TOKENS
+        else:
+            fields["max_tokens"] = 1
+        body = inspect_body(json.dumps(fields).encode(), self._max_json_depth)
         headers = [(b"content-type", b"application/json")]
-        call = Call("POST", subject.path, headers, body.content, subject.tenant, beam_search=body.beam_search)
-        backend = self._fleet.backend_for(body.model)
-        return backend, *await backend.render(call, body, None)
+        call = Call("POST", request.path, headers, body.content, request.tenant, beam_search=body.beam_search)
+        return await backend.renderer.render(call, body, session_header=None)
 
-    async def _prefix(self, subject: Subject) -> _Prefix:
-        backend, call, prompt = await self._render(subject)
-        if call.tokenised is None or (geometry := backend.geometry) is None:
+    async def _pinnable_prompt(self, request: ClientRequest) -> tuple[TokenisedPrompt, Geometry]:
+        """Like `_single_prompt`, but it also refuses a prompt that fills no chunk."""
+        backend = self._backend_for(request)
+        tokenised, geometry = _single_prompt(backend, await self._render(backend, request))
+        if not _restorable_depth(tokenised, geometry):
             raise Refusal(
                 HTTPStatus.BAD_REQUEST,
-                "The request's keys cannot be derived: it has media, vLLM would refuse it, or no running replica "
-                "caches its model. Sending it as a request shows which.",
+                f"The prompt has {tokenised.tokens} tokens, too few for a chunk of {geometry.chunk_tokens}.",
             )
-        if call.tokenised.prompts > 1:
-            raise Refusal(HTTPStatus.BAD_REQUEST, "The request has several prompts. Give one at a time.")
-        return _Prefix(backend, geometry, prompt, call.tokenised.keys)
-
-    async def _whole_chunks(self, subject: Subject) -> _Prefix:
-        prefix = await self._prefix(subject)
-        tokens, size = prefix.prompt.tokens, prefix.geometry.chunk_tokens
-        if not prefix.geometry.groups.restorable(tokens, size):
-            raise Refusal(HTTPStatus.BAD_REQUEST, f"The prompt has {tokens} tokens, too few for a chunk of {size}.")
-        return prefix
+        return tokenised, geometry
 
 
-def _message_of(error: bytes) -> str:
+def _single_prompt(backend: Backend, rendered: RenderedCall) -> tuple[TokenisedPrompt, Geometry]:
+    """Refuses a request unless it has one prompt, whose keys the gateway has derived."""
+    tokenised = rendered.call.tokenised
+    geometry = backend.replicas.geometry
+    if tokenised is None or geometry is None:
+        raise Refusal(
+            HTTPStatus.BAD_REQUEST,
+            "The request's keys cannot be derived: it has media, vLLM would refuse it, or no running replica "
+            "caches its model. Sending it as a request shows which.",
+        )
+    if tokenised.prompts > 1:
+        raise Refusal(HTTPStatus.BAD_REQUEST, "The request has several prompts. Give one at a time.")
+    return tokenised, geometry
+
+
+def _pin_name(tokenised: TokenisedPrompt) -> str:
+    return tokenised.keys[-1].hex()[:_PIN_NAME_DIGITS]
+
+
+def _restorable_depth(tokenised: TokenisedPrompt, geometry: Geometry) -> int:
+    return geometry.groups.restorable(tokenised.tokens, geometry.chunk_tokens)
+
+
+def _matched_tokens(is_held: list[bool], tokenised: TokenisedPrompt, geometry: Geometry) -> int:
+    """How many of the prompt's tokens an engine could restore. `is_held` has a flag for each of its keys."""
+    held = [flag or None for flag in is_held]
+    depth = geometry.groups.matched_length(held, 0, _restorable_depth(tokenised, geometry))
+    return depth * geometry.chunk_tokens
+
+
+def _error_message(body: bytes) -> str:
     try:
-        return str(json.loads(error)["error"]["message"])
+        return str(json.loads(body)["error"]["message"])
     except (ValueError, LookupError, TypeError):
-        return error.decode(errors="replace")
-
-
-def _route(backend: Backend, prompt: Prompt) -> dict[str, Any]:
-    nodes = dict(backend.roster.candidates)
-    decision = backend.router.decide(prompt, backend.router.heard_from(backend.roster.candidates), counts=False)
-    candidates = [
-        {
-            "replica": estimate.replica,
-            "node": nodes[estimate.replica],
-            "hbm_tokens": estimate.hbm_chunks * prompt.chunk_tokens,
-            "queue_s": load.queued_s if (load := decision.loads.get(estimate.replica)) else 0.0,
-            "restore_s": estimate.restore_s,
-            "prefill_s": estimate.prefill_s,
-        }
-        for estimate in decision.forecast.estimates
-    ]
-    first = next(iter(decision.ranking), None)
-    return {"replica": first, "reason": decision.reason, "why": REASONS[decision.reason], "candidates": candidates}
+        return body.decode(errors="replace")

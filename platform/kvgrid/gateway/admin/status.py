@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections import Counter, defaultdict
 from contextlib import suppress
-from typing import Any
 
 import ray
 from ray.exceptions import RayError
@@ -12,104 +11,168 @@ from ray.exceptions import RayError
 from kvgrid.cluster.ray_compat import ask_for_haproxy
 from kvgrid.cluster.serve_proxy import PYTHON_PROXY_COST, PYTHON_PROXY_FIX
 from kvgrid.config.settings import Settings
-from kvgrid.gateway.admin.fleet import QUICK_S, Fleet
-from kvgrid.gateway.admin.status_warnings import device_warnings, tier_warnings
-from kvgrid.replica.metrics import STEP_S, STEPS
+from kvgrid.gateway.admin.answers import (
+    HistoryStep,
+    IndexStatus,
+    Proxy,
+    ReplicaEntry,
+    ShardEntry,
+    StatusAnswer,
+    TenantUsage,
+)
+from kvgrid.gateway.admin.fleet import QUERY_TIMEOUT_S, Fleet
+from kvgrid.gateway.admin.status_warnings import device_warnings, short_node_id, tier_warnings
+from kvgrid.replica.metrics import current_step
+from kvgrid.replica.status import COMPUTED, HISTORY_STEP_S, HISTORY_STEPS, ReplicaStatus, TokenTotals
 from kvgrid_cache.index.feed import GatewayInfo
 from kvgrid_cache.types.chunk import Tier
 from kvgrid_cache.types.keys import tenant_tag
+from kvgrid_cache.types.status import ShardStatus
 
-_LATELY_S = 60
-_proxy: str | None = None
-"""Once Serve has answered. It cannot change while the cluster runs."""
+_RECENT_CORRUPTION_S = 60
+_proxy: Proxy | None = None
+"""Set once Serve has answered. It cannot change while the cluster runs."""
 
 
-async def gather_status(fleet: Fleet, settings: Settings) -> dict[str, Any]:
+async def gather_status(fleet: Fleet, settings: Settings) -> StatusAnswer:
     replicas, shards, proxy = await asyncio.gather(
-        fleet.ask_replicas("status", QUICK_S), fleet.ask_shards("status", QUICK_S), _ask_for_proxy()
+        fleet.ask_replicas(lambda replica: replica.status(), QUERY_TIMEOUT_S),
+        fleet.ask_shards(lambda shard: shard.status(), QUERY_TIMEOUT_S),
+        _ask_for_proxy(),
     )
-    mirror = fleet.mirror
-    status = {
-        "replicas": sorted(replicas.answers + replicas.failures, key=lambda replica: replica["id"]),
-        "shards": sorted(shards.answers + shards.failures, key=lambda shard: shard["node"]),
-        "index": {
-            "kind": "redis" if settings.redis_url else "embedded",
-            "chunks": len(mirror),
-            "lag_s": mirror.lag_s,
-            "problems": [mirror.error] if mirror.error else [],
-        },
-        "proxy": proxy,
-        "reuses_tokens": {backend.names[0]: backend.reuses_tokens for backend in fleet.backends},
-        "totals": _totals(replicas.answers),
-        "history": _history([replica.pop("history") for replica in replicas.answers]),
-        "tenants": _tenants(settings, shards.answers),
-        "pins": {name: until for shard in shards.answers for name, until in shard.pop("pins").items()},
-    }
-    warnings = list(tier_warnings(replicas.answers, shards.answers, settings.cache.copies))
-    on_cpu = list(device_warnings(replicas.answers, settings))
-    if on_cpu and await _cluster_has_gpus():
-        warnings += on_cpu
-    if proxy == "python":
-        warnings.append(f"{PYTHON_PROXY_COST} {PYTHON_PROXY_FIX}")
-    return {"degraded": _degraded(status, fleet, settings), "warnings": warnings} | status
+    replica_entries: list[ReplicaEntry] = [*replicas.answers, *replicas.failures]
+    replica_entries.sort(key=lambda replica: replica["id"])
+    shard_entries: list[ShardEntry] = [*shards.answers, *shards.failures]
+    shard_entries.sort(key=lambda shard: shard["node"])
+    index = IndexStatus(
+        kind="redis" if settings.redis_url else "embedded",
+        chunks=len(fleet.mirror),
+        lag_s=fleet.mirror.lag_s,
+        problems=[fleet.mirror.error] if fleet.mirror.error else [],
+    )
+    warnings = await _warnings(replicas.answers, shards.answers, proxy, settings)
+    status = StatusAnswer(
+        degraded=_reported_problems(replica_entries, shard_entries, index) + _missing_processes(fleet, settings),
+        warnings=warnings,
+        replicas=replica_entries,
+        shards=shard_entries,
+        index=index,
+        proxy=proxy,
+        reuses_tokens={backend.name: backend.renderer.reuses_tokens for backend in fleet.backends},
+        totals=_totals(replicas.answers),
+        history=_history(replicas.answers),
+        tenants=_tenants(settings, shards.answers),
+        pins={name: until for shard in shards.answers for name, until in shard["pins"].items()},
+    )
+    _remove_summed_members(replicas.answers, shards.answers)
+    return status
 
 
-async def _ask_for_proxy() -> str | None:
-    """`haproxy` or `python`. None if Serve's controller is away, which must not keep the status from being given."""
+async def _ask_for_proxy() -> Proxy | None:
+    """None if Serve's controller is away. The status is then given without the proxy."""
     global _proxy
     if _proxy is None:
         with suppress(TimeoutError, RayError):
-            async with asyncio.timeout(QUICK_S):
-                answer = await asyncio.to_thread(ask_for_haproxy)
-                _proxy = "haproxy" if await answer else "python"
+            async with asyncio.timeout(QUERY_TIMEOUT_S):
+                runs_haproxy = await asyncio.to_thread(ask_for_haproxy)
+                _proxy = "haproxy" if await runs_haproxy else "python"
     return _proxy
+
+
+async def _warnings(
+    replicas: list[ReplicaStatus], shards: list[ShardStatus], proxy: Proxy | None, settings: Settings
+) -> list[str]:
+    warnings = list(tier_warnings(replicas, shards, settings.cache.copies))
+    left_on_cpu = list(device_warnings(replicas, settings))
+    if left_on_cpu and await _cluster_has_gpus():
+        warnings += left_on_cpu
+    if proxy == "python":
+        warnings.append(f"{PYTHON_PROXY_COST} {PYTHON_PROXY_FIX}")
+    return warnings
 
 
 async def _cluster_has_gpus() -> bool:
     with suppress(TimeoutError, RayError):
-        resources = await asyncio.wait_for(asyncio.to_thread(ray.cluster_resources), QUICK_S)
+        resources = await asyncio.wait_for(asyncio.to_thread(ray.cluster_resources), QUERY_TIMEOUT_S)
         return bool(resources.get("GPU"))
     return False
 
 
-def _degraded(status: dict[str, Any], fleet: Fleet, settings: Settings) -> list[str]:
-    found = [f"replica {part['id']}: {problem}" for part in status["replicas"] for problem in part["problems"]]
-    found += [f"shard on {part['node'][:12]}: {problem}" for part in status["shards"] for problem in part["problems"]]
-    for shard in status["shards"]:
-        if time.time() - (shard.get("disk", {}).get("last_corrupt_at") or 0) < _LATELY_S:
-            found.append(f"shard on {shard['node'][:12]}: corrupt chunks were found on its drives in the last minute")
-    found += [f"index: {problem}" for problem in status["index"]["problems"]]
-    found += [f"supervisor: {fleet.supervisor_error}"] if fleet.supervisor_error else []
+def _reported_problems(replicas: list[ReplicaEntry], shards: list[ShardEntry], index: IndexStatus) -> list[str]:
+    found = []
+    for replica in replicas:
+        found += [f"replica {replica['id']}: {problem}" for problem in replica["problems"]]
+    for shard in shards:
+        found += [f"shard on {short_node_id(shard['node'])}: {problem}" for problem in shard["problems"]]
+    for shard in shards:
+        if "disk" not in shard:
+            continue
+        last_corrupt_at = shard["disk"].get("last_corrupt_at") or 0
+        if time.time() - last_corrupt_at < _RECENT_CORRUPTION_S:
+            node = short_node_id(shard["node"])
+            found.append(f"shard on {node}: corrupt chunks were found on its drives in the last minute")
+    found += [f"index: {problem}" for problem in index["problems"]]
+    return found
+
+
+def _missing_processes(fleet: Fleet, settings: Settings) -> list[str]:
+    found = []
+    if fleet.supervisor_error:
+        found.append(f"supervisor: {fleet.supervisor_error}")
     for backend in fleet.backends:
-        if (running := len(backend.roster.candidates)) < backend.least_replicas:
-            found.append(f"{backend.names[0]}: {running} of {backend.least_replicas} replicas are running")
-    gateways = 1 + sum(isinstance(owner.info, GatewayInfo) for owner in fleet.mirror.owners.values())
-    return found + [f"{gateways} of {settings.gateways} gateways are running"] * (gateways < settings.gateways)
+        running = len(backend.replicas.running)
+        if running < backend.least_replicas:
+            found.append(f"{backend.name}: {running} of {backend.least_replicas} replicas are running")
+    other_gateways = sum(isinstance(owner.info, GatewayInfo) for owner in fleet.mirror.owners.values())
+    gateways = other_gateways + 1  # a gateway's mirror leaves out the gateway itself
+    if gateways < settings.gateways:
+        found.append(f"{gateways} of {settings.gateways} gateways are running")
+    return found
 
 
-def _totals(replicas: list[dict[str, Any]]) -> dict[str, Any]:
-    return {
-        "cached": {tier.value: sum(replica["cached"][tier] for replica in replicas) for tier in Tier},
-        "missed": dict(sum((Counter(replica["missed"]) for replica in replicas), Counter[str]())),
-        "prefill_saved_s": sum(replica["prefill_saved_s"] for replica in replicas),
-    }
+def _totals(replicas: list[ReplicaStatus]) -> TokenTotals:
+    missed: Counter[str] = Counter()
+    for replica in replicas:
+        missed += Counter(replica["missed"])
+    return TokenTotals(
+        cached={tier.value: sum(replica["cached"][tier] for replica in replicas) for tier in Tier},
+        missed=dict(missed),
+        prefill_saved_s=sum(replica["prefill_saved_s"] for replica in replicas),
+    )
 
 
-def _history(histories: list[dict[int, dict[str, int]]]) -> list[dict[str, int]]:
+def _history(replicas: list[ReplicaStatus]) -> list[HistoryStep]:
+    """The sum of the replicas' histories, with every step up to the current one, oldest first."""
     steps: defaultdict[int, Counter[str]] = defaultdict(Counter)
-    for history in histories:
-        for start, counts in history.items():
+    for replica in replicas:
+        for start, counts in replica["history"].items():
             steps[start].update(counts)
-    now = int(time.time()) // STEP_S * STEP_S
-    starts = range(now - (STEPS - 1) * STEP_S, now + 1, STEP_S)
-    return [{"at": start} | {str(name): steps[start][name] for name in (*Tier, "computed")} for start in starts]
+    last = current_step()
+    first = last - (HISTORY_STEPS - 1) * HISTORY_STEP_S
+    sources = [*(tier.value for tier in Tier), COMPUTED]
+    return [
+        {"at": start} | {source: steps[start][source] for source in sources}
+        for start in range(first, last + 1, HISTORY_STEP_S)
+    ]
 
 
-def _tenants(settings: Settings, shards: list[dict[str, Any]]) -> dict[str, dict[str, int]]:
-    held = [{tier: shard[tier].pop("by_tenant") for tier in ("dram", "disk")} for shard in shards]
-    return {
-        name: {
-            f"{tier}_bytes": sum(one[tier].get(tenant_tag(name).hex(), 0) for one in held) for tier in ("dram", "disk")
-        }
-        for name in dict.fromkeys(settings.caches.values())
-    }
+def _tenants(settings: Settings, shards: list[ShardStatus]) -> dict[str, TenantUsage]:
+    """A tenant that shares another's cache is not listed."""
+    usage = {}
+    for name in settings.caches.values():
+        tag = tenant_tag(name).hex()
+        usage[name] = TenantUsage(
+            dram_bytes=sum(shard["dram"]["by_tenant"].get(tag, 0) for shard in shards),
+            disk_bytes=sum(shard["disk"]["by_tenant"].get(tag, 0) for shard in shards),
+        )
+    return usage
+
+
+def _remove_summed_members(replicas: list[ReplicaStatus], shards: list[ShardStatus]) -> None:
+    """The answer gives these members once for the whole cluster, and not in each entry."""
+    for replica in replicas:
+        del replica["history"]
+    for shard in shards:  # a shard always reports these, so `ShardStatus` requires them
+        del shard["pins"]  # type: ignore[misc]
+        del shard["dram"]["by_tenant"]  # type: ignore[misc]
+        del shard["disk"]["by_tenant"]  # type: ignore[misc]

@@ -1,16 +1,22 @@
-"""The `warnings` of /cache/status: what works, but is slower or hits less than its owner will expect."""
+"""The `warnings` of /cache/status: what works, but is slower or hits less than its operator will expect."""
 
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
 
 from kvgrid.config.settings import Settings
+from kvgrid.replica.status import ReplicaStatus
 from kvgrid.units import size
+from kvgrid_cache.types.status import ShardStatus
 
-Statuses = list[dict[str, Any]]
+_NODE_ID_DIGITS = 12
 
 
-def tier_warnings(replicas: Statuses, shards: Statuses, copies: int) -> Iterator[str]:
+def short_node_id(node: str) -> str:
+    """The start of a Ray node's id, as messages show it."""
+    return node[:_NODE_ID_DIGITS]
+
+
+def tier_warnings(replicas: list[ReplicaStatus], shards: list[ShardStatus], copies: int) -> Iterator[str]:
     """Every chunk is written through all tiers, so a tier that is no larger than one above it holds the same chunks."""
     hbm_by_node: Counter[str] = Counter()
     for replica in replicas:
@@ -20,8 +26,9 @@ def tier_warnings(replicas: Statuses, shards: Statuses, copies: int) -> Iterator
         hbm = hbm_by_node[shard["node"]]
         if dram <= hbm:
             yield (
-                f"The DRAM tier of node {shard['node'][:12]} ({size(dram)}) is no larger than its engines' own KV "
-                f"cache ({size(hbm)}), so it adds almost no hits, and may not fit a long restore. Raise cache.dram."
+                f"The DRAM tier of node {short_node_id(shard['node'])} ({size(dram)}) is no larger than its engines' "
+                f"own KV cache ({size(hbm)}), so it adds almost no hits, and may not fit a long restore. "
+                "Raise cache.dram."
             )
     # The drives of all nodes are one pool.
     drives = [shard["disk"]["capacity_bytes"] for shard in shards if shard["disk"]["capacity_bytes"]]
@@ -32,7 +39,7 @@ def tier_warnings(replicas: Statuses, shards: Statuses, copies: int) -> Iterator
         "the DRAM tier": sum(shard["dram"]["capacity_bytes"] for shard in shards),
         "the engines' own KV cache": hbm_by_node.total(),
     }
-    largest = max(above, key=above.__getitem__)
+    largest = max(above, key=lambda name: above[name])
     if disk <= above[largest]:
         yield (
             f"The disk tier holds {size(disk)}, no more than {largest} ({size(above[largest])}), "
@@ -40,8 +47,8 @@ def tier_warnings(replicas: Statuses, shards: Statuses, copies: int) -> Iterator
         )
 
 
-def device_warnings(replicas: Statuses, settings: Settings) -> Iterator[str]:
-    """For a cluster that has GPUs now. `device: auto` was decided when the application was built."""
+def device_warnings(replicas: list[ReplicaStatus], settings: Settings) -> Iterator[str]:
+    """Names the models that `device: auto` left on the CPU. Show these only if the cluster has since got a GPU."""
     on_cpu = {replica["model"] for replica in replicas if replica.get("on_gpu") is False}
     for model in settings.models:
         if model.device == "auto" and model.names[0] in on_cpu:

@@ -1,0 +1,75 @@
+"""Turns a request's body into the tokens that a replica needs, and into the prompt that the router sees."""
+
+import hashlib
+from typing import TYPE_CHECKING, NamedTuple
+
+from kvgrid.gateway.body import Body
+from kvgrid.gateway.replica_set import ReplicaSet
+from kvgrid.messages import Call, Geometry, TokenisedPrompt
+from kvgrid_router.cost import Prompt
+
+if TYPE_CHECKING:
+    from kvgrid.engine.render.renderer import Renderer
+
+_CHARACTERS_PER_TOKEN = 4
+_TOKENS_PER_TURN = 256
+"""These two give the router a rough length for a prompt that the gateway has not tokenised."""
+
+
+class RenderedCall(NamedTuple):
+    """A request that is ready to be routed."""
+
+    call: Call
+    """Its `tokenised` is set, unless tokenising is left to the replica."""
+    prompt: Prompt
+
+
+class CallRenderer:
+    """Renders one model's requests, for the geometry and the adapters that its replicas have published."""
+
+    def __init__(self, renderer: "Renderer", replicas: ReplicaSet) -> None:
+        self._renderer = renderer
+        self._replicas = replicas
+        self.reuses_tokens = renderer.reuses_tokens
+
+    async def render(self, call: Call, body: Body, session_header: str | None) -> RenderedCall:
+        session_name = session_header or body.session
+        session = ascii((call.tenant, session_name)) if session_name else None
+        if body.media_turns is not None:
+            return RenderedCall(call, _media_prompt(call.tenant, body.media_turns, session))
+
+        geometry = self._replicas.geometry
+        tokenised = await self._tokenise(call, body, geometry) if geometry else None
+        if geometry is None or tokenised is None:
+            return RenderedCall(call, Prompt(len(body.content) // _CHARACTERS_PER_TOKEN, session=session))
+        return RenderedCall(call._replace(tokenised=tokenised), _routing_prompt(tokenised, geometry, session))
+
+    async def _tokenise(self, call: Call, body: Body, geometry: Geometry) -> TokenisedPrompt | None:
+        if body.fields is None:
+            return None
+        adapters = self._replicas.adapters
+        adapter = None
+        if body.model in adapters:
+            adapter = adapters[body.model]
+            if not adapter:  # this adapter bypasses the cache
+                return None
+        return await self._renderer.tokenise(call, body.fields, geometry, adapter)
+
+
+def _routing_prompt(tokenised: TokenisedPrompt, geometry: Geometry, session: str | None) -> Prompt:
+    """The router sees one key for each depth, which stands for the chunks of all full-attention groups."""
+    return Prompt(
+        tokens=tokenised.tokens,
+        keys=geometry.groups.routing_keys(tokenised.keys),
+        chunk_tokens=geometry.chunk_tokens,
+        chunk_bytes=geometry.chunk_bytes * geometry.groups.full_attention_count,
+        block_hashes=tokenised.block_hashes,
+        session=session,
+        block_tokens=geometry.block_tokens,
+    )
+
+
+def _media_prompt(tenant: str, turns: list[bytes], session: str | None) -> Prompt:
+    """The digests of the turns stand in for block hashes, so that a chat with media still finds its replica."""
+    hashes = [hashlib.sha256(tenant.encode() + turn).digest() for turn in turns]
+    return Prompt(len(hashes) * _TOKENS_PER_TURN, block_hashes=hashes, session=session)
