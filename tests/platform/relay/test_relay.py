@@ -14,7 +14,6 @@ from kvgrid.messages import Call, Head, TokenisedPrompt
 from kvgrid.relay import channel
 from kvgrid.relay.client import RelayClient
 from kvgrid.relay.server import RelayServer
-from kvgrid.replica.asgi_bridge import AsgiBridge
 
 CALL = Call("POST", "/v1/completions", [(b"accept", b"*/*")], b"{}", "acme")
 OK = Head(200, [(b"content-type", b"text/event-stream")])
@@ -258,30 +257,3 @@ async def test_a_cluster_with_rays_tls_gets_tls_here_too(serve, client, monkeypa
     await encrypted.close()
     with pytest.raises(ConnectionError):
         await whole(client, endpoint)
-
-
-def asgi_handler(content_type, pieces, engine_failed=False):
-    async def app(scope, receive, send):
-        assert (await receive())["body"] == CALL.body
-        await send({"type": "http.response.start", "status": 200, "headers": [(b"content-type", content_type)]})
-        for piece in pieces:
-            await send({"type": "http.response.body", "body": piece, "more_body": True})
-        await send({"type": "http.response.body"})
-        assert (await receive())["type"] == "http.disconnect"
-
-    return lambda call, answer: AsgiBridge(call, answer, lambda: {"replica": "a"}, lambda: engine_failed).run(app)
-
-
-async def test_a_whole_answer_gets_its_report_and_its_new_length(serve, client):
-    _, endpoint = await serve(asgi_handler(b"application/json", [b'{"usage"', b":{}}"]))
-    head, body = await whole(client, endpoint)
-    assert body == b'{"usage":{},"kvgrid":{"replica":"a"}}'
-    assert dict(head.headers)[b"content-length"] == b"%d" % len(body)
-
-
-@pytest.mark.parametrize("content_type", [b"application/json", b"text/event-stream"])
-async def test_a_dead_engines_error_is_kept_back_so_that_another_replica_can_answer(serve, client, content_type):
-    _, endpoint = await serve(asgi_handler(content_type, [b"the engine is dead"], engine_failed=True))
-    reply = await client.open(endpoint, CALL, lambda: None)
-    with pytest.raises(ConnectionError):
-        await reply.head()

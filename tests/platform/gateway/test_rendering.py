@@ -1,0 +1,49 @@
+import json
+from types import SimpleNamespace
+from unittest.mock import AsyncMock, Mock
+
+import pytest
+
+from kvgrid.gateway.body import inspect_body
+from kvgrid.gateway.rendering import CallRenderer
+from kvgrid.messages import Call, Geometry, TokenisedPrompt
+from kvgrid_cache.types.groups import Groups
+from kvgrid_router.cost import Prompt
+
+GEOMETRY = Geometry(b"namespace", 16, 32, 1000, Groups((1, None, None)))
+KEYS = [b"a0", b"a1", b"a2", b"b0", b"b1", b"b2"]
+TOKENISED = TokenisedPrompt([b"ids"], None, b"namespace", 1, 70, KEYS, None, [b"hash"])
+
+
+async def render(fields, geometry=GEOMETRY, tenant="acme", session=None):
+    vllm = Mock(
+        tokenise=AsyncMock(side_effect=lambda call, fields, geometry, adapter: TOKENISED._replace(adapter=adapter))
+    )
+    replicas = SimpleNamespace(geometry=geometry, adapters={"cached": "digest", "bypassing": None})
+    body = inspect_body(json.dumps(fields).encode(), 8)
+    return await CallRenderer(vllm, replicas).render(Call("POST", "/", [], body.content, tenant), body, session)
+
+
+@pytest.mark.parametrize(("model", "adapter"), [("m", None), ("cached", "digest")])
+async def test_the_router_sees_one_key_for_each_depth_and_the_bytes_of_all_full_attention_groups(model, adapter):
+    call, prompt = await render({"model": model})
+    assert call.tokenised == TOKENISED._replace(adapter=adapter)
+    assert prompt == Prompt(70, [b"a1", b"b1"], chunk_tokens=32, chunk_bytes=2000, block_hashes=[b"hash"])
+
+
+@pytest.mark.parametrize(
+    ("fields", "geometry"), [({"model": "bypassing"}, GEOMETRY), ([1], GEOMETRY), ({"a": 1}, None)]
+)
+async def test_a_request_with_no_keys_is_left_to_the_replica_and_routed_by_its_length(fields, geometry):
+    call, prompt = await render(fields, geometry)
+    assert (call.tokenised, prompt) == (None, Prompt(len(call.body) // 4))
+
+
+async def test_tenants_share_neither_sessions_nor_chats_with_media():
+    fields = {"messages": [{"content": [{"type": "image"}]}], "prompt_cache_key": "chat"}
+    first = await render(fields)
+    other = await render(fields, tenant="other")
+    assert first.call.tokenised is None
+    assert first.prompt.block_hashes != other.prompt.block_hashes
+    assert first.prompt.session != other.prompt.session
+    assert (await render(fields, session="header")).prompt.session != first.prompt.session

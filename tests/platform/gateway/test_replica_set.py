@@ -1,0 +1,40 @@
+"""Calls to replicas, with a stand-in for Serve's handle."""
+
+import asyncio
+from unittest.mock import Mock
+
+import pytest
+from ray import cloudpickle  # noqa: TID251
+
+from kvgrid.gateway.replica_set import ReplicaSet
+from kvgrid.replica.api import Identity
+from kvgrid_router.serve_adapter import Preference
+
+
+@pytest.fixture
+async def handle():
+    """Every call gets the same response, which the test resolves."""
+    handle = Mock()
+    handle.remote = handle.options.return_value.remote
+    handle.remote.return_value = asyncio.get_running_loop().create_future()
+    return handle
+
+
+async def test_a_call_names_its_method_and_insists_on_its_replica(handle):
+    handle.remote.return_value.set_result("mark")
+    assert await ReplicaSet("d", handle).replica("a", timeout_s=10).evict([b"hash"]) == "mark"
+    handle.options.assert_called_with(method_name="evict")
+    handle.remote.assert_called_once_with([b"hash"], prefer=Preference(["a"], strict=True))
+
+
+async def test_a_late_call_is_cancelled(handle):
+    with pytest.raises(TimeoutError):
+        await ReplicaSet("d", handle).replica("a", timeout_s=0).ping()
+    assert handle.remote.return_value.cancelled()
+
+
+async def test_a_result_travels_as_the_plain_tuple_that_other_releases_know(handle):
+    sent = cloudpickle.loads(cloudpickle.dumps(Identity("a", {})))
+    assert type(sent) is tuple
+    handle.remote.return_value.set_result(sent)
+    assert (await ReplicaSet("d", handle).let_serve_choose("call", Preference([]))).replica == "a"
