@@ -29,13 +29,18 @@ class Use(NamedTuple):
 
 def on_their_own_clocks(trace: Trace, active: int) -> Iterator[Request]:
     """Keeps each session's pauses, which are what a policy could learn from. One that ends is replaced."""
-    waiting, order = filter(None, trace.sessions()), count()
+    waiting = filter(None, trace.sessions())
+    order = count()  # breaks ties in the heap
     heap: list[tuple[float, int, Request, Iterator[Request]]] = []
 
     def advance(turns: Iterator[Request], now_s: float, last: Request | None) -> bool:
-        if request := next(turns, None):
-            heapq.heappush(heap, (now_s + (request.at_s - last.at_s if last else 0), next(order), request, turns))
-        return request is not None
+        """Schedules a session's next turn. False if it has none."""
+        request = next(turns, None)
+        if request is None:
+            return False
+        pause_s = request.at_s - last.at_s if last else 0
+        heapq.heappush(heap, (now_s + pause_s, next(order), request, turns))
+        return True
 
     for session in islice(waiting, active):
         advance(iter(session), 0, None)
@@ -48,23 +53,26 @@ def on_their_own_clocks(trace: Trace, active: int) -> Iterator[Request]:
 
 def read_uses(requests: Iterator[Request], chunk_tokens: int) -> list[Use]:
     """A request is a follow-up if more than its first chunk was seen before."""
-    uses, last_used, shared = [], dict[bytes, float](), dict[int, bytes]()
+    uses = []
+    last_used: dict[bytes, float] = {}
+    shared: dict[int, bytes] = {}  # one bytes object for each key, to save memory
     for request in requests:
         blocks = reshape(request, 1, chunk_tokens).blocks[: request.prompt_tokens // chunk_tokens].tolist()
         keys = [shared.setdefault(block, block.to_bytes(8)) for block in blocks]
         before_s = next((last_used[key] for key in reversed(keys[1:]) if key in last_used), None)
-        uses.append(
-            Use(request.at_s, keys, request.prompt_tokens, None if before_s is None else request.at_s - before_s)
-        )
+        gap_s = None if before_s is None else request.at_s - before_s
+        uses.append(Use(request.at_s, keys, request.prompt_tokens, gap_s))
         last_used.update(dict.fromkeys(keys, request.at_s))
     return uses
 
 
 def hit_chunks(uses: list[Use], capacity: int, live_within_s: float = 0, grace_s: float = 0) -> int:
-    table, hits = SlotTable(0, capacity, lambda *_: None), 0
+    table = SlotTable(0, capacity, on_change=lambda *_: None)
+    hits = 0
     for number, (at_s, keys, _, gap_s) in enumerate(uses):
         live = gap_s is not None and gap_s <= live_within_s
-        used_at = round((at_s + live * grace_s) * 1e9) + number
+        stamp_s = at_s + grace_s if live else at_s
+        used_at = round(stamp_s * 1e9) + number
         missing = [depth for depth, key in enumerate(keys) if not table.touch(key, used_at)]
         hits += missing[0] if missing else len(keys)
         for depth in missing:
@@ -77,12 +85,13 @@ class HitRates(NamedTuple):
 
     lru: float
     gains: dict[tuple[str, int], float]
-    """Over LRU, by what makes a session live and by the seconds that its prefix is kept longer."""
+    """Over LRU, by what makes a session live and by the seconds that its prefix stays longer."""
 
 
 def measure(trace: Trace, capacities: list[int], chunk_tokens: int, sessions: int) -> dict[int, HitRates]:
     """Prints and returns the hit rates of each capacity, which is in tokens."""
-    uses = read_uses(on_their_own_clocks(trace, sessions) if trace.has_sessions else trace.rows(), chunk_tokens)
+    requests = on_their_own_clocks(trace, sessions) if trace.has_sessions else trace.rows()
+    uses = read_uses(requests, chunk_tokens)
     per_chunk = 100 * chunk_tokens / sum(use.tokens for use in uses)
     results = {}
     for capacity in capacities:

@@ -9,13 +9,14 @@ from typing import NamedTuple
 
 import ray
 
-from benchmarks.shards import driving, fill_directory, reading_from, running_shard
+from benchmarks.shards import IO_THREADS, driving, fill_directory, reading_from, running_shard
 from kvgrid_cache.shard.node import ShardConfig
 from kvgrid_cache.types.chunk import PAGE_BYTES, Tier
 from kvgrid_cache.types.protocol import Ping
 from tests.support import keys_of
 
 _PREFIX_CHUNKS = 250
+_PREFIXES_PER_FLUSH = 8
 _DRAM = 16 * _PREFIX_CHUNKS * PAGE_BYTES
 
 
@@ -26,16 +27,24 @@ class Timing(NamedTuple):
     seconds: float
 
 
+class ChunkRates(NamedTuple):
+    """The two steps of `chunk_rates`."""
+
+    stored: Timing
+    restored: Timing
+
+
 def disk_budget(chunks: int) -> int:
+    """A slot takes two pages, with its header. The third is room to spare."""
     return 3 * chunks * PAGE_BYTES
 
 
 def config_for(directory: str, chunks: int) -> ShardConfig:
     node = ray.get_runtime_context().get_node_id()
-    return ShardConfig("scale", node, (directory,), _DRAM, disk_budget(chunks), io_threads=8)
+    return ShardConfig("scale", node, (directory,), _DRAM, disk_budget(chunks), io_threads=IO_THREADS)
 
 
-async def chunk_rates(chunks: int, redis_url: str) -> tuple[Timing, Timing]:
+async def chunk_rates(chunks: int, redis_url: str) -> ChunkRates:
     """Stores and then restores one-page chunks in tmpfs, through the socket, the threads, eviction and the index."""
     prefixes = [keys_of(name, _PREFIX_CHUNKS) for name in range(chunks // _PREFIX_CHUNKS)]
     with tempfile.TemporaryDirectory(dir="/dev/shm") as directory:
@@ -44,17 +53,19 @@ async def chunk_rates(chunks: int, redis_url: str) -> tuple[Timing, Timing]:
             began = time.monotonic()
             for number, keys in enumerate(prefixes, 1):
                 await reader.store(keys)
-                if not number % 8:  # or it would outrun the shard, which would drop writes
-                    await shard.flush.remote()
+                if number % _PREFIXES_PER_FLUSH == 0:  # or it would outrun the shard, which would drop writes
+                    await shard.flush()
             await reader.link.call(Ping())
-            await shard.flush.remote()
-            stored = Timing((await shard.status.remote())["writes"]["done"], time.monotonic() - began)
+            await shard.flush()
+            status = await shard.status()
+            stored = Timing(status["writes"]["done"], time.monotonic() - began)
             print(f"stored: {stored.chunks / stored.seconds:,.0f} chunks/s, {stored.chunks:,} of {chunks:,}")
             began = time.monotonic()
-            read = sum([await reader.restore(keys, Tier.DISK) for keys in prefixes]) // PAGE_BYTES
+            bytes_read = [await reader.restore(keys, Tier.DISK) for keys in prefixes]
+            read = sum(bytes_read) // PAGE_BYTES
             restored = Timing(read, time.monotonic() - began)
             print(f"restored: {read / restored.seconds:,.0f} chunks/s, {read:,} of {chunks:,} from the file")
-    return stored, restored
+    return ChunkRates(stored, restored)
 
 
 async def reopen_times(parent: Path, sizes: list[int], redis_url: str) -> list[Timing]:
@@ -69,9 +80,11 @@ async def reopen_times(parent: Path, sizes: list[int], redis_url: str) -> list[T
             filled = names.stop
             opened_in: list[float] = []
             async with running_shard(config, redis_url, opened_in) as shard:
-                found = (await shard.status.remote())["disk"]["chunks"]
-            print(f"reopened {found:,} chunks in {opened_in[0]:.2f} s, {opened_in[0] / found * 1e6:.0f} us each")
-            timings.append(Timing(found, opened_in[0]))
+                status = await shard.status()
+            found = status["disk"]["chunks"]
+            (seconds,) = opened_in
+            print(f"reopened {found:,} chunks in {seconds:.2f} s, {seconds / found * 1e6:.0f} us each")
+            timings.append(Timing(found, seconds))
     return timings
 
 

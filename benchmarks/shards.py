@@ -7,7 +7,7 @@ import time
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from unittest.mock import patch
 
 import ray
@@ -15,13 +15,18 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from kvgrid_cache.client.link import ShardLink
 from kvgrid_cache.index.address import IndexAddress
-from kvgrid_cache.named_actor import NAMESPACE, shard_name
+from kvgrid_cache.named_actor import NAMESPACE
 from kvgrid_cache.shard.actor import CacheShard
+from kvgrid_cache.shard.api import ShardApi, shard_actor
 from kvgrid_cache.shard.node import ShardConfig
 from kvgrid_cache.types.chunk import Tier
-from kvgrid_cache.types.protocol import Commit, Grant, Granted, Release, Stage, Stored, socket_address
+from kvgrid_cache.types.protocol import ID_BITS, Commit, Grant, Granted, Release, Stage, Stored, socket_address
 from tests.e2e.ray_cluster import RayCluster
 from tests.support import chunk_of, eventually, keys_of, open_store
+
+IO_THREADS = 8
+_CHUNK_TOKENS = 256
+_DEADLINE_S = 600
 
 
 class Reader(NamedTuple):
@@ -31,8 +36,16 @@ class Reader(NamedTuple):
     chunk_bytes: int
 
     async def restore(self, keys: Sequence[bytes], tier: Tier) -> int:
-        """Stages a whole prefix and lets it go. Returns the bytes that came from `tier`."""
-        staged = await self.link.stage(Stage(secrets.randbits(62), list(keys), 0, self.chunk_bytes, 256, 600))
+        """Stages a whole prefix and releases it. Returns the bytes that came from `tier`."""
+        request = Stage(
+            lease=secrets.randbits(ID_BITS),
+            keys=list(keys),
+            first=0,
+            chunk_bytes=self.chunk_bytes,
+            chunk_tokens=_CHUNK_TOKENS,
+            deadline_s=_DEADLINE_S,
+        )
+        staged = await self.link.stage(request)
         if staged is None or len(staged.offsets) < len(keys):
             raise RuntimeError(f"a prefix was not restored: {staged and staged.shortfall}")
         self.link.send(staged.arena, Release(staged.lease))
@@ -41,36 +54,42 @@ class Reader(NamedTuple):
     async def store(self, keys: Sequence[bytes]) -> None:
         """Commits slots with whatever they hold, since filling them is the engine's work."""
         assert self.link.arena is not None
-        used_at, done = time.time_ns(), 0
-        while missing := len(keys) - done:
-            granted = await self.link.call(Grant(missing, self.chunk_bytes, missing, used_at))
+        used_at = time.time_ns()
+        done = 0
+        while done < len(keys):
+            missing = len(keys) - done
+            granted = await self.link.call(Grant(missing, self.chunk_bytes, needed=missing, used_at=used_at))
             assert isinstance(granted, Granted)
-            places = enumerate(granted.offsets, done)
-            stored = [Stored(offset, chunk_of(keys, depth, self.chunk_bytes), used_at) for depth, offset in places]
+            stored = [
+                Stored(offset, chunk_of(keys, depth, self.chunk_bytes), used_at)
+                for depth, offset in enumerate(granted.offsets, start=done)
+            ]
             self.link.send(self.link.arena.id, Commit(stored))
             done += len(stored)
 
 
 async def fill_directory(directory: Path, budget: int, names: range, chunks: int, size: int) -> list[list[bytes]]:
-    """Writes random chunks, and returns each prefix's keys."""
-    store, written = open_store([directory], dram=chunks * size, disk=budget), list[list[bytes]]()
+    """Writes a prefix of random chunks for each name, and returns each prefix's keys."""
+    store = open_store([directory], dram=chunks * size, disk=budget)
+    prefixes: list[list[bytes]] = []
 
     async def write(keys: list[bytes], depth: int) -> None:
         buffer = store.dram.arena.view(depth * size, size)
         buffer[:] = os.urandom(size)
-        if not await store.disk.write(chunk_of(keys, depth, size), len(written), buffer):
+        if not await store.disk.write(chunk_of(keys, depth, size), used_at=len(prefixes), buffer=buffer):
             raise RuntimeError(f"cannot write to {directory}")
 
     for name in names:
-        written.append(keys := keys_of(name, chunks))
+        keys = keys_of(name, chunks)
+        prefixes.append(keys)
         await asyncio.gather(*(write(keys, depth) for depth in range(chunks)))
     await store.flush()
     await store.close()
-    return written
+    return prefixes
 
 
 @contextmanager
-def attached(cluster: Any) -> Iterator[Any]:
+def attached(cluster: RayCluster) -> Iterator[RayCluster]:
     """Moves this thread onto the head node of a running cluster, as a Ray driver."""
     address = cluster.head.address
     with patch.dict(os.environ, cluster.environment), cluster.head.inside():
@@ -82,12 +101,13 @@ def attached(cluster: Any) -> Iterator[Any]:
 
 
 @contextmanager
-def driving(*nodes: str) -> Iterator[Any]:
-    """Starts a cluster of these nodes, and attaches this thread to the first."""
+def driving(head: str, *workers: str) -> Iterator[RayCluster]:
+    """Starts a cluster of these nodes, and attaches this thread to the head."""
     cluster = RayCluster()
     try:
-        for node in nodes:
-            cluster.add_node(node, *([] if cluster.hosts else ["--include-dashboard=false"]))
+        cluster.add_node(head, "--include-dashboard=false")
+        for worker in workers:
+            cluster.add_node(worker)
         with attached(cluster):
             yield cluster
     finally:
@@ -97,28 +117,30 @@ def driving(*nodes: str) -> Iterator[Any]:
 @asynccontextmanager
 async def running_shard(
     config: ShardConfig, redis_url: str, opened_in: list[float] | None = None
-) -> AsyncIterator[Any]:
+) -> AsyncIterator[ShardApi]:
     """Appends to `opened_in` the seconds from the actor's start until it serves and the index lists its chunks."""
+    actor = shard_actor(config.app, config.node)
     placement = NodeAffinitySchedulingStrategy(config.node, soft=False)
-    options = {"name": shard_name(config.app, config.node), "namespace": NAMESPACE, "scheduling_strategy": placement}
-    actor = ray.remote(num_cpus=0, **options)(CacheShard).remote()
-    await actor.stop.remote()  # there is nothing to stop, but its process is up after this
+    actor_class = ray.remote(num_cpus=0, name=actor.name, namespace=NAMESPACE, scheduling_strategy=placement)
+    handle = actor_class(CacheShard).remote()
+    shard = actor.within(None)
+    await shard.arena_bytes()  # waits until the actor's process is up
     began = time.monotonic()
-    index = IndexAddress(config.app, "benchmark", redis_url)
-    await actor.ensure.remote(config, index, code_version="", epochs={}, quotas={})
-    await actor.flush.remote()
+    index = IndexAddress(config.app, cluster="benchmark", redis_url=redis_url)
+    await shard.ensure(config, index, code_version="", epochs={}, quotas={})
+    await shard.flush()
     if opened_in is not None:
         opened_in.append(time.monotonic() - began)
     try:
-        yield actor
+        yield shard
     finally:
-        await actor.stop.remote()
-        ray.kill(actor)
+        await shard.stop()
+        ray.kill(handle)
 
 
 @asynccontextmanager
 async def reading_from(config: ShardConfig, chunk_bytes: int) -> AsyncIterator[Reader]:
-    link = ShardLink(socket_address(config.app, config.node), secrets.randbits(62))
+    link = ShardLink(socket_address(config.app, config.node), engine=secrets.randbits(ID_BITS))
     running = asyncio.create_task(link.run())
     try:
         await eventually(lambda: link.usable)

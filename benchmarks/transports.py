@@ -8,17 +8,22 @@ import threading
 import time
 from contextlib import nullcontext
 from statistics import median
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import ray
 
-from benchmarks.shards import driving, fill_directory, reading_from, running_shard
+from benchmarks.shards import IO_THREADS, driving, fill_directory, reading_from, running_shard
 from kvgrid.units import parse_size
 from kvgrid_cache.shard.node import ShardConfig
 from kvgrid_cache.shard.pool_member import PoolConfig
 from kvgrid_cache.types.chunk import Tier
+from kvgrid_cache.types.status import PeerStatus
+from tests.e2e.network import Host
+from tests.e2e.ray_cluster import RayCluster
 
 _PREFIXES = 3
+_UNSHAPED_PASSES = 3
+_INDEX_TIMEOUT_S = 30
 _LINKS = {"unshaped": None, "1 Gbit/s": 10**9}
 
 
@@ -27,15 +32,16 @@ class Transfer(NamedTuple):
 
     rate: float
     tcp_rate: float
-    peer: dict[str, Any]
+    peer: PeerStatus
 
 
-def tcp_rate(sender: Any, source: bytes, target: bytearray) -> float:
+def tcp_rate(sender: Host, source: bytes, target: bytearray) -> float:
     """Moves as many bytes as a prefix has, from memory to memory."""
     with sender.inside():
         server = socket.create_server((sender.address, 0))
     with server, socket.create_connection(server.getsockname()) as inbound, server.accept()[0] as outbound:
-        sending, began = threading.Thread(target=outbound.sendall, args=(source,)), time.monotonic()
+        sending = threading.Thread(target=outbound.sendall, args=(source,))
+        began = time.monotonic()
         sending.start()
         received = inbound.recv_into(target, len(target), socket.MSG_WAITALL)
         sending.join()
@@ -43,7 +49,7 @@ def tcp_rate(sender: Any, source: bytes, target: bytearray) -> float:
 
 
 async def measure(
-    cluster: Any, holder_name: str, transport: Literal["ray", "nixl"], prefix: int, chunk: int
+    cluster: RayCluster, holder_name: str, transport: Literal["ray", "nixl"], prefix: int, chunk: int
 ) -> dict[str, Transfer]:
     """Fetches prefixes of `prefix` bytes from the holder to this node. Prints and returns the rates on each link."""
     nodes = {node["Labels"]["kvgrid/subdir"]: node["NodeID"] for node in ray.nodes() if node["Alive"]}
@@ -54,30 +60,49 @@ async def measure(
     room = prefix * (_PREFIXES + 1)
     prefixes = await fill_directory(directory, room, range(_PREFIXES), prefix // chunk, chunk)
     # The reader's arena holds less than two prefixes, so each has to come over the link again.
-    reading = ShardConfig(transport, own_node, (), prefix * 3 // 2, 0, 8, pool)
-    holding = ShardConfig(transport, nodes[holder_name], (str(directory),), room, room, 8, pool)
+    reading = ShardConfig(
+        transport, own_node, directories=(), dram_bytes=prefix * 3 // 2, disk_bytes=0, io_threads=IO_THREADS, pool=pool
+    )
+    holding = ShardConfig(
+        transport,
+        nodes[holder_name],
+        directories=(str(directory),),
+        dram_bytes=room,
+        disk_bytes=room,
+        io_threads=IO_THREADS,
+        pool=pool,
+    )
     source = os.urandom(prefix)
     target = bytearray(os.urandom(prefix))
     results = {}
     async with (
-        running_shard(holding, cluster.redis_url) as lender,
-        running_shard(reading, cluster.redis_url) as borrower,
+        running_shard(holding, cluster.redis_url) as holding_shard,
+        running_shard(reading, cluster.redis_url) as reading_shard,
         reading_from(reading, chunk) as reader,
     ):
-        await borrower.wait_for.remote([(await lender.flush.remote())[1]], 30)
+        flushed = await holding_shard.flush()
+        assert flushed.mark is not None, "the holder cannot reach Redis"
+        await reading_shard.wait_for([flushed.mark], _INDEX_TIMEOUT_S)
         for keys in prefixes:  # brings them into the holder's DRAM, so that its disk is not what is measured
             await reader.restore(keys, Tier.REMOTE)
         for link, bits_per_s in _LINKS.items():
-            rounds = []
+            passes = 1 if bits_per_s else _UNSHAPED_PASSES
+            tcp_rates = []
+            our_rates = []
             with holder.sending_at(bits_per_s) if bits_per_s else nullcontext():
-                for keys in prefixes * (1 if bits_per_s else 3):
-                    tcp, began = tcp_rate(holder, source, target), time.monotonic()
-                    rounds.append((tcp, await reader.restore(keys, Tier.REMOTE) / (time.monotonic() - began)))
-            tcp, ours = (median(rates) for rates in zip(*rounds, strict=True))
-            (peer,) = (await borrower.status.remote())["peers"]
+                for keys in prefixes * passes:
+                    tcp_rates.append(tcp_rate(holder, source, target))
+                    began = time.monotonic()
+                    fetched = await reader.restore(keys, Tier.REMOTE)
+                    our_rates.append(fetched / (time.monotonic() - began))
+            tcp = median(tcp_rates)
+            ours = median(our_rates)
+            status = await reading_shard.status()
+            (peer,) = status["peers"]
             print(f"{peer['transport']:4} {link}: {ours / 1e6:.0f} MB/s, TCP {tcp / 1e6:.0f} MB/s, {ours / tcp:.0%}")
             results[link] = Transfer(ours, tcp, peer)
-    print(f"{transport:4} objects spilled: {len(list(cluster.directory.glob('**/ray_spilled_objects*/*')))}")
+    spilled = list(cluster.directory.glob("**/ray_spilled_objects*/*"))
+    print(f"{transport:4} objects spilled: {len(spilled)}")
     return results
 
 
