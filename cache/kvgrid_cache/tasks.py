@@ -11,7 +11,7 @@ logger = logging.getLogger(__name__)
 
 
 class Background:
-    """Tasks that nobody awaits: kept alive, logged if they fail, and ended together."""
+    """Owns tasks that nobody awaits. It holds a reference to each, logs their failures, and cancels all on `close`."""
 
     def __init__(self) -> None:
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -29,7 +29,9 @@ class Background:
 
     def _reap(self, task: asyncio.Task[Any]) -> None:
         self._tasks.discard(task)
-        if not task.cancelled() and (error := task.exception()):
+        if task.cancelled():
+            return
+        if error := task.exception():
             logger.error("A background task failed", exc_info=error)
 
 
@@ -62,7 +64,7 @@ async def outlast(future: asyncio.Future[Any]) -> None:
         with suppress(asyncio.CancelledError):
             await asyncio.wait([future])
     if not future.cancelled():
-        future.exception()  # nobody else will look at it
+        future.exception()  # marks it as seen, or asyncio would log it
 
 
 async def in_thread(work: Callable[[], T]) -> T:

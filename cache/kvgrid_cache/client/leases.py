@@ -1,65 +1,86 @@
-"""The leases that the scheduler loads from. Callers hold the session's lock."""
+"""The leases that the scheduler loads from."""
 
 import secrets
-from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from msgspec.structs import replace
+from cachetools import FIFOCache
 
 from kvgrid_cache.client.params import CacheParams, Shape
 from kvgrid_cache.client.session import Session
-from kvgrid_cache.types.protocol import Release, Stage, Staged
+from kvgrid_cache.types.protocol import ID_BITS, Release, Stage, Staged
 
-_REMEMBERED_ENDS = 4096
+_MAX_REMEMBERED_ENDS = 4096
 
 
 @dataclass(slots=True, eq=False)
 class Lease:
+    """Arena slots that the shard holds for this engine."""
+
     number: int
     arena: int = 0
     offsets: dict[bytes, int] = field(default_factory=dict)
+    """By key."""
     pending: bool = False
+    """Whether the shard has yet to answer."""
     loads: int = 0
+    """How many copies from its slots are under way."""
     ended: bool = False
 
     def fill(self, keys: Sequence[bytes], staged: Staged) -> None:
         self.arena = staged.arena
-        self.offsets = {
-            keys[position]: offset for position, offset in zip(staged.positions, staged.offsets, strict=True)
-        }
+        leased_keys = [keys[position] for position in staged.positions]
+        self.offsets = dict(zip(leased_keys, staged.offsets, strict=True))
 
 
 class LeaseTable:
-    """Every lease that may have reached the engine ends here, as only the scheduler knows when its copies are done."""
+    """Tracks an engine's leases, and gives each back to the shard. Callers hold the session's lock.
+
+    Every lease that may have reached the engine ends here, because only the scheduler knows when its copies are done.
+    """
 
     def __init__(self, session: Session, shape: Shape, deadline_s: float) -> None:
-        self._session, self.shape, self._deadline_s = session, shape, deadline_s
+        self._session = session
+        self.shape = shape
+        self._deadline_s = deadline_s
         self._leases: dict[int, Lease] = {}
-        self._ended: OrderedDict[int, None] = OrderedDict()
-        self.loads = self.restages = 0
+        self._ended: FIFOCache[int, None] = FIFOCache(_MAX_REMEMBERED_ENDS)
+        """A request can reach the scheduler after its lease has ended, and must then not use it."""
+        self.loads = 0
+        self.restages = 0
 
     def __len__(self) -> int:
         return len(self._leases)
 
     def adopt(self, params: CacheParams) -> Lease | None:
-        """The lease that the frontend took for a request. Parallel samples of one prompt share it."""
+        """The lease that the replica took for a request. Parallel samples of one prompt share it."""
         staged = params.staged
         if staged is None or not staged.offsets or staged.lease in self._ended:
             return None
-        if staged.lease not in self._leases:
-            self._leases[staged.lease] = Lease(staged.lease)
-            self._leases[staged.lease].fill(params.keys, staged)
-        return self._leases[staged.lease]
+        lease = self._leases.get(staged.lease)
+        if lease is None:
+            lease = Lease(staged.lease)
+            lease.fill(params.keys, staged)
+            self._leases[lease.number] = lease
+        return lease
 
     def restage(self, keys: list[bytes], first: int, limit: int | None, params: CacheParams) -> Lease:
-        """A lease that stays `pending` until the shard answers or the deadline passes."""
+        """Asks the shard for a new lease, which stays `pending` until the shard answers or the deadline passes."""
         self.restages += 1
-        lease = Lease(secrets.randbits(62), pending=True)
+        lease = Lease(secrets.randbits(ID_BITS), pending=True)
         self._leases[lease.number] = lease
-        chunk_bytes, chunk_tokens, groups = self.shape
-        request = Stage(lease.number, keys, first, chunk_bytes, chunk_tokens, self._deadline_s, params.prefill)
-        request = replace(request, groups=groups, limit=limit, tenant=params.tenant)
+        request = Stage(
+            lease=lease.number,
+            keys=keys,
+            first=first,
+            chunk_bytes=self.shape.chunk_bytes,
+            chunk_tokens=self.shape.chunk_tokens,
+            deadline_s=self._deadline_s,
+            prefill=params.prefill,
+            groups=self.shape.groups,
+            limit=limit,
+            tenant=params.tenant,
+        )
         self._session.run(self._restage(lease, request))
         return lease
 
@@ -78,8 +99,6 @@ class LeaseTable:
     def end(self, number: int, arena: int) -> None:
         """No new load may use the lease. It goes back to the shard when those under way are done."""
         self._ended[number] = None
-        if len(self._ended) > _REMEMBERED_ENDS:
-            self._ended.popitem(last=False)
         lease = self._leases.setdefault(number, Lease(number, arena))
         lease.ended = True
         self._release_if_idle(lease)
@@ -90,6 +109,7 @@ class LeaseTable:
             self._session.send(lease.arena, Release(lease.number))
 
     async def _restage(self, lease: Lease, request: Stage) -> None:
+        """Runs on the session's thread."""
         staged = None
         try:
             staged = await self._session.link.stage(request)

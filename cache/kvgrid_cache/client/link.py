@@ -1,4 +1,4 @@
-"""An engine process's connection to its node's shard. It reconnects by itself when the shard restarts."""
+"""An engine process's connection to its node's shard."""
 
 import asyncio
 import itertools
@@ -14,6 +14,8 @@ from kvgrid_cache.types.protocol import ArenaRef, Hello, Message, Ping, Release,
 _RECONNECT_S = 0.25
 _PING_AFTER_S = 0.25
 _STALLED_AFTER_S = 1.5
+_UNNUMBERED = 0
+"""The call number of a message whose answer nobody waits for."""
 
 
 def start_loop_thread(name: str) -> asyncio.AbstractEventLoop:
@@ -24,9 +26,13 @@ def start_loop_thread(name: str) -> asyncio.AbstractEventLoop:
 
 
 class ShardLink:
+    """Sends messages to the shard, and reconnects when it restarts. Only the event loop that runs `run` may call it."""
+
     def __init__(self, address: str, engine: int, on_arena: Callable[[ArenaRef | None], None] | None = None) -> None:
-        """`on_arena` is told each arena, and None when its shard has gone or cannot be reached."""
-        self._address, self._engine, self._on_arena = address, engine, on_arena
+        """That loop calls `on_arena` with each new arena, and with None when the shard cannot be reached."""
+        self._address = address
+        self._engine = engine
+        self._on_arena = on_arena
         self._writer: asyncio.StreamWriter | None = None
         self._calls: dict[int, asyncio.Future[Message | None]] = {}
         self._numbers = itertools.count(1)
@@ -42,11 +48,12 @@ class ShardLink:
         while True:
             try:
                 with suppress(OSError):
-                    await self._converse()
+                    await self._connect_and_receive()
             finally:
                 if self._writer is not None:
                     self._writer.close()
-                self._writer, self._stalled = None, False
+                self._writer = None
+                self._stalled = False
                 for reply in self._calls.values():
                     if not reply.done():
                         reply.set_result(None)
@@ -56,7 +63,7 @@ class ShardLink:
     def send(self, arena: int, message: Message) -> None:
         """Sends to the shard that owns `arena`. If that one has gone, so has everything the message is about."""
         if self._writer is not None and self.arena is not None and self.arena.id == arena:
-            protocol.send(self._writer, 0, message)
+            protocol.send(self._writer, _UNNUMBERED, message)
 
     async def call(self, message: Message) -> Message | None:
         """Waits as long as it takes; None if the shard is gone."""
@@ -75,9 +82,12 @@ class ShardLink:
         """None, and no lease, if the shard is gone or stalled."""
         if self.arena is None or self._stalled:
             return None
-        arena, reply = self.arena.id, None
+        arena = self.arena.id
+        # The shard may wait one deadline for room, and another for the reads.
+        timeout_s = 2 * request.deadline_s + _STALLED_AFTER_S
+        reply = None
         try:
-            reply = await self.call_while_alive(request, 2 * request.deadline_s + _STALLED_AFTER_S)
+            reply = await self.call_while_alive(request, timeout_s)
         finally:
             if reply is None:
                 self.send(arena, Release(request.lease))
@@ -85,36 +95,42 @@ class ShardLink:
 
     async def call_while_alive(self, message: Message, timeout_s: float) -> Message | None:
         """Gives up early on a shard that answers no pings. Later calls then fail at once, until it speaks again."""
-        arena, started = self.arena, time.monotonic()
+        arena = self.arena
+        started = time.monotonic()
         call = asyncio.ensure_future(self.call(message))
-        pinged_at, unanswered = 0.0, 0
+        pinged_at = 0.0
+        unanswered = 0
         try:
-            while not (await asyncio.wait([call], timeout=_PING_AFTER_S))[0]:
+            while True:
+                await asyncio.wait([call], timeout=_PING_AFTER_S)
+                if call.done():
+                    return call.result()
                 # Counting pings, not seconds, keeps a pause of this process from being blamed on the shard.
                 unanswered = 0 if self._heard_at > pinged_at else unanswered + 1
-                self._stalled |= unanswered * _PING_AFTER_S >= _STALLED_AFTER_S
+                if unanswered * _PING_AFTER_S >= _STALLED_AFTER_S:
+                    self._stalled = True
                 if arena is None or self._stalled or time.monotonic() - started > timeout_s:
                     return None
                 pinged_at = time.monotonic()
                 self.send(arena.id, Ping())
-            return call.result()
         finally:
             call.cancel()
 
-    async def _converse(self) -> None:
+    async def _connect_and_receive(self) -> None:
         with socket.socket(socket.AF_UNIX) as connection:  # by hand, because uvloop cannot dial an abstract address
             connection.setblocking(False)
             connection.connect(self._address)
             reader, self._writer = await asyncio.open_unix_connection(sock=connection.dup())
         protocol.require_same_user(self._writer)
-        protocol.send(self._writer, 0, Hello(self._engine))
+        protocol.send(self._writer, _UNNUMBERED, Hello(self._engine))
         while True:
             number, message = await protocol.receive(reader)
-            self._stalled, self._heard_at = False, time.monotonic()
+            self._stalled = False
+            self._heard_at = time.monotonic()
             if isinstance(message, Welcome):
                 self._set_arena(message.arena)
-            elif (reply := self._calls.get(number)) and not reply.done():
-                reply.set_result(message)
+            elif number in self._calls and not self._calls[number].done():
+                self._calls[number].set_result(message)
 
     def _set_arena(self, arena: ArenaRef | None) -> None:
         self.arena = arena

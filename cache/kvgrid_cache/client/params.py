@@ -15,7 +15,7 @@ class CacheParams(msgspec.Struct, frozen=True):
     namespace: bytes
     tenant: bytes
     keys: list[bytes]
-    """The prompt's keys as the frontend derived them. The engine trusts a slot only under a key equal to its own."""
+    """The prompt's keys as the replica derived them. The engine trusts a slot only under a key equal to its own."""
     staged: Staged | None
     """None if the shard could not be asked."""
     prefill: PrefillCost | None = None
@@ -32,5 +32,7 @@ class Shape(NamedTuple):
 
 
 class Places(NamedTuple):
+    """Where the chunks of one copy lie: an arena's id, and an offset in it for each chunk."""
+
     arena: int
     offsets: list[int]

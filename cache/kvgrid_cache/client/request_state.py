@@ -1,4 +1,4 @@
-"""What one request loads from the cache and stores in it. Callers hold the session's lock."""
+"""What one request loads from the cache and stores in it."""
 
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
@@ -11,14 +11,21 @@ from kvgrid_cache.types.chunk import Chunk, Tier
 from kvgrid_cache.types.keys import NO_PARENT, model_tag
 from kvgrid_cache.types.protocol import Staged
 
+_NO_ARENA = 0
+
 
 class Answer(Enum):
+    """The result of looking up one chunk."""
+
     HIT = auto()
     MISS = auto()
     WAIT = auto()
+    """The shard is staging the chunk. Ask again in a later step."""
 
 
 class StorePlan(NamedTuple):
+    """Which chunks the workers are to copy into the arena, and to which offsets."""
+
     positions: list[int]
     offsets: list[int]
     deferred: list[int]
@@ -26,7 +33,11 @@ class StorePlan(NamedTuple):
 
 
 class RequestState:
-    """The scheduler's state for one request, from its arrival until `close`. Chunks are named by position."""
+    """The scheduler's state for one request, from its arrival until `close`. Chunks are named by position.
+
+    The scheduler's thread calls it, with the session's lock held. The replica ends the lease that came with the
+    request, and this class ends those that it takes itself.
+    """
 
     def __init__(
         self,
@@ -36,123 +47,87 @@ class RequestState:
         write_slots: WriteSlotPool,
     ) -> None:
         """`engine_keys` gives the keys of the request's full chunks so far, from the engine's own hashes."""
-        self._params, self.keys, self._groups = params, engine_keys, leases.shape.groups
-        self._leases, self._write_slots = leases, write_slots
-        self._lease = leases.adopt(params)
+        self.keys = engine_keys
+        self._params = params
+        self._groups = leases.shape.groups
+        self._leases = leases
+        self._write_slots = write_slots
+        self._replica_lease = leases.adopt(params)
         self._own_lease: Lease | None = None
         self._own_lease_first = 0
         """The depth at which `_own_lease` begins."""
-        self._loading: Lease | None = None
+        self._loading_from: Lease | None = None
         self._preempted = False
         self._deferred = 0
-        staged = params.staged
-        held = self._held_positions(staged) if staged else set()
-        self._held = {params.keys[position] for position in held}
-        to_store = self._groups.needed(0, self._groups.depths_in(staged.tiers)) if staged and params.stores else ()
-        self._unstored = set(to_store) - held
-        self._used_at = staged.used_at if staged else 0
+        """How many chunks found no slot when they were last offered."""
+        self._held_keys: set[bytes] = set()
+        """The chunks that need not be stored."""
+        self._unstored: set[int] = set()
+        """The positions that this request is expected to store."""
+        self._used_at = 0
+        if staged := params.staged:
+            held = self._held_positions(staged)
+            self._held_keys = {params.keys[position] for position in held}
+            if params.stores:
+                self._unstored = set(self._groups.needed(0, self._groups.depths_in(staged.tiers))) - held
+            self._used_at = staged.used_at
         write_slots.expect(len(self._unstored), self._used_at)
 
     @property
     def shared_depth(self) -> int:
-        """How far earlier prompts went along with this one. Later ones may part from it there too."""
+        """The depth up to which earlier prompts were the same as this one. Later ones may branch off there too."""
         staged = self._params.staged
-        return self._groups.unbroken(staged.tiers) if staged and self._groups.full_attention_group is not None else 0
+        if staged is None or self._groups.full_attention_group is None:
+            return 0
+        return self._groups.unbroken(staged.tiers)
 
     def lookup(self, position: int, limit: int | None = None) -> Answer:
         """`limit` is the greatest depth that the engine can use now."""
-        key, lease, depth = self.keys()[position], self._own_lease or self._lease, self._groups.depth_of(position)
+        key = self.keys()[position]
+        lease = self._own_lease or self._replica_lease
         if lease is not None and lease.pending:
             return Answer.WAIT
         if lease is not None and self._leases.holds(lease, key):
             return Answer.HIT
-        # The frontend leased nothing that the engine then had, but the engine may have evicted it since.
-        staged = self._params.staged
-        evicted = staged is not None and depth < staged.first and staged.tiers[position] is not None
-        if (self._preempted or evicted) and self._may_restage(position):
-            first = 0 if self._groups.full_attention_group is None else depth  # windows are looked up from their end
-            self._end_own_lease()
-            self._own_lease = self._leases.restage(list(self.keys()), first, limit, self._params)
-            self._own_lease_first = first
+        if (self._preempted or self._was_evicted_from_hbm(position)) and self._may_restage(position):
+            self._restage(position, limit)
             return Answer.WAIT
         return Answer.MISS
 
-    def _may_restage(self, position: int) -> bool:
-        """Once, and again whenever the engine has evicted more of the prefix while the request waited for blocks."""
-        if self._own_lease is None:
-            return True
-        depth = self._groups.depth_of(position)
-        group = self._groups.group_of(position)
-        return group == self._groups.full_attention_group and depth < self._own_lease_first
-
     def begin_load(self, positions: Sequence[int]) -> Places:
         """For chunks that `lookup` called hits. If their lease has gone since, the places name no arena and fail."""
-        lease, keys = self._own_lease or self._lease, self.keys()
+        lease = self._own_lease or self._replica_lease
+        keys = self.keys()
         if lease is None or not all(self._leases.holds(lease, keys[position]) for position in positions):
-            return Places(0, [])
-        self._loading = lease
+            return Places(_NO_ARENA, [])
+        self._loading_from = lease
         self._leases.begin_load(lease)
         return Places(lease.arena, [lease.offsets[keys[position]] for position in positions])
 
     def end_load(self) -> None:
-        if self._loading is not None:
-            self._leases.end_load(self._loading)
-            self._loading = None
+        if self._loading_from is not None:
+            self._leases.end_load(self._loading_from)
+            self._loading_from = None
 
     def begin_store(self, positions: Sequence[int]) -> StorePlan:
         """For chunks that the engine offers again if they are deferred."""
-        self._write_slots.owed -= self._deferred
-        plan, keys = self._take_slots(positions, owed=self._deferred), self.keys()
-        self._deferred = sum(keys[position] not in self._held for position in plan.deferred)
-        self._write_slots.owed += self._deferred
+        self._write_slots.deferred -= self._deferred
+        plan = self._take_slots(positions, urgent=self._deferred)
+        keys = self.keys()
+        self._deferred = sum(keys[position] not in self._held_keys for position in plan.deferred)
+        self._write_slots.deferred += self._deferred
         return plan
 
     def begin_last_store(self, positions: Sequence[int]) -> StorePlan:
         """For a recurrent state, which is offered once, and without which the rest of its prefix is of no use."""
-        plan = self._take_slots(positions, owed=len(positions))
+        plan = self._take_slots(positions, urgent=len(positions))
         self._write_slots.dropped += len(plan.deferred)
         return plan._replace(deferred=[])
 
-    def _take_slots(self, positions: Sequence[int], owed: int) -> StorePlan:
-        plan, keys, params = StorePlan([], [], []), self.keys(), self._params
-        if not params.stores:
-            return plan
-        if params.staged is None:  # with no clear epoch, the shard could not tell whether these are still wanted
-            self._write_slots.dropped += len(positions)
-            return plan
-        expected, size = len(self._unstored), self._leases.shape.chunk_bytes
-        for index, position in enumerate(positions):
-            key, depth = keys[position], self._groups.depth_of(position)
-            if key not in self._held and not self._write_slots.stored_since(key, self._used_at):
-                parent_position = self._groups.parent_of(position)
-                parent = NO_PARENT if parent_position is None else keys[parent_position]
-                chunk = Chunk(key, parent, depth, size, params.tenant, model_tag(params.namespace), params.staged.epoch)
-                offset = self._write_slots.begin(chunk, self._used_at, is_owed=len(plan.positions) < owed)
-                if offset is None:
-                    plan.deferred.extend(positions[index:])
-                    break
-                plan.positions.append(position)
-                plan.offsets.append(offset)
-            self._unstored.discard(position)
-        self._unstored.update(position for position in plan.deferred if keys[position] not in self._held)
-        self._write_slots.expect(len(self._unstored) - expected, self._used_at)
-        return plan
-
-    def _held_positions(self, staged: Staged) -> set[int]:
-        """A chunk that lies below the arena and was not fetched gets computed, and that copy is worth keeping."""
-        in_hbm = self._groups.chunks_in(staged.split.first if staged.split else staged.first)
-        held = {p for p, tier in enumerate(staged.tiers) if tier is Tier.DRAM or (tier is not None and p < in_hbm)}
-        return held.union(staged.positions)
-
     def running(self) -> None:
         """The request is computing, and has no more use for what was staged."""
-        self._lease = None
+        self._replica_lease = None
         self._end_own_lease()
-
-    def _end_own_lease(self) -> None:
-        if self._own_lease is not None:
-            self._leases.end(self._own_lease.number, self._own_lease.arena)
-            self._own_lease = None
 
     def preempted(self) -> None:
         self._preempted = True
@@ -160,5 +135,83 @@ class RequestState:
     def close(self) -> None:
         self.running()
         self._write_slots.dropped += self._deferred
-        self._write_slots.owed -= self._deferred
+        self._write_slots.deferred -= self._deferred
         self._write_slots.expect(-len(self._unstored), self._used_at)
+
+    def _was_evicted_from_hbm(self, position: int) -> bool:
+        """The replica leased nothing that the engine then had. So the engine asks for such a chunk only if it left."""
+        staged = self._params.staged
+        if staged is None or self._groups.depth_of(position) >= staged.first:
+            return False
+        return staged.tiers[position] is not None
+
+    def _may_restage(self, position: int) -> bool:
+        """Once, and again whenever the engine has evicted more of the prefix while the request waited for blocks."""
+        if self._own_lease is None:
+            return True
+        if self._groups.group_of(position) != self._groups.full_attention_group:
+            return False
+        return self._groups.depth_of(position) < self._own_lease_first
+
+    def _restage(self, position: int, limit: int | None) -> None:
+        # With no full-attention group, the first lookup is for the end of a window, and says nothing of the start.
+        first = 0 if self._groups.full_attention_group is None else self._groups.depth_of(position)
+        self._end_own_lease()
+        self._own_lease = self._leases.restage(list(self.keys()), first, limit, self._params)
+        self._own_lease_first = first
+
+    def _end_own_lease(self) -> None:
+        if self._own_lease is not None:
+            self._leases.end(self._own_lease.number, self._own_lease.arena)
+            self._own_lease = None
+
+    def _take_slots(self, positions: Sequence[int], urgent: int) -> StorePlan:
+        """The first `urgent` chunks may also take the slots that are set aside for deferred chunks."""
+        plan = StorePlan(positions=[], offsets=[], deferred=[])
+        keys = self.keys()
+        staged = self._params.staged
+        if not self._params.stores:
+            return plan
+        if staged is None:  # with no clear epoch, the shard could not tell whether these are still wanted
+            self._write_slots.dropped += len(positions)
+            return plan
+        unstored_before = len(self._unstored)
+        for index, position in enumerate(positions):
+            key = keys[position]
+            if key not in self._held_keys and not self._write_slots.stored_since(key, self._used_at):
+                chunk = self._chunk_at(position, keys, staged.epoch)
+                offset = self._write_slots.begin(chunk, self._used_at, is_urgent=len(plan.positions) < urgent)
+                if offset is None:
+                    plan.deferred.extend(positions[index:])
+                    break
+                plan.positions.append(position)
+                plan.offsets.append(offset)
+            self._unstored.discard(position)
+        self._unstored.update(position for position in plan.deferred if keys[position] not in self._held_keys)
+        self._write_slots.expect(len(self._unstored) - unstored_before, self._used_at)
+        return plan
+
+    def _chunk_at(self, position: int, keys: Sequence[bytes], epoch: int) -> Chunk:
+        parent = self._groups.parent_of(position)
+        return Chunk(
+            key=keys[position],
+            parent=NO_PARENT if parent is None else keys[parent],
+            depth=self._groups.depth_of(position),
+            size=self._leases.shape.chunk_bytes,
+            tenant=self._params.tenant,
+            model=model_tag(self._params.namespace),
+            epoch=epoch,
+        )
+
+    def _held_positions(self, staged: Staged) -> set[int]:
+        """The chunks that are in the arena, or that are both in HBM and in a lower tier.
+
+        Any other chunk in a lower tier was not fetched. The engine computes it, and that copy goes to the arena.
+        """
+        hbm_depth = staged.split.first if staged.split else staged.first
+        hbm_chunks = self._groups.chunks_in(hbm_depth)
+        held = set(staged.positions)
+        for position, tier in enumerate(staged.tiers):
+            if tier is Tier.DRAM or (tier is not None and position < hbm_chunks):
+                held.add(position)
+        return held

@@ -1,4 +1,4 @@
-"""The scheduler's line to the shard. It runs on its own thread, so the scheduler never waits for the shard."""
+"""The scheduler's connection to the shard."""
 
 import asyncio
 import threading
@@ -13,7 +13,10 @@ T = TypeVar("T")
 
 
 class Session:
-    """`lock` guards all scheduler-side cache state. The link's thread takes it before it touches any."""
+    """Runs a ShardLink on a thread of its own, so that the scheduler never waits for the shard.
+
+    `lock` guards all of the scheduler's cache state. The link's thread takes it before it touches any.
+    """
 
     def __init__(self, address: str, engine: int) -> None:
         self.lock = threading.RLock()
@@ -24,7 +27,7 @@ class Session:
         self._running = self.run(self.link.run())
 
     def on_new_arena(self, listener: Callable[[], None]) -> None:
-        """Calls `listener`, with the lock held, now and whenever all offsets become void."""
+        """Calls `listener`, with the lock held: now, and on the link's thread whenever `arena` has changed."""
         with self.lock:
             self._listeners.append(listener)
             listener()
@@ -36,6 +39,7 @@ class Session:
         self._loop.call_soon_threadsafe(self.link.send, arena, message)
 
     def run(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        """Starts `work` on the link's thread."""
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
     def close(self) -> None:

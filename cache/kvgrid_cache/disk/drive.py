@@ -1,4 +1,4 @@
-"""One cache directory. Opened on any thread; after that only the shard's event loop may call it."""
+"""One cache directory."""
 
 import asyncio
 import logging
@@ -15,7 +15,7 @@ from kvgrid_cache.disk.io_queue import IoQueue
 from kvgrid_cache.disk.recovery import recover
 from kvgrid_cache.disk.slot_file import SlotFile, claim_directory
 from kvgrid_cache.policy.eviction import rank_of
-from kvgrid_cache.policy.extents import Extent
+from kvgrid_cache.policy.extents import ByteRange, Extent
 from kvgrid_cache.policy.lower_tier import VerifiedChunk
 from kvgrid_cache.policy.slots import OnChange, Slot, SlotTable
 from kvgrid_cache.types.chunk import PAGE_BYTES, Chunk, Tier
@@ -23,29 +23,40 @@ from kvgrid_cache.types.epochs import Epochs, cleared_by, sum_of_tenant_epochs
 from kvgrid_cache.types.errors import CorruptChunk, SetupError
 
 _POLL_S = 0.02
+_FIXED_OVERHEAD_BYTES = 8 * PAGE_BYTES
+_BYTES_PER_OVERHEAD_BYTE = 4096
 logger = logging.getLogger(__name__)
 
 
 def slot_file_limit(budget: int) -> int:
     """Leaves room for two manifests and the file system's own blocks, so that `du` stays within the budget."""
-    limit = budget - 8 * PAGE_BYTES - budget // 4096
+    limit = budget - _FIXED_OVERHEAD_BYTES - budget // _BYTES_PER_OVERHEAD_BYTE
     return max(PAGE_BYTES, limit - limit % PAGE_BYTES)
 
 
-def _runs(slots: list[Slot]) -> list[tuple[int, int]]:
+def _byte_ranges(slots: list[Slot]) -> list[ByteRange]:
     """The slots' byte ranges, with neighbours joined."""
-    runs: list[tuple[int, int]] = []
+    runs: list[ByteRange] = []
     for slot in sorted(slots, key=lambda slot: slot.offset):
-        start = runs.pop()[0] if runs and runs[-1][1] == slot.offset else slot.offset
-        runs.append((start, slot.offset + slot.extent.slot_bytes))
+        start = slot.offset
+        if runs and runs[-1].end == start:
+            start = runs.pop().start
+        runs.append(ByteRange(start, slot.offset + slot.extent.slot_bytes))
     return runs
 
 
 class Drive:
+    """Reads, writes and erases the chunks of one cache directory, which it locks until `close`.
+
+    Any thread may open it. After that, only the shard's event loop may call it.
+    """
+
     def __init__(self, directory: Path, budget: int, threads: int, on_change: OnChange) -> None:
         self.directory = directory
         self.table = SlotTable(PAGE_BYTES, slot_file_limit(budget), on_change)
-        self.corrupt, self.corrupt_at = 0, 0.0
+        self.corrupt = 0
+        """How many chunks have failed their checksum."""
+        self.corrupt_at = 0.0
         self.error: str | None = None
         """Why the last write failed, until one succeeds."""
         with ExitStack() as resources:
@@ -63,9 +74,12 @@ class Drive:
             self._io = IoQueue(threads)
             resources.callback(self._io.close)
             self._resources = resources.pop_all()
-        self._saved, self._is_cleared = self.manifest, cleared_by(self.manifest.epochs, Tier.DISK)
-        self._saved_changes = -1
-        self._saving, self._erasing = asyncio.Lock(), asyncio.Lock()
+        self._is_cleared = cleared_by(self.manifest.epochs, Tier.DISK)
+        self._saved = self.manifest
+        self._saved_changes: int | None = None
+        """The extents' count of changes when the manifest was last saved. None until this run has saved it."""
+        self._saving = asyncio.Lock()
+        self._erasing = asyncio.Lock()
 
     async def read(self, key: bytes, buffer: memoryview) -> VerifiedChunk | None:
         """Fills `buffer` and returns the chunk with its checksum. One that fails to verify is forgotten."""
@@ -74,7 +88,7 @@ class Drive:
             return None
         chunk = slot.chunk
 
-        def read_and_sum() -> int | None:
+        def read_and_checksum() -> int | None:
             try:
                 self.file.read_payload(slot.offset, buffer)
             except OSError:
@@ -83,10 +97,11 @@ class Drive:
 
         self.table.acquire(slot)
         try:
-            checksum = await self._io.read(read_and_sum)
+            checksum = await self._io.read(read_and_checksum)
             if checksum is not None and checksum == slot.checksum:
                 return VerifiedChunk(chunk, checksum)
-            self.corrupt, self.corrupt_at = self.corrupt + 1, time.time()
+            self.corrupt += 1
+            self.corrupt_at = time.time()
             self.table.discard(slot)
             raise CorruptChunk(f"a chunk in {self.directory} is damaged")
         finally:
@@ -100,9 +115,10 @@ class Drive:
         if slot is None:
             return False
         self._sequence += 1
-        sequence, salt = self._sequence, self.manifest.salt
+        sequence = self._sequence
+        salt = self.manifest.salt
 
-        def sum_and_write() -> int:
+        def checksum_and_write() -> int:
             record = Record(chunk, sequence, used_at, payload_checksum(buffer[: chunk.size]))
             self.file.write(slot.offset, pack_record(record, salt, slot.offset), buffer)
             return record.checksum
@@ -110,7 +126,7 @@ class Drive:
         try:
             if self._saved_changes != self.table.extents.changes:
                 await self._save_manifest()
-            slot.checksum = await self._io.write(sum_and_write)
+            slot.checksum = await self._io.write(checksum_and_write)
             self.error = None
             if not self._is_cleared(chunk):
                 self.table.publish(slot, chunk, used_at)
@@ -125,9 +141,10 @@ class Drive:
 
     def set_epochs(self, epochs: Epochs) -> None:
         """Forgets what the epochs clear. `save_clears` makes that survive a restart."""
-        news = {scope for scope, _ in epochs.items() - self.manifest.epochs.items()}
-        self.manifest, self._is_cleared = replace(self.manifest, epochs=dict(epochs)), cleared_by(epochs, Tier.DISK)
-        if news - {Tier.DRAM}:
+        changed_scopes = {scope for scope, epoch in epochs.items() if epoch != self.manifest.epochs.get(scope)}
+        self.manifest = replace(self.manifest, epochs=dict(epochs))
+        self._is_cleared = cleared_by(epochs, Tier.DISK)
+        if changed_scopes - {Tier.DRAM}:
             self.table.discard_all(self._is_cleared)
 
     async def save_clears(self) -> None:
@@ -135,7 +152,8 @@ class Drive:
         if not self._clears_saved:
             await self.sync()
         async with self._erasing:
-            if (purged := sum_of_tenant_epochs(self.manifest.epochs)) != self.manifest.erased:
+            purged = sum_of_tenant_epochs(self.manifest.epochs)
+            if purged != self.manifest.erased:
                 await self._erase_free_space()
                 await self._io.write(self.file.sync)
                 self.manifest = replace(self.manifest, erased=purged)
@@ -144,7 +162,7 @@ class Drive:
     async def forget(self, keys: list[bytes]) -> None:
         """Removes chunks so that they do not come back with a restart either."""
         async with self._erasing:
-            slots = list(filter(None, map(self.table.published.get, keys)))
+            slots = [self.table.published[key] for key in keys if key in self.table.published]
             for slot in slots:
                 self.table.acquire(slot)
                 self.table.discard(slot)
@@ -160,7 +178,7 @@ class Drive:
 
     @property
     def _clears_saved(self) -> bool:
-        return (self.manifest.epochs, self.manifest.erased) == (self._saved.epochs, self._saved.erased)
+        return self.manifest.epochs == self._saved.epochs and self.manifest.erased == self._saved.erased
 
     async def _erase_free_space(self) -> None:
         """All of it, since an evicted chunk's bytes stay in its slot until that is used again."""
@@ -172,24 +190,28 @@ class Drive:
                     await self._erase_slots(self.table.take_unpublished(extent))
                 await asyncio.sleep(0)
         for gap in self.table.extents.gaps():  # on this thread, or one could be given to a new extent meanwhile
-            self.file.erase(*gap)
+            self.file.erase(gap.start, gap.end)
 
     async def _erase_slots(self, slots: list[Slot]) -> None:
-        """Releases the caller's slots. It waits for the reads and writes under way, and spares what they publish."""
+        """Erases slots that the caller has acquired, and releases them.
+
+        It waits for the reads and writes under way, and spares a slot that such a write publishes.
+        """
         try:
             while any(slot.ref_count > 1 and not self.table.is_published(slot) for slot in slots):
                 await asyncio.sleep(_POLL_S)
-            if runs := _runs([slot for slot in slots if not self.table.is_published(slot)]):
+            runs = _byte_ranges([slot for slot in slots if not self.table.is_published(slot)])
+            if runs:
                 await self._io.write(lambda: self._erase(runs))
         finally:
             for slot in slots:
                 self.table.release(slot)
 
-    def _erase(self, runs: list[tuple[int, int]]) -> None:
+    def _erase(self, runs: list[ByteRange]) -> None:
         for run in runs:
-            self.file.erase(*run)
+            self.file.erase(run.start, run.end)
             with suppress(OSError):
-                self.file.reserve(*run)
+                self.file.reserve(run.start, run.end)
 
     async def _save_manifest(self) -> None:
         async with self._saving:
@@ -199,10 +221,11 @@ class Drive:
             rows = {(extent.start, extent.slot_bytes, extent.count): extent for extent in self.table.extents}
             added = [rows[row] for row in rows.keys() - set(self._saved.extents)]
             manifest = replace(self.manifest, extents=list(rows))
-            await self._io.write(lambda: self._commit(manifest, added))
-            self._saved, self._saved_changes = manifest, changes
+            await self._io.write(lambda: self._write_manifest(manifest, added))
+            self._saved = manifest
+            self._saved_changes = changes
 
-    def _commit(self, manifest: Manifest, added: list[Extent]) -> None:
+    def _write_manifest(self, manifest: Manifest, added: list[Extent]) -> None:
         disk_format.save_manifest(self.directory, manifest)
         for extent in added:
             self.file.reserve(extent.start, extent.end)

@@ -22,16 +22,23 @@ _FILE_MAGIC = b"KVGRID\r\n"
 _FILE_HEADER = struct.Struct("<8sI")
 _RECORD = struct.Struct("<32s32sIQ8s8sQQQQ")
 _CHECKSUM_BYTES = 8
+_SALT_BITS = 63
 
 
 class Record(NamedTuple):
+    """The header of one slot."""
+
     chunk: Chunk
     sequence: int
+    """Of two records with one key, the one with the higher number is the newer."""
     used_at: int
     checksum: int
+    """Of the payload."""
 
 
 class Manifest(msgspec.Struct, frozen=True):
+    """What a drive needs to find and believe its records after a restart."""
+
     shard: str
     salt: int
     """Seeds the checksum of every record header, so records that outlive their manifest are never believed."""
@@ -43,7 +50,7 @@ class Manifest(msgspec.Struct, frozen=True):
 
     @classmethod
     def fresh(cls) -> "Manifest":
-        return cls(shard=secrets.token_hex(SHARD_ID_BYTES), salt=secrets.randbits(63))
+        return cls(shard=secrets.token_hex(SHARD_ID_BYTES), salt=secrets.randbits(_SALT_BITS))
 
 
 def slot_bytes_for(chunk: Chunk) -> int:
@@ -70,8 +77,10 @@ def file_header() -> bytes:
 
 def check_file_header(head: bytes, path: Path) -> None:
     """Refuses a file of another format. A damaged header passes, because everything behind it has its own checksum."""
-    if body := _verified(head[: _FILE_HEADER.size + _CHECKSUM_BYTES].ljust(_FILE_HEADER.size + _CHECKSUM_BYTES)):
-        version = _FILE_HEADER.unpack(body)[1]
+    header_bytes = _FILE_HEADER.size + _CHECKSUM_BYTES
+    body = _verified(head[:header_bytes].ljust(header_bytes))
+    if body:
+        _, version = _FILE_HEADER.unpack(body)
         if version != FORMAT:
             raise SetupError(
                 f"{path} has format {version}, and this kvgrid reads format {FORMAT}. "
@@ -80,15 +89,16 @@ def check_file_header(head: bytes, path: Path) -> None:
 
 
 def pack_record(record: Record, salt: int, offset: int) -> bytes:
-    return _with_checksum(_RECORD.pack(*msgspec.structs.astuple(record.chunk), *record[1:]), salt ^ offset)
+    body = _RECORD.pack(*msgspec.structs.astuple(record.chunk), record.sequence, record.used_at, record.checksum)
+    return _with_checksum(body, seed=salt ^ offset)
 
 
 def unpack_record(header: memoryview, salt: int, offset: int) -> Record | None:
-    body = _verified(bytes(header[: _RECORD.size + _CHECKSUM_BYTES]), salt ^ offset)
+    body = _verified(bytes(header[: _RECORD.size + _CHECKSUM_BYTES]), seed=salt ^ offset)
     if body is None:
         return None
-    *chunk, sequence, used_at, checksum = _RECORD.unpack(body)
-    return Record(Chunk(*chunk), sequence, used_at, checksum)
+    *chunk_fields, sequence, used_at, checksum = _RECORD.unpack(body)
+    return Record(Chunk(*chunk_fields), sequence, used_at, checksum)
 
 
 def load_manifest(directory: Path) -> Manifest | None:
@@ -107,11 +117,12 @@ def load_manifest(directory: Path) -> Manifest | None:
 
 
 def save_manifest(directory: Path, manifest: Manifest) -> None:
-    replace_file(directory / MANIFEST_FILE, file_header() + _with_checksum(msgspec.json.encode(manifest)))
+    content = file_header() + _with_checksum(msgspec.json.encode(manifest))
+    replace_file(directory / MANIFEST_FILE, content)
 
 
 def replace_file(path: Path, content: bytes) -> None:
-    """Atomically and durably, and for the owner's eyes alone."""
+    """Writes atomically and durably. Only the file's owner can read it."""
     draft = path.with_name(f"{path.name}.new")
     with open(draft, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
         file.write(content)

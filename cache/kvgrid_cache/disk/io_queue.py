@@ -1,39 +1,46 @@
-"""The threads of one drive. Reads go first, because a request is waiting for each, but do not starve writes."""
+"""The I/O threads of one drive."""
 
 import asyncio
 import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any, TypeVar, cast
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
 
 from kvgrid_cache.tasks import outlast
 
 T = TypeVar("T")
 _READS_PER_WRITE = 15
-"""Agents store about one chunk for every 25 that they read."""
+"""A waiting write gets a turn after this many reads. Agents store about one chunk for every 25 that they read."""
+_THREADS_PER_WRITER = 4
+"""A quarter of the threads may write at once. The others stay free for reads."""
 
 
 @dataclass(slots=True, eq=False)
-class _Job:
-    work: Callable[[], Any] | None
+class _Job(Generic[T]):
+    """One read or write, from when it is queued until the event loop has its result."""
+
+    work: Callable[[], T] | None
     """None once it has begun or is withdrawn. It holds a view of the arena, which must not outlive it."""
     waiter: asyncio.Future[None]
     ended: bool = False
-    result: Any = None
+    result: T = field(init=False)
     error: Exception | None = None
 
 
 class IoQueue:
+    """Runs one event loop's blocking I/O on threads. Reads go first, because a request is waiting for each."""
+
     def __init__(self, threads: int) -> None:
-        self._reads: deque[_Job] = deque()
-        self._writes: deque[_Job] = deque()
-        self._ended: list[_Job] = []
-        self._idle_writers = max(1, threads // 4)  # the other threads stay free for reads
-        self._overtakes = 0
-        self._closed = False
         self._changed = threading.Condition(threading.Lock())
+        """Guards the queues and counts below."""
+        self._reads: deque[_Job[Any]] = deque()
+        self._writes: deque[_Job[Any]] = deque()
+        self._ended: list[_Job[Any]] = []
+        self._idle_writers = max(1, threads // _THREADS_PER_WRITER)
+        self._reads_ahead_of_write = 0
+        self._closed = False
         self._threads = [threading.Thread(target=self._work, name="kvgrid-io", daemon=True) for _ in range(threads)]
         for thread in self._threads:
             thread.start()
@@ -51,8 +58,8 @@ class IoQueue:
         for thread in self._threads:
             thread.join()
 
-    async def _run(self, queue: deque[_Job], work: Callable[[], T]) -> T:
-        """Cancelling withdraws a job that has not begun, and waits for one that has: it is using its buffer."""
+    async def _run(self, queue: deque[_Job[Any]], work: Callable[[], T]) -> T:
+        """Cancelling withdraws a job that has not begun. It waits for one that has, which is using its buffer."""
         loop = asyncio.get_running_loop()
         job = _Job(work, loop.create_future())
         with self._changed:
@@ -62,49 +69,70 @@ class IoQueue:
             await job.waiter
         except asyncio.CancelledError:
             with self._changed:
-                running, job.work = job.work is None and not job.ended, None
-            if running:
+                is_running = job.work is None and not job.ended
+                job.work = None
+            if is_running:
                 job.waiter = loop.create_future()
                 await outlast(job.waiter)
             raise
         if job.error is not None:
             raise job.error
-        return cast(T, job.result)
+        return job.result
 
     def _work(self) -> None:
+        """Runs on each I/O thread. It drops its references to a job at once, since they keep the arena mapped."""
         while True:
             with self._changed:
-                while not (self._closed or self._reads or (self._writes and self._idle_writers)):
+                while not (self._closed or self._reads or self._may_write()):
                     self._changed.wait()
                 if self._closed:
                     return
-                may_write = bool(self._writes and self._idle_writers)
-                writing = not self._reads or (may_write and self._overtakes >= _READS_PER_WRITE)
-                self._overtakes = 0 if writing else self._overtakes + bool(self._writes)
-                job = (self._writes if writing else self._reads).popleft()
-                work, job.work = job.work, None
+                is_write = self._choose_write()
+                job = self._writes.popleft() if is_write else self._reads.popleft()
+                work = job.work
+                job.work = None
                 if work is None:
                     continue
-                self._idle_writers -= writing
+                if is_write:
+                    self._idle_writers -= 1
             try:
                 job.result = work()
             except Exception as error:
                 job.error = error
             del work
-            with self._changed:
-                self._idle_writers += writing
-                if writing and self._writes:
-                    self._changed.notify()
-                job.ended, first = True, not self._ended
-                self._ended.append(job)
-            if first:  # one wake-up of the loop serves all that end before it runs
-                with suppress(RuntimeError):  # the loop has closed
-                    job.waiter.get_loop().call_soon_threadsafe(self._deliver)
+            self._end(job, is_write)
             del job
+
+    def _may_write(self) -> bool:
+        return bool(self._writes and self._idle_writers)
+
+    def _choose_write(self) -> bool:
+        """Decides whether the next job is a write, and counts the reads that overtake one."""
+        write_is_due = self._reads_ahead_of_write >= _READS_PER_WRITE and self._may_write()
+        if write_is_due or not self._reads:
+            self._reads_ahead_of_write = 0
+            return True
+        if self._writes:
+            self._reads_ahead_of_write += 1
+        return False
+
+    def _end(self, job: _Job[Any], is_write: bool) -> None:
+        with self._changed:
+            if is_write:
+                self._idle_writers += 1
+                if self._writes:
+                    self._changed.notify()
+            job.ended = True
+            is_first = not self._ended
+            self._ended.append(job)
+        if is_first:  # one wake-up of the loop serves all jobs that end before it runs
+            with suppress(RuntimeError):  # the loop has closed
+                job.waiter.get_loop().call_soon_threadsafe(self._deliver)
 
     def _deliver(self) -> None:
         with self._changed:
-            jobs, self._ended = self._ended, []
+            jobs = self._ended
+            self._ended = []
         for job in jobs:
             if not job.waiter.done():
                 job.waiter.set_result(None)

@@ -13,6 +13,8 @@ _QUEUE_DEPTH = 16
 
 
 class SimulatedSpeed:
+    """Delays each read until a drive of the given speed, reading one after another, would have finished it."""
+
     def __init__(self, bytes_per_s: int) -> None:
         self._bytes_per_s = bytes_per_s
         self._drive = Timeline()

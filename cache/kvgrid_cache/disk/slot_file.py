@@ -12,8 +12,9 @@ from kvgrid_cache.disk.format import SLOT_FILE, check_file_header, file_header
 from kvgrid_cache.types.chunk import PAGE_BYTES
 from kvgrid_cache.types.errors import SetupError
 
-_local = threading.local()
+_thread_local = threading.local()
 _PUNCH_HOLE_KEEPING_SIZE = 3
+"""FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE"""
 _fallocate = ctypes.CDLL(None).fallocate
 _fallocate.argtypes = ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64
 
@@ -38,15 +39,18 @@ def claim_directory(directory: Path) -> int:
 
 def _page(content: bytes = b"") -> memoryview:
     """This thread's aligned page, holding `content` and then zeros."""
-    if not hasattr(_local, "page"):
-        _local.page = memoryview(mmap.mmap(-1, PAGE_BYTES))
-    page: memoryview = _local.page
+    if not hasattr(_thread_local, "page"):
+        _thread_local.page = memoryview(mmap.mmap(-1, PAGE_BYTES))
+    page: memoryview = _thread_local.page
     page[:] = content.ljust(PAGE_BYTES, b"\0")
     return page
 
 
 class SlotFile:
-    """A slot is one page of header and then the payload. Payload buffers must be whole, aligned pages."""
+    """The file that holds a drive's slots, opened with O_DIRECT if its file system allows.
+
+    A slot is one page of header and then the payload. Payload buffers must be whole, aligned pages.
+    """
 
     def __init__(self, directory: Path, limit: int) -> None:
         self.path = directory / SLOT_FILE
@@ -82,12 +86,12 @@ class SlotFile:
     def read_payload(self, offset: int, buffer: memoryview) -> None:
         if os.preadv(self._fd, [buffer], offset + PAGE_BYTES) != len(buffer):
             raise OSError(errno.EIO, "the slot file ends early")
-        self._uncache(offset, len(buffer))
+        self._drop_from_page_cache(offset, len(buffer))
 
     def write(self, offset: int, header: bytes, buffer: memoryview) -> None:
         if os.pwritev(self._fd, [_page(header), buffer], offset) != PAGE_BYTES + len(buffer):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        self._uncache(offset, len(buffer))
+        self._drop_from_page_cache(offset, len(buffer))
 
     def reserve(self, start: int, end: int) -> None:
         """Allocates ahead, since a write that extends the file locks readers out."""
@@ -96,7 +100,10 @@ class SlotFile:
     def erase(self, start: int, end: int) -> None:
         """Makes a range read as zeros."""
         end = min(end, os.fstat(self._fd).st_size)
-        if start < end and _fallocate(self._fd, _PUNCH_HOLE_KEEPING_SIZE, start, end - start):
+        if start >= end:
+            return
+        hole_punched = _fallocate(self._fd, _PUNCH_HOLE_KEEPING_SIZE, start, end - start) == 0
+        if not hole_punched:
             for offset in range(start, end, PAGE_BYTES):
                 os.pwritev(self._fd, [_page()], offset)
 
@@ -106,6 +113,6 @@ class SlotFile:
     def close(self) -> None:
         os.close(self._fd)
 
-    def _uncache(self, offset: int, size: int) -> None:
+    def _drop_from_page_cache(self, offset: int, size: int) -> None:
         if not self.direct:
             os.posix_fadvise(self._fd, offset, PAGE_BYTES + size, os.POSIX_FADV_DONTNEED)

@@ -4,22 +4,26 @@ import time
 from collections.abc import Callable
 
 _DAY_S = 86_400
-_AT_START_S = 3600
+_ALLOWANCE_AT_START_S = 3600
 
 
 class WriteBudget:
-    """An allowance that accrues evenly. Up to a day's worth is saved, so that quiet hours pay for busy ones."""
+    """A token bucket of bytes. It saves up to one day's allowance, so that quiet hours pay for busy ones."""
 
     def __init__(self, bytes_per_day: int | None, clock: Callable[[], float] = time.monotonic) -> None:
-        self._seconds_per_byte, self._clock = _DAY_S / bytes_per_day if bytes_per_day else 0.0, clock
-        self._spent_until = clock() - _AT_START_S
+        self._seconds_per_byte = _DAY_S / bytes_per_day if bytes_per_day else 0.0
+        self._clock = clock
+        self._spent_until = clock() - _ALLOWANCE_AT_START_S
+        """The allowance that has accrued up to this time is spent."""
         self.refused = 0
 
     def admit(self, size: int) -> bool:
-        """Counts a refusal, and spends nothing."""
-        self._spent_until = max(self._spent_until, self._clock() - _DAY_S)
-        allowed = self._spent_until + size * self._seconds_per_byte <= self._clock()
-        self.refused += not allowed
+        """Whether `size` bytes may be written. It counts a refusal, and spends nothing."""
+        now = self._clock()
+        self._spent_until = max(self._spent_until, now - _DAY_S)
+        allowed = self._spent_until + size * self._seconds_per_byte <= now
+        if not allowed:
+            self.refused += 1
         return allowed
 
     def spend(self, size: int) -> None:

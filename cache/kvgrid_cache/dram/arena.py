@@ -13,17 +13,20 @@ from pathlib import Path
 
 from kvgrid_cache.types.chunk import PAGE_BYTES
 from kvgrid_cache.types.errors import SetupError
-from kvgrid_cache.types.protocol import ArenaRef
+from kvgrid_cache.types.protocol import ID_BITS, ArenaRef
 
 SHARED_MEMORY_DIR = "/dev/shm"
 _MADV_POPULATE_WRITE = 23
 _POPULATE_BYTES = 32 << 20
+_FLOCK = struct.Struct("hhqqi4x")
+"""Linux's `struct flock`: type, whence, start, length and pid."""
 _madvise = ctypes.CDLL(None).madvise  # mmap's own would hold the GIL
 _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
 def require_shared_memory(size: int) -> None:
-    if size > (free := shutil.disk_usage(SHARED_MEMORY_DIR).free):
+    free = shutil.disk_usage(SHARED_MEMORY_DIR).free
+    if size > free:
         raise SetupError(
             f"{SHARED_MEMORY_DIR} has {free / 2**30:.2f} GiB free, but the DRAM cache needs {size / 2**30:.2f} GiB. "
             f"Lower cache.dram (--dram), or enlarge {SHARED_MEMORY_DIR} (--shm-size in Docker)."
@@ -33,7 +36,7 @@ def require_shared_memory(size: int) -> None:
 def _try_lock(fd: int, kind: int, engine: int) -> bool:
     """Locks the byte at offset `engine`. Such a lock lasts until its open file is both closed and unmapped."""
     try:
-        fcntl.fcntl(fd, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", kind, os.SEEK_SET, engine, 1, 0))
+        fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _FLOCK.pack(kind, os.SEEK_SET, engine, 1, 0))
     except OSError as error:
         if error.errno not in (errno.EAGAIN, errno.EACCES):
             raise
@@ -42,7 +45,10 @@ def _try_lock(fd: int, kind: int, engine: int) -> bool:
 
 
 class Arena:
-    """The file has no name, so the memory goes when its last user does, even after SIGKILL."""
+    """One process's mapping of the node's shared memory. Whoever creates or attaches it must close it.
+
+    The file has no name, so the memory goes when its last user does, even after SIGKILL.
+    """
 
     def __init__(self, fd: int, ref: ArenaRef) -> None:
         self.ref = ref
@@ -64,7 +70,9 @@ class Arena:
         except OSError as error:
             os.close(fd)
             raise SetupError(f"Cannot reserve {size} bytes in {SHARED_MEMORY_DIR}: {error.strerror}.") from error
-        ref = ArenaRef(secrets.randbits(62), f"/proc/{os.getpid()}/fd/{fd}", os.fstat(fd).st_ino, size)
+        ref = ArenaRef(
+            id=secrets.randbits(ID_BITS), path=f"/proc/{os.getpid()}/fd/{fd}", inode=os.fstat(fd).st_ino, size=size
+        )
         return cls(fd, ref)
 
     @classmethod
@@ -97,7 +105,10 @@ class Arena:
         del self._memory  # unmapped when the last view goes
 
     def _populate(self) -> None:
-        """Spares restores their page faults. The arena is usable meanwhile, and also if Linux is older than 5.14."""
+        """Maps the pages in ahead, so that restores take no page faults.
+
+        The arena is usable meanwhile, and also where this fails because Linux is older than 5.14.
+        """
         for start in range(0, self.ref.size, _POPULATE_BYTES):
             size = min(_POPULATE_BYTES, self.ref.size - start)
             if self._closing.is_set() or _madvise(self.address + start, size, _MADV_POPULATE_WRITE):

@@ -6,6 +6,8 @@ from kvgrid_cache.tasks import Signal
 
 
 class DramTier(SlotTable):
+    """The slot table of the arena, which also gives each slot's bytes and tells waiters when there is room."""
+
     def __init__(self, arena: Arena, on_change: OnChange) -> None:
         super().__init__(0, arena.ref.size, on_change)
         self.arena = arena

@@ -9,6 +9,8 @@ from kvgrid_cache.named_actor import NamedActor, supervisor_name
 
 
 class IndexAddress(msgspec.Struct, frozen=True):
+    """What a process needs to open the application's feed."""
+
     app: str
     cluster: str
     """Keeps Ray clusters that share a Redis apart."""

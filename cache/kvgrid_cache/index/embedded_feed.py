@@ -1,17 +1,17 @@
-"""The feed of a single node that has no Redis: kept in the memory of one actor, and reached through Ray."""
+"""The feed of a single node that has no Redis: held in the memory of one actor, and reached through Ray."""
 
 import itertools
 import secrets
 import time
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from kvgrid_cache.index.feed import OWNER_LIFETIME_S, READ_WAIT_S, Feed, FeedPage, Snapshot, Update
 from kvgrid_cache.named_actor import Remote, proxy
 from kvgrid_cache.tasks import Signal
 from kvgrid_cache.types.chunk import Tier
-from kvgrid_cache.types.epochs import Epochs
+from kvgrid_cache.types.epochs import Epochs, newer_epochs
 from kvgrid_cache.types.keys import split_keys
 
 _TIMEOUT_S = 3.0
@@ -19,15 +19,26 @@ _TIMEOUT_S = 3.0
 
 @dataclass(slots=True)
 class _Holdings:
+    """What one boot of one owner has published."""
+
     version: int = 0
     heard_at: float = 0.0
     keys: defaultdict[Tier, set[bytes]] = field(default_factory=lambda: defaultdict(set))
 
 
+class _LogEntry(NamedTuple):
+    """An update, and when it arrived."""
+
+    at: float
+    update: Update
+
+
 class EmbeddedFeed:
+    """A `Feed` in this process's memory. A cursor is this feed's random id and a count of updates."""
+
     def __init__(self) -> None:
-        self._boot = secrets.token_hex(4)
-        self._log: deque[tuple[float, Update]] = deque()
+        self._id = secrets.token_hex(4)
+        self._log: deque[_LogEntry] = deque()
         self._appended = 0
         self._owners: dict[tuple[str, int], _Holdings] = {}
         self._epochs: Epochs = {}
@@ -35,34 +46,38 @@ class EmbeddedFeed:
 
     async def append(self, update: Update) -> bool:
         now = time.monotonic()
-        while self._log and now - self._log[0][0] > OWNER_LIFETIME_S:
+        while self._log and now - self._log[0].at > OWNER_LIFETIME_S:
             self._log.popleft()
         self._owners = {name: held for name, held in self._owners.items() if now - held.heard_at <= OWNER_LIFETIME_S}
         held = self._owners.setdefault((update.owner, update.boot), _Holdings())
-        held.version, held.heard_at = held.version + 1, now
+        held.version += 1
+        held.heard_at = now
         for tier, keys in update.added.items():
             held.keys[tier].update(split_keys(keys))
         for tier, keys in update.removed.items():
             held.keys[tier].difference_update(split_keys(keys))
-        self._log.append((now, update))
+        self._log.append(_LogEntry(now, update))
         self._appended += 1
         self._grown.fire()
         return held.version == update.version
 
     async def read(self, cursor: str | None) -> FeedPage:
-        boot, _, position = (cursor or "").partition("-")
-        seen = int(position) if boot == self._boot else 0
+        feed_id, _, count = (cursor or "").partition("-")
+        seen = int(count) if feed_id == self._id else 0
         if seen == self._appended:
             await self._grown.wait(READ_WAIT_S)
-        newest = [update for _, update in itertools.islice(reversed(self._log), self._appended - seen)]
-        return FeedPage(f"{self._boot}-{self._appended}", newest[::-1])
+        unseen = itertools.islice(reversed(self._log), self._appended - seen)
+        newest_first = [entry.update for entry in unseen]
+        return FeedPage(f"{self._id}-{self._appended}", newest_first[::-1])
 
     async def snapshot(self, owner: str, boot: int) -> Snapshot | None:
         held = self._owners.get((owner, boot))
-        return Snapshot(held.version, {tier: list(keys) for tier, keys in held.keys.items()}) if held else None
+        if held is None:
+            return None
+        return Snapshot(held.version, {tier: list(keys) for tier, keys in held.keys.items()})
 
     async def merge_epochs(self, epochs: Epochs) -> Epochs:
-        self._epochs |= {scope: epoch for scope, epoch in epochs.items() if epoch > self._epochs.get(scope, 0)}
+        self._epochs |= newer_epochs(epochs, self._epochs)
         return dict(self._epochs)
 
 

@@ -1,4 +1,4 @@
-"""What the index carries, and the interface of its two carriers."""
+"""What the index carries, and the interface of the feed that carries it."""
 
 from typing import Annotated, NamedTuple, Protocol
 
@@ -18,6 +18,8 @@ _SHARD_PREFIX = "shard:"
 
 
 class ShardInfo(msgspec.Struct, frozen=True, tag="shard"):
+    """What a shard says of itself in each update."""
+
     node: str
     shard: str
     disk_bytes: Annotated[int, msgspec.Meta(ge=0)]
@@ -27,12 +29,16 @@ class ShardInfo(msgspec.Struct, frozen=True, tag="shard"):
 
 
 class ReplicaInfo(msgspec.Struct, frozen=True, tag="replica"):
+    """The speeds that a replica has measured."""
+
     prefill: PrefillCost | None = None
     load_rate: float | None = None
     """Bytes per second from the arena into the engine."""
 
 
 class Load(msgspec.Struct, array_like=True):
+    """The work that one gateway has sent to one replica."""
+
     queued_s: float = 0.0
     """Predicted work before the first tokens of the requests sent there."""
     active: int = 0
@@ -41,6 +47,8 @@ class Load(msgspec.Struct, array_like=True):
 
 
 class GatewayInfo(msgspec.Struct, frozen=True, tag="gateway"):
+    """What a gateway tells the other gateways' routers."""
+
     loads: dict[str, Load] = {}
     homes: dict[str, list[tuple[bytes, str]]] = {}
     """By deployment: the sessions and prompt ends routed since the last update, and where to. Losing some is fine."""
@@ -65,6 +73,8 @@ class Update(msgspec.Struct, frozen=True):
 
 
 class Snapshot(NamedTuple):
+    """All keys of one owner, for a reader that has missed some of its updates."""
+
     version: int
     """The keys include all changes up to this version, and maybe parts of later ones."""
     keys: dict[Tier, list[bytes]]
@@ -88,7 +98,11 @@ def is_shard_owner(owner: str) -> bool:
 
 
 class Feed(Protocol):
-    """Every method raises ConnectionError when the carrier cannot be reached in time."""
+    """The log of all owners' updates, in Redis or in the supervisor.
+
+    A Publisher appends, a Mirror reads and takes snapshots, and the supervisor merges epochs, each on its own event
+    loop. Every method raises ConnectionError when the feed cannot be reached in time.
+    """
 
     async def append(self, update: Update) -> bool:
         """False if the feed has lost this boot's earlier updates. The owner then starts a new boot."""
@@ -96,7 +110,8 @@ class Feed(Protocol):
     async def read(self, cursor: str | None) -> FeedPage:
         """The updates after `cursor`, and the next cursor. Waits up to READ_WAIT_S for the first."""
 
-    async def snapshot(self, owner: str, boot: int) -> Snapshot | None: ...
+    async def snapshot(self, owner: str, boot: int) -> Snapshot | None:
+        """None if the feed does not know this boot."""
 
     async def merge_epochs(self, epochs: Epochs) -> Epochs:
         """Records clear epochs, and returns the newest of each scope."""

@@ -12,88 +12,125 @@ from typing import NamedTuple
 from kvgrid_cache.index.feed import HEARTBEAT_S, Feed, Info, Update
 from kvgrid_cache.tasks import Signal
 from kvgrid_cache.types.chunk import Tier
+from kvgrid_cache.types.protocol import ID_BITS
 
-_BATCH_KEYS = 4096
+_MAX_BATCH_KEYS = 4096
 _BATCH_GAP_S = 0.02
+_RETRY_S = HEARTBEAT_S / 2
+_NO_BOOT = 0
 logger = logging.getLogger(__name__)
+
+_Change = tuple[tuple[Tier, bytes], bool]
+"""A tier and a key, and whether the tier holds the key now."""
 
 
 class FeedMark(NamedTuple):
+    """A point in one owner's updates, which a mirror can wait for."""
+
     owner: str
     boot: int
     version: int
 
 
 class Publisher:
+    """Batches one owner's changes into updates, and sends a heartbeat when there are none.
+
+    Only the owner's event loop may call it. It calls `info` for each update, and `holdings` at the start of each boot,
+    on that loop. A boot starts at first, and again whenever the feed has failed or lost an update.
+    """
+
     def __init__(
         self, feed: Feed, owner: str, info: Callable[[], Info], holdings: Callable[[], Mapping[Tier, Iterable[bytes]]]
     ) -> None:
-        self._feed, self._owner, self._info, self._holdings = feed, owner, info, holdings
-        self._boot = self._version = 0
+        self._feed = feed
+        self._owner = owner
+        self._info = info
+        self._holdings = holdings
+        self._boot = _NO_BOOT
+        self._version = 0
         self._pending: dict[tuple[Tier, bytes], bool] = {}
-        self._wanted = asyncio.Event()
-        self._rounds_begun = self._rounds_done = 0
+        self._wake = asyncio.Event()
+        self._rounds_begun = 0
+        self._rounds_done = 0
         self._round_done = Signal()
         self.error: str | None = None
 
     def note(self, tier: Tier, key: bytes, held: bool) -> None:
-        if self._boot:  # otherwise everything is about to be published anyway
+        """Queues the news that `tier` has gained or lost `key`."""
+        if self._boot != _NO_BOOT:  # otherwise everything is about to be published anyway
             self._pending[tier, key] = held
-            self._wanted.set()
+            self._wake.set()
 
     def nudge(self) -> None:
         """Publishes the owner's info without waiting for the heartbeat."""
-        self._wanted.set()
+        self._wake.set()
 
     async def sync(self) -> FeedMark | None:
-        """Waits until all changes so far are in the feed; None if it cannot be reached."""
-        target = self._rounds_begun + 1
-        self._wanted.set()
-        while self._rounds_done < target:
+        """Waits until all changes so far are in the feed. None if the feed cannot be reached."""
+        next_round = self._rounds_begun + 1
+        self._wake.set()
+        while self._rounds_done < next_round:
             await self._round_done.wait()
-        return FeedMark(self._owner, self._boot, self._version) if self._boot else None
+        if self._boot == _NO_BOOT:
+            return None
+        return FeedMark(self._owner, self._boot, self._version)
 
     async def run(self) -> None:
         while True:
-            self._wanted.clear()
+            self._wake.clear()
             self._rounds_begun += 1
             try:
                 while not await self._publish():
-                    self._boot = 0
+                    self._boot = _NO_BOOT
                     await asyncio.sleep(_BATCH_GAP_S)
                 self.error = None
             except ConnectionError as error:
                 if self.error is None:
                     logger.warning("Cannot publish to the index, and will keep trying: %s", error)
-                self.error, self._boot, self._pending = str(error), 0, {}
+                self.error = str(error)
+                self._boot = _NO_BOOT
+                self._pending = {}
             self._rounds_done += 1
             self._round_done.fire()
-            await asyncio.sleep(HEARTBEAT_S / 2 if self.error else _BATCH_GAP_S)
+            await asyncio.sleep(_RETRY_S if self.error else _BATCH_GAP_S)
             with suppress(TimeoutError):
                 async with asyncio.timeout(HEARTBEAT_S):
-                    await self._wanted.wait()
+                    await self._wake.wait()
 
     async def leave(self) -> None:
         """Withdraws the owner's entries at once. Call it after `run` has ended."""
-        if self._boot:
+        if self._boot != _NO_BOOT:
             with suppress(ConnectionError):
-                await self._feed.append(Update(self._owner, self._boot, self._version + 1, None))
+                await self._feed.append(Update(self._owner, self._boot, self._version + 1, info=None))
 
     async def _publish(self) -> bool:
-        if not self._boot:
-            self._boot, self._version = 1 + secrets.randbits(62), 0
+        """Sends at least one update. False if the feed has lost this boot."""
+        if self._boot == _NO_BOOT:
+            self._boot = 1 + secrets.randbits(ID_BITS)
+            self._version = 0
             self._pending = {(tier, key): True for tier, keys in self._holdings().items() for key in keys}
-        changes, self._pending = iter(self._pending.items()), {}
+        changes = iter(self._pending.items())
+        self._pending = {}
         while True:
-            batch = list(itertools.islice(changes, _BATCH_KEYS))
-            sorted_keys: tuple[dict[Tier, list[bytes]], ...] = ({}, {})
-            for (tier, key), held in batch:
-                sorted_keys[held].setdefault(tier, []).append(key)
-            removed, added = ({tier: b"".join(keys) for tier, keys in side.items()} for side in sorted_keys)
-            self._version += 1
-            if not await self._feed.append(
-                Update(self._owner, self._boot, self._version, self._info(), added, removed, time.time())
-            ):
+            batch = list(itertools.islice(changes, _MAX_BATCH_KEYS))
+            if not await self._feed.append(self._next_update(batch)):
                 return False
-            if len(batch) < _BATCH_KEYS:
+            if len(batch) < _MAX_BATCH_KEYS:
                 return True
+
+    def _next_update(self, batch: list[_Change]) -> Update:
+        added: dict[Tier, list[bytes]] = {}
+        removed: dict[Tier, list[bytes]] = {}
+        for (tier, key), held in batch:
+            keys_by_tier = added if held else removed
+            keys_by_tier.setdefault(tier, []).append(key)
+        self._version += 1
+        return Update(
+            owner=self._owner,
+            boot=self._boot,
+            version=self._version,
+            info=self._info(),
+            added={tier: b"".join(keys) for tier, keys in added.items()},
+            removed={tier: b"".join(keys) for tier, keys in removed.items()},
+            sent_at=time.time(),
+        )

@@ -15,22 +15,29 @@ from kvgrid_cache.types.epochs import Epochs
 from kvgrid_cache.types.keys import split_keys
 
 _TIMEOUT_S = 3.0
+_MS_PER_S = 1000
+_UPDATES_PER_READ = 64
+_KEYS_PER_SCAN = 8192
 _decoder = msgspec.msgpack.Decoder(Update)
 
 
 @asynccontextmanager
 async def _bounded() -> AsyncIterator[None]:
+    """Limits a Redis call's time, and turns each of its failures into ConnectionError."""
     try:
         async with asyncio.timeout(_TIMEOUT_S):
             yield
     except (RedisError, OSError) as error:
         raise ConnectionError(str(error) or "Redis did not answer in time") from error
     finally:
-        if (task := asyncio.current_task()) and task.cancelling():
+        task = asyncio.current_task()
+        if task and task.cancelling():
             raise asyncio.CancelledError  # the client can swallow a cancellation that coincides with a reply
 
 
 class RedisFeed:
+    """The `Feed` of a cluster with Redis. docs/architecture.md lists its Redis keys."""
+
     def __init__(self, url: str, app: str, cluster: str) -> None:
         self._redis: Any = Redis.from_url(url, protocol=2)
         self._epochs = f"kvgrid:{INDEX_FORMAT}:{app}:epochs"  # clears must outlive the cluster
@@ -42,26 +49,30 @@ class RedisFeed:
         owner = f"{self._prefix}:{update.owner}:{update.boot}"
         batch = self._redis.pipeline(transaction=True)
         batch.incr(f"{owner}:version")
-        oldest_kept = max(0, self._server_time_ms - 1000 * OWNER_LIFETIME_S)
-        batch.xadd(self._stream, {"update": msgspec.msgpack.encode(update)}, minid=oldest_kept, approximate=False)
+        oldest_id = max(0, self._server_time_ms - _MS_PER_S * OWNER_LIFETIME_S)
+        batch.xadd(self._stream, {"update": msgspec.msgpack.encode(update)}, minid=oldest_id, approximate=False)
         for tier, keys in update.added.items():
             batch.sadd(f"{owner}:{tier}", *split_keys(keys))
         for tier, keys in update.removed.items():
             batch.srem(f"{owner}:{tier}", *split_keys(keys))
+        lifetime_s = OWNER_LIFETIME_S if update.info else 0  # an update with no info says that the owner has left
         for name in ("version", *HELD_TIERS):
-            batch.expire(f"{owner}:{name}", OWNER_LIFETIME_S if update.info else 0)
+            batch.expire(f"{owner}:{name}", lifetime_s)
         batch.expire(self._stream, OWNER_LIFETIME_S)
         async with _bounded():
-            version, entry, *_ = await batch.execute()
-        self._server_time_ms = int(entry.split(b"-")[0])
+            version, entry_id, *_ = await batch.execute()
+        self._server_time_ms = int(entry_id.split(b"-")[0])  # an id starts with the server's time
         return bool(version == update.version)
 
     async def read(self, cursor: str | None) -> FeedPage:
         async with _bounded():
-            streams = await self._redis.xread({self._stream: cursor or "0"}, count=64, block=int(1000 * READ_WAIT_S))
+            streams = await self._redis.xread(
+                {self._stream: cursor or "0"}, count=_UPDATES_PER_READ, block=int(_MS_PER_S * READ_WAIT_S)
+            )
         updates = []
-        for entry, fields in streams[0][1] if streams else ():
-            cursor = entry.decode()
+        _, entries = streams[0] if streams else (None, [])
+        for entry_id, fields in entries:
+            cursor = entry_id.decode()
             with suppress(msgspec.DecodeError, UnicodeDecodeError):  # the mirror sees a gap, and resynchronises
                 updates.append(_decoder.decode(fields.get(b"update", b"")))
         return FeedPage(cursor, updates)
@@ -72,7 +83,8 @@ class RedisFeed:
             version = await self._redis.get(f"{name}:version")
         if version is None or not version.isdigit():
             return None
-        return Snapshot(int(version), {tier: await self._members(f"{name}:{tier}") for tier in HELD_TIERS})
+        keys = {tier: await self._members(f"{name}:{tier}") for tier in HELD_TIERS}
+        return Snapshot(int(version), keys)
 
     async def merge_epochs(self, epochs: Epochs) -> Epochs:
         async with _bounded():
@@ -85,10 +97,11 @@ class RedisFeed:
         await self._redis.aclose()
 
     async def _members(self, name: str) -> list[bytes]:
-        cursor, members = 0, []
+        cursor = 0
+        members = []
         while True:
             async with _bounded():
-                cursor, page = await self._redis.sscan(name, cursor, count=8192)
+                cursor, page = await self._redis.sscan(name, cursor, count=_KEYS_PER_SCAN)
             members += page
             if not cursor:
                 return members

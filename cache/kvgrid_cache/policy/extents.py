@@ -3,17 +3,32 @@
 import bisect
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 _EXTENTS_PER_BUDGET = 64
-_LARGEST_EXTENT_BYTES = 1 << 30
+_MAX_EXTENT_BYTES = 1 << 30
+
+
+class ByteRange(NamedTuple):
+    """The bytes from `start` up to, but not including, `end`."""
+
+    start: int
+    end: int
+
+    @property
+    def size(self) -> int:
+        return self.end - self.start
 
 
 @dataclass(slots=True, eq=False)
 class Extent:
+    """A row of `count` slots of one size."""
+
     start: int
     slot_bytes: int
     count: int
     free: list[int] = field(init=False)
+    """The offsets of the free slots. The last is allocated next."""
 
     def __post_init__(self) -> None:
         self.free = list(reversed(self.offsets))
@@ -28,13 +43,19 @@ class Extent:
 
 
 class ExtentMap:
-    """Extents are cut to a whole number of slots, so one slot size wastes less than one slot of the budget."""
+    """The extents of one budget, in order of offset.
+
+    Extents are cut to a whole number of slots, so one slot size wastes less than one slot of the budget.
+    """
 
     def __init__(self, start: int, end: int) -> None:
-        self._start, self._end = start, max(start, end)
+        self._start = start
+        self._end = max(start, end)
         self._extents: list[Extent] = []
         self._no_gap_for = end - start + 1
+        """No gap is this large, so `carve` need not search for one."""
         self.changes = 0
+        """How many extents were added or released. A drive saves its manifest when this has grown."""
 
     def __iter__(self) -> Iterator[Extent]:
         return iter(self._extents)
@@ -45,16 +66,20 @@ class ExtentMap:
         return self._add(Extent(start, slot_bytes, count)) if count > 0 else None
 
     def carve(self, slot_bytes: int) -> Extent | None:
+        """Makes a new extent in the first gap that holds a slot. None if no gap does."""
         if slot_bytes >= self._no_gap_for:
             return None
-        target = min((self._end - self._start) // _EXTENTS_PER_BUDGET, _LARGEST_EXTENT_BYTES)
+        target_bytes = min((self._end - self._start) // _EXTENTS_PER_BUDGET, _MAX_EXTENT_BYTES)
         for index in range(len(self._extents) + 1):
-            start, end = self._span(index, index)
-            if end - start >= slot_bytes:
-                count = max(1, min(target, end - start) // slot_bytes)
-                if self._has_size(index, slot_bytes) and not self._has_size(index - 1, slot_bytes):
-                    start = end - count * slot_bytes  # beside its own kind, so that no sliver is stranded between
-                return self._add(Extent(start, slot_bytes, count))
+            gap = self._gap_without(index, index)
+            if gap.size < slot_bytes:
+                continue
+            count = max(1, min(target_bytes, gap.size) // slot_bytes)
+            start = gap.start
+            if self._has_size(index, slot_bytes) and not self._has_size(index - 1, slot_bytes):
+                # Next to the extent with the same slot size, so that no small gap is stranded between the two.
+                start = gap.end - count * slot_bytes
+            return self._add(Extent(start, slot_bytes, count))
         self._no_gap_for = slot_bytes
         return None
 
@@ -67,28 +92,27 @@ class ExtentMap:
         """The adjacent extents, `extent` among them, whose release opens a gap for a slot. Empty if none would."""
         first = self._extents.index(extent)
         stop = first + 1
-        while True:
-            start, end = self._span(first, stop)
-            if end - start >= slot_bytes:
-                return self._extents[first:stop]
+        while self._gap_without(first, stop).size < slot_bytes:
             if stop < len(self._extents) and not self._has_size(stop, slot_bytes):
                 stop += 1
             elif first > 0 and not self._has_size(first - 1, slot_bytes):
                 first -= 1
             else:
                 return []
+        return self._extents[first:stop]
 
-    def gaps(self) -> list[tuple[int, int]]:
-        spans = [self._span(index, index) for index in range(len(self._extents) + 1)]
-        return [(start, end) for start, end in spans if start < end]
+    def gaps(self) -> list[ByteRange]:
+        gaps = [self._gap_without(index, index) for index in range(len(self._extents) + 1)]
+        return [gap for gap in gaps if gap.size > 0]
 
     def _has_size(self, index: int, slot_bytes: int) -> bool:
         return 0 <= index < len(self._extents) and self._extents[index].slot_bytes == slot_bytes
 
-    def _span(self, first: int, stop: int) -> tuple[int, int]:
-        """The gap there would be without the extents `first` to `stop`."""
+    def _gap_without(self, first: int, stop: int) -> ByteRange:
+        """The gap there would be without the extents `[first:stop]`."""
         start = self._extents[first - 1].end if first else self._start
-        return start, self._extents[stop].start if stop < len(self._extents) else self._end
+        end = self._extents[stop].start if stop < len(self._extents) else self._end
+        return ByteRange(start, end)
 
     def _add(self, extent: Extent) -> Extent:
         bisect.insort(self._extents, extent, key=lambda other: other.start)

@@ -7,11 +7,17 @@ from typing import NamedTuple
 
 import xxhash
 
+# The top 52 of a hash's 64 bits, and a half, fit a float exactly. They make a fraction that is never 0 or 1.
+_DROPPED_BITS = 12
+_FRACTION_RANGE = 2**52
+
 
 class Home(NamedTuple):
+    """A disk that chunks can be placed on."""
+
     node: str
     shard: str
-    """Kept with the disk, so a restarted node is given the same chunks as before."""
+    """Stored on the disk, so that a restarted node is given the same chunks as before."""
     weight: int
 
 
@@ -19,7 +25,9 @@ def choose_homes(key: bytes, homes: Iterable[Home], count: int) -> list[str]:
     """Weighted rendezvous hashing: every shard computes the same nodes, each chosen in proportion to its weight."""
 
     def score(home: Home) -> float:
-        uniform = ((xxhash.xxh3_64_intdigest(key + home.shard.encode()) >> 12) + 0.5) / 2**52
+        digest = xxhash.xxh3_64_intdigest(key + home.shard.encode())
+        uniform = ((digest >> _DROPPED_BITS) + 0.5) / _FRACTION_RANGE
         return home.weight / -math.log(uniform)
 
-    return [home.node for home in heapq.nlargest(count, (home for home in homes if home.weight), key=score)]
+    candidates = (home for home in homes if home.weight)
+    return [home.node for home in heapq.nlargest(count, candidates, key=score)]

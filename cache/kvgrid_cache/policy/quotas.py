@@ -7,13 +7,15 @@ from kvgrid_cache.policy.eviction import EvictionQueue
 
 
 class Quota(NamedTuple):
-    """Bytes on one node; None for no limit."""
+    """How many bytes a tenant may hold on one node. None means no limit."""
 
     dram: int | None
     disk: int | None
 
 
 class Ledger:
+    """The bytes that each tenant holds in one slot table, and its limit there. Tenants are named by their tags."""
+
     def __init__(self) -> None:
         self.held: Counter[bytes] = Counter()
         self.limits: dict[bytes, int] = {}
@@ -21,7 +23,8 @@ class Ledger:
         """Only for the tenants that have a limit."""
 
     def set_limits(self, limits: dict[bytes, int]) -> None:
-        self.limits, self.evictable = limits, {tenant: EvictionQueue() for tenant in limits}
+        self.limits = limits
+        self.evictable = {tenant: EvictionQueue() for tenant in limits}
 
     def allows(self, tenant: bytes, size: int) -> bool:
         return tenant not in self.limits or self.held[tenant] + size <= self.limits[tenant]

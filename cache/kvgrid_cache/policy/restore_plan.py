@@ -7,11 +7,11 @@ from typing import NamedTuple
 from kvgrid_cache.types.rates import Meter
 
 _MAX_CONCURRENT_REQUESTS = 3
-_SPLIT_GAIN = 0.05
-"""A split must promise so much more than it costs, since the rates are only estimates."""
+_MIN_SPLIT_GAIN = 0.05
+"""A split must promise to save 5% of the time, since the rates are only estimates."""
 
 Origin = tuple[str, int] | None
-"""A chunk's source and bytes, or None for one that is at hand."""
+"""The name of a chunk's source and the bytes to read from it, or None for a chunk that is in the arena."""
 
 
 class RestorePlan(NamedTuple):
@@ -39,40 +39,49 @@ def plan_restore(
     A read is cut off at `deadline_s`. The engine then has to compute the end of the prefix, its most expensive part,
     so a split that ends in time is often better.
     """
-    others = min(concurrent_requests, _MAX_CONCURRENT_REQUESTS)
+    other_requests = min(concurrent_requests, _MAX_CONCURRENT_REQUESTS)
+    all_requests = 1 + other_requests
     total = len(origins)
-    computed = [compute_s(count) for count in range(total + 1)]
-    waits = _waits(origins, meters)
-    restore_costs = [waits[end] + (1 + others) * (computed[total] - computed[end]) for end in range(total + 1)]
+    # These three lists have an item for each number of leading chunks, from 0 to `total`.
+    computing_s = [compute_s(chunks) for chunks in range(total + 1)]
+    reading_s = _reading_times(origins, meters)
+    restore_costs = [
+        reading_s[end] + all_requests * (computing_s[total] - computing_s[end]) for end in range(total + 1)
+    ]
+
     longest_first = range(total, -1, -1)
-    end = min(longest_first, key=restore_costs.__getitem__)
-    end_in_time = min((count for count in longest_first if waits[count] <= deadline_s), key=restore_costs.__getitem__)
-    if end_in_time == 0:
-        end = 0  # otherwise it asks for all that pays, since the source may be faster than its estimate
-    restore = RestorePlan(0, end, (1 + others) * computed[end])
+    ends_in_time = [end for end in longest_first if reading_s[end] <= deadline_s]
+    best_end_in_time = min(ends_in_time, key=restore_costs.__getitem__)
+    # If some restore pays within the deadline, ask for all that pays: the source may be faster than its estimate.
+    best_end = min(longest_first, key=restore_costs.__getitem__) if best_end_in_time else 0
+    restore = RestorePlan(start=0, end=best_end, timeout_s=all_requests * computing_s[best_end])
     if split_costs_s is None:
         return restore
 
-    tail_waits = _waits(reversed(origins), meters)[::-1]
-    split_costs = {
-        start: max(computed[start], tail_waits[start]) + others * computed[start] + (1 + others) * split_costs_s
-        for start in range(1, total)
-        if tail_waits[start] <= computed[start] + deadline_s
-    }
-    start = min(split_costs, key=split_costs.__getitem__, default=0)
-    if start and split_costs[start] < (1 - _SPLIT_GAIN) * restore_costs[end_in_time]:
-        return RestorePlan(start, total, (1 + others) * computed[total])
+    reading_tail_s = _reading_times(reversed(origins), meters)[::-1]
+    split_costs = {}
+    for start in range(1, total):
+        front_s = computing_s[start]
+        tail_s = reading_tail_s[start]
+        if tail_s <= front_s + deadline_s:
+            split_costs[start] = max(front_s, tail_s) + other_requests * front_s + all_requests * split_costs_s
+    best_start = min(split_costs, key=split_costs.__getitem__, default=0)
+    if best_start and split_costs[best_start] < (1 - _MIN_SPLIT_GAIN) * restore_costs[best_end_in_time]:
+        return RestorePlan(start=best_start, end=total, timeout_s=all_requests * computing_s[total])
     return restore
 
 
-def _waits(origins: Iterable[Origin], meters: Mapping[str, Meter]) -> list[float]:
-    """For the first 0, 1, 2... chunks. Sources work in parallel; an unmeasured one is tried as if instant."""
+def _reading_times(origins: Iterable[Origin], meters: Mapping[str, Meter]) -> list[float]:
+    """For the first 0, 1, 2... chunks. Sources work in parallel, and an unmeasured one counts as instant."""
     rates = {name: meter.rate for name, meter in meters.items()}
-    queued = {name: meter.backlog_bytes for name, meter in meters.items()}
-    waits, wait_s = [0.0], 0.0
+    queued_bytes = {name: meter.backlog_bytes for name, meter in meters.items()}
+    slowest_s = 0.0
+    times = [slowest_s]
     for origin in origins:
-        if origin is not None and (rate := rates[origin[0]]):
-            queued[origin[0]] += origin[1]
-            wait_s = max(wait_s, queued[origin[0]] / rate)
-        waits.append(wait_s)
-    return waits
+        if origin is not None:
+            source, size = origin
+            if rate := rates[source]:
+                queued_bytes[source] += size
+                slowest_s = max(slowest_s, queued_bytes[source] / rate)
+        times.append(slowest_s)
+    return times

@@ -21,5 +21,6 @@ class Timeline:
 
 
 def sleep_until(moment: float) -> None:
-    if (remaining_s := moment - time.monotonic()) > 0:
+    remaining_s = moment - time.monotonic()
+    if remaining_s > 0:
         time.sleep(remaining_s)

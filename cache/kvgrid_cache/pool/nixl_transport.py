@@ -13,16 +13,30 @@ from kvgrid_cache.pool.transport import Fetch, SourceChunk, TransportError
 from kvgrid_cache.tasks import outlast
 
 T = TypeVar("T")
-_SHORTEST_POLL_S, _LONGEST_POLL_S = 0.002, 0.05
+_MIN_POLL_S = 0.002
+_MAX_POLL_S = 0.05
+_POLL_GROWTH = 1.1
 _PROGRESS_SLEEP_US = 10_000
 """Traffic wakes the thread sooner."""
+_DEVICE = 0
+"""NIXL's device number for DRAM."""
+
+# NIXL's states of a transfer.
+_IN_PROGRESS = "PROC"
+_DONE = "DONE"
+_FAILED = "ERR"
+
+_Region = tuple[int, int, int]
+"""An address, a size and a device, as NIXL takes them."""
 
 
 class _Offer(NamedTuple):
+    """Names the holder's NIXL agent, and the address of its arena."""
+
     agent: str
     base: int
     metadata: bytes | None
-    """Sent until the borrower shows that it knows this agent."""
+    """Sent until the reader shows that it knows this agent."""
 
 
 def _start_agent(name: str) -> Any:
@@ -33,28 +47,34 @@ def _start_agent(name: str) -> Any:
     agent = nixl.nixl_agent(name, nixl.nixl_agent_config(backends=[]))
     # The wrapper's own settings make the progress thread spin on a whole core, even when nothing moves.
     settings = nixl.nixlAgentConfig()
-    settings.useProgThread, settings.pthrDelay = True, _PROGRESS_SLEEP_US
+    settings.useProgThread = True
+    settings.pthrDelay = _PROGRESS_SLEEP_US
     agent.agent = nixl.nixlAgent(name, settings)
     agent.create_backend("UCX", {})
     return agent
 
 
 class NixlTransport:
-    """Constructing it raises TransportError if NIXL is missing or does not work here."""
+    """The `Transport` that reads the holder's arena directly.
+
+    Constructing it raises TransportError if NIXL is missing or does not work here.
+    """
 
     name = "nixl"
 
     def __init__(self, arena: Arena) -> None:
+        self._agent_name = f"kvgrid-{arena.ref.id}"
+        self._base = arena.address
         try:
-            self._agent_name, self._base = f"kvgrid-{arena.ref.id}", arena.address
             self._agent = _start_agent(self._agent_name)
-            self._registration = self._agent.register_memory([(arena.address, arena.ref.size, 0, "")], "DRAM")
+            self._registration = self._agent.register_memory([(arena.address, arena.ref.size, _DEVICE, "")], "DRAM")
             self._metadata: bytes = self._agent.get_agent_metadata()
         except ImportError as error:
             raise TransportError("NIXL is not installed: install kvgrid with its `rdma` extra") from error
         except Exception as error:
             raise TransportError(f"NIXL cannot start: {error}") from error
         self._agents: dict[str, str] = {}
+        """By node: the name of the remote agent that this one is connected to."""
         self._polling: dict[str, asyncio.Lock] = {}
         self._thread = ThreadPoolExecutor(1, "kvgrid-nixl")  # an agent is not thread-safe, and connecting can block
 
@@ -62,16 +82,19 @@ class NixlTransport:
         return self._agents.get(node)
 
     def offer(self, chunks: Sequence[SourceChunk | None], greeting: str | None) -> _Offer:
-        return _Offer(self._agent_name, self._base, None if greeting == self._agent_name else self._metadata)
+        reader_knows_agent = greeting == self._agent_name
+        return _Offer(self._agent_name, self._base, metadata=None if reader_knows_agent else self._metadata)
 
     async def receive(
         self, node: str, offer: _Offer, chunks: Sequence[SourceChunk | None], fetches: Sequence[Fetch]
     ) -> None:
-        local, remote = [], []
-        for item, fetch in zip(chunks, fetches, strict=True):
-            if item is not None and item.chunk.size == fetch.size and fetch.claim():
-                local.append((ctypes.addressof(ctypes.c_char.from_buffer(fetch.buffer)), fetch.size, 0))
-                remote.append((offer.base + item.offset, fetch.size, 0))
+        local: list[_Region] = []
+        remote: list[_Region] = []
+        for source, fetch in zip(chunks, fetches, strict=True):
+            if source is not None and source.chunk.size == fetch.size and fetch.claim():
+                address = ctypes.addressof(ctypes.c_char.from_buffer(fetch.buffer))
+                local.append((address, fetch.size, _DEVICE))
+                remote.append((offer.base + source.offset, fetch.size, _DEVICE))
         if local:
             # A read that has been posted cannot be recalled, so its slots are held until it ends, however long.
             reading = asyncio.ensure_future(self._read(node, offer, local, remote))
@@ -88,15 +111,18 @@ class NixlTransport:
         self._agent.deregister_memory(self._registration)
         del self._agent
 
-    async def _read(self, node: str, offer: _Offer, local: list[Any], remote: list[Any]) -> None:
+    async def _read(self, node: str, offer: _Offer, local: list[_Region], remote: list[_Region]) -> None:
         handle, state = await self._run(lambda: self._post(node, offer, local, remote))
-        pause_s = _SHORTEST_POLL_S
+        pause_s = _MIN_POLL_S
         async with self._polling.setdefault(node, asyncio.Lock()):  # a peer's reads end in order: watch the oldest
-            while state == "PROC" and (state := await self._run(lambda: self._poll(node, handle))) == "PROC":
+            while state == _IN_PROGRESS:
+                state = await self._run(lambda: self._poll(node, handle))
+                if state != _IN_PROGRESS:
+                    break
                 await asyncio.sleep(pause_s)
-                pause_s = min(pause_s * 1.1, _LONGEST_POLL_S)
+                pause_s = min(pause_s * _POLL_GROWTH, _MAX_POLL_S)
         await self._run(handle.release)
-        if state != "DONE":
+        if state != _DONE:
             raise TransportError("a NIXL read failed")
 
     async def _run(self, work: Callable[[], T]) -> T:
@@ -105,7 +131,8 @@ class NixlTransport:
         except Exception as error:
             raise TransportError(f"NIXL: {error}") from error
 
-    def _post(self, node: str, offer: _Offer, local: list[Any], remote: list[Any]) -> tuple[Any, str]:
+    def _post(self, node: str, offer: _Offer, local: list[_Region], remote: list[_Region]) -> tuple[Any, str]:
+        """Starts a read, and returns its handle and state."""
         agent = self._agent
         if self._agents.get(node) != offer.agent:
             self._forget(node)
@@ -124,7 +151,7 @@ class NixlTransport:
             return str(self._agent.check_xfer_state(handle))
         except Exception:  # the bindings raise for a read that has ended in failure
             self._forget(node)
-            return "ERR"
+            return _FAILED
 
     def _forget(self, node: str) -> None:
         """Drops the connection, so that the next read makes a new one."""

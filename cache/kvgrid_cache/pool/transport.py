@@ -5,11 +5,14 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvgrid_cache.dram.arena import Arena
 from kvgrid_cache.pool.batching import BatchItem
 from kvgrid_cache.tasks import in_thread
 from kvgrid_cache.types.chunk import Chunk
+
+_Payload = NDArray[np.uint8]
 
 
 class TransportError(ConnectionError):
@@ -17,6 +20,8 @@ class TransportError(ConnectionError):
 
 
 class SourceChunk(NamedTuple):
+    """A chunk that the holder keeps for a fetch, and its offset in the holder's arena."""
+
     chunk: Chunk
     checksum: int
     offset: int
@@ -24,32 +29,40 @@ class SourceChunk(NamedTuple):
 
 @dataclass(eq=False)
 class Fetch(BatchItem):
+    """One chunk to copy from a peer into `buffer`."""
+
     key: bytes
     buffer: memoryview
     corrupt: bool = False
 
 
 class Transport(Protocol):
-    """The lender keeps its slots pinned meanwhile, and the borrower verifies what arrives."""
+    """A way to copy bytes from the holder's arena into the reader's.
+
+    A fetch calls `greeting` on the reader, `offer` on the holder and `receive` on the reader, each on that shard's
+    event loop. The holder's FetchServer keeps its slots in use meanwhile, and the reader's Peer verifies what arrives.
+    Ray carries the greeting and the offer, whose types each transport chooses.
+    """
 
     name: str
 
     def greeting(self, node: str) -> Any:
-        """Borrower: what the lender needs to know to make its offer."""
+        """What the holder on `node` needs to know to make its offer."""
 
     def offer(self, chunks: Sequence[SourceChunk | None], greeting: Any) -> Any:
-        """Lender: what the borrower needs to get the bytes."""
+        """What the reader needs to get the bytes."""
 
     async def receive(
         self, node: str, offer: Any, chunks: Sequence[SourceChunk | None], fetches: Sequence[Fetch]
     ) -> None:
-        """Borrower: fills the buffer of each fetch that it can claim. Ends only when nothing can write to them."""
+        """Fills the buffer of each fetch that it can claim. Ends only when nothing can write to them."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """The shard calls it last, once its fetches have ended."""
 
 
 class RayTransport:
-    """The bytes ride in the lender's reply, which Ray puts in its object store.
+    """Sends the bytes in the holder's reply, which Ray puts in its object store.
 
     Both ends bound what they have in flight to a small part of that store, so it never spills.
     """
@@ -62,11 +75,11 @@ class RayTransport:
     def greeting(self, node: str) -> None:
         return None
 
-    def offer(self, chunks: Sequence[SourceChunk | None], greeting: None) -> list[Any]:
-        return [item and np.frombuffer(self._arena.view(item.offset, item.chunk.size), np.uint8) for item in chunks]
+    def offer(self, chunks: Sequence[SourceChunk | None], greeting: None) -> list[_Payload | None]:
+        return [self._payload(source) if source else None for source in chunks]
 
     async def receive(
-        self, node: str, offer: list[Any], chunks: Sequence[SourceChunk | None], fetches: Sequence[Fetch]
+        self, node: str, offer: list[_Payload | None], chunks: Sequence[SourceChunk | None], fetches: Sequence[Fetch]
     ) -> None:
         copies = [
             (np.frombuffer(fetch.buffer, np.uint8, fetch.size), payload)
@@ -82,3 +95,6 @@ class RayTransport:
 
     def close(self) -> None:
         """Ray frees an object when its last reference goes."""
+
+    def _payload(self, source: SourceChunk) -> _Payload:
+        return np.frombuffer(self._arena.view(source.offset, source.chunk.size), np.uint8)

@@ -24,10 +24,13 @@ _MEMORY_FOR_PROCESSES = 16 * _GIB
 _SMALL_MACHINE_DRAM = 2 * _GIB
 _MIN_DRAM = 256 * _MIB
 """Where not even this fits, an error that says so is of more use than a cache."""
+_MIN_SHM_HEADROOM = 2 * _GIB
+_ROUND_TO_GIB_FROM = 16 * _GIB
+_STAT_BLOCK_BYTES = 512
 
 
 class Memory(NamedTuple):
-    """Bytes of a machine, a cgroup or /dev/shm."""
+    """The memory of a machine or of a cgroup, in bytes."""
 
     total: int
     available: int
@@ -54,10 +57,13 @@ def default_dram(shards_on_machine: int = 1, last_arena_bytes: int = 0) -> int:
     """
     memory = usable_memory()
     shm = shutil.disk_usage(SHARED_MEMORY_DIR)
-    wanted = max((memory.total - _MEMORY_FOR_PROCESSES) // 2, min(_SMALL_MACHINE_DRAM, memory.total // 4))
+    on_large_machine = (memory.total - _MEMORY_FOR_PROCESSES) // 2
+    on_small_machine = min(_SMALL_MACHINE_DRAM, memory.total // 4)
+    wanted = max(on_large_machine, on_small_machine)
     share = min(wanted, _leave_room_in_shm(shm.total)) // shards_on_machine
     free = min(memory.available * 3 // 4, _leave_room_in_shm(shm.free)) // shards_on_machine
-    return max(_MIN_DRAM, _round_down(min(share, max(free, last_arena_bytes))))
+    available = max(free, last_arena_bytes)
+    return max(_MIN_DRAM, _round_down(min(share, available)))
 
 
 def default_disk(directories: Sequence[Path], shards_on_machine: int = 1) -> int:
@@ -66,10 +72,12 @@ def default_disk(directories: Sequence[Path], shards_on_machine: int = 1) -> int
     What the cache already holds counts as room, so the budget stays the same from one start to the next.
     """
     devices = [nearest_existing(directory).stat().st_dev for directory in directories]
-    sharers = Counter(devices)
+    directories_on_device = Counter(devices)
     shares = []
     for directory, device in zip(directories, devices, strict=True):
-        free = shutil.disk_usage(nearest_existing(directory)).free // (sharers[device] * shards_on_machine)
+        free = shutil.disk_usage(nearest_existing(directory)).free // (
+            directories_on_device[device] * shards_on_machine
+        )
         shares.append((free + _allocated_bytes(directory)) // 2)
     # Every directory gets the same part of the budget.
     each = max(_MIB, _round_down(min(shares)), *map(_budget_that_keeps, directories))
@@ -113,16 +121,18 @@ def _read_cgroup(folder: Path, files: _CgroupFiles) -> Memory:
 
 def _leave_room_in_shm(size: int) -> int:
     """Ray's object store and vLLM's queues live there too."""
-    return max(size // 2, size - max(2 * _GIB, size // 8))
+    headroom = max(_MIN_SHM_HEADROOM, size // 8)
+    return max(size // 2, size - headroom)
 
 
 def _round_down(size: int) -> int:
-    return size - size % (_GIB if size >= 16 * _GIB else _MIB)
+    unit = _GIB if size >= _ROUND_TO_GIB_FROM else _MIB
+    return size - size % unit
 
 
 def _allocated_bytes(directory: Path) -> int:
     try:
-        return (directory / SLOT_FILE).stat().st_blocks * 512
+        return (directory / SLOT_FILE).stat().st_blocks * _STAT_BLOCK_BYTES
     except OSError:
         return 0
 

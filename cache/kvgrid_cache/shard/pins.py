@@ -1,4 +1,4 @@
-"""The prefixes that an operator has pinned. Every shard knows them all, and keeps those chunks that it holds."""
+"""The prefixes that an operator has pinned. Every shard knows them all, and pins those chunks that it holds."""
 
 import logging
 import time
@@ -15,16 +15,22 @@ logger = logging.getLogger(__name__)
 
 
 class Pin(msgspec.Struct, frozen=True):
+    """An operator's order to keep a prefix from eviction."""
+
     keys: list[bytes]
     until: float
     """In seconds since 1970."""
 
 
 class Pins:
+    """Applies the pins to a node's slot tables, and saves them in its first cache directory."""
+
     def __init__(
         self, tables: Sequence[SlotTable], directory: Path | None, clock: Callable[[], float] = time.time
     ) -> None:
-        self._tables, self._file, self._clock = tables, directory and directory / PINS_FILE, clock
+        self._tables = tables
+        self._file = directory / PINS_FILE if directory else None
+        self._clock = clock
         self.by_name: dict[str, Pin] = {}
         try:
             if self._file is not None and self._file.exists():
@@ -34,18 +40,24 @@ class Pins:
         self._apply()
 
     def set(self, name: str, pin: Pin | None) -> Pin | None:
-        """Replaces or removes a pin, and returns the one that had this name. `save` makes that last."""
-        before = self.by_name.get(name)
-        self.by_name = {other: each for other, each in (self.by_name | {name: pin}).items() if each is not None}
+        """Replaces or removes a pin, and returns the one that had this name. `save` writes that to disk."""
+        previous = self.by_name.get(name)
+        by_name = dict(self.by_name)  # a copy, because `save` may be reading it on another thread
+        if pin is None:
+            by_name.pop(name, None)
+        else:
+            by_name[name] = pin
+        self.by_name = by_name
         self._apply()
-        return before
+        return previous
 
     def expire(self) -> None:
         if any(pin.until <= self._clock() for pin in self.by_name.values()):
             self._apply()
 
     def is_pinned(self, key: bytes) -> bool:
-        return any((slot := table.published.get(key)) and slot.pinned for table in self._tables)
+        slots = [table.published.get(key) for table in self._tables]
+        return any(slot.pinned for slot in slots if slot)
 
     def save(self) -> None:
         """Blocks. If the drive refuses, the pins last only until the shard restarts."""

@@ -17,6 +17,8 @@ _QUARANTINE_AFTER_S = 300.0
 
 @dataclass(slots=True)
 class _Lease:
+    """The slots that one request holds, or the task that is still staging them."""
+
     staging: asyncio.Task[None]
     since: float
     slots: list[Slot] = field(default_factory=list)
@@ -24,13 +26,19 @@ class _Lease:
 
 @dataclass(slots=True)
 class _Engine:
+    """What all processes of one engine hold of the arena."""
+
     connections: int = 0
     leases: dict[int, _Lease] = field(default_factory=dict)
     grants: dict[int, Slot] = field(default_factory=dict)
+    """The write slots, by offset."""
 
 
 class EngineServer:
-    """A slot comes back by release or by its engine's proven death, never by timeout: a paused engine may wake."""
+    """Answers the node's engines, on the shard's event loop, and tracks the slots that each holds.
+
+    A slot comes back by release or by its engine's proven death. It never times out, because a paused engine may wake.
+    """
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -74,19 +82,21 @@ class EngineServer:
             with suppress(OSError):
                 protocol.require_same_user(writer)
                 call, hello = await protocol.receive(reader)
-                if not isinstance(hello, Hello):
-                    return
-                engine = self._engines.setdefault(hello.engine, _Engine())
-                engine.connections += 1
-                try:
+                if isinstance(hello, Hello):
+                    engine = self._engines.setdefault(hello.engine, _Engine())
                     protocol.send(writer, call, Welcome(self._store.dram.arena.ref))
-                    while True:
-                        call, message = await protocol.receive(reader)
-                        self._handle(engine, writer, call, message)
-                finally:
-                    engine.connections -= 1
+                    await self._serve_engine(engine, reader, writer)
         finally:
             writer.close()
+
+    async def _serve_engine(self, engine: _Engine, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        engine.connections += 1
+        try:
+            while True:
+                call, message = await protocol.receive(reader)
+                self._handle(engine, writer, call, message)
+        finally:
+            engine.connections -= 1
 
     def _handle(self, engine: _Engine, writer: asyncio.StreamWriter, call: int, message: Message) -> None:
         match message:

@@ -2,39 +2,48 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine
 from typing import NamedTuple
 
 from kvgrid_cache.dram.tier import DramTier
 from kvgrid_cache.policy.slots import Slot
 from kvgrid_cache.tasks import Background
 
-_PATIENCE_S = 1.0
-_BEHIND_S = 3.0
+_SHED_AFTER_S = 1.0
+"""Once the oldest write has waited this long, the backlog is cut to half of the arena."""
+_BEHIND_AFTER_S = 3.0
+"""Once it has waited this long, the shard reports a problem."""
 
 
 class _Write(NamedTuple):
+    """A chunk on its way to a lower tier."""
+
     task: asyncio.Task[bool]
     size: int
     since: float
 
 
 class WriteBehind:
-    """A burst may fill the arena with unwritten chunks; a lasting backlog is held to half of it."""
+    """Writes chunks in the background, and keeps each one's slot in use until its write has ended.
 
-    def __init__(self, dram: DramTier, persist: Callable[[Slot], Awaitable[bool]], background: Background) -> None:
-        self._dram, self._persist, self._background = dram, persist, background
+    A burst may fill the arena with unwritten chunks. A lasting backlog is held to half of it.
+    """
+
+    def __init__(
+        self, dram: DramTier, persist: Callable[[Slot], Coroutine[None, None, bool]], background: Background
+    ) -> None:
+        self._dram = dram
+        self._persist = persist
+        self._background = background
         self._pending: dict[bytes, _Write] = {}
-        self.written = self.dropped = 0
+        self.written = 0
+        self.dropped = 0
 
     def add(self, slot: Slot) -> None:
         assert slot.chunk is not None
         key = slot.chunk.key
         if key in self._pending:
             return
-
-        async def write() -> bool:
-            return await self._persist(slot)
 
         def finish(task: asyncio.Task[bool]) -> None:
             del self._pending[key]
@@ -48,13 +57,13 @@ class WriteBehind:
 
         self._dram.acquire(slot)
         self._dram.unwritten += 1
-        task = self._background.spawn(write())
+        task = self._background.spawn(self._persist(slot))
         task.add_done_callback(finish)
         self._pending[key] = _Write(task, slot.extent.slot_bytes, time.monotonic())
 
     @property
     def is_behind(self) -> bool:
-        return self._longest_wait_s > _BEHIND_S
+        return self._longest_wait_s > _BEHIND_AFTER_S
 
     @property
     def _longest_wait_s(self) -> float:
@@ -63,7 +72,7 @@ class WriteBehind:
 
     def shed(self) -> None:
         """Drops the newest writes, which are the tails of their prefixes."""
-        if self._longest_wait_s < _PATIENCE_S:
+        if self._longest_wait_s < _SHED_AFTER_S:
             return
         backlog = 0
         for write in self._pending.values():

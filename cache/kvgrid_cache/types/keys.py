@@ -6,12 +6,15 @@ from collections.abc import Mapping
 
 KEY_FORMAT = 1
 KEY_BYTES = 32
+_TAG_BYTES = 8
+_GROUP_BYTES = 4
 NO_PARENT = bytes(KEY_BYTES)
 DEFAULT_TENANT = "default"
 
 
 def _digest(value: object) -> bytes:
-    return hashlib.sha256(json.dumps(value, sort_keys=True, separators=(",", ":")).encode()).digest()
+    canonical = json.dumps(value, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(canonical.encode()).digest()
 
 
 def namespace_digest(identity: Mapping[str, object]) -> bytes:
@@ -21,7 +24,7 @@ def namespace_digest(identity: Mapping[str, object]) -> bytes:
 
 def chunk_key(namespace: bytes, block_hash: bytes, group: int) -> bytes:
     """`block_hash` is the engine's chained hash of the chunk's last block, so it covers the whole prefix."""
-    return hashlib.sha256(namespace + block_hash + group.to_bytes(4, "big")).digest()
+    return hashlib.sha256(namespace + block_hash + group.to_bytes(_GROUP_BYTES, "big")).digest()
 
 
 def engine_salt(tenant: str, client_salt: str | None, adapter: str | None = None) -> str:
@@ -29,16 +32,20 @@ def engine_salt(tenant: str, client_salt: str | None, adapter: str | None = None
 
     `adapter` is the digest of a LoRA adapter's content.
     """
-    return _digest([tenant, client_salt, adapter] if adapter else [tenant, client_salt]).hex()
+    parts = [tenant, client_salt]
+    if adapter:
+        parts.append(adapter)
+    return _digest(parts).hex()
 
 
 def tenant_tag(tenant: str) -> bytes:
-    return _digest(tenant)[:8]
+    return _digest(tenant)[:_TAG_BYTES]
 
 
 def model_tag(namespace: bytes) -> bytes:
-    return namespace[:8]
+    return namespace[:_TAG_BYTES]
 
 
 def split_keys(joined: bytes) -> list[bytes]:
+    """Cuts concatenated keys apart, and ignores a partial key at the end."""
     return [joined[start : start + KEY_BYTES] for start in range(0, len(joined) - KEY_BYTES + 1, KEY_BYTES)]

@@ -13,7 +13,13 @@ from kvgrid_cache.types.chunk import Chunk, Tier
 from kvgrid_cache.types.groups import Groups
 from kvgrid_cache.types.rates import PrefillCost
 
+ID_BITS = 62
+"""The size of the random numbers that name arenas, engines, leases and boots. They fit a signed 64-bit integer."""
 _WIRE_FORMAT = 3
+_LENGTH_BYTES = 4
+_ADDRESS_DIGITS = 32
+_CREDENTIALS = struct.Struct("iII")
+"""Linux's `struct ucred`: pid, uid and gid."""
 
 
 class Shortfall(StrEnum):
@@ -39,7 +45,7 @@ class ArenaRef(msgspec.Struct, frozen=True):
 
 
 class _Message(msgspec.Struct, frozen=True, tag=True):
-    pass
+    """The base of all messages. The class's name is its tag on the wire."""
 
 
 class Hello(_Message, frozen=True):
@@ -49,6 +55,8 @@ class Hello(_Message, frozen=True):
 
 
 class Welcome(_Message, frozen=True):
+    """Tells an engine which arena this shard has."""
+
     arena: ArenaRef
 
 
@@ -62,7 +70,7 @@ class Stage(_Message, frozen=True):
     chunk_tokens: int
     deadline_s: float
     prefill: PrefillCost | None = None
-    """Given, only what beats recomputing is fetched."""
+    """If it is given, the shard restores only what is faster than recomputing."""
     concurrent_requests: int = 0
     """The engine's other requests, which recomputing would delay."""
     may_split: bool = False
@@ -81,10 +89,14 @@ class Split(msgspec.Struct, frozen=True):
 
 
 class Staged(_Message, frozen=True):
+    """Says where a prefix lay, and which of its chunks are leased. The engine ends the lease with Release."""
+
     lease: int
     arena: int
     epoch: int
+    """The newest clear when the request arrived. The chunks that it stores carry this."""
     used_at: int
+    """The time with which the prefix was stamped, in nanoseconds since 1970."""
     tiers: list[Tier | None]
     """Where each key lay when the request arrived."""
     first: int
@@ -93,8 +105,9 @@ class Staged(_Message, frozen=True):
     evicted: int
     """How many depths after the held ones the cache once had."""
     positions: list[int] = []
-    """Of the keys whose chunks are leased."""
+    """The positions of the keys whose chunks are leased."""
     offsets: list[int] = []
+    """Where in the arena each of those chunks lies."""
     shortfall: Shortfall | None = None
     split: Split | None = None
 
@@ -116,10 +129,14 @@ class Grant(_Message, frozen=True):
 
 
 class Granted(_Message, frozen=True):
+    """Slots that the engine holds until it hands them back with Commit."""
+
     offsets: list[int]
 
 
 class Stored(msgspec.Struct, frozen=True, array_like=True):
+    """A granted slot, and the chunk that the engine has copied into it."""
+
     offset: int
     chunk: Chunk
     used_at: int
@@ -142,24 +159,30 @@ _decoder = msgspec.msgpack.Decoder(tuple[int, Message])
 
 def socket_address(scope: str, node: str) -> str:
     """In Linux's abstract namespace, so that a killed shard leaves no file."""
-    return f"\0kvgrid-{_WIRE_FORMAT}-{hashlib.sha256(f'{scope}/{node}'.encode()).hexdigest()[:32]}"
+    digest = hashlib.sha256(f"{scope}/{node}".encode()).hexdigest()
+    return f"\0kvgrid-{_WIRE_FORMAT}-{digest[:_ADDRESS_DIGITS]}"
 
 
 def require_same_user(writer: asyncio.StreamWriter) -> None:
     """Abstract sockets have no file permissions, so both ends check."""
-    credentials = writer.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-    if struct.unpack("iII", credentials)[1] != os.geteuid():
+    connection = writer.get_extra_info("socket")
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    _, user, _ = _CREDENTIALS.unpack(credentials)
+    if user != os.geteuid():
         raise ConnectionRefusedError("the other end belongs to another user")
 
 
 def send(writer: asyncio.StreamWriter, call: int, message: Message) -> None:
+    """`call` is a number that the answer repeats."""
     if not writer.is_closing():
         frame = msgspec.msgpack.encode((call, message))
-        writer.write(len(frame).to_bytes(4) + frame)
+        writer.write(len(frame).to_bytes(_LENGTH_BYTES) + frame)
 
 
 async def receive(reader: asyncio.StreamReader) -> tuple[int, Message]:
+    """The next call number and message. Raises ConnectionResetError at the end of the stream, or on a bad frame."""
     try:
-        return _decoder.decode(await reader.readexactly(int.from_bytes(await reader.readexactly(4))))
+        length = int.from_bytes(await reader.readexactly(_LENGTH_BYTES))
+        return _decoder.decode(await reader.readexactly(length))
     except (asyncio.IncompleteReadError, msgspec.DecodeError) as error:
         raise ConnectionResetError(str(error)) from error

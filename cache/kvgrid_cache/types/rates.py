@@ -11,12 +11,16 @@ import msgspec
 from kvgrid_cache.types.status import TransferTotals
 
 _HALF_LIFE_S = 2.0
+_MIN_DECAY = 0.01
+"""However long a meter was idle, its earlier measurements keep 1% of their weight."""
 _STALL_S = 0.4
+_MIN_BUSY_S = 1e-9
+_MIN_BYTES_PER_S = 1.0
 
 
 @dataclass(slots=True)
 class Totals:
-    """Of the transfers that have ended. `seconds` includes their time in queues."""
+    """Sums over the transfers that have ended. `seconds` includes their time in queues."""
 
     transfers: int = 0
     bytes: int = 0
@@ -36,7 +40,8 @@ class Meter:
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
-        self._bytes = self._busy_s = 0.0
+        self._bytes = 0.0
+        self._busy_s = 0.0
         self.updated_at = clock()
         self.backlog_bytes = 0
         self.totals = Totals()
@@ -47,7 +52,8 @@ class Meter:
         """Times one transfer. One that raises adds its time and no bytes, so a stalled source looks slow."""
         self._advance()
         self.backlog_bytes += size
-        began, done_before = self.updated_at, self.totals.bytes
+        began = self.updated_at
+        done_before = self.totals.bytes
         try:
             yield
             self._advance()
@@ -58,22 +64,28 @@ class Meter:
             self.backlog_bytes -= size
             if self.totals.bytes == done_before and self.updated_at - began > _STALL_S:
                 # Nothing at all came through, so the earlier speed no longer holds.
-                self._bytes, self._has_stalled = 0.0, True
+                self._bytes = 0.0
+                self._has_stalled = True
 
     @property
     def rate(self) -> float | None:
         """Bytes per second; None before anything was measured."""
-        busy_s = self._busy_s + (self._clock() - self.updated_at if self.backlog_bytes else 0.0)
+        busy_s = self._busy_s
+        if self.backlog_bytes:
+            busy_s += self._clock() - self.updated_at
         if not (self.totals.bytes or self._has_stalled or busy_s > _STALL_S):
             return None
-        return max(1.0, self._bytes / max(busy_s, 1e-9))
+        return max(_MIN_BYTES_PER_S, self._bytes / max(busy_s, _MIN_BUSY_S))
 
     def _advance(self) -> None:
         now = self._clock()
-        elapsed, self.updated_at = now - self.updated_at, now
-        kept = max(0.5 ** (elapsed / _HALF_LIFE_S), 0.01)
-        self._bytes *= kept
-        self._busy_s = self._busy_s * kept + (elapsed if self.backlog_bytes else 0.0)
+        elapsed_s = now - self.updated_at
+        self.updated_at = now
+        decay = max(0.5 ** (elapsed_s / _HALF_LIFE_S), _MIN_DECAY)
+        self._bytes *= decay
+        self._busy_s *= decay
+        if self.backlog_bytes:
+            self._busy_s += elapsed_s
 
 
 class PrefillCost(msgspec.Struct, frozen=True):
@@ -85,7 +97,9 @@ class PrefillCost(msgspec.Struct, frozen=True):
     @classmethod
     def of(cls, seconds_per_token: float, hidden_size: int) -> "PrefillCost":
         """A layer spends about 26 h² operations on a token's projections, and 4 h on each token it attends to."""
-        return cls(seconds_per_token, max(1, round(hidden_size * 26 / 4)))
+        return cls(seconds_per_token, doubling_tokens=max(1, round(hidden_size * 26 / 4)))
 
     def seconds(self, start: int, end: int) -> float:
-        return self.seconds_per_token * (end - start) * (1 + (start + end) / (2 * self.doubling_tokens))
+        """The time to compute the tokens from `start` to `end`."""
+        attention_share = (start + end) / (2 * self.doubling_tokens)
+        return self.seconds_per_token * (end - start) * (1 + attention_share)

@@ -34,7 +34,8 @@ class Node:
         self.frontend = ShardLink(address, self.number)
         self.running = asyncio.create_task(self.frontend.run())
         self.session = Session(address, self.number)
-        self.reads, self.writes = LeaseTable(self.session, Shape(SIZE, 256), 5), WriteSlotPool(self.session, SIZE, 8)
+        self.leases = LeaseTable(self.session, Shape(SIZE, 256), deadline_s=5)
+        self.write_slots = WriteSlotPool(self.session, SIZE, chunks_per_step=8)
         await eventually(lambda: self.frontend.usable and self.status("write_slots") == 2)
 
     async def start_shard(self):
@@ -49,7 +50,7 @@ class Node:
 
     def begin(self, params, keys=None):
         with self.session.lock:
-            return RequestState(params, lambda: keys or params.keys, self.reads, self.writes)
+            return RequestState(params, lambda: keys or params.keys, self.leases, self.write_slots)
 
     async def store(self, request):
         depths, stored = list(range(len(request.keys()))), []
@@ -60,12 +61,12 @@ class Node:
                 for key, offset in zip(keys, plan.offsets, strict=True):
                     self.shard.store.dram.arena.view(offset, SIZE)[:] = payload(key)
                 if keys:
-                    self.writes.end(keys, success=True)
+                    self.write_slots.end(keys, success=True)
             depths, stored = plan.deferred, stored + plan.positions
             await asyncio.sleep(0.005)
         with self.session.lock:
             request.close()
-            self.writes.flush(done := Future())
+            self.write_slots.flush(done := Future())
         assert await asyncio.wrap_future(done)
         return stored
 
@@ -108,14 +109,14 @@ async def test_a_newcomer_does_not_take_the_slots_that_came_for_an_earlier_reque
         earlier = node.begin(prompts[0])
         deferred = earlier.begin_store(range(6)).deferred
     assert deferred == [2, 3, 4, 5]
-    await eventually(lambda: len(node.writes._free) >= 6)
+    await eventually(lambda: len(node.write_slots._free) >= 6)
     with node.session.lock:
         newcomer = node.begin(prompts[1])
         newcomer.begin_store(range(6))
         assert earlier.begin_store(deferred).positions == deferred
         for request in (earlier, newcomer):
             request.close()
-    assert node.writes.owed == 0
+    assert node.write_slots.deferred == 0
 
 
 async def test_slots_asked_for_a_long_prompt_go_back_when_it_is_abandoned(node):
@@ -123,7 +124,7 @@ async def test_slots_asked_for_a_long_prompt_go_back_when_it_is_abandoned(node):
     await eventually(lambda: node.status("write_slots") == 16)
     with node.session.lock:
         request.close()
-        node.writes.rebalance()
+        node.write_slots.rebalance()
     await eventually(lambda: node.status("write_slots") == 2)
 
 
@@ -133,7 +134,7 @@ async def test_a_lease_outlasts_its_request_until_the_copy_from_it_is_done(node)
     request = node.begin(params)
     assert [request.lookup(depth) for depth in range(4)] == [Answer.HIT] * 4
     assert request.begin_load(range(4)).offsets == params.staged.offsets
-    node.reads.end(params.staged.lease, params.staged.arena)
+    node.leases.end(params.staged.lease, params.staged.arena)
     await asyncio.sleep(0.1)
     assert node.status("leases") == 1
     request.end_load()
@@ -171,7 +172,7 @@ async def test_a_prefix_is_staged_again_when_the_engine_evicts_more_of_it(node):
         await eventually(lambda: request.lookup(3) is Answer.HIT)
         assert {request.lookup(depth) for depth in range(left_in_hbm, 4)} == {Answer.HIT}
         assert request.lookup(4) is Answer.MISS
-    assert node.reads.restages == 2
+    assert node.leases.restages == 2
     request.running()
     await eventually(lambda: node.status("leases") == 0)
 

@@ -2,7 +2,7 @@ from kvgrid_cache.disk.write_budget import WriteBudget
 from tests.support import MIB, SIZE, chunk_of, get, keys_of, put
 
 
-def test_it_starts_with_an_hours_worth_and_saves_up_to_a_days():
+def test_it_starts_with_an_hours_allowance_and_saves_up_to_a_days():
     now = [0.0]
     budget = WriteBudget(2400, lambda: now[0])
 
@@ -22,7 +22,7 @@ def test_it_starts_with_an_hours_worth_and_saves_up_to_a_days():
 
 async def test_a_write_that_the_drive_turns_down_costs_nothing(stores):
     store, keys = await stores(disk=MIB, daily_writes=24 * 2 * MIB), keys_of("a", 200)
-    for depth in range(len(keys)):  # the drive fills, and then has nothing worth less than a deeper chunk
+    for depth in range(len(keys)):  # the drive fills, and then has nothing that ranks below a deeper chunk
         await store.disk.write(chunk_of(keys, depth), 1, store.dram.arena.view(0, SIZE))
     assert (keys[0] in store.disk, keys[-1] in store.disk, store.disk.write_budget.refused) == (True, False, 0)
 

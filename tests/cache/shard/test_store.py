@@ -130,7 +130,7 @@ async def test_a_source_measured_as_slow_is_passed_over_for_recomputing(stores, 
 
 
 async def test_a_stalled_drive_costs_counted_writes_and_at_most_half_the_arena(stores, frozen_drive, monkeypatch):
-    monkeypatch.setattr(write_behind, "_PATIENCE_S", 0)
+    monkeypatch.setattr(write_behind, "_SHED_AFTER_S", 0)
     store = await stores(dram=8 * SIZE)
     thaw = frozen_drive("write")
     await put(store, KEYS)

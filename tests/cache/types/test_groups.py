@@ -54,7 +54,7 @@ def test_a_model_with_only_a_recurrent_state_needs_one_chunk():
     )
 
 
-async def test_only_the_newest_window_is_leased_and_kept_young(stores):
+async def test_only_the_newest_window_is_leased_and_marked_as_used(stores):
     store = await stores()
     await put(store, [*FULL, *windows(2, 3, 7, 8)])
     staged = await get(store, KEYS, groups=HYBRID)
