@@ -12,7 +12,7 @@ from kvgrid.tools.bench.journal import Sample
 from kvgrid.tools.bench.prompts import Prompts
 from kvgrid.tools.bench.workloads import Lane
 from kvgrid.tools.traces.request import Request
-from kvgrid.tools.traces.reuse import Reuse
+from kvgrid.tools.traces.reuse import ReuseTracker
 from kvgrid_cache.tasks import Signal
 from kvgrid_cache.types.errors import SetupError
 
@@ -52,7 +52,7 @@ class _Turns:
 class Driver:
     def __init__(self, client: Client, prompts: Prompts, stall_s: float) -> None:
         self._client, self._prompts, self._stall_s = client, prompts, stall_s
-        self._reuse, self._balancer = Reuse(), Balancer(client.servers)
+        self._reuse, self._balancer = ReuseTracker(), Balancer(client.servers)
         self._began = self._last_success_s = 0.0
         self.distinct_tokens = self.in_flight = self._failures_in_a_row = 0
 

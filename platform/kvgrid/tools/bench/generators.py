@@ -7,8 +7,8 @@ from random import Random
 
 import numpy as np
 
-from kvgrid.tools.traces.request import Ids, Request, chain
-from kvgrid.tools.traces.session import Session, take_turns
+from kvgrid.tools.traces.request import BlockIds, Request, chained_ids
+from kvgrid.tools.traces.session import Session, interleave
 
 _BLOCK_TOKENS = 64
 _QUESTION_TOKENS = 64
@@ -20,7 +20,7 @@ class _Context:
 
     def __init__(self, rng: Random) -> None:
         self._rng, self._scope = rng, rng.getrandbits(64)
-        self._pieces: Ids = np.zeros(0, np.uint64)
+        self._pieces: BlockIds = np.zeros(0, np.uint64)
         self.tokens = 0
 
     def grow(self, tokens: int) -> None:
@@ -32,7 +32,7 @@ class _Context:
         self.tokens, self._pieces = tokens, self._pieces[: tokens // _BLOCK_TOKENS]
 
     def request(self, output_tokens: int) -> Request:
-        return Request(self.tokens, output_tokens, chain(self._pieces, self._scope), _BLOCK_TOKENS)
+        return Request(self.tokens, output_tokens, chained_ids(self._pieces, self._scope), _BLOCK_TOKENS)
 
 
 def _skewed(rng: Random, median: int, sigma: float) -> int:
@@ -77,7 +77,7 @@ def chat_sessions(rng: Random) -> Iterator[Session]:
 def timed_chats(rng: Random, active: int) -> Iterator[Request]:
     """Interleaved chats with Poisson arrivals."""
     at_s = 0.0
-    for request in take_turns(chat_sessions(rng), active, rng):
+    for request in interleave(chat_sessions(rng), active, rng):
         yield request._replace(at_s=at_s)
         at_s += rng.expovariate(_ARRIVALS_PER_S)
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from kvgrid.paced.words import WORDS
 from kvgrid.tools.bench.study import Study
-from kvgrid.tools.traces.request import Ids, Request, chain, reshape, scatter, seed_of
+from kvgrid.tools.traces.request import BlockIds, Request, chained_ids, hash_with_position, reshape, seed_of
 
 _FIRST_ID, _ID_COUNT = 1000, 29_000
 """Ordinary tokens in any vocabulary of 30,000 or more."""
@@ -40,7 +40,7 @@ class Prompts:
             body["prompt"] = (values % _ID_COUNT + _FIRST_ID).tolist()
         return body, len(values)
 
-    def _values(self, scaled: Request) -> Ids:
+    def _values(self, scaled: Request) -> BlockIds:
         """Tokens after the last block that has an id are new."""
-        tail = chain(np.zeros(scaled.prompt_tokens - len(scaled.blocks)), seed_of(next(self._tails)))
-        return scatter(np.concatenate([scaled.blocks, tail]), self._salt)
+        tail = chained_ids(np.zeros(scaled.prompt_tokens - len(scaled.blocks)), seed_of(next(self._tails)))
+        return hash_with_position(np.concatenate([scaled.blocks, tail]), self._salt)

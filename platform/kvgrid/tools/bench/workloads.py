@@ -10,7 +10,7 @@ from kvgrid.tools.bench import generators
 from kvgrid.tools.bench.study import Study
 from kvgrid.tools.traces.reader import Trace
 from kvgrid.tools.traces.request import Request, seed_of
-from kvgrid.tools.traces.session import Session, as_stranger, take_turns
+from kvgrid.tools.traces.session import Session, interleave, with_new_content
 from kvgrid_cache.types.errors import SetupError
 
 DEFAULT_DURATION_S = 120.0
@@ -66,7 +66,7 @@ class Workload:
             rows = self._trace.rows() if self._trace else generators.timed_chats(rng, study.sessions)
             lanes = [Lane("trace", islice(_from_zero(self._fitting(rows), load), requests), None)]
         elif study.workload == "chat":
-            turns = take_turns(self._cut(generators.chat_sessions(rng)), study.sessions, rng)
+            turns = interleave(self._cut(generators.chat_sessions(rng)), study.sessions, rng)
             lanes = [Lane("chat", islice(turns, requests), slots)]
         elif study.workload == "unique":
             prompts = generators.unique_requests(rng, study.prompt_tokens or 1024, study.output_tokens or 128)
@@ -102,19 +102,19 @@ class Workload:
             rng = Random(seed_of(self._study.seed, stream, active))
             whole = [list(session) for session in islice(sessions, active)]
             sessions = chain([turns[rng.randrange(len(turns)) :] for turns in whole], sessions)
-        return take_turns(sessions, active)
+        return interleave(sessions, active)
 
     def _agent_sessions(self, stream: int) -> Iterator[Iterable[Request]]:
         """A trace's sessions are used again and again, each time with new content."""
         rng = Random(seed_of(self._study.seed, stream))
         if self._trace is None:
-            return (as_stranger(session, seed_of(stream)) for session in self._cut(generators.agent_sessions(rng)))
+            return (with_new_content(session, seed_of(stream)) for session in self._cut(generators.agent_sessions(rng)))
         fitting = [cut for session in self._sessions if (cut := session.within(self._longest))]
         self.left_out = sum(map(len, self._sessions)) - sum(map(len, fitting))
         if not fitting:
             raise self._too_long()
         return (
-            as_stranger(session, seed_of(stream, round_))
+            with_new_content(session, seed_of(stream, round_))
             for round_ in count()
             for session in rng.sample(fitting, len(fitting))
         )

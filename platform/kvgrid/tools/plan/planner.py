@@ -13,7 +13,7 @@ from kvgrid.tools.plan.question import Question
 from kvgrid.tools.plan.simulated_pool import Cluster
 from kvgrid.tools.plan.simulation import Simulation
 from kvgrid.tools.plan.traffic import Traffic
-from kvgrid.tools.traces.reuse import Reuse
+from kvgrid.tools.traces.reuse import ReuseTracker
 from kvgrid_cache.types.errors import SetupError
 from kvgrid_cache.types.rates import PrefillCost
 
@@ -30,7 +30,7 @@ class Planner:
         self._shape: KvShape | None = None
         if question.model:
             self._shape = kv_shape(read_model_config(question.model), question.kv_dtype, question.tensor_parallel)
-        self._traffic, self._reuse = Traffic(question), Reuse()
+        self._traffic, self._reuse = Traffic(question), ReuseTracker()
         self._chunk_tokens = (self._traffic.block_tokens if question.preset else question.chunk_tokens) or _CHUNK_TOKENS
 
     def plan(self) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from kvgrid.tools.bench.workloads import Lane, Workload
 from kvgrid.tools.plan.question import Question
 from kvgrid.tools.traces.reader import Trace
 from kvgrid.tools.traces.request import Request, reshape
-from kvgrid.tools.traces.session import as_stranger, take_turns
+from kvgrid.tools.traces.session import interleave, with_new_content
 from kvgrid_cache.types.errors import SetupError
 
 _ACTIVE_SESSIONS = 512
@@ -85,9 +85,9 @@ class Traffic:
                 for session in islice(self._trace.sessions(), missing if round_ else None):
                     sessions, requests = sessions + 1, requests + len(session)
                     duration_s += session.duration_s
-                    yield as_stranger(session, round_) if round_ else session
+                    yield with_new_content(session, round_) if round_ else session
 
-        yield from islice(take_turns(counted(), active), self._question.requests)
+        yield from islice(interleave(counted(), active), self._question.requests)
         self.own_requests_per_s = min(active, sessions) * requests / duration_s if duration_s else None
 
     def _from_preset(self) -> Iterator[Request]:

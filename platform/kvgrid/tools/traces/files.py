@@ -1,4 +1,4 @@
-"""Finds a trace's files, and reads their lines however they were saved."""
+"""Finds a trace's files, and reads their lines whatever their compression and encoding."""
 
 import gzip
 import io
@@ -6,64 +6,94 @@ import lzma
 import re
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
 
 from kvgrid_cache.types.errors import SetupError
 
 _TRACE_NAME = re.compile(r".*\.(json|jsonl|ndjson)(\.gz|\.xz|\.zst|\.bz2)?", re.IGNORECASE)
-_UNREAD_COMPRESSIONS = (b"\x28\xb5\x2f\xfd", b"BZh", b"PK\3\4")
-_UTF16_MARKS = (b"\xff\xfe", b"\xfe\xff")
+_UNCOMPRESSED_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_SORT_DIGITS = 20
+
+_GZIP_MAGIC = b"\x1f\x8b"
+_XZ_MAGIC = b"\xfd7zXZ\0"
+_UNSUPPORTED_MAGICS = (b"\x28\xb5\x2f\xfd", b"BZh", b"PK\3\4")
+"""Zstandard, bzip2 and zip."""
+_UTF16_BOMS = (b"\xff\xfe", b"\xfe\xff")
 
 
 class TraceError(SetupError):
+    """Tells the user what is wrong with a trace, in which file and, if it is known, on which line."""
+
     def __init__(self, path: Path, line: int | None, problem: str) -> None:
-        super().__init__(f"{path}{f', line {line}' if line else ''}: {problem}.")
+        place = f"{path}, line {line}" if line else str(path)
+        super().__init__(f"{place}: {problem}.")
 
 
 def find_files(path: Path) -> list[Path]:
-    """The file itself, or a folder's trace files in natural order. Other files, such as a licence, are passed over."""
+    """The file itself, or a folder's trace files in natural order. Other files, such as a licence, are ignored."""
     if not path.is_dir():
         if not path.exists():
             raise TraceError(path, None, "there is no such file or folder")
         if not path.is_file():
             raise TraceError(path, None, "a trace is read more than once, so it must be a file and not a pipe")
         return [path]
-    files = [
-        file
-        for file in path.rglob("*")
-        if _TRACE_NAME.fullmatch(file.name)
-        and not file.is_dir()
-        and not any(part.startswith(".") for part in file.relative_to(path).parts)
-    ]
+    files = [file for file in path.rglob("*") if _is_trace_file(file, folder=path)]
     if not files:
         raise TraceError(path, None, "the folder has no .json or .jsonl file, plain, .gz or .xz")
-    stems: dict[Path, Path] = {}
+    _refuse_compressed_copies(files, folder=path)
+    return sorted(files, key=_natural_order)
+
+
+def _is_trace_file(file: Path, folder: Path) -> bool:
+    if not _TRACE_NAME.fullmatch(file.name) or file.is_dir():
+        return False
+    is_hidden = any(part.startswith(".") for part in file.relative_to(folder).parts)
+    return not is_hidden
+
+
+def _refuse_compressed_copies(files: list[Path], folder: Path) -> None:
+    by_uncompressed_name: dict[Path, Path] = {}
     for file in files:
-        packed = file.suffix.lower() not in (".json", ".jsonl", ".ndjson")
-        if (other := stems.setdefault(file.with_suffix("") if packed else file, file)) != file:
-            raise TraceError(path, None, f"{other.name} and {file.name} would count one trace twice; keep one of them")
-    return sorted(files, key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(file)))
+        is_compressed = file.suffix.lower() not in _UNCOMPRESSED_SUFFIXES
+        uncompressed_name = file.with_suffix("") if is_compressed else file
+        other = by_uncompressed_name.setdefault(uncompressed_name, file)
+        if other != file:
+            problem = f"{other.name} and {file.name} would count one trace twice; keep one of them"
+            raise TraceError(folder, None, problem)
+
+
+def _natural_order(file: Path) -> str:
+    """A sort key that puts `part-2` before `part-10`."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(_SORT_DIGITS), str(file))
 
 
 def read_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """The lines that are not blank, with their numbers. Compression is known by content, not by name."""
+    """Yields each line that is not blank, after its number, as `enumerate` does."""
     number = 0
     try:
-        with ExitStack() as opened:
-            stream: Any = opened.enter_context(path.open("rb"))
-            if stream.peek(6).startswith(b"\x1f\x8b"):
-                stream = opened.enter_context(gzip.open(stream))
-            elif stream.peek(6).startswith(b"\xfd7zXZ\0"):
-                stream = opened.enter_context(lzma.open(stream))
-            elif stream.peek(6).startswith(_UNREAD_COMPRESSIONS):
-                raise TraceError(path, None, "of compressed files, only gzip and xz can be read; unpack it")
-            encoding = "utf-16" if stream.peek(2).startswith(_UTF16_MARKS) else "utf-8"
-            for number, line in enumerate(io.TextIOWrapper(stream, encoding, errors="replace"), 1):
-                if (line := line.removeprefix("\ufeff")) and not line.isspace():
+        with _open_as_text(path) as text:
+            for number, raw_line in enumerate(text, start=1):
+                line = raw_line.removeprefix("\ufeff")
+                if line and not line.isspace():
                     yield number, line
     except (EOFError, lzma.LZMAError, zlib.error, gzip.BadGzipFile):
         raise TraceError(path, number + 1, "the compressed data is damaged or cut short") from None
     except OSError as error:
         raise TraceError(path, None, f"cannot be read: {error.strerror}") from None
+
+
+@contextmanager
+def _open_as_text(path: Path) -> Iterator[io.TextIOBase]:
+    """The file's first bytes decide its compression, and its name does not."""
+    with path.open("rb") as file, ExitStack() as decompressors:
+        magic = file.peek(len(_XZ_MAGIC))
+        if magic.startswith(_UNSUPPORTED_MAGICS):
+            raise TraceError(path, None, "of compressed files, only gzip and xz can be read; unpack it")
+        stream: io.BufferedReader | gzip.GzipFile | lzma.LZMAFile = file
+        if magic.startswith(_GZIP_MAGIC):
+            stream = decompressors.enter_context(gzip.open(file))
+        elif magic.startswith(_XZ_MAGIC):
+            stream = decompressors.enter_context(lzma.open(file))
+        encoding = "utf-16" if stream.peek(2).startswith(_UTF16_BOMS) else "utf-8"
+        yield io.TextIOWrapper(stream, encoding, errors="replace")

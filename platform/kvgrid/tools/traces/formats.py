@@ -1,175 +1,238 @@
-"""The three trace formats, as docs/traces.md describes them."""
+"""The three trace formats, as docs/traces.md describes them: Mooncake's rows, WEKA's sessions, and recordings."""
 
 import re
 from collections.abc import Iterator
-from itertools import chain as concatenate
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
 
 from kvgrid.gateway.recording import RECORDING_FORMAT, BlockSize, RecordingHeader, Row, Timestamp, TokenCount
 from kvgrid.tools.traces.files import TraceError, read_lines
-from kvgrid.tools.traces.request import Request, chain, seed_of
+from kvgrid.tools.traces.request import BlockIds, Request, blocks_covering, chained_ids, seed_of
 from kvgrid.tools.traces.session import Session
 
 MOONCAKE_BLOCK_TOKENS = 512
+GLOBAL_SCOPE = 0
+"""The scope of block ids that mean the same in every file and session."""
+_RECORDING_MEMBER = "kvgrid_trace"
+"""The first member of a recording's header. Its value is the format's version."""
+_HEADER_SEARCH_CHARACTERS = 32
 
 T = TypeVar("T")
 
 
-class _WekaSession(msgspec.Struct):
-    requests: list[msgspec.Raw]
-    block_size: BlockSize = 64
-    hash_id_scope: Literal["local", "global"] = "local"
-
-
-class _WekaEntry(msgspec.Struct):
-    """A request, or a sub-agent with requests of its own."""
-
-    t: Timestamp
-    type: str = "n"
-    requests: list[msgspec.Raw] = []
-    duration_ms: Timestamp | None = None
-
-
-class _WekaRequest(msgspec.Struct):
-    prompt: TokenCount = msgspec.field(name="in")
-    out: TokenCount
-    hash_ids: list[int]
-
-
-class Opening(NamedTuple):
-    """What a file's first line tells."""
-
-    kind: Literal["rows", "sessions"]
-    block_tokens: int | None = None
-    """Only a recording states it here."""
-    starts_at_zero: bool = False
-
-
-class _Text(NamedTuple):
-    """Some lines of a file, with the means to point at a place in them."""
+class JsonText(NamedTuple):
+    """Lines of a trace file that hold one JSON value. It decodes them, and names the line of an error."""
 
     path: Path
-    numbers: list[int]
+    line_numbers: list[int]
     content: bytes
 
     @classmethod
-    def of(cls, path: Path, lines: list[tuple[int, str]]) -> "_Text":
-        return cls(path, [number for number, _ in lines], "".join(line for _, line in lines).encode())
+    def from_lines(cls, path: Path, lines: list[tuple[int, str]]) -> "JsonText":
+        line_numbers = [number for number, _ in lines]
+        content = "".join(line for _, line in lines).encode()
+        return cls(path, line_numbers, content)
 
     def error(self, problem: str, offset: int = 0) -> TraceError:
-        line = min(self.content.count(b"\n", 0, offset), len(self.numbers) - 1)
-        return TraceError(self.path, self.numbers[line], problem)
+        """An error that names the line with the byte at `offset`."""
+        lines_before = self.content.count(b"\n", 0, offset)
+        index = min(lines_before, len(self.line_numbers) - 1)
+        return TraceError(self.path, self.line_numbers[index], problem)
 
     def decode(self, schema: type[T]) -> T:
         try:
             return msgspec.json.decode(self.content, type=schema)
         except msgspec.ValidationError as error:
-            raise self.error(_plain(error)) from None
+            raise self.error(describe_error(error)) from None
         except (msgspec.DecodeError, RecursionError) as error:
-            at = re.search(r"byte (\d+)", str(error))
-            raise self.error(f"not valid JSON: {_plain(error)}", int(at[1]) if at else len(self.content)) from None
+            position = re.search(r"byte (\d+)", str(error))
+            offset = int(position[1]) if position else len(self.content)
+            raise self.error(f"not valid JSON: {describe_error(error)}", offset) from None
 
 
-def _plain(error: Exception) -> str:
+def describe_error(error: Exception) -> str:
+    """Rewords one of msgspec's messages, so that it reads well after a colon."""
     message = str(error).replace("JSON is malformed: ", "").replace(" - at `$.", " for `")
     return message[:1].lower() + message[1:]
 
 
-def _fields(line: str) -> dict[str, Any] | None:
+def members_of(line: str) -> dict[str, msgspec.Raw] | None:
+    """The members of the JSON object on this line, not decoded. None if the line is not a whole object."""
     try:
         return msgspec.json.decode(line, type=dict[str, msgspec.Raw])
     except (msgspec.DecodeError, RecursionError):
         return None
 
 
-def read_opening(path: Path) -> Opening | None:
-    """None for an empty file."""
+class FileFormat(NamedTuple):
+    """How to read a trace file, as far as its first line tells."""
+
+    kind: Literal["rows", "sessions"]
+    recording_block_tokens: int | None = None
+    """The block size in a recording's header. None if the file is not a recording."""
+    starts_at_zero: bool = False
+    """Whether it is a Mooncake file whose first timestamp is 0."""
+
+
+class _WekaSession(msgspec.Struct):
+    """The top level of a session. Its entries are decoded one by one, so that an error can name the entry."""
+
+    requests: list[msgspec.Raw]
+    block_size: BlockSize = 64
+    hash_id_scope: Literal["local", "global"] = "local"
+
+
+class _WekaEntry(msgspec.Struct):
+    """An entry of a session: a request, or a sub-agent with entries of its own."""
+
+    t: Timestamp
+    """In seconds: when a request was sent, or when a sub-agent finished."""
+    type: str = "n"
+    requests: list[msgspec.Raw] = []
+    duration_ms: Timestamp | None = None
+
+
+class _WekaRequest(msgspec.Struct):
+    """The further members of an entry that is a request."""
+
+    prompt_tokens: TokenCount = msgspec.field(name="in")
+    output_tokens: TokenCount = msgspec.field(name="out")
+    hash_ids: list[int]
+
+
+class _BadEntry(NamedTuple):
+    """An entry of a session that could not be read."""
+
+    problem: str
+    raw: msgspec.Raw
+
+
+def detect_format(path: Path) -> FileFormat | None:
+    """Returns None for an empty file."""
+    first_line = next(read_lines(path), None)
+    if first_line is None:
+        return None
+    _, line = first_line
+    members = members_of(line)
+    text = JsonText.from_lines(path, [first_line])
+    if members is None and line.lstrip().startswith("{") and "timestamp" not in line:
+        return FileFormat("sessions")  # one session, over several lines
+    if line.lstrip().startswith("["):
+        raise text.error("a trace has one JSON object per line, or per file, and no list around them")
+    if members and "requests" in members:
+        return FileFormat("sessions")
+    if members and _RECORDING_MEMBER in members:
+        if bytes(members[_RECORDING_MEMBER]) != b"%d" % RECORDING_FORMAT:
+            raise text.error(f"this kvgrid reads recordings of format {RECORDING_FORMAT} only; upgrade it")
+        return FileFormat("rows", recording_block_tokens=text.decode(RecordingHeader).block_size)
+    return FileFormat("rows", starts_at_zero=text.decode(Row).timestamp == 0)
+
+
+def read_rows(path: Path, block_tokens: int, scope: int, is_recording: bool) -> Iterator[Request]:
+    """Reads a file with one request on each line. Its ids can match only those of files with the same `scope`."""
     for number, line in read_lines(path):
-        fields, text = _fields(line), _Text.of(path, [(number, line)])
-        if fields is None and line.lstrip().startswith("{") and "timestamp" not in line:
-            return Opening("sessions")  # one session, over several lines
-        if line.lstrip().startswith("["):
-            raise text.error("a trace has one JSON object per line, or per file, and no list around them")
-        if fields and "requests" in fields:
-            return Opening("sessions")
-        if fields and "kvgrid_trace" in fields:
-            if bytes(fields["kvgrid_trace"]) != b"%d" % RECORDING_FORMAT:
-                raise text.error(f"this kvgrid reads recordings of format {RECORDING_FORMAT} only; upgrade it")
-            return Opening("rows", text.decode(RecordingHeader).block_size)
-        return Opening("rows", starts_at_zero=text.decode(Row).timestamp == 0)
-    return None
-
-
-def _to_request(tokens: int, output: int, ids: list[int], block_tokens: int, scope: int, at_s: float) -> Request:
-    """Raises ValueError."""
-    whole = tokens // block_tokens
-    if not whole <= len(ids) <= -(-tokens // block_tokens):
-        raise ValueError(
-            f"the id count disagrees with the length: {tokens:,} tokens fill {whole:,} blocks of {block_tokens}, "
-            f"but there are {len(ids):,} hash_ids"
-        )
-    try:
-        array = np.array(ids, np.uint64)
-    except OverflowError:  # signed or very long hashes
-        array = np.array([seed_of(each) if each >> 64 else each for each in ids], np.uint64)
-    return Request(tokens, output, chain(array, scope), block_tokens, at_s)
-
-
-def read_rows(path: Path, block_tokens: int, scope: int, recording: bool) -> Iterator[Request]:
-    for number, line in read_lines(path):
-        if recording and ("kvgrid_trace" in line[:32] or not (line.endswith("\n") or _fields(line))):
-            continue  # a header, or the row that the gateway is writing just now
-        text = _Text.of(path, [(number, line)])
+        if is_recording and (_is_header(line) or _is_being_written(line)):
+            continue
+        text = JsonText.from_lines(path, [(number, line)])
         row = text.decode(Row)
         try:
-            request = _to_request(
-                row.input_length, row.output_length, row.hash_ids, block_tokens, scope, row.timestamp / 1000
-            )
+            blocks = _block_ids(row.hash_ids, row.input_length, block_tokens, scope)
         except ValueError as error:
             raise text.error(str(error)) from None
-        yield request._replace(session=row.session)
+        yield Request(
+            prompt_tokens=row.input_length,
+            output_tokens=row.output_length,
+            blocks=blocks,
+            block_tokens=block_tokens,
+            at_s=row.timestamp / 1000,
+            session=row.session,
+        )
+
+
+def _is_header(line: str) -> bool:
+    return _RECORDING_MEMBER in line[:_HEADER_SEARCH_CHARACTERS]
+
+
+def _is_being_written(line: str) -> bool:
+    """A gateway may be in the middle of a recording's last row."""
+    return not line.endswith("\n") and not members_of(line)
 
 
 def read_sessions(path: Path) -> Iterator[Session]:
-    """A file has one session, or one on each line."""
+    """Reads a file that has one session, or one on each line."""
     lines = read_lines(path)
-    opening = list(islice(lines, 2))
-    # Either of two lines may be the bad one. A line within a longer session is never a session itself.
-    one_per_line = any((fields := _fields(line)) and "requests" in fields and "t" not in fields for _, line in opening)
-    rest = concatenate(opening, lines)
-    for group in ([line] for line in rest) if one_per_line or not opening else [list(rest)]:
-        yield _read_session(_Text.of(path, group))
+    # Look at two lines, since one of them may be damaged.
+    first_lines = list(islice(lines, 2))
+    if not first_lines:
+        return
+    all_lines = chain(first_lines, lines)
+    if any(_is_whole_session(line) for _, line in first_lines):
+        for line in all_lines:
+            yield _read_session(JsonText.from_lines(path, [line]))
+    else:
+        yield _read_session(JsonText.from_lines(path, list(all_lines)))
 
 
-def _read_session(text: _Text) -> Session:
-    session, name = text.decode(_WekaSession), f"{text.path}:{text.numbers[0]}"
-    scope = seed_of(name) if session.hash_id_scope == "local" else 0
+def _is_whole_session(line: str) -> bool:
+    """No line within a longer session passes: a sub-agent has `requests` too, but it also has a `t`."""
+    members = members_of(line)
+    return members is not None and "requests" in members and "t" not in members
+
+
+def _read_session(text: JsonText) -> Session:
+    session = text.decode(_WekaSession)
+    name = f"{text.path}:{text.line_numbers[0]}"
+    scope = seed_of(name) if session.hash_id_scope == "local" else GLOBAL_SCOPE
     requests: list[Request] = []
-    problems: list[tuple[str, msgspec.Raw]] = []
+    bad_entries: list[_BadEntry] = []
 
-    def read(entries: list[msgspec.Raw], start_s: float, label: str) -> None:
-        for number, raw in enumerate(entries, 1):
+    def read_entries(entries: list[msgspec.Raw], start_s: float, label_prefix: str) -> None:
+        for number, raw in enumerate(entries, start=1):
             try:
                 entry = msgspec.json.decode(raw, type=_WekaEntry)
-                if entry.type == "subagent":  # its own `t` is when it finished
-                    read(entry.requests, start_s + entry.t - (entry.duration_ms or 0) / 1000, f"{label}{number}.")
-                    continue
-                fields = msgspec.json.decode(raw, type=_WekaRequest)
                 at_s = start_s + entry.t
-                requests.append(
-                    _to_request(fields.prompt, fields.out, fields.hash_ids, session.block_size, scope, at_s)
-                )
+                if entry.type == "subagent":
+                    duration_s = (entry.duration_ms or 0) / 1000
+                    read_entries(entry.requests, start_s=at_s - duration_s, label_prefix=f"{label_prefix}{number}.")
+                else:
+                    requests.append(_read_weka_request(raw, at_s, session.block_size, scope))
             except (ValueError, msgspec.ValidationError, RecursionError) as error:
-                problems.append((f"request {label}{number}: {_plain(error)}", raw))
+                bad_entries.append(_BadEntry(f"request {label_prefix}{number}: {describe_error(error)}", raw))
 
-    read(session.requests, 0.0, "")
-    if problems:
-        problem, raw = problems[0]
-        total = f". {len(problems)} of the session's {len(problems) + len(requests)} requests are bad"
-        raise text.error(problem + (total if len(problems) > 1 else ""), text.content.find(raw))
+    read_entries(session.requests, start_s=0.0, label_prefix="")
+    if bad_entries:
+        problem = bad_entries[0].problem
+        if len(bad_entries) > 1:
+            problem += f". {len(bad_entries)} of the session's {len(bad_entries) + len(requests)} requests are bad"
+        raise text.error(problem, offset=text.content.find(bad_entries[0].raw))
     return Session(name, sorted(requests, key=lambda request: request.at_s))
+
+
+def _read_weka_request(raw: msgspec.Raw, at_s: float, block_tokens: int, scope: int) -> Request:
+    fields = msgspec.json.decode(raw, type=_WekaRequest)
+    return Request(
+        prompt_tokens=fields.prompt_tokens,
+        output_tokens=fields.output_tokens,
+        blocks=_block_ids(fields.hash_ids, fields.prompt_tokens, block_tokens, scope),
+        block_tokens=block_tokens,
+        at_s=at_s,
+    )
+
+
+def _block_ids(hash_ids: list[int], prompt_tokens: int, block_tokens: int, scope: int) -> BlockIds:
+    """Chains a request's `hash_ids`. Raises ValueError if their number does not match the prompt's length."""
+    whole_blocks = prompt_tokens // block_tokens
+    if not whole_blocks <= len(hash_ids) <= blocks_covering(prompt_tokens, block_tokens):
+        raise ValueError(
+            f"the id count disagrees with the length: {prompt_tokens:,} tokens fill {whole_blocks:,} blocks of "
+            f"{block_tokens}, but there are {len(hash_ids):,} hash_ids"
+        )
+    try:
+        ids = np.array(hash_ids, np.uint64)
+    except OverflowError:  # some ids are negative, or have more than 64 bits
+        ids = np.array([seed_of(hash_id) if hash_id >> 64 else hash_id for hash_id in hash_ids], np.uint64)
+    return chained_ids(ids, scope)

@@ -1,55 +1,87 @@
-"""A trace on disk, of one file or many. It is read as it is used, so memory does not grow with its size."""
+"""Reads a trace that consists of one file or many."""
 
 import heapq
 from collections.abc import Iterator
-from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 from kvgrid.tools.traces.files import TraceError, find_files
-from kvgrid.tools.traces.formats import MOONCAKE_BLOCK_TOKENS, read_opening, read_rows, read_sessions
+from kvgrid.tools.traces.formats import (
+    GLOBAL_SCOPE,
+    MOONCAKE_BLOCK_TOKENS,
+    FileFormat,
+    detect_format,
+    read_rows,
+    read_sessions,
+)
 from kvgrid.tools.traces.request import Request, seed_of
 from kvgrid.tools.traces.session import Session
 
 
+class _NextRow(NamedTuple):
+    """A file's entry in the heap that merges the files by time."""
+
+    at_s: float
+    file_number: int
+    """It breaks ties, so the heap never compares the later fields."""
+    request: Request | None
+    """None until the merge has come to this file's first row and has opened the file."""
+    later_rows: Iterator[Request]
+
+
 class Trace:
+    """Gives the requests of a trace on disk. It reads them as they are used, so memory does not grow with its size."""
+
     def __init__(self, path: Path, block_tokens: int | None = None) -> None:
-        """`block_tokens` is for Mooncake's format, which does not state it."""
-        self.path, self._block_tokens = path, block_tokens or MOONCAKE_BLOCK_TOKENS
-        self._openings = {file: opening for file in find_files(path) if (opening := read_opening(file))}
-        kinds = {opening.kind: file for file, opening in self._openings.items()}
-        if not kinds:
+        """`block_tokens` is for Mooncake's format, which does not state its block size."""
+        self.path = path
+        self._mooncake_block_tokens = block_tokens or MOONCAKE_BLOCK_TOKENS
+        self._formats: dict[Path, FileFormat] = {}
+        for file in find_files(path):
+            file_format = detect_format(file)
+            if file_format is not None:
+                self._formats[file] = file_format
+        file_by_kind = {file_format.kind: file for file, file_format in self._formats.items()}
+        if not file_by_kind:
             raise TraceError(path, None, "the trace has no requests")
-        if len(kinds) > 1:
-            raise TraceError(
-                path,
-                None,
-                f"{kinds['rows']} has requests on one clock, and {kinds['sessions']} a session with its own. "
-                "Name a folder that holds one kind",
+        if len(file_by_kind) > 1:
+            problem = (
+                f"{file_by_kind['rows']} has requests on one clock, and {file_by_kind['sessions']} a session with "
+                "its own. Name a folder that holds one kind"
             )
-        self.has_sessions = "sessions" in kinds
-        """If so, use `sessions`, and otherwise `rows`."""
+            raise TraceError(path, None, problem)
+        self.has_sessions = "sessions" in file_by_kind
+        """If true, read the trace with `sessions`. Otherwise read it with `rows`."""
 
     @property
     def files(self) -> list[Path]:
-        return list(self._openings)
+        return list(self._formats)
 
     def sessions(self) -> Iterator[Session]:
-        return chain.from_iterable(map(read_sessions, self._openings))
+        for file in self._formats:
+            yield from read_sessions(file)
 
     def rows(self) -> Iterator[Request]:
-        """All files' requests, merged by time. A file is open only while its turn lasts."""
-        heap: list[tuple[float, int, Request | None, Iterator[Request]]] = []
-        scope = 0
-        for position, (file, opening) in enumerate(self._openings.items()):
-            # A Mooncake file's ids hold for that file, unless it carries on the clock of the one before.
-            scope = seed_of(position) if opening.starts_at_zero else scope
-            recording = opening.block_tokens is not None
-            arguments = file, opening.block_tokens or self._block_tokens, 0 if recording else scope, recording
-            if first := next(read_rows(*arguments), None):
-                heapq.heappush(heap, (first.at_s, position, None, read_rows(*arguments)))
+        """All files' requests, merged by time. A file is open only from its first row's time to its last row's."""
+        heap: list[_NextRow] = []
+        mooncake_scope = GLOBAL_SCOPE
+        for file_number, (file, file_format) in enumerate(self._formats.items()):
+            # A Mooncake file shares ids with the file before it only if it continues that file's clock.
+            if file_format.starts_at_zero:
+                mooncake_scope = seed_of(file_number)
+            first = next(self._rows_of(file, mooncake_scope), None)
+            if first is not None:
+                heapq.heappush(heap, _NextRow(first.at_s, file_number, None, self._rows_of(file, mooncake_scope)))
         while heap:
-            _, position, request, rest = heapq.heappop(heap)
-            if request is not None:
-                yield request
-            if following := next(rest, None):
-                heapq.heappush(heap, (following.at_s, position, following, rest))
+            earliest = heapq.heappop(heap)
+            if earliest.request is not None:
+                yield earliest.request
+            following = next(earliest.later_rows, None)
+            if following is not None:
+                heapq.heappush(heap, _NextRow(following.at_s, earliest.file_number, following, earliest.later_rows))
+
+    def _rows_of(self, file: Path, mooncake_scope: int) -> Iterator[Request]:
+        recording_block_tokens = self._formats[file].recording_block_tokens
+        if recording_block_tokens is not None:
+            return read_rows(file, recording_block_tokens, GLOBAL_SCOPE, is_recording=True)
+        return read_rows(file, self._mooncake_block_tokens, mooncake_scope, is_recording=False)

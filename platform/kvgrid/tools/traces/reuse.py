@@ -8,97 +8,130 @@ layers above its own, plus its place in that one. It hits in every cache that is
 import numpy as np
 from numpy.typing import NDArray
 
-from kvgrid.tools.traces.request import Ids, Request
+from kvgrid.tools.traces.request import BlockIds, Request
 
-_FEWEST_LAYERS = 1024
+_MIN_LAYER_CAPACITY = 1024
+
+_Layer = tuple[int, BlockIds]
+"""A layer's number and its blocks. One is made for each layer that a request touches, so it is a plain tuple."""
 
 
-class _Layers:
-    """The sizes of the layers, oldest first, in a Fenwick tree."""
+class _LayerSizes:
+    """Sums the sizes of the layers above a given one in logarithmic time, with a Fenwick tree. Layer 0 is oldest."""
 
-    def __init__(self, sizes: list[int], room: int) -> None:
-        self.sizes, self.total = [0] * len(sizes), 0
-        self._tree = [0] * (room + 1)
-        for layer, size in enumerate(sizes):
-            self.add(layer, size)
+    def __init__(self, sizes: list[int], capacity: int) -> None:
+        self.total = 0
+        self._count = 0
+        self._tree = [0] * (capacity + 1)
+        for size in sizes:
+            self.push(size)
 
     @property
     def is_full(self) -> bool:
-        return len(self.sizes) == len(self._tree) - 1
+        return self._count == len(self._tree) - 1
 
     def push(self, size: int) -> int:
-        self.sizes.append(0)
-        self.add(len(self.sizes) - 1, size)
-        return len(self.sizes) - 1
+        """Adds a layer on top, and returns its number."""
+        layer = self._count
+        self._count += 1
+        self.resize(layer, size)
+        return layer
 
-    def add(self, layer: int, change: int) -> None:
-        self.sizes[layer] += change
+    def resize(self, layer: int, change: int) -> None:
         self.total += change
         node = layer + 1
         while node < len(self._tree):
             self._tree[node] += change
             node += node & -node
 
-    def above(self, layer: int) -> int:
-        node, rest = layer + 1, self.total
+    def blocks_above(self, layer: int) -> int:
+        blocks = self.total
+        node = layer + 1
         while node:
-            rest -= self._tree[node]
+            blocks -= self._tree[node]
             node &= node - 1
-        return rest
+        return blocks
 
 
-class Reuse:
-    """All requests must have the same block size."""
+class ReuseTracker:
+    """Counts how much of each prompt was sent before, and how large an LRU cache must be to still hold it.
+
+    All requests must have the same block size.
+    """
 
     def __init__(self) -> None:
-        self.requests = self.prompt_tokens = self.output_tokens = self.longest_prompt = 0
-        self._by_head: dict[int, tuple[int, Ids]] = {}
-        """Each layer's number and blocks, by its first block."""
-        self._layers = _Layers([], _FEWEST_LAYERS)
-        self._tokens_at = np.zeros(0, np.int64)
+        self.requests = 0
+        self.prompt_tokens = 0
+        self.output_tokens = 0
+        self.longest_prompt = 0
+        self._layer_by_first_block: dict[int, _Layer] = {}
+        self._layer_sizes = _LayerSizes([], _MIN_LAYER_CAPACITY)
+        self._tokens_by_distance = np.zeros(0, np.int64)
         """Reused tokens, by their block's distance from the top."""
 
     @property
     def distinct_blocks(self) -> int:
-        return self._layers.total
+        return self._layer_sizes.total
 
     def add(self, request: Request) -> int:
-        """Returns the tokens that a cache without limit would have had."""
+        """Returns the number of tokens that a cache without limit would have hit."""
         self.requests += 1
         self.prompt_tokens += request.prompt_tokens
         self.output_tokens += request.output_tokens
         self.longest_prompt = max(self.longest_prompt, request.prompt_tokens)
-        if self._layers.is_full:
-            self._drop_empty_layers()
-        if len(self._tokens_at) < self.distinct_blocks:
-            self._tokens_at = np.pad(self._tokens_at, (0, 2 * self.distinct_blocks - len(self._tokens_at)))
-        blocks, seen, taken = request.blocks, 0, []
-        while seen < len(blocks) and (found := self._by_head.pop(int(blocks[seen]), None)):
-            layer, held = found
-            overlap = min(len(held), len(blocks) - seen)
-            count = int(np.count_nonzero(held[:overlap] == blocks[seen : seen + overlap]))
-            if count < len(held):
-                self._by_head[int(held[count])] = layer, held[count:].copy()
-            seen += count
-            distance = self._layers.above(layer)
-            self._tokens_at[distance : distance + count] += request.block_tokens
-            self._tokens_at[distance + count - 1] -= seen * request.block_tokens - request.tokens_in(seen)
-            taken.append((layer, count))
-        for layer, count in taken:
-            self._layers.add(layer, -count)
+        self._make_room()
+        matched = self._take_from_older_layers(request)
+        blocks = request.blocks
         if len(blocks):
-            self._by_head[int(blocks[0])] = self._layers.push(len(blocks)), blocks
-        return request.tokens_in(seen)
+            layer = self._layer_sizes.push(len(blocks))
+            self._layer_by_first_block[int(blocks[0])] = (layer, blocks)
+        return request.tokens_in(matched)
 
     def hit_rates(self) -> NDArray[np.float64]:
-        """At each capacity in blocks, from none to all that the trace has."""
-        hits = np.zeros(self.distinct_blocks + 1)
-        counted = self._tokens_at[: self.distinct_blocks]
-        hits[1 : len(counted) + 1] = counted
-        return np.cumsum(hits) / max(1, self.prompt_tokens)
+        """The hit rate at each capacity in blocks, from 0 to `distinct_blocks`."""
+        added_hits = np.zeros(self.distinct_blocks + 1)
+        tokens_by_distance = self._tokens_by_distance[: self.distinct_blocks]
+        added_hits[1 : len(tokens_by_distance) + 1] = tokens_by_distance
+        return np.cumsum(added_hits) / max(1, self.prompt_tokens)
+
+    def _take_from_older_layers(self, request: Request) -> int:
+        """Takes the request's leading blocks out of the stack, and records their distances. Returns their number."""
+        blocks = request.blocks
+        matched = 0
+        taken_by_layer: dict[int, int] = {}
+        while matched < len(blocks):
+            found = self._layer_by_first_block.pop(int(blocks[matched]), None)
+            if found is None:
+                break
+            layer, layer_blocks = found
+            overlap = min(len(layer_blocks), len(blocks) - matched)
+            # Ids name whole prefixes, so the equal ones are the leading ones.
+            taken = int(np.count_nonzero(layer_blocks[:overlap] == blocks[matched : matched + overlap]))
+            if taken < len(layer_blocks):
+                self._layer_by_first_block[int(layer_blocks[taken])] = (layer, layer_blocks[taken:].copy())
+            matched += taken
+            taken_by_layer[layer] = taken_by_layer.get(layer, 0) + taken
+
+            distance = self._layer_sizes.blocks_above(layer)
+            self._tokens_by_distance[distance : distance + taken] += request.block_tokens
+            missing_from_last_block = matched * request.block_tokens - request.tokens_in(matched)
+            self._tokens_by_distance[distance + taken - 1] -= missing_from_last_block
+        # The layers shrink last, so that every distance is that of the stack as the request found it.
+        for layer, taken in taken_by_layer.items():
+            self._layer_sizes.resize(layer, -taken)
+        return matched
+
+    def _make_room(self) -> None:
+        if self._layer_sizes.is_full:
+            self._drop_empty_layers()
+        if len(self._tokens_by_distance) < self.distinct_blocks:
+            padding = 2 * self.distinct_blocks - len(self._tokens_by_distance)
+            self._tokens_by_distance = np.pad(self._tokens_by_distance, (0, padding))
 
     def _drop_empty_layers(self) -> None:
-        """Keeps memory to the number of distinct blocks, however many requests there are."""
-        kept = [blocks for _, blocks in sorted(self._by_head.values(), key=lambda entry: entry[0])]
-        self._by_head = {int(blocks[0]): (layer, blocks) for layer, blocks in enumerate(kept)}
-        self._layers = _Layers([len(blocks) for blocks in kept], max(_FEWEST_LAYERS, 2 * len(kept)))
+        """Bounds memory by the number of distinct blocks, however many requests there are."""
+        oldest_first = sorted(self._layer_by_first_block.values(), key=lambda layer: layer[0])
+        layers = [blocks for _, blocks in oldest_first]
+        self._layer_by_first_block = {int(blocks[0]): (layer, blocks) for layer, blocks in enumerate(layers)}
+        sizes = [len(blocks) for blocks in layers]
+        self._layer_sizes = _LayerSizes(sizes, capacity=max(_MIN_LAYER_CAPACITY, 2 * len(layers)))

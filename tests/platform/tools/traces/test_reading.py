@@ -8,8 +8,8 @@ import pytest
 
 from kvgrid.tools.traces.files import TraceError
 from kvgrid.tools.traces.reader import Trace
-from kvgrid.tools.traces.reuse import Reuse
-from kvgrid.tools.traces.session import take_turns
+from kvgrid.tools.traces.reuse import ReuseTracker
+from kvgrid.tools.traces.session import interleave
 from tests.fuzz import mutate
 from tests.trace_samples import lines, row, session, turn
 
@@ -31,8 +31,8 @@ WAYS_TO_SAVE = {
 
 
 def reused(path, **options):
-    trace, reuse = Trace(path, **options), Reuse()
-    return [reuse.add(request) for request in (take_turns(trace.sessions(), 1) if trace.has_sessions else trace.rows())]
+    trace, reuse = Trace(path, **options), ReuseTracker()
+    return [reuse.add(request) for request in (interleave(trace.sessions(), 1) if trace.has_sessions else trace.rows())]
 
 
 def write(path, content):
@@ -131,7 +131,7 @@ def test_a_file_beside_its_compressed_copy_is_refused(tmp_path):
 
 
 def test_memory_does_not_grow_with_rows_that_bring_no_new_block(tmp_path):
-    path, reuse = write(tmp_path / "t", lines(row(1, list(range(10**6, 10**6 + 200)))) * 1500), Reuse()
+    path, reuse = write(tmp_path / "t", lines(row(1, list(range(10**6, 10**6 + 200)))) * 1500), ReuseTracker()
     tracemalloc.start()
     try:
         for request in Trace(path).rows():
@@ -149,8 +149,8 @@ def test_a_damaged_trace_is_read_or_refused_and_never_crashes(tmp_path, sample):
     for _ in range(600):
         path.write_bytes(mutate(rng.choice(list(WAYS_TO_SAVE.values()))(sample), rng))
         try:
-            trace, reuse = Trace(path), Reuse()
-            for request in take_turns(trace.sessions(), 2) if trace.has_sessions else trace.rows():
+            trace, reuse = Trace(path), ReuseTracker()
+            for request in interleave(trace.sessions(), 2) if trace.has_sessions else trace.rows():
                 assert reuse.add(request) is not None
             outcomes.add("read")
         except TraceError as error:

@@ -4,9 +4,9 @@ from itertools import takewhile
 
 import pytest
 
-from kvgrid.tools.traces.request import Request, chain, reshape
-from kvgrid.tools.traces.reuse import Reuse
-from kvgrid.tools.traces.session import Session, take_turns
+from kvgrid.tools.traces.request import Request, chained_ids, reshape
+from kvgrid.tools.traces.reuse import ReuseTracker
+from kvgrid.tools.traces.session import Session, interleave
 from tests.trace_samples import shared_length
 
 
@@ -15,7 +15,7 @@ def branching_requests(seed, count):
     for _ in range(count):
         base = rng.choice(paths[-40:])
         paths.append(base[: rng.randint(0, len(base) + 5)] + [rng.randrange(3) for _ in range(rng.randrange(5))])
-        yield Request(max(0, 16 * len(paths[-1]) - rng.randrange(16)), 1, chain(paths[-1], 0), 16)
+        yield Request(max(0, 16 * len(paths[-1]) - rng.randrange(16)), 1, chained_ids(paths[-1], 0), 16)
 
 
 def plain_lru(requests, capacity):
@@ -32,7 +32,7 @@ def plain_lru(requests, capacity):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_one_pass_gives_what_an_lru_cache_of_each_capacity_would_hit(seed):
-    requests, reuse = list(branching_requests(seed, 2500)), Reuse()
+    requests, reuse = list(branching_requests(seed, 2500)), ReuseTracker()
     for request in requests:
         reuse.add(request)
     for capacity in (0, 1, 7, 30, 200, reuse.distinct_blocks):
@@ -45,18 +45,19 @@ def test_a_session_gives_back_the_blocks_it_was_given():
 
 
 def test_a_session_ends_before_its_first_request_that_is_too_long():
-    session = Session("s", [Request(tokens, 5, chain([], 0), 64) for tokens in (10, 20, 60, 10)])
+    session = Session("s", [Request(tokens, 5, chained_ids([], 0), 64) for tokens in (10, 20, 60, 10)])
     assert [len(session.within(limit)) for limit in (14, 25, 64, 65, None)] == [0, 2, 2, 4, 4]
 
 
 def test_a_session_that_ends_gives_its_place_in_the_pool_to_the_next():
-    assert "".join(take_turns(["a", "bbb", "", "cc", "d"], 2)) == "abcbcbd"
+    assert "".join(interleave(["a", "bbb", "", "cc", "d"], 2)) == "abcbcbd"
 
 
 @pytest.mark.parametrize(("scale", "block_tokens"), [(1 / 64, 1), (1 / 100, 1), (0.3, 16), (1, 256), (1, 16), (2, 1)])
 def test_reshaping_keeps_the_shared_fraction(scale, block_tokens):
     first, second = (
-        reshape(Request(6400, 128, chain([0] * 60 + [branch] * 40, 0), 64), scale, block_tokens) for branch in (1, 2)
+        reshape(Request(6400, 128, chained_ids([0] * 60 + [branch] * 40, 0), 64), scale, block_tokens)
+        for branch in (1, 2)
     )
     assert (first.prompt_tokens, first.output_tokens) == (int(6400 * scale), round(128 * scale))
     shared = shared_length(first.blocks, second.blocks)
