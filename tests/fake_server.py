@@ -1,4 +1,4 @@
-"""A stand-in for an OpenAI-compatible server, with a prefix cache of no limit and faults on request."""
+"""A stand-in for an OpenAI-compatible server."""
 
 import asyncio
 import json
@@ -8,19 +8,33 @@ from aiohttp import web
 
 from tests.trace_samples import shared_length
 
+_STALL_S = 1000
+
 
 class FakeServer:
+    """Answers on a loopback port, with a prefix cache of no limit, and fails where a test asks it to.
+
+    It serves from a thread of its own. The test that makes it must `close` it.
+    """
+
     def __init__(self):
-        self.prompts, self.faults, self.key = [], {}, None
-        self.context, self.delay_s = 4096, 0.0
-        self.running = self.most_running = 0
-        self._loop = asyncio.new_event_loop()
+        self.key = None
+        self.context = 4096
+        self.delay_s = 0.0
+        self.faults = {}
+        """By a request's number: "refuse", "stall", "cut" or "error". Number 0 is the benchmark's probe request."""
+        self.prompts = []
+        self.running = 0
+        self.max_running = 0
+
         app = web.Application()
         app.add_routes([web.get("/v1/models", self._models), web.post("/v1/{api:.*}", self._generate)])
         self._runner = web.AppRunner(app, handler_cancellation=True, access_log=None)
+        self._loop = asyncio.new_event_loop()
         self._loop.run_until_complete(self._runner.setup())
         self._loop.run_until_complete(web.TCPSite(self._runner, "127.0.0.1", 0).start())
-        self.url = f"http://127.0.0.1:{self._runner.addresses[0][1]}"
+        host, port = self._runner.addresses[0]
+        self.url = f"http://{host}:{port}"
         self._thread = threading.Thread(target=self._loop.run_forever)
         self._thread.start()
 
@@ -36,22 +50,32 @@ class FakeServer:
         return web.json_response({"data": [{"id": "fake", "max_model_len": self.context}]})
 
     async def _generate(self, request):
-        """`faults` maps a request's number to what goes wrong. Number 0 is the benchmark's greeting."""
         body = await request.json()
         prompt = body.get("prompt") or body["messages"][0]["content"].split()
         fault = self.faults.get(len(self.prompts))
-        cached = max((shared_length(prompt, earlier) for earlier in self.prompts), default=0)
+        cached_tokens = max((shared_length(prompt, earlier) for earlier in self.prompts), default=0)
         self.prompts.append(prompt)
         if fault == "refuse" or len(prompt) + body["max_tokens"] > self.context:
             raise web.HTTPBadRequest(text="<script>no</script>")
         self.running += 1
-        self.most_running = max(self.most_running, self.running)
+        self.max_running = max(self.max_running, self.running)
         try:
-            await asyncio.sleep(1000 if fault == "stall" else self.delay_s)
+            await asyncio.sleep(_STALL_S if fault == "stall" else self.delay_s)
         finally:
             self.running -= 1
-        events = [{"choices": [{"text": "a"}]}, {"choices": [{"text": "b", "finish_reason": "length"}]}]
-        usage = {"prompt_tokens": len(prompt), "completion_tokens": body["max_tokens"]}
-        events.append({"choices": [], "usage": usage | {"prompt_tokens_details": {"cached_tokens": cached}}})
-        events = {"cut": events[:1], "error": [events[0], {"error": {"message": "dead"}}]}.get(fault, events)
-        return web.Response(text="".join(f"data: {json.dumps(event)}\n\n" for event in events) + "data: [DONE]\n\n")
+        usage = {
+            "prompt_tokens": len(prompt),
+            "completion_tokens": body["max_tokens"],
+            "prompt_tokens_details": {"cached_tokens": cached_tokens},
+        }
+        stream = "".join(f"data: {json.dumps(event)}\n\n" for event in _events(usage, fault))
+        return web.Response(text=stream + "data: [DONE]\n\n")
+
+
+def _events(usage, fault):
+    first = {"choices": [{"text": "a"}]}
+    if fault == "cut":
+        return [first]
+    if fault == "error":
+        return [first, {"error": {"message": "dead"}}]
+    return [first, {"choices": [{"text": "b", "finish_reason": "length"}]}, {"choices": [], "usage": usage}]

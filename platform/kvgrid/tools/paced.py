@@ -1,4 +1,4 @@
-"""`kvgrid paced`."""
+"""`kvgrid paced`: writes a paced model's folder, for use with plain `vllm serve`."""
 
 import shlex
 from pathlib import Path
@@ -14,6 +14,7 @@ def paced(
     folder: Annotated[Path, typer.Argument(help="Where to write the model.")],
 ) -> None:
     """Write a model that vLLM serves on a CPU at a simulated GPU's pace."""
+    # These imports are slow, and the other commands should not wait for them.
     from kvgrid.paced.catalogue import named_pace
     from kvgrid.paced.folder import write_model
 

@@ -5,43 +5,56 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from http import HTTPStatus
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import aiohttp
 import msgspec
 
 from kvgrid_cache.types.errors import SetupError
+from kvgrid_cache.types.json import JsonObject
 
+UNKNOWN_TIER = "unknown"
+"""It stands in for a tier where a server gives only the number of cached tokens."""
 _ERROR_CHARACTERS = 300
 _LONGEST_EVENT_BYTES = 1 << 22
 _OPENING_CHARACTERS = 32
+_KEEP_ALIVE_S = 2
+"""Shorter than servers' own keep-alive, or a request could fail on a connection that is just closing."""
 
 
 class Target(NamedTuple):
+    """The server or servers to measure."""
+
     arm: str
     urls: Sequence[str]
-    """Several are replicas that know nothing of each other."""
+    """Several URLs are replicas that know nothing of each other."""
     gpus: int
     api_key: str | None = None
-    unnamed_tier: str = "unknown"
-    """Where cached tokens lay, if the server gives only their count."""
+    unnamed_tier: str = UNKNOWN_TIER
+    """The tier that cached tokens count toward if the server gives only their count."""
     steps_folder: Path | None = None
     """Where a paced arm's engines count their steps."""
 
 
 class Model(NamedTuple):
+    """A model as the server lists it."""
+
     name: str
     context_tokens: int | None
 
 
 @dataclass(slots=True)
 class Answer:
+    """What the client saw of one request."""
+
     ttft_s: float | None = None
     total_s: float = 0.0
     prompt_tokens: int | None = None
     output_tokens: int = 0
     cached: dict[str, int] | None = None
+    """Cached prompt tokens by tier. None if the server does not say."""
     replica: str | None = None
     shortfall: str | None = None
     error: str | None = None
@@ -50,61 +63,87 @@ class Answer:
     """The first few tokens of the text."""
 
 
-class _Details(msgspec.Struct):
+class _PromptDetails(msgspec.Struct):
+    """OpenAI's `prompt_tokens_details`."""
+
     cached_tokens: int | None = None
 
 
 class _Usage(msgspec.Struct):
+    """OpenAI's token counts, which come in a stream's last event."""
+
     prompt_tokens: int
     completion_tokens: int = 0
-    prompt_tokens_details: _Details | None = None
+    prompt_tokens_details: _PromptDetails | None = None
 
 
-class _Grid(msgspec.Struct):
+class _KvgridMember(msgspec.Struct):
+    """What kvgrid adds to the event that carries usage."""
+
     replica: str
     cached: dict[str, int]
     shortfall: str | None = None
 
 
 class _Choice(msgspec.Struct):
+    """A piece of the output. A completion has `text`, and a chat has `delta`."""
+
     text: str | None = None
-    delta: dict[str, Any] | None = None
+    delta: JsonObject | None = None
     finish_reason: str | None = None
 
     @property
     def has_token(self) -> bool:
         """A chat may open with an event that only names the role."""
-        return not self.delta or "role" not in self.delta or any(self.delta[k] for k in self.delta if k != "role")
+        if not self.delta or "role" not in self.delta:
+            return True
+        return any(value for name, value in self.delta.items() if name != "role")
+
+    @property
+    def content(self) -> str:
+        delta = self.delta or {}
+        return self.text or str(delta.get("content") or "")
 
 
 class _Event(msgspec.Struct):
+    """One server-sent event of a stream, with the members that the client reads."""
+
     choices: list[_Choice] | None = None
     usage: _Usage | None = None
-    kvgrid: _Grid | None = None
-    error: Any = None
+    kvgrid: _KvgridMember | None = None
+    error: object = None
+    """Servers give it different shapes."""
 
 
-_events = msgspec.json.Decoder(_Event)
+_event_decoder = msgspec.json.Decoder(_Event)
 
 
-class _Failed(Exception):
-    pass
+class _RequestFailed(Exception):
+    """Ends a request that the server refused or broke off. It never leaves `Client.send`."""
+
+
+_REQUEST_ERRORS = (_RequestFailed, aiohttp.ClientError, aiohttp.http.HttpProcessingError, msgspec.DecodeError, OSError)
 
 
 class Client:
+    """Sends requests to a target, and times them. Make it with `open`, and use it on that event loop."""
+
     def __init__(self, target: Target, http: aiohttp.ClientSession, stall_s: float) -> None:
-        self._target, self._http, self._stall_s = target, http, stall_s
+        self._target = target
+        self._http = http
+        self._stall_s = stall_s
         self._urls = [url.rstrip("/").removesuffix("/v1") for url in target.urls]
 
     @classmethod
     @asynccontextmanager
     async def open(cls, target: Target, stall_s: float) -> AsyncIterator["Client"]:
+        """A request fails once it has had no event for `stall_s`. Leaving the block closes the connections."""
         headers = {"authorization": f"Bearer {target.api_key}"} if target.api_key else {}
+        headers["content-type"] = "application/json"
         async with aiohttp.ClientSession(
-            # Shorter than servers' own keep-alive, or a request could fail on a connection that is just closing.
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S),
             timeout=aiohttp.ClientTimeout(),
-            headers=headers | {"content-type": "application/json"},
+            headers=headers,
             read_bufsize=_LONGEST_EVENT_BYTES,
         ) as http:
             yield cls(target, http, stall_s)
@@ -118,60 +157,76 @@ class Client:
         url = f"{self._urls[0]}/v1/models"
         try:
             async with asyncio.timeout(self._stall_s), self._http.get(url) as response:
-                if response.status != 200:
-                    hint = " Pass --api-key." if response.status in (401, 403) else ""
+                if response.status != HTTPStatus.OK:
+                    needs_key = response.status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
+                    hint = " Pass --api-key." if needs_key else ""
                     raise SetupError(f"{url} answered {response.status}.{hint}")
-                listed = {entry["id"]: entry.get("max_model_len") for entry in (await response.json())["data"]}
-            name = name or next(iter(listed))
+                listing = await response.json()
+            context_by_name = {entry["id"]: entry.get("max_model_len") for entry in listing["data"]}
+            name = name or next(iter(context_by_name))
         except (aiohttp.InvalidURL, aiohttp.NonHttpUrlClientError):
             raise SetupError(f"{self._urls[0]} is not a URL like http://127.0.0.1:8000.") from None
         except (aiohttp.ContentTypeError, ValueError, LookupError, TypeError, AttributeError, StopIteration):
             raise SetupError(f"{url} lists no models as an OpenAI-compatible server would.") from None
         except (aiohttp.ClientError, TimeoutError) as error:
             raise SetupError(f"Cannot reach {self._urls[0]}: {str(error) or 'it does not answer'}.") from None
-        if name not in listed:
-            raise SetupError(f"{self._urls[0]} does not serve {name}, only {', '.join(listed)}.")
-        return Model(name, listed[name])
+        if name not in context_by_name:
+            raise SetupError(f"{self._urls[0]} does not serve {name}, only {', '.join(context_by_name)}.")
+        return Model(name, context_by_name[name])
 
-    async def send(self, path: str, body: dict[str, Any], server: int = 0) -> Answer:
-        """Never raises: a failure is part of the answer."""
-        answer, content = Answer(), msgspec.json.encode(body)
+    async def send(self, path: str, body: JsonObject, server: int = 0) -> Answer:
+        """Streams one request to its end. It does not raise: a failure is part of the answer."""
+        url = self._urls[server % len(self._urls)] + path
+        content = msgspec.json.encode(body)
+        answer = Answer()
         began = time.perf_counter()
         try:
-            async with (
-                asyncio.timeout(self._stall_s) as deadline,
-                self._http.post(self._urls[server % len(self._urls)] + path, data=content) as response,
-            ):
-                if response.status != 200:
-                    raise _Failed(f"HTTP {response.status}: {await response.text(errors='replace')}")
-                finished = False
-                async for line in response.content:
-                    if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]":
-                        finished |= self._take(_events.decode(data), answer, time.perf_counter() - began)
-                        deadline.reschedule(asyncio.get_running_loop().time() + self._stall_s)
-                if not finished or answer.ttft_s is None:
-                    raise _Failed("the stream ended before the answer did")
+            await self._stream(url, content, answer, began)
         except TimeoutError:
-            answer.error, answer.stalled = f"no token for {self._stall_s:g} s", True
-        except (_Failed, aiohttp.ClientError, aiohttp.http.HttpProcessingError, msgspec.DecodeError, OSError) as error:
-            answer.error = " ".join((str(error) or type(error).__name__).split())[:_ERROR_CHARACTERS]
+            answer.error = f"no token for {self._stall_s:g} s"
+            answer.stalled = True
+        except _REQUEST_ERRORS as error:
+            message = str(error) or type(error).__name__
+            on_one_line = " ".join(message.split())
+            answer.error = on_one_line[:_ERROR_CHARACTERS]
         answer.total_s = time.perf_counter() - began
         return answer
 
-    def _take(self, event: _Event, answer: Answer, elapsed_s: float) -> bool:
-        """Says whether the event ends the answer."""
+    async def _stream(self, url: str, content: bytes, answer: Answer, began: float) -> None:
+        """Fills `answer` in as the events arrive."""
+        loop = asyncio.get_running_loop()
+        async with asyncio.timeout(self._stall_s) as deadline, self._http.post(url, data=content) as response:
+            if response.status != HTTPStatus.OK:
+                raise _RequestFailed(f"HTTP {response.status}: {await response.text(errors='replace')}")
+            finished = False
+            async for line in response.content:
+                if not line.startswith(b"data:"):
+                    continue
+                data = line.removeprefix(b"data:").strip()
+                if data == b"[DONE]":
+                    continue
+                event = _event_decoder.decode(data)
+                self._apply(event, answer, elapsed_s=time.perf_counter() - began)
+                finished = finished or any(choice.finish_reason for choice in event.choices or ())
+                deadline.reschedule(loop.time() + self._stall_s)
+            if not finished or answer.ttft_s is None:
+                raise _RequestFailed("the stream ended before the answer did")
+
+    def _apply(self, event: _Event, answer: Answer, elapsed_s: float) -> None:
         if event.error:
-            raise _Failed(f"error in the stream: {event.error}")
-        if any(choice.has_token for choice in event.choices or ()):
+            raise _RequestFailed(f"error in the stream: {event.error}")
+        if event.choices and any(choice.has_token for choice in event.choices):
             answer.ttft_s = answer.ttft_s or elapsed_s
-            answer.output_tokens += 1  # until the usage says better
-            if event.choices and len(answer.opening) < _OPENING_CHARACTERS:
-                choice = event.choices[0]
-                answer.opening += choice.text or str((choice.delta or {}).get("content") or "")
-        if usage := event.usage:
-            answer.prompt_tokens, answer.output_tokens = usage.prompt_tokens, usage.completion_tokens
-            if usage.prompt_tokens_details and (cached := usage.prompt_tokens_details.cached_tokens) is not None:
-                answer.cached = {self._target.unnamed_tier: cached}
-        if grid := event.kvgrid:
-            answer.cached, answer.replica, answer.shortfall = grid.cached, grid.replica, grid.shortfall
-        return any(choice.finish_reason for choice in event.choices or ())
+            answer.output_tokens += 1  # an estimate, which the usage replaces
+            if len(answer.opening) < _OPENING_CHARACTERS:
+                answer.opening += event.choices[0].content
+        if event.usage:
+            answer.prompt_tokens = event.usage.prompt_tokens
+            answer.output_tokens = event.usage.completion_tokens
+            details = event.usage.prompt_tokens_details
+            if details and details.cached_tokens is not None:
+                answer.cached = {self._target.unnamed_tier: details.cached_tokens}
+        if event.kvgrid:
+            answer.cached = event.kvgrid.cached
+            answer.replica = event.kvgrid.replica
+            answer.shortfall = event.kvgrid.shortfall

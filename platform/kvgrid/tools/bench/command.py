@@ -62,6 +62,7 @@ def bench(
     chunk_tokens: Annotated[int | None, option("Of each arm. [default: 256]")] = None,
 ) -> None:
     """Send a workload to a server, or to several set-ups in turn, and report on it."""
+    # These imports are slow, and the other commands should not wait for them.
     from rich.console import Console
 
     from kvgrid.tools.bench.report import write_reports
@@ -73,11 +74,11 @@ def bench(
         write_reports(report, console)
         return
     options = given_options(context, Study.model_fields)
-    study = load_study(preset, options | ({"engine_args": context.obj} if context.obj else {}))
+    if context.obj:  # the flags after `--`
+        options["engine_args"] = context.obj
+    study = load_study(preset, options)
     out = out or Path(time.strftime("bench-%Y%m%d-%H%M%S"))
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell ignores it for a background job
-    for stop in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(stop, lambda *_: signal.raise_signal(signal.SIGINT))
+    _stop_as_on_ctrl_c()
     runner = Runner(study, out, console)
     try:
         failures = runner.run()
@@ -86,3 +87,10 @@ def bench(
     failures += [f"No request to {run['arm']} succeeded." for run in summary["runs"] if not run["succeeded"]]
     if failures:
         raise SetupError(failures[0])
+
+
+def _stop_as_on_ctrl_c() -> None:
+    """Makes SIGINT, SIGTERM and SIGHUP raise KeyboardInterrupt, so that arms are stopped and reports are written."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell ignores it for a background job
+    for stop_signal in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(stop_signal, lambda *_: signal.raise_signal(signal.SIGINT))

@@ -2,50 +2,82 @@
 
 import asyncio
 from collections.abc import Iterator
+from math import inf
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import aiofiles
 import msgspec
 
 from kvgrid.paced.steps import StepCounts
+from kvgrid.tools.bench.hardware import Hardware
+from kvgrid.tools.bench.study import SavedStudy
 from kvgrid_cache.types.errors import SetupError
+from kvgrid_cache.types.json import JsonObject
 
 RESULT_FORMAT = 1
 JOURNAL_FILE = "journal.jsonl"
 
 
 class Header(msgspec.Struct, tag="header"):
+    """The journal's first line, which says what was run, when and where."""
+
+    format: int
+    kvgrid: str
+    """The version that wrote the journal."""
+    started: str
+    study: SavedStudy
+    hardware: Hardware
+
+
+class _UncheckedHeader(msgspec.Struct, tag="header"):
+    """Decodes a header with `study` and `hardware` exactly as they were written.
+
+    Decoding them as TypedDicts would drop the members that those do not name, and the reports show every member. It
+    would also call a header of a later format damaged.
+    """
+
     format: int
     kvgrid: str
     started: str
-    study: dict[str, Any]
-    hardware: dict[str, Any]
+    study: JsonObject
+    hardware: JsonObject
+
+    def to_header(self) -> Header:
+        return Header(
+            format=self.format,
+            kvgrid=self.kvgrid,
+            started=self.started,
+            study=cast(SavedStudy, self.study),
+            hardware=cast(Hardware, self.hardware),
+        )
 
 
 class RunStart(msgspec.Struct, tag="run"):
-    """One arm at one load. The entries up to the next are its own, and their times count from its start."""
+    """Begins a run, which is one arm at one load. The times in the run's entries count from its start."""
 
     arm: str
     load: float
     model: str
     gpus: int
     duration_s: float | None = None
-    """When it stops sending, if its requests last that long."""
+    """The time at which the run stops sending, unless it has no requests left before that."""
     simulated: bool = False
 
 
 class Sample(msgspec.Struct, tag="request", omit_defaults=True):
+    """The measurements of one request."""
+
     lane: str
     sent_s: float
     total_s: float
     prompt_tokens: int
     ceiling_tokens: int
-    """What a cache without limit would have had of this prompt."""
+    """The tokens of this prompt that a cache without limit would have hit."""
     ttft_s: float | None = None
     output_tokens: int = 0
     cached: dict[str, int] | None = None
-    """By tier. None if the server does not say."""
+    """Cached prompt tokens by tier. None if the server does not say."""
     replica: str | None = None
     shortfall: str | None = None
     error: str | None = None
@@ -55,31 +87,49 @@ class Sample(msgspec.Struct, tag="request", omit_defaults=True):
     def ended_s(self) -> float:
         return self.sent_s + self.total_s
 
+    @property
+    def cached_tokens(self) -> int:
+        return sum(self.cached.values()) if self.cached else 0
+
+    def succeeded_within(self, duration_s: float | None) -> bool:
+        """Whether it counts toward the throughput of a run of this duration."""
+        return self.error is None and self.ended_s <= (duration_s or inf)
+
 
 class Energy(msgspec.Struct, tag="energy"):
+    """One reading of the GPUs' energy counters."""
+
     at_s: float
     joules: float
     """The GPUs' running total."""
 
 
 class RunEnd(msgspec.Struct, tag="end"):
+    """Ends a run that was not cut short."""
+
     distinct_tokens: int
     """Of all the prompts, the warm-up's included."""
     left_out: int
+    """The number of the trace's requests that do not fit the context."""
     failed_warm_ups: int = 0
     paced_steps: StepCounts | None = None
     """Of a paced arm's engines, without the warm-up."""
 
 
 class ArmFailure(msgspec.Struct, tag="failure"):
+    """Says why an arm did not start, or did not finish."""
+
     arm: str
     reason: str
 
 
-Entry = Header | RunStart | Sample | Energy | RunEnd | ArmFailure
+Entry = RunStart | Sample | Energy | RunEnd | ArmFailure
+"""A line after the header."""
 
 
 class Run(NamedTuple):
+    """The entries of one run."""
+
     start: RunStart
     samples: list[Sample]
     energy: list[Energy]
@@ -87,9 +137,20 @@ class Run(NamedTuple):
     """None if it was cut short."""
 
 
+class JournalContents(NamedTuple):
+    """A journal that has been read back."""
+
+    header: Header
+    runs: list[Run]
+    failures: list[ArmFailure]
+
+
 class Journal:
+    """Writes a new journal. `add` only buffers an entry, so that no request waits for the disk. `save` writes."""
+
     def __init__(self, directory: Path, header: Header) -> None:
-        self._path, self._unsaved = directory / JOURNAL_FILE, bytearray()
+        self._path = directory / JOURNAL_FILE
+        self._unsaved = bytearray()
         self._saving = asyncio.Lock()
         try:
             directory.mkdir(parents=True, exist_ok=True)
@@ -105,16 +166,18 @@ class Journal:
     async def save(self) -> None:
         try:
             async with self._saving, aiofiles.open(self._path, "ab") as file:
-                lines, self._unsaved = self._unsaved, bytearray()
+                lines = self._unsaved
+                self._unsaved = bytearray()
                 await file.write(lines)
         except OSError as error:
             raise SetupError(f"Cannot write to {self._path}: {error.strerror}.") from None
 
 
-def read_journal(directory: Path) -> tuple[Header, list[Run], list[ArmFailure]]:
+def read_journal(directory: Path) -> JournalContents:
     path = directory / JOURNAL_FILE
-    entries = _entries(path)
-    if not isinstance(header := next(entries, None), Header):
+    entries = _read_entries(path)
+    header = next(entries, None)
+    if not isinstance(header, _UncheckedHeader):
         raise SetupError(f"{path} is not a journal of kvgrid bench.")
     if header.format != RESULT_FORMAT:
         raise SetupError(f"{path} has format {header.format}, and this kvgrid reads {RESULT_FORMAT}. Upgrade it.")
@@ -122,10 +185,10 @@ def read_journal(directory: Path) -> tuple[Header, list[Run], list[ArmFailure]]:
     failures = []
     for entry in entries:
         if isinstance(entry, RunStart):
-            runs.append(Run(entry, [], []))
+            runs.append(Run(entry, samples=[], energy=[]))
         elif isinstance(entry, ArmFailure):
             failures.append(entry)
-        elif not runs or isinstance(entry, Header):
+        elif not runs or isinstance(entry, _UncheckedHeader):
             raise SetupError(f"{path} is damaged: its entries are out of order.")
         elif isinstance(entry, Sample):
             runs[-1].samples.append(entry)
@@ -133,14 +196,14 @@ def read_journal(directory: Path) -> tuple[Header, list[Run], list[ArmFailure]]:
             runs[-1].energy.append(entry)
         else:
             runs[-1] = runs[-1]._replace(end=entry)
-    return header, runs, failures
+    return JournalContents(header.to_header(), runs, failures)
 
 
-def _entries(path: Path) -> Iterator[Entry]:
-    decoder = msgspec.json.Decoder(Entry)
+def _read_entries(path: Path) -> Iterator[_UncheckedHeader | Entry]:
+    decoder = msgspec.json.Decoder(_UncheckedHeader | Entry)
     try:
         with path.open("rb") as file:
-            for number, line in enumerate(file, 1):
+            for number, line in enumerate(file, start=1):
                 try:
                     yield decoder.decode(line)
                 except msgspec.DecodeError as error:

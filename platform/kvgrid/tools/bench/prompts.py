@@ -1,31 +1,44 @@
-"""Makes up the content of a request, so that prompts share exactly what their block ids do."""
+"""Turns a request's block ids into tokens or words."""
 
 from itertools import count
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from kvgrid.paced.words import WORDS
 from kvgrid.tools.bench.study import Study
 from kvgrid.tools.traces.request import BlockIds, Request, chained_ids, hash_with_position, reshape, seed_of
+from kvgrid_cache.types.json import JsonObject
 
-_FIRST_ID, _ID_COUNT = 1000, 29_000
-"""Ordinary tokens in any vocabulary of 30,000 or more."""
+_FIRST_TOKEN_ID = 1000
+_TOKEN_ID_COUNT = 29_000
+"""These ids are ordinary tokens in any vocabulary of 30,000 or more."""
 _WORDS = np.array(WORDS)
 
 
+class PreparedRequest(NamedTuple):
+    """A request that is ready to be sent."""
+
+    body: JsonObject
+    tokens: int
+    """The prompt's length. For a chat it is the number of words."""
+
+
 class Prompts:
+    """Makes up the content of requests, so that their prompts share exactly what their block ids do."""
+
     def __init__(self, study: Study, model: str, salt: int) -> None:
         """Prompts made with different salts share nothing."""
-        self._study, self._model, self._salt = study, model, salt
-        self._tails = count()
+        self._study = study
+        self._model = model
+        self._salt = salt
+        self._tail_numbers = count()
         self.path = "/v1/chat/completions" if study.api == "chat" else "/v1/completions"
 
-    def make(self, request: Request) -> tuple[dict[str, Any], int]:
-        """The body, and its prompt's length."""
-        scaled = reshape(request, self._study.scale, 1)
-        values = self._values(scaled)
-        body: dict[str, Any] = {
+    def make(self, request: Request) -> PreparedRequest:
+        scaled = reshape(request, self._study.scale, block_tokens=1)
+        hashes = self._token_hashes(scaled)
+        body: JsonObject = {
             "model": self._model,
             "max_tokens": max(1, scaled.output_tokens),
             "temperature": 0,
@@ -35,12 +48,14 @@ class Prompts:
         if self._study.ignore_eos:
             body["ignore_eos"] = True
         if self._study.api == "chat":
-            body["messages"] = [{"role": "user", "content": "".join(_WORDS[values % len(_WORDS)].tolist())}]
+            words = _WORDS[hashes % len(_WORDS)].tolist()
+            body["messages"] = [{"role": "user", "content": "".join(words)}]
         else:
-            body["prompt"] = (values % _ID_COUNT + _FIRST_ID).tolist()
-        return body, len(values)
+            body["prompt"] = (hashes % _TOKEN_ID_COUNT + _FIRST_TOKEN_ID).tolist()
+        return PreparedRequest(body, tokens=len(hashes))
 
-    def _values(self, scaled: Request) -> BlockIds:
-        """Tokens after the last block that has an id are new."""
-        tail = chained_ids(np.zeros(scaled.prompt_tokens - len(scaled.blocks)), seed_of(next(self._tails)))
+    def _token_hashes(self, scaled: Request) -> BlockIds:
+        """One hash for each token of the prompt. The tokens after the last block with an id are always new."""
+        tail_tokens = scaled.prompt_tokens - len(scaled.blocks)
+        tail = chained_ids(np.zeros(tail_tokens), scope=seed_of(next(self._tail_numbers)))
         return hash_with_position(np.concatenate([scaled.blocks, tail]), self._salt)

@@ -1,9 +1,10 @@
 """What to send and to whom: the options of `kvgrid bench`, which are also the keys of a preset."""
 
+import re
 from fractions import Fraction
 from math import inf
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, NotRequired, Self, TypedDict, cast
 
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
 
@@ -13,12 +14,15 @@ from kvgrid.config.yaml_file import read_yaml
 from kvgrid.paced.catalogue import named_pace
 from kvgrid.paced.settings import DEFAULT_DISK, DEFAULT_DRAM, DEFAULT_DRIVE_RATE, parse_drive_rate
 from kvgrid_cache.types.errors import SetupError
+from kvgrid_cache.types.json import JsonObject
 
 PRESETS = Path(__file__).parent / "presets"
-Workload = Literal["agents", "trace", "documents", "chat", "unique"]
+WorkloadName = Literal["agents", "trace", "documents", "chat", "unique"]
 ArmName = Literal[
     "hbm", "vllm-dram", "vllm-fs", "dram", "nvme", "pooled", "round-robin", "least-loaded", "prefix-affinity"
 ]
+_MIN_SCALE = 1e-6
+_MAX_SCALE = 16
 
 
 def parse_scale(value: object) -> float:
@@ -26,7 +30,7 @@ def parse_scale(value: object) -> float:
         scale = float(Fraction(str(value).replace(" ", "")))
     except (ValueError, ArithmeticError):
         scale = 0.0
-    if not 1e-6 <= scale <= 16:
+    if not _MIN_SCALE <= scale <= _MAX_SCALE:
         raise ValueError(f"{value!r} is not a scale from 0.000001 to 16; write it like 0.25 or 1/64")
     return scale
 
@@ -36,8 +40,27 @@ DriveRate = Annotated[int, BeforeValidator(parse_drive_rate)]
 _PACED_DEFAULTS = {"dram": DEFAULT_DRAM, "disk": DEFAULT_DISK, "drive_rate": DEFAULT_DRIVE_RATE}
 
 
+class SavedStudy(TypedDict):
+    """A study as the journal and the reports hold it.
+
+    It has every option of the release that wrote it, but the API key. Only those that the reports read are named here.
+    """
+
+    workload: WorkloadName
+    trace: str | None
+    sessions: int
+    windows: int
+    replicas: int
+    hbm_tokens: int | None
+    pace: NotRequired[str | None]
+    drive_rate: NotRequired[int | None]
+    """Journals of kvgrid 0.1.0 lack this and `pace`."""
+
+
 class Study(Section):
-    workload: Workload
+    """Holds and checks the options of `kvgrid bench`. The help texts in `command.py` explain each one."""
+
+    workload: WorkloadName
     trace: str | None = None
     trace_block_tokens: PositiveInt | None = None
     seed: int = 0
@@ -111,30 +134,48 @@ class Study(Section):
 
     @property
     def greatest_load(self) -> float:
-        return self.sessions + (self.back_to_back or 0) if self.workload in ("agents", "chat") else inf
+        """A session has at most one request in flight, so the number of sessions limits the concurrency."""
+        if self.workload in ("agents", "chat"):
+            return self.sessions + (self.back_to_back or 0)
+        return inf
 
     @property
     def loads(self) -> list[float]:
+        """The levels to run: speeds of the clock for a trace, and otherwise numbers of requests in flight."""
         return list(self.speed if self.workload == "trace" else self.concurrency)
 
+    def without_secrets(self) -> SavedStudy:
+        """People share reports, so this leaves out the API key, a Hugging Face token and a password in the URL."""
+        settings = self.model_dump()
+        if self.url:
+            settings["url"] = re.sub(r"//[^/]*@", "//", self.url)
+        # No argument holds a NUL. Joined by one, `--hf-token X` and `--hf-token=X` match the same pattern.
+        flags = re.sub(r"(--hf[-_]token[=\0])[^\0]+", r"\1...", "\0".join(self.engine_args))
+        settings["engine_args"] = flags.split("\0") if flags else []
+        return cast(SavedStudy, settings)
 
-def load_study(preset: str | None, options: dict[str, Any]) -> Study:
+
+def load_study(preset: str | None, options: JsonObject) -> Study:
     """Lays the options over a preset, which is a built-in name or a file."""
-    keys = _read_preset(preset) if preset else {}
-    if "workload" not in keys | options:
+    preset_keys = _read_preset(preset) if preset else {}
+    if "workload" not in preset_keys | options:
         raise SetupError("Name a workload (agents, trace, documents, chat or unique), or a --preset.")
+    # A study measures either a running server or arms. The options' choice replaces the preset's.
     if "url" in options:
         for key in ("arms", "pace", "drive_rate"):
-            keys.pop(key, None)
+            preset_keys.pop(key, None)
     if "arms" in options:
-        keys.pop("url", None)
-    if "engine_args" in options and isinstance(flags := to_flags(keys.get("engine_args")), list):
-        options = options | {"engine_args": flags + options["engine_args"]}
-    defaults = _PACED_DEFAULTS if (keys | options).get("pace") else {}
-    return Study.parse(defaults | keys | options)
+        preset_keys.pop("url", None)
+    keys = preset_keys | options
+    if "engine_args" in options:
+        preset_flags = to_flags(preset_keys.get("engine_args"))
+        if isinstance(preset_flags, list):
+            keys["engine_args"] = preset_flags + options["engine_args"]
+    defaults = _PACED_DEFAULTS if keys.get("pace") else {}
+    return Study.parse(defaults | keys)
 
 
-def _read_preset(name: str) -> dict[str, Any]:
+def _read_preset(name: str) -> JsonObject:
     built_in = {path.stem: path for path in sorted(PRESETS.glob("*.yaml"))}
     path = built_in.get(name, Path(name))
     if not path.exists():

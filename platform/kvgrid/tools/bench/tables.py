@@ -1,127 +1,203 @@
-"""The report's tables and remarks, as text that the terminal and the page both show."""
+"""The report's tables, as text that the terminal and the page both show."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Generic, Literal, TypeVar
 
-from kvgrid.tools.bench.summary import PERCENTILES, TIERS, TTFT_LIMITS_S, Figures
+from kvgrid.tools.bench.client import UNKNOWN_TIER
+from kvgrid.tools.bench.document import PERCENTILES, TIERS, TTFT_LIMITS_S, Figures, Headroom, RunSummary, Summary
+from kvgrid.tools.bench.study import SavedStudy
 from kvgrid.units import number, percent, seconds
+from kvgrid_cache.types.chunk import Tier
 
-TIER_NAMES = {"hbm": "HBM", "dram": "DRAM", "disk": "disk", "remote": "other nodes", "unknown": "an unnamed tier"}
+_TIER_LABELS: dict[str, str] = {
+    Tier.HBM: "HBM",
+    Tier.DRAM: "DRAM",
+    Tier.REMOTE: "other nodes",
+    UNKNOWN_TIER: "an unnamed tier",
+}
+_NO_VALUE = "-"
+
+_Column = TypeVar("_Column", bound=Figures, contravariant=True)
 
 
-class Row(NamedTuple):
+def tier_label(tier: str) -> str:
+    return _TIER_LABELS.get(tier, tier)
+
+
+@dataclass(frozen=True)
+class _Row(Generic[_Column]):
+    """Says which figure a row of a table shows, and how."""
+
     label: str
-    path: tuple[str, ...]
-    show: Callable[[float], str]
+    value: Callable[[_Column], float | None]
+    format: Callable[[float], str] = number
     is_latency: bool = False
 
-    def value(self, figures: Figures) -> Any:
-        key, *inner = self.path
-        value = figures.get(key)  # a window or a lane lacks the figures of a whole run
-        return value.get(inner[0]) if inner and value is not None else value
-
-    def cell(self, figures: Figures) -> str:
-        if (value := self.value(figures)) is not None:
-            return self.show(value)
-        return "failed" if self.is_latency and figures["failed"] else "-"
+    def cell(self, column: _Column) -> str:
+        value = self.value(column)
+        if value is not None:
+            return self.format(value)
+        return "failed" if self.is_latency and column["failed"] else _NO_VALUE
 
 
-def _latencies(label: str, key: str) -> list[Row]:
-    return [Row(f"{label} p{rank}", (key, f"p{rank}"), seconds, is_latency=True) for rank in PERCENTILES]
+def _tier_row(tier: str) -> _Row[Figures]:
+    return _Row(f"  from {tier_label(tier)}", lambda figures: figures["hit_rate_by_tier"].get(tier), percent)
 
 
-_ROWS = [
-    Row("Requests", ("requests",), number),
-    Row("  failed", ("failed",), number),
-    Row("  of those, stalled", ("stalled",), number),
-    Row("Requests/s", ("requests_per_s",), number),
-    Row("Output tokens/s", ("output_tokens_per_s",), number),
-    Row("Requests per GPU-hour", ("requests_per_gpu_hour",), number),
-    Row("Output tokens per GPU-hour", ("output_tokens_per_gpu_hour",), number),
-    Row("GPU joules per request", ("joules_per_request",), number),
-    Row("Working set, tokens", ("working_set_tokens",), number),
-    Row("  times the HBM", ("working_set_to_hbm",), number),
-    Row("Hit rate ceiling", ("ceiling_hit_rate",), percent),
-    Row("Hit rate", ("hit_rate",), percent),
-    *(Row(f"  from {TIER_NAMES[tier]}", ("hit_rate_by_tier", tier), percent) for tier in TIERS),
-    Row("Recomputed tokens", ("recomputed_tokens",), number),
-    *_latencies("TTFT", "ttft_s"),
-    *(Row(f"TTFT under {limit} s", ("ttft_under_s", str(limit)), percent) for limit in TTFT_LIMITS_S),
-    *_latencies("Time per token", "time_per_token_s"),
-    *_latencies("Total time", "total_s"),
-    Row("Simulated GPU steps", ("paced_steps", "steps"), number),
-    Row("  CPU behind the pace", ("paced_steps", "late_share"), percent),
-    Row("  time lost to that", ("paced_steps", "late_time_share"), percent),
+def _latency_row(label: str, member: Literal["ttft_s", "time_per_token_s", "total_s"], rank: int) -> _Row[Figures]:
+    return _Row(f"{label} p{rank}", lambda figures: figures[member][f"p{rank}"], seconds, is_latency=True)
+
+
+def _ttft_limit_row(limit_s: int) -> _Row[Figures]:
+    return _Row(f"TTFT under {limit_s} s", lambda figures: figures["ttft_under_s"][str(limit_s)], percent)
+
+
+def _of_paced_steps(member: Literal["steps", "late_share", "late_time_share"]) -> Callable[[RunSummary], float | None]:
+    return lambda run: run["paced_steps"][member] if run["paced_steps"] else None
+
+
+_THROUGHPUT_ROWS: list[_Row[Figures]] = [
+    _Row("Requests", lambda figures: figures["requests"]),
+    _Row("  failed", lambda figures: figures["failed"]),
+    _Row("  of those, stalled", lambda figures: figures["stalled"]),
+    _Row("Requests/s", lambda figures: figures["requests_per_s"]),
+    _Row("Output tokens/s", lambda figures: figures["output_tokens_per_s"]),
+    _Row("Requests per GPU-hour", lambda figures: figures["requests_per_gpu_hour"]),
+    _Row("Output tokens per GPU-hour", lambda figures: figures["output_tokens_per_gpu_hour"]),
+    _Row("GPU joules per request", lambda figures: figures["joules_per_request"]),
+]
+_WORKING_SET_ROWS: list[_Row[RunSummary]] = [
+    _Row("Working set, tokens", lambda run: run["working_set_tokens"]),
+    _Row("  times the HBM", lambda run: run["working_set_to_hbm"]),
+]
+_HIT_ROWS: list[_Row[Figures]] = [
+    _Row("Hit rate ceiling", lambda figures: figures["ceiling_hit_rate"], percent),
+    _Row("Hit rate", lambda figures: figures["hit_rate"], percent),
+    *(_tier_row(tier) for tier in TIERS),
+    _Row("Recomputed tokens", lambda figures: figures["recomputed_tokens"]),
+]
+_LATENCY_ROWS: list[_Row[Figures]] = [
+    *(_latency_row("TTFT", "ttft_s", rank) for rank in PERCENTILES),
+    *(_ttft_limit_row(limit_s) for limit_s in TTFT_LIMITS_S),
+    *(_latency_row("Time per token", "time_per_token_s", rank) for rank in PERCENTILES),
+    *(_latency_row("Total time", "total_s", rank) for rank in PERCENTILES),
+]
+_PACE_ROWS: list[_Row[RunSummary]] = [
+    _Row("Simulated GPU steps", _of_paced_steps("steps")),
+    _Row("  CPU behind the pace", _of_paced_steps("late_share"), percent),
+    _Row("  time lost to that", _of_paced_steps("late_time_share"), percent),
 ]
 
 
-def table(columns: Sequence[Figures]) -> list[list[str]]:
-    """A row for each figure that some column has."""
-    rows = [[row.label, *(row.cell(column) for column in columns)] for row in _ROWS]
-    return [row for row in rows if set(row[1:]) != {"-"}]
+def run_table(runs: Sequence[RunSummary]) -> list[list[str]]:
+    """A table with a column for each run. A row starts with its label."""
+    return _table([*_THROUGHPUT_ROWS, *_WORKING_SET_ROWS, *_HIT_ROWS, *_LATENCY_ROWS, *_PACE_ROWS], runs)
 
 
-def run_names(summary: Figures) -> list[str]:
-    several_loads = len({run["load"] for run in summary["runs"]}) > 1
-    return [
-        f"{run['arm']} at {load_name(summary, run['load'])}" if several_loads else run["arm"] for run in summary["runs"]
-    ]
+def detail_table(windows_and_lanes: Sequence[Figures]) -> list[list[str]]:
+    """Like `run_table`, without the figures that only a whole run has."""
+    return _table([*_THROUGHPUT_ROWS, *_HIT_ROWS, *_LATENCY_ROWS], windows_and_lanes)
 
 
-def load_name(summary: Figures, load: float) -> str:
+def _table(rows: Sequence[_Row[_Column]], columns: Sequence[_Column]) -> list[list[str]]:
+    """Leaves out a row for which no column has a value."""
+    table = []
+    for row in rows:
+        cells = [row.cell(column) for column in columns]
+        if any(cell != _NO_VALUE for cell in cells):
+            table.append([row.label, *cells])
+    return table
+
+
+def run_name(summary: Summary, run: RunSummary) -> str:
+    """The run's arm, and its load if the runs differ in that."""
+    loads = {other["load"] for other in summary["runs"]}
+    if len(loads) == 1:
+        return run["arm"]
+    return f"{run['arm']} at {load_name(summary, run['load'])}"
+
+
+def load_name(summary: Summary, load: float) -> str:
     return f"{load:g}x" if summary["study"]["workload"] == "trace" else f"{load:g}"
 
 
-def _simulation(study: Figures) -> str:
-    if not study.get("pace"):
+def remarks(summary: Summary) -> Iterator[str]:
+    """The comparisons between arms, the outcome of each sweep, and whatever makes a run doubtful."""
+    runs = summary["runs"]
+    if summary["simulated"]:
+        yield _simulation_notice(summary["study"])
+    for run in runs:
+        for baseline in _baselines(run, runs):
+            yield f"{run_name(summary, run)} against {baseline['arm']}: {_comparison(run, baseline)}."
+    for headroom in summary["headroom"]:
+        yield _sweep_outcome(summary, headroom)
+    for run in runs:
+        yield from _warnings(run_name(summary, run), run)
+    for arm, reason in summary["failed_arms"].items():
+        yield f"{arm} failed: {reason}"
+    if any(run["arm"] == "vllm-fs" for run in runs):
+        yield "vllm-fs has no disk budget, and uses the first cache directory alone."
+    left_out = max((run["left_out"] or 0 for run in runs), default=0)
+    if left_out:
+        yield f"{left_out:,} of the trace's requests could not be used: they, or earlier turns, outgrow the context."
+
+
+def _simulation_notice(study: SavedStudy) -> str:
+    pace = study.get("pace")
+    drive_rate = study.get("drive_rate")
+    if not pace or drive_rate is None:
         return "Every figure is simulated: the server is a paced engine. Its log says how often the CPU fell behind."
     return (
-        f"Every figure is simulated: vLLM ran on a CPU at the pace of {study['pace']}, "
-        f"with drives that read {number(study['drive_rate'] / 1e9)} GB/s."
+        f"Every figure is simulated: vLLM ran on a CPU at the pace of {pace}, "
+        f"with drives that read {number(drive_rate / 1e9)} GB/s."
     )
 
 
-def _comparison(run: Figures, base: Figures) -> str:
-    gains = [f"{number(run['requests_per_s'] / base['requests_per_s'])}x the requests"]
+def _baselines(run: RunSummary, runs: Sequence[RunSummary]) -> list[RunSummary]:
+    """The runs at the same load to compare this one with: the first arm's, and those with vLLM's own tiers."""
+    first, *others = [other for other in runs if other["load"] == run["load"]]
+    candidates = [first]
+    if run is not first and not _uses_vllm_tiers(run):
+        candidates += [other for other in others if _uses_vllm_tiers(other)]
+    return [other for other in candidates if other["arm"] != run["arm"] and other["requests_per_s"]]
+
+
+def _uses_vllm_tiers(run: RunSummary) -> bool:
+    return run["arm"].startswith("vllm-")
+
+
+def _comparison(run: RunSummary, baseline: RunSummary) -> str:
+    parts = [f"{number(run['requests_per_s'] / baseline['requests_per_s'])}x the requests"]
     for rank in ("p50", "p99"):
-        if (ours := run["ttft_s"][rank]) and (theirs := base["ttft_s"][rank]):
-            ratio, way = (theirs / ours, "lower") if ours < theirs else (ours / theirs, "higher")
-            gains.append(f"TTFT {rank} {number(ratio)}x {way}")
-    return ", ".join(gains) + (" (simulated)" if run["simulated"] else "")
+        ttft_s = run["ttft_s"][rank]
+        baseline_ttft_s = baseline["ttft_s"][rank]
+        if not ttft_s or not baseline_ttft_s:
+            continue
+        if ttft_s < baseline_ttft_s:
+            parts.append(f"TTFT {rank} {number(baseline_ttft_s / ttft_s)}x lower")
+        else:
+            parts.append(f"TTFT {rank} {number(ttft_s / baseline_ttft_s)}x higher")
+    note = " (simulated)" if run["simulated"] else ""
+    return ", ".join(parts) + note
 
 
-def remarks(summary: Figures) -> Iterator[str]:
-    """Comparisons with the first arm and with vLLM's tiers, each sweep's outcome, and whatever makes a run doubtful."""
-    runs = list(zip(run_names(summary), summary["runs"], strict=True))
-    if summary["simulated"]:
-        yield _simulation(summary["study"])
-    for name, run in runs:
-        first, *others = (other for _, other in runs if other["load"] == run["load"])
-        bases = [first]
-        if run is not first and not run["arm"].startswith("vllm-"):
-            bases += [other for other in others if other["arm"].startswith("vllm-")]
-        for base in bases:
-            if base["arm"] != run["arm"] and base["requests_per_s"]:
-                yield f"{name} against {base['arm']}: {_comparison(run, base)}."
-    for sweep in summary["headroom"]:
-        end = "and more load adds nothing" if sweep["saturated"] else "and was still rising"
-        yield (
-            f"{sweep['arm']} peaks at load {load_name(summary, sweep['peak_load'])} with "
-            f"{number(sweep['peak_requests_per_s'])} requests/s ({number(sweep['times_lowest_load'] or 0)}x the lowest "
-            f"load's; {number(sweep['restored_tokens_per_s'])} tokens/s restored from kvgrid's tiers), {end}."
-        )
-    for name, run in runs:
-        if not run["complete"]:
-            yield f"{name} was cut short."
-        if run["hit_rate"] is None and run["succeeded"]:
-            yield f"{name} reports no cached tokens. For vLLM, pass --enable-prompt-tokens-details."
-        if run["failed_warm_ups"]:
-            yield f"{name}: {run['failed_warm_ups']} warm-up requests failed, so its cache began colder than it should."
-        for error, count in run["errors"].items():
-            yield f"{name}: {count} failed with: {error}"
-    for arm, reason in summary["failed_arms"].items():
-        yield f"{arm} failed: {reason}"
-    if any(run["arm"] == "vllm-fs" for _, run in runs):
-        yield "vllm-fs has no disk budget, and uses the first cache directory alone."
-    if left_out := max((run["left_out"] or 0 for _, run in runs), default=0):
-        yield f"{left_out:,} of the trace's requests could not be used: they, or earlier turns, outgrow the context."
+def _sweep_outcome(summary: Summary, headroom: Headroom) -> str:
+    trend = "and more load adds nothing" if headroom["saturated"] else "and was still rising"
+    return (
+        f"{headroom['arm']} peaks at load {load_name(summary, headroom['peak_load'])} "
+        f"with {number(headroom['peak_requests_per_s'])} requests/s "
+        f"({number(headroom['times_lowest_load'] or 0)}x the lowest load's; "
+        f"{number(headroom['restored_tokens_per_s'])} tokens/s restored from kvgrid's tiers), {trend}."
+    )
+
+
+def _warnings(name: str, run: RunSummary) -> Iterator[str]:
+    if not run["complete"]:
+        yield f"{name} was cut short."
+    if run["hit_rate"] is None and run["succeeded"]:
+        yield f"{name} reports no cached tokens. For vLLM, pass --enable-prompt-tokens-details."
+    if run["failed_warm_ups"]:
+        yield f"{name}: {run['failed_warm_ups']} warm-up requests failed, so its cache began colder than it should."
+    for error, count in run["errors"].items():
+        yield f"{name}: {count} failed with: {error}"

@@ -54,7 +54,7 @@ def test_agents_fill_the_steady_and_the_back_to_back_slots(bench, fake_server, t
     trace = write_sessions(tmp_path / "sessions", count=3, turns=50)
     options = ("--sessions", 5, "--concurrency", 6, "--back-to-back", 1, "--requests", 24)
     (run,) = bench("agents", "--trace", trace, *options)["runs"]
-    assert fake_server.most_running == 6
+    assert fake_server.max_running == 6
     assert {name: lane["requests"] for name, lane in run["lanes"].items()} == {"back-to-back": 4, "steady": 20}
 
 
@@ -80,7 +80,7 @@ def test_sessions_joined_midway_start_at_different_turns_and_go_on_from_there(be
 
 
 def test_a_paced_server_is_known_by_its_answer(bench, monkeypatch, tmp_path):
-    monkeypatch.setattr("kvgrid.tools.bench.runner._PACED_GREETING", "ab")
+    monkeypatch.setattr("kvgrid.tools.bench.runner._PACED_PROBE_ANSWER", "ab")
     report = bench("unique", "--requests", 2)
     assert report["simulated"] and "Every figure is simulated" in report["printed"]
     assert "<h1>kvgrid bench: unique (simulated)</h1>" in (tmp_path / "out/report.html").read_text()
@@ -118,7 +118,7 @@ def test_a_trace_is_sent_on_its_own_clock_whatever_is_in_flight(bench, fake_serv
     (tmp_path / "t").write_text(lines(*[row(5000, [1])] * 12, row(5000, list(range(99))), row(9000, [1, 2])))
     (run,) = bench("trace", "--trace", "t", "--speed", 10)["runs"]
     assert (run["requests"], run["left_out"]) == (13, 1)
-    assert fake_server.most_running >= 12
+    assert fake_server.max_running >= 12
     assert run["duration_s"] >= 0.4 + 0.3
 
 

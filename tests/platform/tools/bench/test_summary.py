@@ -9,7 +9,7 @@ from kvgrid.paced.steps import StepCounts
 from kvgrid.tools.bench import hardware
 from kvgrid.tools.bench.journal import Energy, Header, Run, RunEnd, RunStart, Sample
 from kvgrid.tools.bench.summary import summarise
-from kvgrid.tools.bench.tables import remarks, table
+from kvgrid.tools.bench.tables import remarks, run_table
 
 HEADER = Header(1, "0", "", {"windows": 2}, {})
 
@@ -50,7 +50,7 @@ def test_a_paced_study_says_so_and_compares_kvgrid_with_vllms_tiers():
         "nvme against hbm: 3x",
         "nvme against vllm-fs: 1.5x",
     ]
-    assert [row[1] for row in table(summary["runs"])[-3:]] == ["200", "5.0%", "2.0%"]
+    assert [row[1] for row in run_table(summary["runs"])[-3:]] == ["200", "5.0%", "2.0%"]
 
 
 def test_a_server_that_does_not_count_cached_tokens_has_no_hit_rate():
