@@ -1,4 +1,4 @@
-"""Turns a hit curve and some speeds into sizes, or into the reason not to offload."""
+"""Turns a hit curve and some speeds into tier sizes, or into the reason not to offload."""
 
 from math import ceil
 from typing import NamedTuple
@@ -6,21 +6,27 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from kvgrid.tools.plan.document import Advice
 from kvgrid.units import number, percent, seconds, size
 from kvgrid_cache.types.rates import PrefillCost
 
-_WORTHWHILE_GAIN = 0.05
+_MIN_GAIN = 0.05
+"""Offloading pays only if a cache without limit adds this much to the hit rate of HBM."""
 _SHARE_OF_GAIN = 0.98
+"""The advised capacity gets this share of what a cache without limit would add."""
 _STAGED_PROMPTS = 4
 _ENDURANCE_WRITES_PER_DAY = 3
-"""What drives sold for mixed use are rated for."""
-_DRIVE_UTILISATION = 0.5
+"""The drive writes per day that drives sold for mixed use are rated for."""
+_MAX_DRIVE_UTILISATION = 0.5
+_MAX_CROSSOVER_TOKENS = 1 << 24
 _DAY_S = 86_400
 
 
 class Demand(NamedTuple):
+    """Sums up what some traffic asks of a cache."""
+
     hit_rates: NDArray[np.float64]
-    """At each capacity in blocks."""
+    """The hit rate at each capacity in blocks."""
     block_tokens: int
     bytes_per_token: float
     longest_prompt: int
@@ -28,113 +34,136 @@ class Demand(NamedTuple):
     """The length of the prefix that the average reused token is part of."""
     prompt_tokens_per_s: float | None
     output_tokens_per_s: float | None
+    """Both rates are None if the traffic has no times."""
 
     @property
     def staging_tokens(self) -> int:
         """The DRAM that each node needs for restores to pass through."""
         return _STAGED_PROMPTS * self.longest_prompt
 
+    @property
+    def ideal_hit_rate(self) -> float:
+        """The hit rate of a cache without limit."""
+        return float(self.hit_rates[-1])
+
     def hit_rate(self, tokens: int) -> float:
-        return float(self.hit_rates[min(tokens // self.block_tokens, len(self.hit_rates) - 1)])
+        blocks = min(tokens // self.block_tokens, len(self.hit_rates) - 1)
+        return float(self.hit_rates[blocks])
 
     def tokens_for(self, hit_rate: float) -> int:
-        return min(int(np.searchsorted(self.hit_rates, hit_rate)), len(self.hit_rates) - 1) * self.block_tokens
+        """The smallest capacity with this hit rate, or the whole working set if no capacity has it."""
+        blocks = min(int(np.searchsorted(self.hit_rates, hit_rate)), len(self.hit_rates) - 1)
+        return blocks * self.block_tokens
+
+    def bytes_of(self, tokens: int) -> int:
+        return ceil(tokens * self.bytes_per_token)
 
 
 class Speeds(NamedTuple):
-    """None where nothing was measured or given."""
+    """The speeds of one node's drives and of one replica's prefill. Each is None unless it was measured or given."""
 
     read_bytes_per_s: float | None = None
     read_latency_s: float = 0.0
     prefill: PrefillCost | None = None
     write_bytes_per_s: float | None = None
 
-
-class Advice(NamedTuple):
-    offloading_pays: bool
-    verdict: str
-    hbm_hit_rate: float
-    hit_rate: float
-    dram_bytes: int = 0
-    disk_bytes: int = 0
-    disk_read_bytes_per_s: float | None = None
-    written_bytes_per_day: float | None = None
-    drive_writes_per_day: float | None = None
-    warnings: tuple[str, ...] = ()
+    @property
+    def can_compare_restore_with_prefill(self) -> bool:
+        return bool(self.prefill and self.read_bytes_per_s)
 
 
 def crossover_tokens(speeds: Speeds, bytes_per_token: float) -> int | None:
     """The length from which a drive beats recomputing. None if it never does."""
     assert speeds.prefill and speeds.read_bytes_per_s
-    square = speeds.prefill.seconds_per_token / (2 * speeds.prefill.doubling_tokens)
+    # Recomputing n tokens takes `quadratic * n**2 + linear * n - read_latency_s` longer than reading them.
+    quadratic = speeds.prefill.seconds_per_token / (2 * speeds.prefill.doubling_tokens)
     linear = speeds.prefill.seconds_per_token - bytes_per_token / speeds.read_bytes_per_s
-    tokens = (-linear + (linear**2 + 4 * square * speeds.read_latency_s) ** 0.5) / (2 * square)
-    return max(1, ceil(tokens)) if tokens < 1 << 24 else None
+    discriminant = linear**2 + 4 * quadratic * speeds.read_latency_s
+    tokens = (-linear + discriminant**0.5) / (2 * quadratic)
+    return max(1, ceil(tokens)) if tokens < _MAX_CROSSOVER_TOKENS else None
 
 
-def advise(demand: Demand, hbm_tokens: int, speeds: Speeds, nodes: int) -> Advice:
-    """The tiers overlap, as every chunk is written through, so the largest one alone sets the hit rate.
-
-    `hbm_tokens` and `speeds` are each node's.
-    """
-    hbm_tokens *= nodes
-    ceiling, in_hbm = float(demand.hit_rates[-1]), demand.hit_rate(hbm_tokens)
-    if ceiling - in_hbm < _WORTHWHILE_GAIN:
-        why = f"the engines' own cache already hits {percent(in_hbm)}, and " if in_hbm else ""
-        return Advice(
-            False, f"Offloading will not pay: {why}no cache can hit more than {percent(ceiling)}.", in_hbm, in_hbm
-        )
-    staging = nodes * demand.staging_tokens
-    tokens = demand.tokens_for(in_hbm + _SHARE_OF_GAIN * (ceiling - in_hbm))
-    hit_rate = demand.hit_rate(tokens)
-
-    def bytes_of(count: float) -> int:
-        return ceil(count * demand.bytes_per_token)
-
-    gain = f"raises the hit rate from {percent(in_hbm)} to {percent(hit_rate)}"
-    if slow := _why_too_slow(demand, speeds):
-        verdict = f"This drive will not pay: {slow}. DRAM alone {gain}, if it is as large as shown."
-        return Advice(True, verdict, in_hbm, hit_rate, bytes_of(max(tokens, staging)))
-    if tokens <= staging:
-        return Advice(
-            True, f"DRAM alone {gain}. A drive adds only hits after a restart.", in_hbm, hit_rate, bytes_of(staging)
-        )
-    unchecked = (
-        ""
-        if speeds.prefill and speeds.read_bytes_per_s
-        else " That holds if the drive beats recomputing: use --measure."
-    )
+def advise(demand: Demand, node_hbm_tokens: int, speeds: Speeds, nodes: int) -> Advice:
+    """Every chunk is written through all tiers, so they overlap, and the largest one alone sets the hit rate."""
+    hbm_tokens = nodes * node_hbm_tokens
+    hbm_hit_rate = demand.hit_rate(hbm_tokens)
+    possible_gain = demand.ideal_hit_rate - hbm_hit_rate
     advice = Advice(
-        True, f"Offloading pays: it {gain}.{unchecked}", in_hbm, hit_rate, bytes_of(staging), bytes_of(tokens)
+        offloading_pays=possible_gain >= _MIN_GAIN,
+        verdict="",
+        hbm_hit_rate=hbm_hit_rate,
+        hit_rate=hbm_hit_rate,
+        dram_bytes=0,
+        disk_bytes=0,
+        disk_read_bytes_per_s=None,
+        written_bytes_per_day=None,
+        drive_writes_per_day=None,
+        warnings=[],
     )
-    if demand.prompt_tokens_per_s is None or demand.output_tokens_per_s is None:
+    if not advice["offloading_pays"]:
+        hbm_hits = f"the engines' own cache already hits {percent(hbm_hit_rate)}, and " if hbm_hit_rate else ""
+        ceiling = percent(demand.ideal_hit_rate)
+        advice["verdict"] = f"Offloading will not pay: {hbm_hits}no cache can hit more than {ceiling}."
         return advice
-    prompt_bytes_per_s, dram = demand.prompt_tokens_per_s * demand.bytes_per_token, staging
-    if speeds.read_bytes_per_s:  # DRAM must take the hits that the drive has no time for
-        above_drive = hit_rate - _DRIVE_UTILISATION * nodes * speeds.read_bytes_per_s / prompt_bytes_per_s
-        dram = max(staging, demand.tokens_for(above_drive) if above_drive > in_hbm else 0)
-    written = (prompt_bytes_per_s * (1 - hit_rate) + demand.output_tokens_per_s * demand.bytes_per_token) * _DAY_S
+
+    staging_tokens = nodes * demand.staging_tokens
+    capacity_tokens = demand.tokens_for(hbm_hit_rate + _SHARE_OF_GAIN * possible_gain)
+    advice["hit_rate"] = demand.hit_rate(capacity_tokens)
+    advice["dram_bytes"] = demand.bytes_of(staging_tokens)
+    gain = f"raises the hit rate from {percent(hbm_hit_rate)} to {percent(advice['hit_rate'])}"
+    if too_slow := _why_drive_is_too_slow(demand, speeds):
+        advice["verdict"] = f"This drive will not pay: {too_slow}. DRAM alone {gain}, if it is as large as shown."
+        advice["dram_bytes"] = demand.bytes_of(max(capacity_tokens, staging_tokens))
+    elif capacity_tokens <= staging_tokens:
+        advice["verdict"] = f"DRAM alone {gain}. A drive adds only hits after a restart."
+    else:
+        advice["verdict"] = f"Offloading pays: it {gain}."
+        if not speeds.can_compare_restore_with_prefill:
+            advice["verdict"] += " That holds if the drive beats recomputing: use --measure."
+        advice["disk_bytes"] = demand.bytes_of(capacity_tokens)
+        _add_drive_load(advice, demand, speeds, nodes=nodes, hbm_tokens=hbm_tokens)
+    return advice
+
+
+def _add_drive_load(advice: Advice, demand: Demand, speeds: Speeds, nodes: int, hbm_tokens: int) -> None:
+    """Adds the drives' reads and writes, and grows DRAM to take the hits that the drives have no time for."""
+    if demand.prompt_tokens_per_s is None or demand.output_tokens_per_s is None:
+        return
+    prompt_bytes_per_s = demand.prompt_tokens_per_s * demand.bytes_per_token
+    output_bytes_per_s = demand.output_tokens_per_s * demand.bytes_per_token
+
+    dram_tokens = nodes * demand.staging_tokens
+    if speeds.read_bytes_per_s:
+        max_disk_hit_rate = _MAX_DRIVE_UTILISATION * nodes * speeds.read_bytes_per_s / prompt_bytes_per_s
+        min_memory_hit_rate = advice["hit_rate"] - max_disk_hit_rate
+        if min_memory_hit_rate > advice["hbm_hit_rate"]:
+            dram_tokens = max(dram_tokens, demand.tokens_for(min_memory_hit_rate))
+    disk_hit_rate = advice["hit_rate"] - demand.hit_rate(max(dram_tokens, hbm_tokens))
+
+    written_per_day = (prompt_bytes_per_s * (1 - advice["hit_rate"]) + output_bytes_per_s) * _DAY_S
+    written_per_s = written_per_day / _DAY_S
+    drive_writes_per_day = written_per_day / advice["disk_bytes"]
     warnings = []
-    if speeds.write_bytes_per_s and written / _DAY_S > nodes * speeds.write_bytes_per_s:
-        warnings.append(f"That is {size(written / _DAY_S)}/s, more than the drives take: stores would be dropped.")
-    if written / advice.disk_bytes > _ENDURANCE_WRITES_PER_DAY:
-        enough = size(written / _ENDURANCE_WRITES_PER_DAY)
+    if speeds.write_bytes_per_s and written_per_s > nodes * speeds.write_bytes_per_s:
+        warnings.append(f"That is {size(written_per_s)}/s, more than the drives take: stores would be dropped.")
+    if drive_writes_per_day > _ENDURANCE_WRITES_PER_DAY:
+        enough = size(written_per_day / _ENDURANCE_WRITES_PER_DAY)
         warnings.append(f"Drives rated for {_ENDURANCE_WRITES_PER_DAY} writes a day must add up to {enough} to last.")
-    return advice._replace(
-        warnings=tuple(warnings),
-        dram_bytes=bytes_of(dram),
-        disk_read_bytes_per_s=prompt_bytes_per_s * (hit_rate - demand.hit_rate(max(dram, hbm_tokens))),
-        written_bytes_per_day=written,
-        drive_writes_per_day=written / advice.disk_bytes,
-    )
+    advice["dram_bytes"] = demand.bytes_of(dram_tokens)
+    advice["disk_read_bytes_per_s"] = prompt_bytes_per_s * disk_hit_rate
+    advice["written_bytes_per_day"] = written_per_day
+    advice["drive_writes_per_day"] = drive_writes_per_day
+    advice["warnings"] = warnings
 
 
-def _why_too_slow(demand: Demand, speeds: Speeds) -> str | None:
+def _why_drive_is_too_slow(demand: Demand, speeds: Speeds) -> str | None:
+    """None if the drive beats recomputing a typical prefix, or if a speed is unknown."""
     if speeds.prefill is None or speeds.read_bytes_per_s is None:
         return None
     tokens = demand.typical_hit_tokens
     restore_s = speeds.read_latency_s + tokens * demand.bytes_per_token / speeds.read_bytes_per_s
-    if restore_s < (recompute_s := speeds.prefill.seconds(0, tokens)):
+    recompute_s = speeds.prefill.seconds(0, tokens)
+    if restore_s < recompute_s:
         return None
     return (
         f"at {size(speeds.read_bytes_per_s)}/s it restores a typical prefix of {number(tokens)} tokens in "

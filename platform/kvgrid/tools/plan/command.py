@@ -37,6 +37,7 @@ def plan(
     routing: Annotated[str | None, option("Any of the config's routing values, with commas.")] = None,
 ) -> None:
     """Size the cache for a trace: the hit rate at each capacity, and what to buy."""
+    # These imports are slow, and the other commands should not wait for them.
     from rich.console import Console
     from rich.text import Text
 
@@ -46,8 +47,9 @@ def plan(
 
     question = Question.parse(given_options(context, Question.model_fields))
     with Console(stderr=True).status("Planning") as status:
-        answer = Planner(question, lambda step: status.update(Text(step))).plan()
+        planner = Planner(question, announce=lambda step: status.update(Text(step)))
+        document = planner.plan()
     if as_json:
-        typer.echo(json.dumps(answer, indent=1))
+        typer.echo(json.dumps(document, indent=1))
     else:
-        print_plan(answer, Console(highlight=False, markup=False))
+        print_plan(document, Console(highlight=False, markup=False))

@@ -1,149 +1,217 @@
-"""Answers a question with the document that `kvgrid plan --json` prints."""
+"""Makes the document that `kvgrid plan` prints."""
 
 import asyncio
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from itertools import product
 from pathlib import Path
-from typing import Any
 
-from kvgrid.tools.plan.advice import Advice, Demand, Speeds, advise, crossover_tokens
+from kvgrid.tools.plan.advice import Demand, Speeds, advise, crossover_tokens
+from kvgrid.tools.plan.document import PLAN_FORMAT, Advice, CurvePoint, ModelSection, Plan, PrefillPoint, SimulatedRun
 from kvgrid.tools.plan.kv_shape import KvShape, kv_shape, read_model_config
 from kvgrid.tools.plan.measure import fit_prefill, measure_drive, measure_prefill
 from kvgrid.tools.plan.question import Question
 from kvgrid.tools.plan.simulated_pool import Cluster
 from kvgrid.tools.plan.simulation import Simulation
 from kvgrid.tools.plan.traffic import Traffic
+from kvgrid.tools.traces.request import Request, blocks_covering
 from kvgrid.tools.traces.reuse import ReuseTracker
 from kvgrid_cache.types.errors import SetupError
 from kvgrid_cache.types.rates import PrefillCost
+from kvgrid_router.router import Policy
 
-PLAN_FORMAT = 1
-_CHUNK_TOKENS = 256
+_DEFAULT_CHUNK_TOKENS = 256
 _CURVE_POINTS = 12
-_ASSUMED_DISK_BYTES_PER_S, _ASSUMED_LOAD_BYTES_PER_S, _ASSUMED_PREFILL_TOKENS_PER_S = 5e9, 25e9, 40_000
+_ROUND_CAPACITIES = [factor * 10**power for power in range(2, 18) for factor in (1, 2, 5)]
+
+# A simulation uses these speeds where none was measured or given.
+_ASSUMED_DISK_BYTES_PER_S = 5e9
+_ASSUMED_LOAD_BYTES_PER_S = 25e9
+"""From the arena into one GPU."""
+_ASSUMED_PREFILL_TOKENS_PER_S = 40_000
 
 
 class Planner:
+    """Runs the steps that the options ask for: the hit curve, the measurements, the advice and the simulations."""
+
     def __init__(self, question: Question, announce: Callable[[str], None]) -> None:
-        """`announce` is told of each slow step."""
-        self._question, self._announce = question, announce
+        """`plan` calls `announce` on its own thread before each slow step, with a description for the user."""
+        self._question = question
+        self._announce = announce
         self._shape: KvShape | None = None
         if question.model:
             self._shape = kv_shape(read_model_config(question.model), question.kv_dtype, question.tensor_parallel)
-        self._traffic, self._reuse = Traffic(question), ReuseTracker()
-        self._chunk_tokens = (self._traffic.block_tokens if question.preset else question.chunk_tokens) or _CHUNK_TOKENS
+        self._traffic = Traffic(question)
+        self._reuse = ReuseTracker()
+        given_chunk_tokens = self._traffic.block_tokens if question.preset else question.chunk_tokens
+        self._chunk_tokens = given_chunk_tokens or _DEFAULT_CHUNK_TOKENS
 
-    def plan(self) -> dict[str, Any]:
-        question, reuse, shape = self._question, self._reuse, self._shape
+    def plan(self) -> Plan:
         demand = self._read_traffic()
-        working_set = reuse.distinct_blocks * demand.block_tokens
-        capacities = question.capacity_tokens or _round_capacities(working_set)
-        plan: dict[str, Any] = {
-            "format": PLAN_FORMAT,
-            "requests": reuse.requests,
-            "prompt_tokens": reuse.prompt_tokens,
-            "output_tokens": reuse.output_tokens,
-            "longest_prompt_tokens": reuse.longest_prompt,
-            "requests_per_s": self._traffic.requests_per_s,
-            "block_tokens": demand.block_tokens,
-            "working_set_tokens": working_set,
-            "ideal_hit_rate": float(demand.hit_rates[-1]),
-            "curve": [{"capacity_tokens": tokens, "hit_rate": demand.hit_rate(tokens)} for tokens in capacities],
-        }
-        if shape is None:
-            return plan
-        for point in plan["curve"]:
-            point["capacity_bytes"] = round(point["capacity_tokens"] * demand.bytes_per_token)
-        plan["model"] = {"bytes_per_token": shape.bytes_per_token, **shape._asdict()}
-        plan["working_set_bytes"] = round(working_set * demand.bytes_per_token)
-        speeds = self._speeds(shape, plan)
-        if speeds.prefill and speeds.read_bytes_per_s:
-            crossover = crossover_tokens(speeds, demand.bytes_per_token)
-            plan["crossover_tokens"] = crossover and max(crossover, self._chunk_tokens)
-        advice = self._advise(demand, speeds, min(question.nodes, default=1))
-        if shape.bypassed and advice.offloading_pays:
-            verdict = (
-                f"kvgrid serves this model without its tiers unless `caching` is unproved. With them: {advice.verdict}"
-            )
-            advice = advice._replace(offloading_pays=False, verdict=verdict)
-        plan["advice"] = advice._asdict()
-        if question.nodes:
-            plan["simulated"] = list(self._simulate(shape, demand, speeds))
+        working_set_tokens = self._reuse.distinct_blocks * demand.block_tokens
+        capacities = self._question.capacity_tokens or _round_capacities(working_set_tokens)
+        plan = Plan(
+            format=PLAN_FORMAT,
+            requests=self._reuse.requests,
+            prompt_tokens=self._reuse.prompt_tokens,
+            output_tokens=self._reuse.output_tokens,
+            longest_prompt_tokens=self._reuse.longest_prompt,
+            requests_per_s=self._traffic.requests_per_s,
+            block_tokens=demand.block_tokens,
+            working_set_tokens=working_set_tokens,
+            ideal_hit_rate=demand.ideal_hit_rate,
+            curve=[CurvePoint(capacity_tokens=tokens, hit_rate=demand.hit_rate(tokens)) for tokens in capacities],
+        )
+        if self._shape is not None:
+            self._add_model_sections(plan, self._shape, demand)
         return plan
 
-    def _advise(self, demand: Demand, speeds: Speeds, nodes: int) -> Advice:
-        return advise(demand, self._question.hbm_tokens * self._question.replicas, speeds, nodes)
-
     def _read_traffic(self) -> Demand:
-        """Sliding-window layers are kept only for the blocks within a window of a prompt's or a hit's end."""
-        reuse, shape, windowed, hit, hit_squared = self._reuse, self._shape, set(), 0, 0
         self._announce("Reading the trace")
+        reuse = self._reuse
+        shape = self._shape
+        window_blocks: set[int] = set()
+        hit_tokens = 0
+        squared_hit_tokens = 0
         for request in self._traffic.requests():
-            reused = reuse.add(request)
-            hit, hit_squared = hit + reused, hit_squared + reused**2
+            reused_tokens = reuse.add(request)
+            hit_tokens += reused_tokens
+            squared_hit_tokens += reused_tokens**2
             if shape and shape.window_tokens:
-                for end in (reused, request.prompt_tokens):
-                    start = max(0, end - shape.window_tokens) // request.block_tokens
-                    windowed.update(request.blocks[start : -(-end // request.block_tokens)].tolist())
+                # Sliding-window layers are stored only within a window of the end of a hit or of a prompt.
+                window_blocks.update(_blocks_in_window(request, reused_tokens, shape.window_tokens))
+                window_blocks.update(_blocks_in_window(request, request.prompt_tokens, shape.window_tokens))
         if not reuse.requests or self._traffic.block_tokens is None:
             raise SetupError(f"{self._question.trace} has no requests.")
-        share = len(windowed) / max(1, reuse.distinct_blocks)
+
+        window_share = len(window_blocks) / max(1, reuse.distinct_blocks)
+        bytes_per_token = shape.full_bytes_per_token + window_share * shape.window_bytes_per_token if shape else 0
         rate = self._traffic.requests_per_s
         return Demand(
-            reuse.hit_rates(),
-            self._traffic.block_tokens,
-            shape.full_bytes_per_token + share * shape.window_bytes_per_token if shape else 0,
-            reuse.longest_prompt,
-            hit_squared // max(1, hit),
-            rate and rate * reuse.prompt_tokens / reuse.requests,
-            rate and rate * reuse.output_tokens / reuse.requests,
+            hit_rates=reuse.hit_rates(),
+            block_tokens=self._traffic.block_tokens,
+            bytes_per_token=bytes_per_token,
+            longest_prompt=reuse.longest_prompt,
+            typical_hit_tokens=squared_hit_tokens // max(1, hit_tokens),
+            prompt_tokens_per_s=None if rate is None else rate * reuse.prompt_tokens / reuse.requests,
+            output_tokens_per_s=None if rate is None else rate * reuse.output_tokens / reuse.requests,
         )
 
-    def _speeds(self, shape: KvShape, plan: dict[str, Any]) -> Speeds:
+    def _add_model_sections(self, plan: Plan, shape: KvShape, demand: Demand) -> None:
+        for point in plan["curve"]:
+            point["capacity_bytes"] = round(point["capacity_tokens"] * demand.bytes_per_token)
+        plan["model"] = _model_section(shape)
+        plan["working_set_bytes"] = round(plan["working_set_tokens"] * demand.bytes_per_token)
+
+        speeds = self._find_speeds(shape, plan)
+        if speeds.can_compare_restore_with_prefill:
+            crossover = crossover_tokens(speeds, demand.bytes_per_token)
+            plan["crossover_tokens"] = None if crossover is None else max(crossover, self._chunk_tokens)
+
+        advice = self._advise(demand, speeds, nodes=min(self._question.nodes, default=1))
+        if shape.bypassed and advice["offloading_pays"]:
+            caveat = "kvgrid serves this model without its tiers unless `caching` is unproved."
+            advice["offloading_pays"] = False
+            advice["verdict"] = f"{caveat} With them: {advice['verdict']}"
+        plan["advice"] = advice
+
+        if self._question.nodes:
+            plan["simulated"] = [
+                self._simulate(self._cluster(nodes, shape, demand, speeds), policy)
+                for nodes, policy in product(self._question.nodes, self._question.routing)
+            ]
+
+    def _find_speeds(self, shape: KvShape, plan: Plan) -> Speeds:
+        """A measured speed replaces a given one. Each measurement is also added to `plan`."""
         question = self._question
-        speeds = Speeds(question.disk_rate)
+        prefill = None
         if question.prefill_tokens_per_s:
-            speeds = speeds._replace(prefill=PrefillCost.of(1 / question.prefill_tokens_per_s, shape.hidden_size))
+            prefill = PrefillCost.of(1 / question.prefill_tokens_per_s, shape.hidden_size)
         if question.url:
             self._announce(f"Measuring prefill at {question.url}")
             times = measure_prefill(question.url, question.api_key, self._reuse.longest_prompt)
-            plan["prefill"] = [{"tokens": tokens, "seconds": seconds} for tokens, seconds in times.items()]
-            speeds = speeds._replace(prefill=fit_prefill(times))
-        if question.cache_dir:
-            self._announce(f"Measuring {question.cache_dir}")
-            drive = measure_drive(Path(question.cache_dir).expanduser(), self._chunk_tokens * shape.bytes_per_token)
-            plan["drive"] = drive._asdict()
-            speeds = Speeds(drive.read_bytes_per_s, drive.p99_read_s, speeds.prefill, drive.write_bytes_per_s)
-        return speeds
+            plan["prefill"] = [PrefillPoint(tokens=tokens, seconds=seconds) for tokens, seconds in times.items()]
+            prefill = fit_prefill(times)
+        if not question.cache_dir:
+            return Speeds(read_bytes_per_s=question.disk_rate, prefill=prefill)
+        self._announce(f"Measuring {question.cache_dir}")
+        drive = measure_drive(Path(question.cache_dir).expanduser(), self._chunk_tokens * shape.bytes_per_token)
+        plan["drive"] = drive
+        return Speeds(
+            read_bytes_per_s=drive["read_bytes_per_s"],
+            read_latency_s=drive["p99_read_s"],
+            prefill=prefill,
+            write_bytes_per_s=drive["write_bytes_per_s"],
+        )
 
-    def _simulate(self, shape: KvShape, demand: Demand, speeds: Speeds) -> Iterator[dict[str, Any]]:
-        """A budget that the question leaves open is the advised one, shared out."""
+    def _advise(self, demand: Demand, speeds: Speeds, nodes: int) -> Advice:
+        node_hbm_tokens = self._question.hbm_tokens * self._question.replicas
+        return advise(demand, node_hbm_tokens, speeds, nodes)
+
+    def _cluster(self, nodes: int, shape: KvShape, demand: Demand, speeds: Speeds) -> Cluster:
+        """A budget that the options leave open is the advised one, divided among the nodes."""
         question = self._question
-        staging = round(demand.staging_tokens * demand.bytes_per_token)
-        for nodes, policy in product(question.nodes, question.routing):
-            self._announce(f"Simulating {nodes} node(s) with {policy} routing")
-            advice = self._advise(demand, speeds, nodes)
-            cluster = Cluster(
-                nodes,
-                question.replicas,
-                self._chunk_tokens,
-                max(1, round(self._chunk_tokens * demand.bytes_per_token)),
-                question.hbm_tokens,
-                max(staging, advice.dram_bytes // nodes) if question.dram is None else question.dram,
-                advice.disk_bytes // nodes if question.disk is None else question.disk,
-                speeds.read_bytes_per_s or _ASSUMED_DISK_BYTES_PER_S,
-                question.network_rate,
-                _ASSUMED_LOAD_BYTES_PER_S * question.tensor_parallel,
-                speeds.prefill or PrefillCost.of(1 / _ASSUMED_PREFILL_TOKENS_PER_S, shape.hidden_size),
-            )
-            result = asyncio.run(Simulation(cluster, policy).run(self._traffic.arrivals(self._chunk_tokens)))
-            settings = cluster._asdict()
-            settings["prefill_tokens_per_s"] = 1 / settings.pop("prefill").seconds_per_token
-            yield {"routing": policy, **settings, **result}
+        advice = self._advise(demand, speeds, nodes)
+        staging_bytes = round(demand.staging_tokens * demand.bytes_per_token)
+        advised_dram = max(staging_bytes, advice["dram_bytes"] // nodes)
+        advised_disk = advice["disk_bytes"] // nodes
+        return Cluster(
+            nodes=nodes,
+            replicas_per_node=question.replicas,
+            chunk_tokens=self._chunk_tokens,
+            chunk_bytes=max(1, round(self._chunk_tokens * demand.bytes_per_token)),
+            hbm_tokens=question.hbm_tokens,
+            dram_bytes=advised_dram if question.dram is None else question.dram,
+            disk_bytes=advised_disk if question.disk is None else question.disk,
+            disk_bytes_per_s=speeds.read_bytes_per_s or _ASSUMED_DISK_BYTES_PER_S,
+            network_bytes_per_s=question.network_rate,
+            load_bytes_per_s=_ASSUMED_LOAD_BYTES_PER_S * question.tensor_parallel,
+            prefill=speeds.prefill or PrefillCost.of(1 / _ASSUMED_PREFILL_TOKENS_PER_S, shape.hidden_size),
+        )
+
+    def _simulate(self, cluster: Cluster, policy: Policy) -> SimulatedRun:
+        self._announce(f"Simulating {cluster.nodes} node(s) with {policy} routing")
+        arrivals = self._traffic.arrivals(self._chunk_tokens)
+        result = asyncio.run(Simulation(cluster, policy).run(arrivals))
+        return {
+            "routing": policy,
+            "nodes": cluster.nodes,
+            "replicas_per_node": cluster.replicas_per_node,
+            "chunk_tokens": cluster.chunk_tokens,
+            "chunk_bytes": cluster.chunk_bytes,
+            "hbm_tokens": cluster.hbm_tokens,
+            "dram_bytes": cluster.dram_bytes,
+            "disk_bytes": cluster.disk_bytes,
+            "disk_bytes_per_s": cluster.disk_bytes_per_s,
+            "network_bytes_per_s": cluster.network_bytes_per_s,
+            "load_bytes_per_s": cluster.load_bytes_per_s,
+            "prefill_tokens_per_s": 1 / cluster.prefill.seconds_per_token,
+            **result,
+        }
 
 
-def _round_capacities(working_set: int) -> list[int]:
-    """1, 2, 5, 10 and so on, up to the first that holds everything."""
-    steps = [factor * 10**power for power in range(2, 18) for factor in (1, 2, 5)]
-    end = next(index for index, step in enumerate(steps) if step >= working_set) + 1
-    return steps[max(0, end - _CURVE_POINTS) : end]
+def _blocks_in_window(request: Request, end_token: int, window_tokens: int) -> list[int]:
+    """The ids of the blocks that hold the `window_tokens` tokens before `end_token`."""
+    first_block = max(0, end_token - window_tokens) // request.block_tokens
+    end_block = blocks_covering(end_token, request.block_tokens)
+    ids: list[int] = request.blocks[first_block:end_block].tolist()
+    return ids
+
+
+def _model_section(shape: KvShape) -> ModelSection:
+    return ModelSection(
+        bytes_per_token=shape.bytes_per_token,
+        attention=shape.attention,
+        kv_dtype=shape.kv_dtype,
+        hidden_size=shape.hidden_size,
+        full_bytes_per_token=shape.full_bytes_per_token,
+        window_bytes_per_token=shape.window_bytes_per_token,
+        window_tokens=shape.window_tokens,
+        bypassed=shape.bypassed,
+        notes=shape.notes,
+    )
+
+
+def _round_capacities(working_set_tokens: int) -> list[int]:
+    """The last 12 of 100, 200, 500, 1,000 and so on, up to the first that holds the whole working set."""
+    last = next(index for index, tokens in enumerate(_ROUND_CAPACITIES) if tokens >= working_set_tokens)
+    return _ROUND_CAPACITIES[: last + 1][-_CURVE_POINTS:]

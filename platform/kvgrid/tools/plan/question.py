@@ -8,9 +8,15 @@ from kvgrid.config.settings import Commas, Key, Section, Size
 from kvgrid_router.router import Policy
 
 Rate = Annotated[Size, Field(gt=0)]
+NodeCount = Annotated[int, Field(ge=1, le=256)]
+
+_SIMULATION_OPTIONS = {"dram", "disk", "network_rate", "routing"}
+_ADVICE_OPTIONS = {"hbm_tokens", "disk_rate", "prefill_tokens_per_s"}
 
 
 class Question(Section):
+    """Holds and checks the options of `kvgrid plan`. The help texts in `command.py` explain each one."""
+
     trace: str | None = None
     preset: str | None = None
     trace_block_tokens: PositiveInt | None = None
@@ -33,7 +39,7 @@ class Question(Section):
     disk_rate: Rate | None = None
     prefill_tokens_per_s: PositiveFloat | None = None
 
-    nodes: Annotated[list[Annotated[int, Field(ge=1, le=256)]], Commas] = Field([])
+    nodes: Annotated[list[NodeCount], Commas] = Field([])
     dram: Size | None = None
     disk: Size | None = None
     network_rate: Rate = 10**10
@@ -49,8 +55,14 @@ class Question(Section):
             raise ValueError("--measure and --nodes need --model, for the size of a chunk")
         if self.nodes and not self.hbm_tokens:
             raise ValueError("--nodes needs --hbm-tokens, which vLLM logs at start as its KV cache size")
-        if idle := not self.nodes and self.model_fields_set & {"dram", "disk", "network_rate", "routing"}:
-            raise ValueError(f"--{min(idle).replace('_', '-')} is for the simulation, and needs --nodes")
-        if idle := not self.model and self.model_fields_set & {"hbm_tokens", "disk_rate", "prefill_tokens_per_s"}:
-            raise ValueError(f"--{min(idle).replace('_', '-')} is for the advice, and needs --model")
+        if not self.nodes:
+            self._refuse_any_of(_SIMULATION_OPTIONS, "is for the simulation, and needs --nodes")
+        if not self.model:
+            self._refuse_any_of(_ADVICE_OPTIONS, "is for the advice, and needs --model")
         return self
+
+    def _refuse_any_of(self, names: set[str], reason: str) -> None:
+        given = self.model_fields_set & names
+        if given:
+            flag = min(given).replace("_", "-")
+            raise ValueError(f"--{flag} {reason}")

@@ -1,25 +1,25 @@
 """A model of Ray's PrefixCacheAffinityRouter at its defaults, for the simulation's baseline."""
 
-from collections import Counter
 from collections.abc import Sequence
 
-_LEAST_MATCH = 0.1
+_MIN_MATCHED_SHARE = 0.1
 
 
 class SimulatedAffinity:
-    """It knows only what it has sent where. Queues do not count, and neither does what a replica has evicted."""
+    """Routes a prompt to the replica that was sent its prefix. It knows nothing of queues or of evictions."""
 
     def __init__(self, replicas: Sequence[str]) -> None:
-        self._sent_to: dict[bytes, str] = {}
-        self._chunks = Counter(dict.fromkeys(replicas, 0))
+        self._replica_by_key: dict[bytes, str] = {}
+        self._chunks_sent = dict.fromkeys(replicas, 0)
 
     def choose(self, keys: Sequence[bytes]) -> str:
-        """The replica that was sent the longest prefix, or, if that is a small part, the one that was sent least."""
-        matched = next((depth for depth, key in enumerate(keys) if key not in self._sent_to), len(keys))
-        if matched and matched >= _LEAST_MATCH * len(keys):
-            replica = self._sent_to[keys[matched - 1]]
+        """The replica that was sent the longest prefix. Below a 10% match, the one that was sent the fewest chunks."""
+        unseen_depths = (depth for depth, key in enumerate(keys) if key not in self._replica_by_key)
+        matched = next(unseen_depths, len(keys))
+        if matched and matched >= _MIN_MATCHED_SHARE * len(keys):
+            replica = self._replica_by_key[keys[matched - 1]]
         else:
-            replica = min(self._chunks, key=self._chunks.__getitem__)
-        self._sent_to.update(dict.fromkeys(keys[matched:], replica))
-        self._chunks[replica] += max(1, len(keys) - matched)
+            replica = min(self._chunks_sent, key=self._chunks_sent.__getitem__)
+        self._replica_by_key.update(dict.fromkeys(keys[matched:], replica))
+        self._chunks_sent[replica] += max(1, len(keys) - matched)
         return replica

@@ -1,4 +1,4 @@
-"""A cluster's tiers and its index, holding keys and no bytes. Eviction, placement and the mirror are the real code."""
+"""A cluster's tiers and its index, for the simulation."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -16,63 +16,91 @@ from kvgrid_cache.types.keys import NO_PARENT
 from kvgrid_cache.types.rates import PrefillCost
 from kvgrid_router.cost import Candidate
 
+_CHUNK_SIZE = 1
+"""A simulated tier counts its capacity in chunks, and not in bytes."""
+_DISK_COPIES = 1
+_BOOT = 1
+"""No simulated owner ever restarts."""
+
+_Changes = dict[tuple[Tier, bytes], bool]
+"""By tier and key: True if an owner has added the chunk, and False if it has removed it."""
+
 
 class Cluster(NamedTuple):
-    """Budgets and rates are each replica's or each node's."""
+    """The size and the speeds of a simulated cluster."""
 
     nodes: int
     replicas_per_node: int
     chunk_tokens: int
     chunk_bytes: int
     hbm_tokens: int
+    """Of each replica."""
     dram_bytes: int
+    """Of each node, as are the next three."""
     disk_bytes: int
     disk_bytes_per_s: float
     network_bytes_per_s: float
     load_bytes_per_s: float
+    """From the arena into one replica's engine."""
     prefill: PrefillCost
 
 
 class SimulatedPool:
+    """Tracks which tier holds which key, and stores no KV. Eviction, placement and the mirror are the real code."""
+
     def __init__(self, cluster: Cluster) -> None:
-        nodes = [f"node-{node}" for node in range(cluster.nodes)]
-        self.replicas = [Candidate(f"{node}/{n}", node) for node in nodes for n in range(cluster.replicas_per_node)]
+        nodes = [f"node-{number}" for number in range(cluster.nodes)]
+        self.replicas = [
+            Candidate(f"{node}/{number}", node) for node in nodes for number in range(cluster.replicas_per_node)
+        ]
         self.mirror = Mirror(EmbeddedFeed())
         self.written_chunks = 0
-        rates = {"disk": cluster.disk_bytes_per_s, "remote": cluster.network_bytes_per_s}
-        self._infos: dict[str, Info] = {shard_owner(n): ShardInfo(n, n, cluster.disk_bytes, rates) for n in nodes}
-        self._infos |= {replica: ReplicaInfo(cluster.prefill, cluster.load_bytes_per_s) for replica, _ in self.replicas}
-        self._news: defaultdict[str, dict[tuple[Tier, bytes], bool]] = defaultdict(dict, {o: {} for o in self._infos})
-        self._homes = [Home(node, node, cluster.disk_bytes // cluster.chunk_bytes) for node in nodes]
-        self._held_by: dict[bytes, SlotTable] = {}
 
-        def table(chunks: int, owner: str, tier: Tier) -> SlotTable:
-            return SlotTable(0, chunks, partial(self._note, owner, tier))
+        hbm_chunks = cluster.hbm_tokens // cluster.chunk_tokens
+        dram_chunks = cluster.dram_bytes // cluster.chunk_bytes
+        disk_chunks = cluster.disk_bytes // cluster.chunk_bytes
+        rates = {Tier.DISK.value: cluster.disk_bytes_per_s, Tier.REMOTE.value: cluster.network_bytes_per_s}
+        self._info_by_owner: dict[str, Info] = {}
+        self._hbm: dict[str, SlotTable] = {}
+        self._dram: dict[str, SlotTable] = {}
+        self._disk: dict[str, SlotTable] = {}
+        for node in nodes:
+            owner = shard_owner(node)
+            self._info_by_owner[owner] = ShardInfo(node=node, shard=node, disk_bytes=cluster.disk_bytes, rates=rates)
+            self._dram[node] = self._new_table(owner, Tier.DRAM, dram_chunks)
+            self._disk[node] = self._new_table(owner, Tier.DISK, disk_chunks)
+        for candidate in self.replicas:
+            self._info_by_owner[candidate.replica] = ReplicaInfo(cluster.prefill, cluster.load_bytes_per_s)
+            self._hbm[candidate.replica] = self._new_table(candidate.replica, Tier.HBM, hbm_chunks)
+        self._homes = [Home(node=node, shard=node, weight=disk_chunks) for node in nodes]
+        self._writes_to_disk = dram_chunks > 0 and disk_chunks > 0
+        """Chunks pass through DRAM on their way to a disk."""
+        self._disk_by_key: dict[bytes, SlotTable] = {}
 
-        self._hbm = {r: table(cluster.hbm_tokens // cluster.chunk_tokens, r, Tier.HBM) for r, _ in self.replicas}
-        self._dram = {n: table(cluster.dram_bytes // cluster.chunk_bytes, shard_owner(n), Tier.DRAM) for n in nodes}
-        self._disk = {home.node: table(home.weight, shard_owner(home.node), Tier.DISK) for home in self._homes}
+        # Each owner starts with an entry, so that the first `publish` introduces all of them to the mirror.
+        self._unpublished: defaultdict[str, _Changes] = defaultdict(dict, {owner: {} for owner in self._info_by_owner})
         self._shard_bits = 0
+        """The bits of the mirror's masks that stand for a shard's DRAM or disk."""
 
     async def publish(self) -> None:
         """Brings the mirror up to date. The real index lags by some milliseconds, and this one does not."""
-        for name, news in self._news.items():
-            changes: dict[bool, defaultdict[Tier, list[bytes]]] = {True: defaultdict(list), False: defaultdict(list)}
-            for (tier, key), held in news.items():
-                changes[held][tier].append(key)
-            added, removed = ({tier: b"".join(keys) for tier, keys in changes[held].items()} for held in (True, False))
-            version = owner.version + 1 if (owner := self.mirror.owners.get(name)) else 1
-            await self.mirror.apply(Update(name, 1, version, self._infos[name], added, removed))
-        self._news.clear()
-        self._shard_bits = self._shard_bits or sum(b for b, (_, t) in self.mirror.by_bit.items() if t is not Tier.HBM)
+        for owner, changes in self._unpublished.items():
+            await self.mirror.apply(self._update_of(owner, changes))
+        self._unpublished.clear()
+        if not self._shard_bits:
+            self._shard_bits = sum(bit for bit, (_, tier) in self.mirror.by_bit.items() if tier is not Tier.HBM)
 
     def hbm_chunks(self, replica: str, keys: Sequence[bytes]) -> int:
+        """The number of leading keys that the replica's HBM holds."""
         held = self._hbm[replica].published
-        return next((depth for depth, key in enumerate(keys) if key not in held), len(keys))
+        missing_depths = (depth for depth, key in enumerate(keys) if key not in held)
+        return next(missing_depths, len(keys))
 
     def locate(self, node: str, keys: Sequence[bytes]) -> list[Tier]:
-        """Where the leading keys lie, as a node sees it, as far as its DRAM could stage them."""
-        tiers, dram, disk = [], self._dram[node], self._disk[node]
+        """The tier of each leading key that the node could restore, for as many as its DRAM could stage."""
+        dram = self._dram[node]
+        disk = self._disk[node]
+        tiers = []
         for key in keys[: dram.capacity]:
             if key in dram.published:
                 tiers.append(Tier.DRAM)
@@ -84,34 +112,74 @@ class SimulatedPool:
                 break
         return tiers
 
-    def use(self, replica: Candidate, keys: Sequence[bytes], in_hbm: int, used_at: int) -> None:
-        """Leaves the tiers as a request with these keys does. What hit in HBM is not brought back to DRAM."""
-        hbm, dram = self._hbm[replica.replica], self._dram[replica.node]
-        for depth in [depth for depth, key in enumerate(keys) if not hbm.touch(key, used_at)]:
+    def use(self, replica: Candidate, keys: Sequence[bytes], hbm_hit_chunks: int, used_at: int) -> None:
+        """Changes the tiers as a request with these keys would. Chunks that hit in HBM do not come back to DRAM."""
+        hbm = self._hbm[replica.replica]
+        for depth in _touch_all(hbm, keys, used_at):
             keep(hbm, keys[depth], depth, used_at)
-        absent = [depth for depth, key in enumerate(keys) if not dram.touch(key, used_at)]
-        for depth in (depth for depth in absent if depth >= in_hbm):
-            keep(dram, keys[depth], depth, used_at)
-        if not (dram.capacity and self._homes[0].weight):
-            return
-        unkept = [
-            d for d, key in enumerate(keys) if not ((disk := self._held_by.get(key)) and disk.touch(key, used_at))
-        ]
-        for depth in unkept:
-            disk = self._disk[choose_homes(keys[depth], self._homes, 1)[0]]
-            if keep(disk, keys[depth], depth, used_at):
-                self._held_by[keys[depth]] = disk
+        dram = self._dram[replica.node]
+        for depth in _touch_all(dram, keys, used_at):
+            if depth >= hbm_hit_chunks:
+                keep(dram, keys[depth], depth, used_at)
+        if self._writes_to_disk:
+            self._use_disks(keys, used_at)
+
+    def _use_disks(self, keys: Sequence[bytes], used_at: int) -> None:
+        missing_depths = []
+        for depth, key in enumerate(keys):
+            disk = self._disk_by_key.get(key)
+            if disk is None or not disk.touch(key, used_at):
+                missing_depths.append(depth)
+        for depth in missing_depths:
+            key = keys[depth]
+            node = choose_homes(key, self._homes, _DISK_COPIES)[0]
+            disk = self._disk[node]
+            if keep(disk, key, depth, used_at):
+                self._disk_by_key[key] = disk
                 self.written_chunks += 1
 
-    def _note(self, owner: str, tier: Tier, key: bytes, held: bool) -> None:
-        self._news[owner][tier, key] = held
+    def _new_table(self, owner: str, tier: Tier, chunks: int) -> SlotTable:
+        return SlotTable(0, chunks, partial(self._on_change, owner, tier))
+
+    def _on_change(self, owner: str, tier: Tier, key: bytes, held: bool) -> None:
+        """A tier's table calls this when it has published or evicted a key."""
+        self._unpublished[owner][tier, key] = held
         if tier is Tier.DISK and not held:
-            del self._held_by[key]
+            del self._disk_by_key[key]
+
+    def _update_of(self, owner: str, changes: _Changes) -> Update:
+        added: defaultdict[Tier, list[bytes]] = defaultdict(list)
+        removed: defaultdict[Tier, list[bytes]] = defaultdict(list)
+        for (tier, key), held in changes.items():
+            if held:
+                added[tier].append(key)
+            else:
+                removed[tier].append(key)
+        known = self.mirror.owners.get(owner)
+        return Update(
+            owner=owner,
+            boot=_BOOT,
+            version=known.version + 1 if known else 1,
+            info=self._info_by_owner[owner],
+            added={tier: b"".join(keys) for tier, keys in added.items()},
+            removed={tier: b"".join(keys) for tier, keys in removed.items()},
+        )
+
+
+def _touch_all(table: SlotTable, keys: Sequence[bytes], used_at: int) -> list[int]:
+    """Marks the keys that the table holds as used, and returns the depths of the others.
+
+    It comes before any store, so that a request does not evict its own chunks.
+    """
+    return [depth for depth, key in enumerate(keys) if not table.touch(key, used_at)]
 
 
 def keep(table: SlotTable, key: bytes, depth: int, used_at: int) -> bool:
-    slot = table.allocate(1, rank_of(used_at, depth))
-    if slot is not None:
-        table.publish(slot, Chunk(key, NO_PARENT, depth, 1, b"", b"", 0), used_at)
-        table.release(slot)
-    return slot is not None
+    """Stores a key in a simulated tier. Returns False if the tier has nothing of lower priority to evict for it."""
+    slot = table.allocate(_CHUNK_SIZE, rank_of(used_at, depth))
+    if slot is None:
+        return False
+    chunk = Chunk(key, NO_PARENT, depth, _CHUNK_SIZE, tenant=b"", model=b"", epoch=0)
+    table.publish(slot, chunk, used_at)
+    table.release(slot)
+    return True

@@ -9,10 +9,11 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import count
-from typing import Any
+from math import inf
 
 import numpy as np
 
+from kvgrid.tools.plan.document import SimulationResult, TtftPercentiles
 from kvgrid.tools.plan.simulated_affinity import SimulatedAffinity
 from kvgrid.tools.plan.simulated_pool import Cluster, SimulatedPool
 from kvgrid.tools.traces.request import Request
@@ -25,22 +26,24 @@ from kvgrid_router.loads import Booking, LoadBook
 from kvgrid_router.router import Policy, Router
 
 _DECODE_S_PER_TOKEN = 0.02
-"""Decides only how long the router sees a request as active."""
+"""It decides only how long the router sees a request as active."""
+_BLOCK_ID_BYTES = 8
 
 
 class _Channel(Meter):
-    """A source with a known rate."""
+    """Simulates a node's drives or its link: a queue of transfers that are served at a fixed rate."""
 
     def __init__(self, bytes_per_s: float) -> None:
         super().__init__()
-        self._bytes_per_s, self._free_at = bytes_per_s, 0.0
+        self._bytes_per_s = bytes_per_s
+        self._free_at = 0.0
 
     @property
     def rate(self) -> float:
         return self._bytes_per_s
 
     def enqueue(self, size: int, now: float) -> float:
-        """Returns when those bytes have arrived."""
+        """Returns the time at which those bytes will have arrived. A size of 0 only updates `backlog_bytes`."""
         self._free_at = max(self._free_at, now) + size / self.rate
         self.backlog_bytes = round((self._free_at - now) * self.rate)
         return self._free_at if size else now
@@ -48,105 +51,168 @@ class _Channel(Meter):
 
 @dataclass(slots=True)
 class _Job:
+    """The state of one request, from its arrival to its last token."""
+
     request: Request
     keys: list[bytes]
     replica: Candidate
     booking: Booking
-    first: int
+    hbm_chunks: int
+    """The leading chunks that the replica's HBM held on arrival."""
     restored: list[Tier]
-    """Where the chunks from `first` on came from."""
+    """The tier of each chunk that is restored after those."""
+
+
+_Handler = Callable[[_Job], None]
+_Event = tuple[float, int, _Handler, _Job]
+"""Its time, a number that breaks ties, and what to call with which job."""
 
 
 class Simulation:
+    """Runs one discrete-event simulation.
+
+    A request passes through `_arrive`, `_enqueue`, `_prefill`, `_first_token` and `_finish`, in this order.
+    """
+
     def __init__(self, cluster: Cluster, policy: Policy) -> None:
-        self._cluster, self._pool = cluster, SimulatedPool(cluster)
-        self._now = self._busy_s = 0.0
+        self._cluster = cluster
+        self._now = 0.0
+        self._events: list[_Event] = []
+        self._sequence = count(1)
+        """It orders events at the same time, and is the clock of the tiers' LRU."""
+
+        self._pool = SimulatedPool(cluster)
         self._router = Router(policy, self._pool.mirror, LoadBook(clock=lambda: self._now), always_restore=False)
         self._replicas = {candidate.replica: candidate for candidate in self._pool.replicas}
         self._affinity = SimulatedAffinity(list(self._replicas))
-        self._channels: dict[str, dict[str, _Channel]] = {
-            node: {Tier.DISK: _Channel(cluster.disk_bytes_per_s), Tier.REMOTE: _Channel(cluster.network_bytes_per_s)}
-            for _, node in self._pool.replicas
-        }
-        self._queues: dict[str, deque[_Job]] = {replica: deque() for replica in self._replicas}
-        self._events: list[tuple[float, int, Callable[[_Job], None], _Job]] = []
-        self._ticks = count(1)
-        self._hits: Counter[Tier] = Counter()
-        self._ttfts, self._prompt_tokens = array("d"), 0
+        self._prefill_queues: dict[str, deque[_Job]] = {replica: deque() for replica in self._replicas}
+        """By replica. The first job of each queue is being computed."""
+        self._channels_by_node: dict[str, dict[str, _Channel]] = {}
+        for candidate in self._pool.replicas:
+            self._channels_by_node[candidate.node] = {
+                Tier.DISK: _Channel(cluster.disk_bytes_per_s),
+                Tier.REMOTE: _Channel(cluster.network_bytes_per_s),
+            }
 
-    async def run(self, requests: Iterable[Request]) -> dict[str, Any]:
-        """The requests' blocks must be chunks. It is a coroutine only because the mirror is written to by one."""
+        self._hit_tokens: Counter[Tier] = Counter()
+        self._prompt_tokens = 0
+        self._prefill_s = 0.0
+        self._ttfts = array("d")
+
+    async def run(self, requests: Iterable[Request]) -> SimulationResult:
+        """Each block of the requests must be one chunk. This is a coroutine only because `Mirror.apply` is one."""
         for request in requests:
-            self._advance(request.at_s)
+            self._run_events(until=request.at_s)
             self._now = request.at_s
             await self._pool.publish()
             self._arrive(request)
-        span_s = self._now
-        self._advance(float("inf"))
+        last_arrival_s = self._now
+        self._run_events(until=inf)
+
         p50, p95, p99 = np.percentile(self._ttfts, [50, 95, 99]).tolist()
         prompt_tokens = max(1, self._prompt_tokens)
-        return {
-            "hit_rate": self._hits.total() / prompt_tokens,
-            "hit_rate_by_tier": {tier.value: self._hits[tier] / prompt_tokens for tier in Tier},
-            "ttft_s": {"p50": p50, "p95": p95, "p99": p99},
-            "prefill_load": self._busy_s / (span_s * len(self._replicas)) if span_s else None,
-            "written_bytes": self._pool.written_chunks * self._cluster.chunk_bytes,
-        }
+        available_s = last_arrival_s * len(self._replicas)
+        return SimulationResult(
+            hit_rate=self._hit_tokens.total() / prompt_tokens,
+            hit_rate_by_tier={tier.value: self._hit_tokens[tier] / prompt_tokens for tier in Tier},
+            ttft_s=TtftPercentiles(p50=p50, p95=p95, p99=p99),
+            prefill_load=self._prefill_s / available_s if available_s else None,
+            written_bytes=self._pool.written_chunks * self._cluster.chunk_bytes,
+        )
 
-    def _advance(self, until: float) -> None:
+    def _run_events(self, until: float) -> None:
         while self._events and self._events[0][0] <= until:
-            self._now, _, handle, job = heapq.heappop(self._events)
-            handle(job)
+            self._now, _, handler, job = heapq.heappop(self._events)
+            handler(job)
 
-    def _at(self, time_s: float, handle: Callable[[_Job], None], job: _Job) -> None:
-        heapq.heappush(self._events, (time_s, next(self._ticks), handle, job))
+    def _schedule(self, at_s: float, handler: _Handler, job: _Job) -> None:
+        heapq.heappush(self._events, (at_s, next(self._sequence), handler, job))
 
     def _arrive(self, request: Request) -> None:
-        size, chunk_bytes = self._cluster.chunk_tokens, self._cluster.chunk_bytes
-        keys = split_keys(np.repeat(request.blocks[: request.prompt_tokens // size], KEY_BYTES // 8).tobytes())
-        prompt = Prompt(request.prompt_tokens, keys, size, chunk_bytes, keys, block_tokens=size)
+        """Routes the request, and starts its restore."""
+        chunk_tokens = self._cluster.chunk_tokens
+        chunk_bytes = self._cluster.chunk_bytes
+        keys = _chunk_keys(request, chunk_tokens)
+        prompt = Prompt(
+            tokens=request.prompt_tokens,
+            keys=keys,
+            chunk_tokens=chunk_tokens,
+            chunk_bytes=chunk_bytes,
+            block_hashes=keys,
+            block_tokens=chunk_tokens,
+        )
         decision = self._router.decide(prompt, self._pool.replicas)
-        replica = self._replicas[decision.ranking[0] if decision.ranking else self._affinity.choose(keys)]
-        first = self._pool.hbm_chunks(replica.replica, keys)
-        tiers, channels = self._pool.locate(replica.node, keys[first:]), self._channels[replica.node]
+        # With `prefix_affinity` the router ranks nothing, and leaves the choice to Ray.
+        name = decision.ranking[0] if decision.ranking else self._affinity.choose(keys)
+        replica = self._replicas[name]
+        hbm_chunks = self._pool.hbm_chunks(name, keys)
+        restored = self._choose_restore(replica, keys, hbm_chunks)
+        booking = self._router.book(prompt, decision, name)
+        job = _Job(request, keys, replica, booking, hbm_chunks=hbm_chunks, restored=restored)
+
+        chunks_by_tier: Counter[str] = Counter(restored)
+        staged_at = self._now
+        for tier, channel in self._channels_by_node[replica.node].items():
+            arrived_at = channel.enqueue(chunks_by_tier[tier] * chunk_bytes, self._now)
+            staged_at = max(staged_at, arrived_at)
+        load_s = len(restored) * chunk_bytes / self._cluster.load_bytes_per_s
+        self._schedule(staged_at + load_s, self._enqueue, job)
+
+    def _choose_restore(self, replica: Candidate, keys: list[bytes], hbm_chunks: int) -> list[Tier]:
+        """The tier of each chunk after the HBM hit that a shard would restore, and not leave to be recomputed."""
+        chunk_tokens = self._cluster.chunk_tokens
+        chunk_bytes = self._cluster.chunk_bytes
+        prefill = self._cluster.prefill
+        channels = self._channels_by_node[replica.node]
         for channel in channels.values():
             channel.enqueue(0, self._now)
-        fetches = [None if tier is Tier.DRAM else (tier.value, chunk_bytes) for tier in tiers]
-        prefill, load = self._cluster.prefill, self._router.loads.own().get(replica.replica)
-        restored = plan_restore(
-            fetches, channels, lambda n: prefill.seconds(first * size, (first + n) * size), load.active if load else 0
-        ).end
-        job = _Job(
-            request, keys, replica, self._router.book(prompt, decision, replica.replica), first, tiers[:restored]
-        )
-        counts: Counter[str] = Counter(job.restored)
-        staged_at = max(channel.enqueue(counts[tier] * chunk_bytes, self._now) for tier, channel in channels.items())
-        self._at(staged_at + restored * chunk_bytes / self._cluster.load_bytes_per_s, self._enqueue, job)
+
+        def compute_s(chunks: int) -> float:
+            return prefill.seconds(hbm_chunks * chunk_tokens, (hbm_chunks + chunks) * chunk_tokens)
+
+        tiers = self._pool.locate(replica.node, keys[hbm_chunks:])
+        origins = [None if tier is Tier.DRAM else (tier.value, chunk_bytes) for tier in tiers]
+        load = self._router.loads.own().get(replica.replica)
+        plan = plan_restore(origins, channels, compute_s, concurrent_requests=load.active if load else 0)
+        return tiers[: plan.end]
 
     def _enqueue(self, job: _Job) -> None:
-        queue = self._queues[job.replica.replica]
+        queue = self._prefill_queues[job.replica.replica]
         queue.append(job)
         if len(queue) == 1:
             self._prefill(job)
 
     def _prefill(self, job: _Job) -> None:
-        """An earlier request in the queue may have computed more of the prefix since this one arrived."""
-        size, tokens = self._cluster.chunk_tokens, job.request.prompt_tokens
-        cached = max(job.first + len(job.restored), self._pool.hbm_chunks(job.replica.replica, job.keys))
-        for tier, chunks in (Counter(job.restored) + Counter({Tier.HBM: cached - len(job.restored)})).items():
-            self._hits[tier] += chunks * size
-        self._prompt_tokens += tokens
-        took_s = self._cluster.prefill.seconds(cached * size, tokens)
-        self._busy_s += took_s
-        self._at(self._now + took_s, self._first_token, job)
+        chunk_tokens = self._cluster.chunk_tokens
+        # An earlier request in the queue may have computed more of the prefix since this one arrived.
+        hbm_chunks_now = self._pool.hbm_chunks(job.replica.replica, job.keys)
+        cached_chunks = max(job.hbm_chunks + len(job.restored), hbm_chunks_now)
+        self._hit_tokens[Tier.HBM] += (cached_chunks - len(job.restored)) * chunk_tokens
+        for tier, chunks in Counter(job.restored).items():
+            self._hit_tokens[tier] += chunks * chunk_tokens
+        self._prompt_tokens += job.request.prompt_tokens
+
+        took_s = self._cluster.prefill.seconds(cached_chunks * chunk_tokens, job.request.prompt_tokens)
+        self._prefill_s += took_s
+        self._schedule(self._now + took_s, self._first_token, job)
 
     def _first_token(self, job: _Job) -> None:
         self._ttfts.append(self._now - job.request.at_s)
-        self._pool.use(job.replica, job.keys, job.first, next(self._ticks))
+        self._pool.use(job.replica, job.keys, job.hbm_chunks, used_at=next(self._sequence))
         self._router.loads.prefilled(job.booking)
-        ends_at = self._now + job.request.output_tokens * _DECODE_S_PER_TOKEN
-        self._at(ends_at, lambda job: self._router.loads.finished(job.booking), job)
-        queue = self._queues[job.replica.replica]
+        decode_s = job.request.output_tokens * _DECODE_S_PER_TOKEN
+        self._schedule(self._now + decode_s, self._finish, job)
+
+        queue = self._prefill_queues[job.replica.replica]
         queue.popleft()
         if queue:
             self._prefill(queue[0])
+
+    def _finish(self, job: _Job) -> None:
+        self._router.loads.finished(job.booking)
+
+
+def _chunk_keys(request: Request, chunk_tokens: int) -> list[bytes]:
+    """A key for each whole chunk, which is its block's id, repeated to the length of a key."""
+    ids = request.blocks[: request.prompt_tokens // chunk_tokens]
+    return split_keys(np.repeat(ids, KEY_BYTES // _BLOCK_ID_BYTES).tobytes())

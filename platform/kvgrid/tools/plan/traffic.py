@@ -2,7 +2,9 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from itertools import count, islice
+from math import inf
 from pathlib import Path
 from random import Random
 
@@ -11,98 +13,139 @@ from kvgrid.tools.bench.workloads import Lane, Workload
 from kvgrid.tools.plan.question import Question
 from kvgrid.tools.traces.reader import Trace
 from kvgrid.tools.traces.request import Request, reshape
-from kvgrid.tools.traces.session import interleave, with_new_content
+from kvgrid.tools.traces.session import Session, interleave, with_new_content
 from kvgrid_cache.types.errors import SetupError
 
-_ACTIVE_SESSIONS = 512
+_DEFAULT_ACTIVE_SESSIONS = 512
+_PRESET_OVERRIDES = {"trace", "trace_block_tokens", "sessions", "requests"}
+
+
+@dataclass(slots=True)
+class _SessionTotals:
+    """Sums over the sessions that have been started, from which their request rate follows."""
+
+    sessions: int = 0
+    requests: int = 0
+    duration_s: float = 0.0
+
+    def add(self, session: Session) -> None:
+        self.sessions += 1
+        self.requests += len(session)
+        self.duration_s += session.duration_s
+
+    def requests_per_s(self, active: int) -> float | None:
+        """The rate of `active` sessions at once, each at its recorded pace, idle hours included."""
+        if not self.duration_s:
+            return None
+        return min(active, self.sessions) * self.requests / self.duration_s
 
 
 class Traffic:
+    """Gives the requests of the trace or the preset that the options name. It can be read many times."""
+
     def __init__(self, question: Question) -> None:
-        self._question, self._scale = question, 1.0
+        self._question = question
         self.block_tokens = question.chunk_tokens
-        """The trace's own, once a request has been read, unless the question or its preset gives one."""
-        self.own_requests_per_s: float | None = None
+        """The block size that the options or their preset give. Otherwise the trace's, once a request has been read."""
+        self._recorded_requests_per_s: float | None = None
         """Known once all requests have been read, if the trace has times."""
-        self._has_clock = False
         if question.preset:
-            given = question.model_dump(
-                include={"trace", "trace_block_tokens", "sessions", "requests"}, exclude_none=True
-            )
-            self._study = load_study(question.preset, given)
-            self._workload, self._scale = Workload(self._study), self._study.scale
+            overrides = question.model_dump(include=_PRESET_OVERRIDES, exclude_none=True)
+            self._study = load_study(question.preset, overrides)
+            self._workload = Workload(self._study)
+            self._scale = self._study.scale
+            self._has_clock = False
             self.block_tokens = self.block_tokens or self._study.chunk_tokens
         else:
             self._trace = Trace(Path(question.trace or "").expanduser(), question.trace_block_tokens)
+            self._scale = 1.0
             self._has_clock = not self._trace.has_sessions
 
     @property
     def requests_per_s(self) -> float | None:
-        return self._question.requests_per_s or self.own_requests_per_s
+        return self._question.requests_per_s or self._recorded_requests_per_s
 
     def requests(self, block_tokens: int | None = None) -> Iterator[Request]:
-        for request in self._from_preset() if self._question.preset else self._from_trace():
+        for request in self._unscaled_requests():
             self.block_tokens = self.block_tokens or request.block_tokens
             yield reshape(request, self._scale, block_tokens or self.block_tokens)
 
     def arrivals(self, block_tokens: int) -> Iterator[Request]:
-        """At `requests_per_s`: on the trace's clock, stretched, or with seeded Poisson times if it has none."""
-        rate, rng, at_s, first_s = self.requests_per_s, Random(0), 0.0, None
+        """The requests, timed to arrive at `requests_per_s`.
+
+        A trace's own clock is stretched to that rate. Traffic with no clock gets seeded Poisson times.
+        """
+        rate = self.requests_per_s
         if rate is None:
             raise SetupError("This traffic has no times. Give it a rate with --requests-per-s.")
+        rng = Random(0)
+        at_s = 0.0
+        first_s = None
         for request in self.requests(block_tokens):
-            first_s = request.at_s if first_s is None else first_s
-            if self._has_clock and self.own_requests_per_s:
-                at_s = max(at_s, (request.at_s - first_s) * self.own_requests_per_s / rate)
+            if first_s is None:
+                first_s = request.at_s
+            if self._has_clock and self._recorded_requests_per_s:
+                stretched_s = (request.at_s - first_s) * self._recorded_requests_per_s / rate
+                at_s = max(at_s, stretched_s)
             else:
                 at_s += rng.expovariate(rate)
             yield request._replace(at_s=at_s)
 
-    def _from_trace(self) -> Iterator[Request]:
+    def _unscaled_requests(self) -> Iterator[Request]:
+        if self._question.preset:
+            return self._from_preset()
         if self._trace.has_sessions:
-            yield from self._from_sessions(self._question.sessions or _ACTIVE_SESSIONS)
-            return
-        rows, first_s, last_s = 0, float("inf"), 0.0
+            return self._from_sessions()
+        return self._from_rows()
+
+    def _from_rows(self) -> Iterator[Request]:
+        rows = 0
+        first_s = inf
+        last_s = 0.0
         for request in islice(self._trace.rows(), self._question.requests):
-            rows, first_s, last_s = rows + 1, min(first_s, request.at_s), max(last_s, request.at_s)
+            rows += 1
+            first_s = min(first_s, request.at_s)
+            last_s = max(last_s, request.at_s)
             yield request
-        self.own_requests_per_s = rows / (last_s - first_s) if last_s > first_s else None
+        self._recorded_requests_per_s = rows / (last_s - first_s) if last_s > first_s else None
 
-    def _from_sessions(self, active: int) -> Iterator[Request]:
-        """The rate is that of a full pool, with each session at its recorded pace, idle hours included.
+    def _from_sessions(self) -> Iterator[Request]:
+        active = self._question.sessions or _DEFAULT_ACTIVE_SESSIONS
+        totals = _SessionTotals()
+        yield from islice(interleave(self._sessions(totals), active), self._question.requests)
+        self._recorded_requests_per_s = totals.requests_per_s(active)
 
-        A pool that was asked for, and is larger than the trace, is filled up with copies that share nothing.
-        """
-        sessions = requests = 0
-        duration_s = 0.0
-
-        def counted() -> Iterator[Iterable[Request]]:
-            nonlocal sessions, requests, duration_s
-            for round_ in count():
-                missing = (self._question.sessions or 0) - sessions
-                if round_ and (missing <= 0 or not sessions):
-                    return
-                for session in islice(self._trace.sessions(), missing if round_ else None):
-                    sessions, requests = sessions + 1, requests + len(session)
-                    duration_s += session.duration_s
-                    yield with_new_content(session, round_) if round_ else session
-
-        yield from islice(interleave(counted(), active), self._question.requests)
-        self.own_requests_per_s = min(active, sessions) * requests / duration_s if duration_s else None
+    def _sessions(self, totals: _SessionTotals) -> Iterator[Iterable[Request]]:
+        """The trace's sessions. If `--sessions` asks for more than it has, copies that share nothing follow."""
+        for session in self._trace.sessions():
+            totals.add(session)
+            yield session
+        for copy_number in count(1):
+            missing = (self._question.sessions or 0) - totals.sessions
+            if missing <= 0 or not totals.sessions:
+                return
+            for session in islice(self._trace.sessions(), missing):
+                totals.add(session)
+                yield with_new_content(session, seed=copy_number)
 
     def _from_preset(self) -> Iterator[Request]:
         """What `kvgrid bench` would send at its first load, if all requests took equally long."""
-        study = self._study
-        schedule = self._workload.schedule(study.loads[0], study.context_tokens)
+        schedule = self._workload.schedule(self._study.loads[0], self._study.context_tokens)
         if not schedule.requests:
             raise SetupError(f"{self._question.preset} runs for a time, not for a count. Give one with --requests.")
-        for lanes in (schedule.warm_up, schedule.lanes):
-            yield from _slot_by_slot(lanes)
+        yield from _round_robin_over_slots(schedule.warm_up)
+        yield from _round_robin_over_slots(schedule.lanes)
 
 
-def _slot_by_slot(lanes: list[Lane]) -> Iterator[Request]:
-    slots = deque(lane.requests for lane in lanes for _ in range(1 if lane.slots is None else lane.slots))
+def _round_robin_over_slots(lanes: list[Lane]) -> Iterator[Request]:
+    """In each round, a lane gives one request for each of its slots. A lane that runs on a clock has one slot."""
+    slots: deque[Iterator[Request]] = deque()
+    for lane in lanes:
+        slot_count = 1 if lane.slots is None else lane.slots
+        slots.extend([lane.requests] * slot_count)
     while slots:
-        if request := next(slot := slots.popleft(), None):
+        slot = slots.popleft()
+        request = next(slot, None)
+        if request is not None:
             slots.append(slot)
             yield request
