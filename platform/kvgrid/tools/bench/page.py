@@ -8,7 +8,8 @@ import jinja2
 
 from kvgrid.tools.bench.document import PERCENTILES, TIERS, Figures, RunSummary, Summary
 from kvgrid.tools.bench.plots import Bar, Point, line_chart, share_chart
-from kvgrid.tools.bench.tables import detail_table, remarks, run_name, run_table, tier_label
+from kvgrid.tools.bench.remarks import remarks
+from kvgrid.tools.bench.tables import detail_table, run_name, run_table, tier_label
 from kvgrid.units import number, percent, seconds, size
 
 _TEMPLATE = Path(__file__).parent / "page.html"

@@ -11,8 +11,9 @@ from rich.table import Column, Table
 from kvgrid.tools.bench.document import RunSummary, Summary
 from kvgrid.tools.bench.journal import read_journal
 from kvgrid.tools.bench.page import render_page
+from kvgrid.tools.bench.remarks import remarks
 from kvgrid.tools.bench.summary import summarise
-from kvgrid.tools.bench.tables import remarks, run_name, run_table
+from kvgrid.tools.bench.tables import run_name, run_table
 from kvgrid_cache.types.errors import SetupError
 
 _MAX_COLUMNS = 4

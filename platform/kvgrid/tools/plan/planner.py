@@ -7,8 +7,10 @@ from pathlib import Path
 
 from kvgrid.tools.plan.advice import Demand, Speeds, advise, crossover_tokens
 from kvgrid.tools.plan.document import PLAN_FORMAT, Advice, CurvePoint, ModelSection, Plan, PrefillPoint, SimulatedRun
-from kvgrid.tools.plan.kv_shape import KvShape, kv_shape, read_model_config
-from kvgrid.tools.plan.measure import fit_prefill, measure_drive, measure_prefill
+from kvgrid.tools.plan.kv_shape import KvShape, kv_shape
+from kvgrid.tools.plan.measure_drive import measure_drive
+from kvgrid.tools.plan.measure_prefill import fit_prefill, measure_prefill
+from kvgrid.tools.plan.model_config import read_model_config
 from kvgrid.tools.plan.question import Question
 from kvgrid.tools.plan.simulated_pool import Cluster
 from kvgrid.tools.plan.simulation import Simulation

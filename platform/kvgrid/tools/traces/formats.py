@@ -1,16 +1,16 @@
 """The three trace formats, as docs/traces.md describes them: Mooncake's rows, WEKA's sessions, and recordings."""
 
-import re
 from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
-from typing import Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple
 
 import msgspec
 import numpy as np
 
 from kvgrid.gateway.recording import RECORDING_FORMAT, BlockSize, RecordingHeader, Row, Timestamp, TokenCount
-from kvgrid.tools.traces.files import TraceError, read_lines
+from kvgrid.tools.traces.files import read_lines
+from kvgrid.tools.traces.json_text import JsonText, describe_error, members_of
 from kvgrid.tools.traces.request import BlockIds, Request, blocks_covering, chained_ids, seed_of
 from kvgrid.tools.traces.session import Session
 
@@ -20,52 +20,6 @@ GLOBAL_SCOPE = 0
 _RECORDING_MEMBER = "kvgrid_trace"
 """The first member of a recording's header. Its value is the format's version."""
 _HEADER_SEARCH_CHARACTERS = 32
-
-T = TypeVar("T")
-
-
-class JsonText(NamedTuple):
-    """Lines of a trace file that hold one JSON value. It decodes them, and names the line of an error."""
-
-    path: Path
-    line_numbers: list[int]
-    content: bytes
-
-    @classmethod
-    def from_lines(cls, path: Path, lines: list[tuple[int, str]]) -> "JsonText":
-        line_numbers = [number for number, _ in lines]
-        content = "".join(line for _, line in lines).encode()
-        return cls(path, line_numbers, content)
-
-    def error(self, problem: str, offset: int = 0) -> TraceError:
-        """An error that names the line with the byte at `offset`."""
-        lines_before = self.content.count(b"\n", 0, offset)
-        index = min(lines_before, len(self.line_numbers) - 1)
-        return TraceError(self.path, self.line_numbers[index], problem)
-
-    def decode(self, schema: type[T]) -> T:
-        try:
-            return msgspec.json.decode(self.content, type=schema)
-        except msgspec.ValidationError as error:
-            raise self.error(describe_error(error)) from None
-        except (msgspec.DecodeError, RecursionError) as error:
-            position = re.search(r"byte (\d+)", str(error))
-            offset = int(position[1]) if position else len(self.content)
-            raise self.error(f"not valid JSON: {describe_error(error)}", offset) from None
-
-
-def describe_error(error: Exception) -> str:
-    """Rewords one of msgspec's messages, so that it reads well after a colon."""
-    message = str(error).replace("JSON is malformed: ", "").replace(" - at `$.", " for `")
-    return message[:1].lower() + message[1:]
-
-
-def members_of(line: str) -> dict[str, msgspec.Raw] | None:
-    """The members of the JSON object on this line, not decoded. None if the line is not a whole object."""
-    try:
-        return msgspec.json.decode(line, type=dict[str, msgspec.Raw])
-    except (msgspec.DecodeError, RecursionError):
-        return None
 
 
 class FileFormat(NamedTuple):

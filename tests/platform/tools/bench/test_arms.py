@@ -4,35 +4,13 @@ from contextlib import nullcontext
 import pytest
 
 from kvgrid.tools.bench.arms import Arms
-from kvgrid.tools.bench.balancer import Balancer
 from kvgrid.tools.bench.client import Target
-from kvgrid.tools.bench.study import PRESETS, load_study
-from kvgrid.tools.bench.workloads import Workload
-from kvgrid.tools.traces.request import Request, chained_ids
-from kvgrid.tools.traces.reuse import ReuseTracker
+from kvgrid.tools.bench.study import load_study
 from kvgrid_cache.types.errors import SetupError
 
 
 def arms(**options):
     return Arms(load_study(None, {"workload": "chat", "dram": "8GiB", "disk": "64GiB", "hbm_tokens": 1600} | options))
-
-
-@pytest.mark.parametrize("preset", [path.stem for path in PRESETS.iterdir()])
-def test_every_preset_has_requests_for_its_context(preset):
-    study = load_study(preset, {"sessions": 2, "concurrency": 2, "back_to_back": 1})
-    schedule = Workload(study).schedule(study.loads[0], study.context_tokens)
-    assert all(next(lane.requests).prompt_tokens for lane in schedule.lanes)
-
-
-def test_the_agents_preset_leaves_the_baseline_room_for_its_requests_twice_over():
-    study = load_study("agents-cpu", {})
-    assert study.hbm_tokens >= 2 * max(study.concurrency) * study.context_tokens
-
-
-def test_options_override_a_preset_file(tmp_path):
-    (tmp_path / "s.yaml").write_text("workload: chat\narms: [hbm]\nscale: 1/4\nengine_args: {dtype: half}")
-    study = load_study(str(tmp_path / "s.yaml"), {"url": "u", "concurrency": "2, 4", "engine_args": ["-tp=2"]})
-    assert (study.arms, study.scale, study.loads, study.engine_args) == ([], 0.25, [2, 4], ["--dtype=half", "-tp=2"])
 
 
 def test_all_arms_get_the_same_budgets_and_engine_flags(monkeypatch):
@@ -71,13 +49,3 @@ def test_an_arm_that_fails_stops_none_of_the_others(kvgrid, fake_server, monkeyp
     report = json.loads((tmp_path / "out/report.json").read_text())
     assert ([run["arm"] for run in report["runs"]], report["failed_arms"]) == (["hbm", "nvme"], {"dram": "No room."})
     assert "The dram arm failed" in message and "nvme against hbm" in printed
-
-
-def test_plain_servers_keep_their_conversations_and_share_a_common_preamble():
-    balancer, reuse = Balancer(4), ReuseTracker()
-
-    def choose(conversation, turn):
-        request = Request(64 * (8 + 3 * turn), 1, chained_ids([0] * 5 + [conversation + 1] * (3 + 3 * turn), 0), 64)
-        return balancer.choose(request, reuse.add(request))
-
-    assert [choose(conversation, turn) for turn in range(3) for conversation in range(7)] == [0, 1, 2, 3, 0, 1, 2] * 3

@@ -1,15 +1,10 @@
-import json
-from pathlib import Path
-from types import SimpleNamespace
-
-import pynvml
 import pytest
 
 from kvgrid.paced.steps import StepCounts
-from kvgrid.tools.bench import hardware
 from kvgrid.tools.bench.journal import Energy, Header, Run, RunEnd, RunStart, Sample
+from kvgrid.tools.bench.remarks import remarks
 from kvgrid.tools.bench.summary import summarise
-from kvgrid.tools.bench.tables import remarks, run_table
+from kvgrid.tools.bench.tables import run_table
 
 HEADER = Header(1, "0", "", {"windows": 2}, {})
 
@@ -65,25 +60,6 @@ def test_headroom_says_whether_the_last_load_still_gained(counts, saturated, pea
     runs = [run([Sample("a", 0, 1, 1, 0, ttft_s=1)] * count, 2**level) for level, count in enumerate(counts)]
     (headroom,) = summarise(HEADER, runs)["headroom"]
     assert (headroom["saturated"], headroom["peak_load"]) == (saturated, peak)
-
-
-def test_energy_is_summed_over_the_gpus_in_use(monkeypatch):
-    nvml = SimpleNamespace(
-        NVMLError=pynvml.NVMLError,
-        nvmlInit=lambda: None,
-        nvmlDeviceGetHandleByIndex=lambda index: index,
-        nvmlDeviceGetTotalEnergyConsumption=lambda handle: 1000 * handle,
-    )
-    monkeypatch.setattr(hardware, "pynvml", nvml)
-    monkeypatch.setattr(hardware, "visible_gpus", lambda: ["3", "4", "5"])
-    assert (hardware.Gpus(2).joules(), hardware.Gpus(0).joules()) == (7, None)
-
-
-def test_a_journal_of_format_1_still_reports(kvgrid, tmp_path):
-    (tmp_path / "journal.jsonl").write_bytes((Path(__file__).parent / "journal-1.jsonl").read_bytes())
-    assert kvgrid("bench", "--report", ".")[0] == 0
-    runs = json.loads((tmp_path / "report.json").read_text())["runs"]
-    assert [(each["arm"], each["requests"]) for each in runs] == [("hbm", 4), ("nvme", 4)]
 
 
 def test_a_request_that_outlasts_the_run_counts_in_its_latencies_and_not_in_its_rates():

@@ -6,7 +6,8 @@ import pytest
 from rich.console import Console
 
 from kvgrid.tools.plan.advice import Speeds, crossover_tokens
-from kvgrid.tools.plan.measure import fit_prefill, measure_drive
+from kvgrid.tools.plan.measure_drive import measure_drive
+from kvgrid.tools.plan.measure_prefill import fit_prefill
 from kvgrid.tools.plan.printout import print_plan
 from kvgrid_cache.types.rates import PrefillCost
 from tests.trace_samples import lines, row, write_sessions
