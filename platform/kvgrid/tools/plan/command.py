@@ -1,4 +1,4 @@
-"""The options of `kvgrid plan`. `Question` checks their values."""
+"""The options of `kvgrid plan`. `PlanOptions` checks their values."""
 
 import json
 from typing import Annotated
@@ -41,13 +41,13 @@ def plan(
     from rich.console import Console
     from rich.text import Text
 
+    from kvgrid.tools.plan.options import PlanOptions
     from kvgrid.tools.plan.planner import Planner
     from kvgrid.tools.plan.printout import print_plan
-    from kvgrid.tools.plan.question import Question
 
-    question = Question.parse(given_options(context, Question.model_fields))
+    options = PlanOptions.parse(given_options(context, PlanOptions.model_fields))
     with Console(stderr=True).status("Planning") as status:
-        planner = Planner(question, announce=lambda step: status.update(Text(step)))
+        planner = Planner(options, announce=lambda step: status.update(Text(step)))
         document = planner.plan()
     if as_json:
         typer.echo(json.dumps(document, indent=1))

@@ -11,7 +11,7 @@ from kvgrid.tools.plan.kv_shape import KvShape, kv_shape
 from kvgrid.tools.plan.measure_drive import measure_drive
 from kvgrid.tools.plan.measure_prefill import fit_prefill, measure_prefill
 from kvgrid.tools.plan.model_config import read_model_config
-from kvgrid.tools.plan.question import Question
+from kvgrid.tools.plan.options import PlanOptions
 from kvgrid.tools.plan.simulated_pool import Cluster
 from kvgrid.tools.plan.simulation import Simulation
 from kvgrid.tools.plan.traffic import Traffic
@@ -35,22 +35,22 @@ _ASSUMED_PREFILL_TOKENS_PER_S = 40_000
 class Planner:
     """Runs the steps that the options ask for: the hit curve, the measurements, the advice and the simulations."""
 
-    def __init__(self, question: Question, announce: Callable[[str], None]) -> None:
+    def __init__(self, options: PlanOptions, announce: Callable[[str], None]) -> None:
         """`plan` calls `announce` on its own thread before each slow step, with a description for the user."""
-        self._question = question
+        self._options = options
         self._announce = announce
         self._shape: KvShape | None = None
-        if question.model:
-            self._shape = kv_shape(read_model_config(question.model), question.kv_dtype, question.tensor_parallel)
-        self._traffic = Traffic(question)
+        if options.model:
+            self._shape = kv_shape(read_model_config(options.model), options.kv_dtype, options.tensor_parallel)
+        self._traffic = Traffic(options)
         self._reuse = ReuseTracker()
-        given_chunk_tokens = self._traffic.block_tokens if question.preset else question.chunk_tokens
+        given_chunk_tokens = self._traffic.block_tokens if options.preset else options.chunk_tokens
         self._chunk_tokens = given_chunk_tokens or _DEFAULT_CHUNK_TOKENS
 
     def plan(self) -> Plan:
         demand = self._read_traffic()
         working_set_tokens = self._reuse.distinct_blocks * demand.block_tokens
-        capacities = self._question.capacity_tokens or _round_capacities(working_set_tokens)
+        capacities = self._options.capacity_tokens or _round_capacities(working_set_tokens)
         plan = Plan(
             format=PLAN_FORMAT,
             requests=self._reuse.requests,
@@ -83,7 +83,7 @@ class Planner:
                 window_blocks.update(_blocks_in_window(request, reused_tokens, shape.window_tokens))
                 window_blocks.update(_blocks_in_window(request, request.prompt_tokens, shape.window_tokens))
         if not reuse.requests or self._traffic.block_tokens is None:
-            raise SetupError(f"{self._question.trace} has no requests.")
+            raise SetupError(f"{self._options.trace} has no requests.")
 
         window_share = len(window_blocks) / max(1, reuse.distinct_blocks)
         bytes_per_token = shape.full_bytes_per_token + window_share * shape.window_bytes_per_token if shape else 0
@@ -109,34 +109,34 @@ class Planner:
             crossover = crossover_tokens(speeds, demand.bytes_per_token)
             plan["crossover_tokens"] = None if crossover is None else max(crossover, self._chunk_tokens)
 
-        advice = self._advise(demand, speeds, nodes=min(self._question.nodes, default=1))
+        advice = self._advise(demand, speeds, nodes=min(self._options.nodes, default=1))
         if shape.bypassed and advice["offloading_pays"]:
             caveat = "kvgrid serves this model without its tiers unless `caching` is unproved."
             advice["offloading_pays"] = False
             advice["verdict"] = f"{caveat} With them: {advice['verdict']}"
         plan["advice"] = advice
 
-        if self._question.nodes:
+        if self._options.nodes:
             plan["simulated"] = [
                 self._simulate(self._cluster(nodes, shape, demand, speeds), policy)
-                for nodes, policy in product(self._question.nodes, self._question.routing)
+                for nodes, policy in product(self._options.nodes, self._options.routing)
             ]
 
     def _find_speeds(self, shape: KvShape, plan: Plan) -> Speeds:
         """A measured speed replaces a given one. Each measurement is also added to `plan`."""
-        question = self._question
+        options = self._options
         prefill = None
-        if question.prefill_tokens_per_s:
-            prefill = PrefillCost.of(1 / question.prefill_tokens_per_s, shape.hidden_size)
-        if question.url:
-            self._announce(f"Measuring prefill at {question.url}")
-            times = measure_prefill(question.url, question.api_key, self._reuse.longest_prompt)
+        if options.prefill_tokens_per_s:
+            prefill = PrefillCost.of(1 / options.prefill_tokens_per_s, shape.hidden_size)
+        if options.url:
+            self._announce(f"Measuring prefill at {options.url}")
+            times = measure_prefill(options.url, options.api_key, self._reuse.longest_prompt)
             plan["prefill"] = [PrefillPoint(tokens=tokens, seconds=seconds) for tokens, seconds in times.items()]
             prefill = fit_prefill(times)
-        if not question.cache_dir:
-            return Speeds(read_bytes_per_s=question.disk_rate, prefill=prefill)
-        self._announce(f"Measuring {question.cache_dir}")
-        drive = measure_drive(Path(question.cache_dir).expanduser(), self._chunk_tokens * shape.bytes_per_token)
+        if not options.cache_dir:
+            return Speeds(read_bytes_per_s=options.disk_rate, prefill=prefill)
+        self._announce(f"Measuring {options.cache_dir}")
+        drive = measure_drive(Path(options.cache_dir).expanduser(), self._chunk_tokens * shape.bytes_per_token)
         plan["drive"] = drive
         return Speeds(
             read_bytes_per_s=drive["read_bytes_per_s"],
@@ -146,27 +146,27 @@ class Planner:
         )
 
     def _advise(self, demand: Demand, speeds: Speeds, nodes: int) -> Advice:
-        node_hbm_tokens = self._question.hbm_tokens * self._question.replicas
+        node_hbm_tokens = self._options.hbm_tokens * self._options.replicas
         return advise(demand, node_hbm_tokens, speeds, nodes)
 
     def _cluster(self, nodes: int, shape: KvShape, demand: Demand, speeds: Speeds) -> Cluster:
         """A budget that the options leave open is the advised one, divided among the nodes."""
-        question = self._question
+        options = self._options
         advice = self._advise(demand, speeds, nodes)
         staging_bytes = round(demand.staging_tokens * demand.bytes_per_token)
         advised_dram = max(staging_bytes, advice["dram_bytes"] // nodes)
         advised_disk = advice["disk_bytes"] // nodes
         return Cluster(
             nodes=nodes,
-            replicas_per_node=question.replicas,
+            replicas_per_node=options.replicas,
             chunk_tokens=self._chunk_tokens,
             chunk_bytes=max(1, round(self._chunk_tokens * demand.bytes_per_token)),
-            hbm_tokens=question.hbm_tokens,
-            dram_bytes=advised_dram if question.dram is None else question.dram,
-            disk_bytes=advised_disk if question.disk is None else question.disk,
+            hbm_tokens=options.hbm_tokens,
+            dram_bytes=advised_dram if options.dram is None else options.dram,
+            disk_bytes=advised_disk if options.disk is None else options.disk,
             disk_bytes_per_s=speeds.read_bytes_per_s or _ASSUMED_DISK_BYTES_PER_S,
-            network_bytes_per_s=question.network_rate,
-            load_bytes_per_s=_ASSUMED_LOAD_BYTES_PER_S * question.tensor_parallel,
+            network_bytes_per_s=options.network_rate,
+            load_bytes_per_s=_ASSUMED_LOAD_BYTES_PER_S * options.tensor_parallel,
             prefill=speeds.prefill or PrefillCost.of(1 / _ASSUMED_PREFILL_TOKENS_PER_S, shape.hidden_size),
         )
 

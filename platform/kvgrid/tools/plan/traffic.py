@@ -10,7 +10,7 @@ from random import Random
 
 from kvgrid.tools.bench.study import load_study
 from kvgrid.tools.bench.workloads import Lane, Workload
-from kvgrid.tools.plan.question import Question
+from kvgrid.tools.plan.options import PlanOptions
 from kvgrid.tools.traces.reader import Trace
 from kvgrid.tools.traces.request import Request, reshape
 from kvgrid.tools.traces.session import Session, interleave, with_new_content
@@ -43,27 +43,27 @@ class _SessionTotals:
 class Traffic:
     """Gives the requests of the trace or the preset that the options name. It can be read many times."""
 
-    def __init__(self, question: Question) -> None:
-        self._question = question
-        self.block_tokens = question.chunk_tokens
+    def __init__(self, options: PlanOptions) -> None:
+        self._options = options
+        self.block_tokens = options.chunk_tokens
         """The block size that the options or their preset give. Otherwise the trace's, once a request has been read."""
         self._recorded_requests_per_s: float | None = None
         """Known once all requests have been read, if the trace has times."""
-        if question.preset:
-            overrides = question.model_dump(include=_PRESET_OVERRIDES, exclude_none=True)
-            self._study = load_study(question.preset, overrides)
+        if options.preset:
+            overrides = options.model_dump(include=_PRESET_OVERRIDES, exclude_none=True)
+            self._study = load_study(options.preset, overrides)
             self._workload = Workload(self._study)
             self._scale = self._study.scale
             self._has_clock = False
             self.block_tokens = self.block_tokens or self._study.chunk_tokens
         else:
-            self._trace = Trace(Path(question.trace or "").expanduser(), question.trace_block_tokens)
+            self._trace = Trace(Path(options.trace or "").expanduser(), options.trace_block_tokens)
             self._scale = 1.0
             self._has_clock = not self._trace.has_sessions
 
     @property
     def requests_per_s(self) -> float | None:
-        return self._question.requests_per_s or self._recorded_requests_per_s
+        return self._options.requests_per_s or self._recorded_requests_per_s
 
     def requests(self, block_tokens: int | None = None) -> Iterator[Request]:
         for request in self._unscaled_requests():
@@ -92,7 +92,7 @@ class Traffic:
             yield request._replace(at_s=at_s)
 
     def _unscaled_requests(self) -> Iterator[Request]:
-        if self._question.preset:
+        if self._options.preset:
             return self._from_preset()
         if self._trace.has_sessions:
             return self._from_sessions()
@@ -102,7 +102,7 @@ class Traffic:
         rows = 0
         first_s = inf
         last_s = 0.0
-        for request in islice(self._trace.rows(), self._question.requests):
+        for request in islice(self._trace.rows(), self._options.requests):
             rows += 1
             first_s = min(first_s, request.at_s)
             last_s = max(last_s, request.at_s)
@@ -110,9 +110,9 @@ class Traffic:
         self._recorded_requests_per_s = rows / (last_s - first_s) if last_s > first_s else None
 
     def _from_sessions(self) -> Iterator[Request]:
-        active = self._question.sessions or _DEFAULT_ACTIVE_SESSIONS
+        active = self._options.sessions or _DEFAULT_ACTIVE_SESSIONS
         totals = _SessionTotals()
-        yield from islice(interleave(self._sessions(totals), active), self._question.requests)
+        yield from islice(interleave(self._sessions(totals), active), self._options.requests)
         self._recorded_requests_per_s = totals.requests_per_s(active)
 
     def _sessions(self, totals: _SessionTotals) -> Iterator[Iterable[Request]]:
@@ -121,7 +121,7 @@ class Traffic:
             totals.add(session)
             yield session
         for copy_number in count(1):
-            missing = (self._question.sessions or 0) - totals.sessions
+            missing = (self._options.sessions or 0) - totals.sessions
             if missing <= 0 or not totals.sessions:
                 return
             for session in islice(self._trace.sessions(), missing):
@@ -132,7 +132,7 @@ class Traffic:
         """What `kvgrid bench` would send at its first load, if all requests took equally long."""
         schedule = self._workload.schedule(self._study.loads[0], self._study.context_tokens)
         if not schedule.requests:
-            raise SetupError(f"{self._question.preset} runs for a time, not for a count. Give one with --requests.")
+            raise SetupError(f"{self._options.preset} runs for a time, not for a count. Give one with --requests.")
         yield from _round_robin_over_slots(schedule.warm_up)
         yield from _round_robin_over_slots(schedule.lanes)
 

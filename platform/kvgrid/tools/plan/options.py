@@ -14,7 +14,7 @@ _SIMULATION_OPTIONS = {"dram", "disk", "network_rate", "routing"}
 _ADVICE_OPTIONS = {"hbm_tokens", "disk_rate", "prefill_tokens_per_s"}
 
 
-class Question(Section):
+class PlanOptions(Section):
     """Holds and checks the options of `kvgrid plan`. The help texts in `command.py` explain each one."""
 
     trace: str | None = None
