@@ -9,7 +9,7 @@ from typing import Annotated, Literal, NotRequired, Self, TypedDict, cast
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
 
 from kvgrid.config.engine_flags import check_flags, to_flags
-from kvgrid.config.settings import Commas, Key, Section, Size, as_list
+from kvgrid.config.section import Commas, Key, Section, Size, as_list
 from kvgrid.config.yaml_file import read_yaml
 from kvgrid.paced.catalogue import named_pace
 from kvgrid.paced.settings import DEFAULT_DISK, DEFAULT_DRAM, DEFAULT_DRIVE_RATE, parse_drive_rate

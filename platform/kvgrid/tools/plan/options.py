@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from kvgrid.config.settings import Commas, Key, Section, Size
+from kvgrid.config.section import Commas, Key, Section, Size
 from kvgrid_router.router import Policy
 
 Rate = Annotated[Size, Field(gt=0)]
