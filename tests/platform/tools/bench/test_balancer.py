@@ -4,7 +4,8 @@ from kvgrid.tools.traces.reuse import ReuseTracker
 
 
 def test_plain_servers_keep_their_conversations_and_share_a_common_preamble():
-    balancer, reuse = Balancer(4), ReuseTracker()
+    balancer = Balancer(4)
+    reuse = ReuseTracker()
 
     def choose(conversation, turn):
         request = Request(64 * (8 + 3 * turn), 1, chained_ids([0] * 5 + [conversation + 1] * (3 + 3 * turn), 0), 64)

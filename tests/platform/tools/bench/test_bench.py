@@ -144,7 +144,8 @@ def test_a_sweep_doubles_the_load_until_throughput_stops_rising(bench, monkeypat
 
 
 def test_a_killed_run_has_saved_its_requests(kvgrid, fake_server, tmp_path):
-    fake_server.delay_s, journal = 0.02, tmp_path / "out/journal.jsonl"
+    fake_server.delay_s = 0.02
+    journal = tmp_path / "out/journal.jsonl"
     command = [sys.executable, "-m", "kvgrid", "bench", "unique", "--scale=1/64", "--url", fake_server.url, "--out=out"]
     with subprocess.Popen(command) as process:
         try:

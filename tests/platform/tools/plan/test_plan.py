@@ -47,14 +47,16 @@ def test_fewer_active_sessions_need_less_room(plan):
 
 
 def test_a_pool_larger_than_the_trace_is_filled_with_copies(plan):
-    own, larger = plan(), plan("--sessions", 60)
+    own = plan()
+    larger = plan("--sessions", 60)
     for figure in ("requests", "working_set_tokens", "requests_per_s"):
         assert larger[figure] == pytest.approx(2.5 * own[figure])
 
 
 def test_the_advised_drive_holds_the_active_sessions_and_is_written_what_is_new(plan):
     answer = plan("--model", ".")
-    advice, rate = answer["advice"], 24 * 10 / 90
+    advice = answer["advice"]
+    rate = 24 * 10 / 90
     assert (answer["working_set_bytes"], answer["requests_per_s"]) == (24 * 82 * 64 * TOKEN_BYTES, pytest.approx(rate))
     assert 24 * 76 < advice["disk_bytes"] / TOKEN_BYTES / 64 <= 24 * 82
     new_tokens = answer["prompt_tokens"] * (1 - advice["hit_rate"]) + answer["output_tokens"]

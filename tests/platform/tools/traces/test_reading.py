@@ -31,8 +31,10 @@ WAYS_TO_SAVE = {
 
 
 def reused(path, **options):
-    trace, reuse = Trace(path, **options), ReuseTracker()
-    return [reuse.add(request) for request in (interleave(trace.sessions(), 1) if trace.has_sessions else trace.rows())]
+    trace = Trace(path, **options)
+    reuse = ReuseTracker()
+    requests = interleave(trace.sessions(), 1) if trace.has_sessions else trace.rows()
+    return [reuse.add(request) for request in requests]
 
 
 def write(path, content):
@@ -131,7 +133,8 @@ def test_a_file_beside_its_compressed_copy_is_refused(tmp_path):
 
 
 def test_memory_does_not_grow_with_rows_that_bring_no_new_block(tmp_path):
-    path, reuse = write(tmp_path / "t", lines(row(1, list(range(10**6, 10**6 + 200)))) * 1500), ReuseTracker()
+    path = write(tmp_path / "t", lines(row(1, list(range(10**6, 10**6 + 200)))) * 1500)
+    reuse = ReuseTracker()
     tracemalloc.start()
     try:
         for request in Trace(path).rows():
@@ -145,11 +148,14 @@ def test_memory_does_not_grow_with_rows_that_bring_no_new_block(tmp_path):
 
 @pytest.mark.parametrize("sample", [ROWS, SESSION, lines(HEADER, row(0, [5, 6], 600))], ids=["rows", "session", "own"])
 def test_a_damaged_trace_is_read_or_refused_and_never_crashes(tmp_path, sample):
-    rng, path, outcomes = random.Random(0), tmp_path / "trace", set()
+    rng = random.Random(0)
+    path = tmp_path / "trace"
+    outcomes = set()
     for _ in range(600):
         path.write_bytes(mutate(rng.choice(list(WAYS_TO_SAVE.values()))(sample), rng))
         try:
-            trace, reuse = Trace(path), ReuseTracker()
+            trace = Trace(path)
+            reuse = ReuseTracker()
             for request in interleave(trace.sessions(), 2) if trace.has_sessions else trace.rows():
                 assert reuse.add(request) is not None
             outcomes.add("read")

@@ -10,7 +10,8 @@ from kvgrid.tools.traces.session import Session, interleave
 
 
 def branching_requests(seed, count):
-    rng, paths = random.Random(seed), [[]]
+    rng = random.Random(seed)
+    paths = [[]]
     for _ in range(count):
         base = rng.choice(paths[-40:])
         paths.append(base[: rng.randint(0, len(base) + 5)] + [rng.randrange(3) for _ in range(rng.randrange(5))])
@@ -18,12 +19,14 @@ def branching_requests(seed, count):
 
 
 def plain_lru(requests, capacity):
-    cache, hits = OrderedDict(), 0
+    cache = OrderedDict()
+    hits = 0
     for request in requests:
         blocks = request.blocks.tolist()
         hits += min(request.prompt_tokens, 16 * len(list(takewhile(cache.__contains__, blocks))))
         for block in reversed(blocks):
-            cache[block] = cache.move_to_end(block) if block in cache else None
+            cache[block] = None
+            cache.move_to_end(block)
             if len(cache) > capacity:
                 cache.popitem(last=False)
     return hits / sum(request.prompt_tokens for request in requests)
@@ -31,7 +34,8 @@ def plain_lru(requests, capacity):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_one_pass_gives_what_an_lru_cache_of_each_capacity_would_hit(seed):
-    requests, reuse = list(branching_requests(seed, 2500)), ReuseTracker()
+    requests = list(branching_requests(seed, 2500))
+    reuse = ReuseTracker()
     for request in requests:
         reuse.add(request)
     for capacity in (0, 1, 7, 30, 200, reuse.distinct_blocks):
