@@ -18,6 +18,9 @@ from kvgrid_router.cost import Candidate
 
 _CHUNK_SIZE = 1
 """A simulated tier counts its capacity in chunks, and not in bytes."""
+_NO_TENANT = b""
+_NO_MODEL = b""
+_EPOCH = 0
 _DISK_COPIES = 1
 _BOOT = 1
 """No simulated owner ever restarts."""
@@ -179,7 +182,7 @@ def keep(table: SlotTable, key: bytes, depth: int, used_at: int) -> bool:
     slot = table.allocate(_CHUNK_SIZE, rank_of(used_at, depth))
     if slot is None:
         return False
-    chunk = Chunk(key, NO_PARENT, depth, _CHUNK_SIZE, tenant=b"", model=b"", epoch=0)
-    table.publish(slot, chunk, used_at)
+    # This runs for every chunk, and keyword arguments would make it slower.
+    table.publish(slot, Chunk(key, NO_PARENT, depth, _CHUNK_SIZE, _NO_TENANT, _NO_MODEL, _EPOCH), used_at)
     table.release(slot)
     return True

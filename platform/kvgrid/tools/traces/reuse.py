@@ -98,7 +98,7 @@ class ReuseTracker:
         """Takes the request's leading blocks out of the stack, and records their distances. Returns their number."""
         blocks = request.blocks
         matched = 0
-        taken_by_layer: dict[int, int] = {}
+        taken_by_layer = []
         while matched < len(blocks):
             found = self._layer_by_first_block.pop(int(blocks[matched]), None)
             if found is None:
@@ -110,14 +110,15 @@ class ReuseTracker:
             if taken < len(layer_blocks):
                 self._layer_by_first_block[int(layer_blocks[taken])] = (layer, layer_blocks[taken:].copy())
             matched += taken
-            taken_by_layer[layer] = taken_by_layer.get(layer, 0) + taken
+            taken_by_layer.append((layer, taken))
 
             distance = self._layer_sizes.blocks_above(layer)
             self._tokens_by_distance[distance : distance + taken] += request.block_tokens
             missing_from_last_block = matched * request.block_tokens - request.tokens_in(matched)
-            self._tokens_by_distance[distance + taken - 1] -= missing_from_last_block
+            if missing_from_last_block:
+                self._tokens_by_distance[distance + taken - 1] -= missing_from_last_block
         # The layers shrink last, so that every distance is that of the stack as the request found it.
-        for layer, taken in taken_by_layer.items():
+        for layer, taken in taken_by_layer:
             self._layer_sizes.resize(layer, -taken)
         return matched
 
