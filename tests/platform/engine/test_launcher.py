@@ -1,8 +1,11 @@
 from types import SimpleNamespace
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 
+from kvgrid.config.settings import CacheSettings, ModelSettings
 from kvgrid.engine.connector.options import SlotLayout
+from kvgrid_cache.types.groups import Groups
 
 
 async def test_expandable_segments_stay_on_and_the_kv_cache_gets_its_own_allocator(engine_config, monkeypatch):
@@ -23,3 +26,32 @@ def test_the_engines_own_cache_is_counted_over_all_ranks(portable_cpu):
     llm = SimpleNamespace(vllm_config=SimpleNamespace(cache_config=SimpleNamespace(num_gpu_blocks=300)))
     assert RunningEngine(llm, None, slot, None, None).hbm_bytes == 300 * 1000 * 2
     assert RunningEngine(llm, None, None, "a reason", None).hbm_bytes is None
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({}, None),
+        ({"regular": False}, "kvgrid cannot cache KV groups"),
+        ({"kinds": ["NewManager"]}, "not proved correct for vLLM's NewManager"),
+        ({"slot": [16, 16, 1 << 20, 1]}, "cache.dram must hold at least 4 chunks, and one takes 16.0 MiB"),
+    ],
+)
+async def test_a_started_engine_gets_a_geometry_or_a_reason_to_bypass(
+    engine_config, tiny_llama, monkeypatch, changes, reason
+):
+    from kvgrid.engine import launcher
+
+    layout = {"regular": True, "kinds": [], "slot": [16, 16, 64, 1], "windows": [None, 1], "kv_dtype": "float32"}
+    llm = Mock(vllm_config=await engine_config(), control=Mock(layout=AsyncMock(return_value=layout | changes)))
+    monkeypatch.setattr(launcher.CachedLLM, "from_vllm_config", lambda *_, **__: llm)
+    monkeypatch.setattr(launcher, "_start_app", AsyncMock())
+    cache = CacheSettings(dram=48 << 20, disk=0)
+    engine = await launcher.launch(ModelSettings(model=str(tiny_llama)), cache, "\0none", 1)
+    if reason:
+        assert reason in engine.bypass
+        assert engine.geometry is None
+    else:
+        assert engine.bypass is None
+        assert engine.geometry[1:] == (16, 256, 1024, Groups((None, 1)))
+    llm.shutdown.assert_not_called()

@@ -8,7 +8,9 @@ from kvgrid_cache.types.chunk import Tier
 from kvgrid_cache.types.groups import Groups
 from kvgrid_cache.types.protocol import Shortfall, Staged
 
-DRAM, DISK, REMOTE = Tier.DRAM, Tier.DISK, Tier.REMOTE
+DRAM = Tier.DRAM
+DISK = Tier.DISK
+REMOTE = Tier.REMOTE
 
 
 def counted(hits, tiers, matched_length, evicted=0, shortfall=None, front=range(0), windows=(None,)):

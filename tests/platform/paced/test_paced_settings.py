@@ -39,7 +39,8 @@ def test_the_fitted_pace_gives_the_prefill_times_measured_on_an_h200(tokens, mea
 
 
 def test_several_gpus_act_as_one():
-    one, four = named_pace("h100:llama-8b"), named_pace("H100x4:llama-8b")
+    one = named_pace("h100:llama-8b")
+    four = named_pace("H100x4:llama-8b")
     assert one.request_s(50_000, 100) == pytest.approx(4 * four.request_s(50_000, 100))
     assert (one.scale, named_pace("h100x4:llama-70b").scale) == (1024, 2560)
 
@@ -93,7 +94,8 @@ def test_the_tokenizer_takes_any_text_and_the_benchmarks_words_whole(folder):
 def test_budgets_quotas_and_the_drive_count_the_real_models_bytes(folder):
     arguments = {"cache": {"daily_writes": "2TiB"}, "tenants": {"a": {"dram": "8GiB", "disk": 0}}}
     settings = served(folder, arguments, "25GB/s", dram="64GiB", disk="1TiB")
-    cache, tenant = settings.cache, settings.tenants["a"]
+    cache = settings.cache
+    tenant = settings.tenants["a"]
     assert (cache.dram, cache.disk, cache.daily_writes) == (64 << 20, 1 << 30, 2 << 30)
     assert (tenant.dram, tenant.disk, cache.simulated_read_rate) == (8 << 20, 0, 25 * 10**9 // 1024)
     assert "64 GiB of DRAM and 1 TiB of disk that reads 25 GB/s" in describe_simulation(cache, H200)

@@ -82,7 +82,8 @@ def test_the_worker_makes_no_copy_that_straddles_two_pieces(portable_cpu, arena,
     from kvgrid.engine.connector import worker
     from kvgrid.engine.connector.copiers import CpuCopier
 
-    page, plans = 8192, []
+    page = 8192
+    plans = []
 
     class NotingCopier(CpuCopier):
         def copy(self, plan, load):

@@ -3,13 +3,15 @@ import pytest
 
 from kvgrid.engine.connector.copy_plan import PIECE_BYTES, CopyPlan, plan_copies, split_at_pieces
 
-PAGE_BYTES, BLOCKS_PER_CHUNK = [8, 24], 4
+PAGE_BYTES = [8, 24]
+BLOCKS_PER_CHUNK = 4
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_merged_copies_move_the_same_bytes_as_one_copy_per_page(seed):
     rng = np.random.default_rng(seed)
-    first, count = rng.integers(8), rng.integers(1, 12)
+    first = rng.integers(8)
+    count = rng.integers(1, 12)
     blocks = np.sort(rng.choice(14, count, replace=False))[:: rng.choice([1, -1])]
     pages = np.array([layer * 10_000 + blocks * size for layer, size in enumerate(PAGE_BYTES)])
     slices = [int(slot) * 128 for slot in rng.permutation(4)]
@@ -25,7 +27,8 @@ def test_merged_copies_move_the_same_bytes_as_one_copy_per_page(seed):
 
 
 def test_a_copy_is_cut_where_it_would_cross_into_the_next_piece():
-    arena, piece = 4096, PIECE_BYTES
+    arena = 4096
+    piece = PIECE_BYTES
     copies = [(100, 0, piece), (200, piece - 8, 24), (300, 2 * piece, 8), (400, 3 * piece - 1, 2 * piece + 3)]
     device, offsets, sizes = np.array(copies).T
     plan = split_at_pieces(CopyPlan(device, arena + offsets, sizes), arena)

@@ -37,7 +37,9 @@ Reference = Callable[[list[int]], np.ndarray]
 
 class Server:
     def __init__(self, client: httpx.Client, process: subprocess.Popen[bytes], log: Path) -> None:
-        self.client, self.process, self.log = client, process, log
+        self.client = client
+        self.process = process
+        self.log = log
 
     def wait_until_healthy(self) -> None:
         while self.process.poll() is None:
@@ -227,7 +229,9 @@ def test_n_choices_are_drawn_apart(server: Server) -> None:
 
 
 def test_tokens_are_drawn_in_proportion_at_the_temperature(server: Server, reference: Reference) -> None:
-    prompt, temperature, draws = random_prompt(8), 0.5, 400
+    prompt = random_prompt(8)
+    temperature = 0.5
+    draws = 400
     logits = reference(prompt)[-1]
     likely = int(logits.argmax())
     unlikely = int(np.abs(logits - (logits[likely] - 0.7)).argmin())
@@ -258,7 +262,8 @@ def test_a_filter_keeps_exactly_the_tokens_it_should(server: Server, reference: 
 def test_a_penalty_lowers_tokens_already_generated(
     server: Server, reference: Reference, option: str, value: float, penalize: Callable[[float, int], float]
 ) -> None:
-    prompt, allowed = random_prompt(8), [50, 51, 52, 53, 54]  # So few that they have to repeat.
+    prompt = random_prompt(8)
+    allowed = [50, 51, 52, 53, 54]  # So few that they have to repeat.
     tokens = server.tokens(prompt, allowed_token_ids=allowed, **{option: value})
     assert tokens != server.tokens(prompt, allowed_token_ids=allowed)
     for step, logits in enumerate(reference(prompt + tokens)[len(prompt) - 1 : -1]):
@@ -275,7 +280,8 @@ def test_logit_bias_forces_and_bans_tokens(server: Server) -> None:
 
 
 def test_min_tokens_holds_back_the_end_of_turn(server: Server) -> None:
-    prompt, eager_to_end = random_prompt(8), {END_OF_TURN: 100}
+    prompt = random_prompt(8)
+    eager_to_end = {END_OF_TURN: 100}
     assert server.tokens(prompt, logit_bias=eager_to_end) == [END_OF_TURN]
     assert server.tokens(prompt, logit_bias=eager_to_end, min_tokens=5).index(END_OF_TURN) == 5
 

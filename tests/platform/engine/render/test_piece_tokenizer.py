@@ -62,7 +62,8 @@ def load(repository, variant=None):
 )
 def test_every_turn_has_the_ids_of_a_full_tokenisation(kind, monkeypatch):
     monkeypatch.setattr(piece_tokenizer, "_MIN_PIECE_CHARACTERS", 1)
-    (whole, by_pieces), memo = load(*kind), TokenCache(1 << 16).memo("tenant")
+    whole, by_pieces = load(*kind)
+    memo = TokenCache(1 << 16).memo("tenant")
 
     @settings(max_examples=100, derandomize=True, deadline=None, database=None)
     @given(st.lists(contents, min_size=1, max_size=5))
@@ -89,7 +90,9 @@ def test_a_tokenizer_that_is_random_or_has_no_added_token_is_left_whole():
 
 
 def test_a_follow_up_tokenises_its_end_alone_and_only_for_the_same_tenant(monkeypatch):
-    by_pieces, memos, work = load(TOKENIZER_REPO)[1], TokenCache(1 << 20), []
+    _, by_pieces = load(TOKENIZER_REPO)
+    memos = TokenCache(1 << 20)
+    work = []
     encode = by_pieces._tokenizer.encode_batch_fast
 
     class Counting:
@@ -106,7 +109,8 @@ def test_a_follow_up_tokenises_its_end_alone_and_only_for_the_same_tenant(monkey
 
 def test_one_tenant_cannot_flush_anothers_entries():
     memos = TokenCache(10_000)
-    quiet, busy = memos.memo("quiet"), memos.memo("busy")
+    quiet = memos.memo("quiet")
+    busy = memos.memo("busy")
     quiet.put(b"key", b"value")
     keys = [busy.key(b"", b"%d" % number) for number in range(100)]
     for key in keys:

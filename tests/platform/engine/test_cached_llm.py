@@ -1,0 +1,80 @@
+"""What vLLM's own `add_request` is given once a prompt has passed its admission."""
+
+from types import SimpleNamespace
+
+import msgspec
+import pytest
+
+from kvgrid.engine.admission import current_admission
+from kvgrid.engine.connector.options import ADAPTER_FIELD, PARAMS_FIELD
+from kvgrid.engine.prompts import AdmittedPrompt
+from kvgrid_cache.client.params import CacheParams
+from kvgrid_cache.types.keys import engine_salt
+
+CACHE_PARAMS = CacheParams(b"namespace", b"tenant", [], None)
+
+
+@pytest.fixture
+def add_request(portable_cpu, monkeypatch):
+    """Returns what the admission saw of the prompt, and what vLLM got."""
+    from vllm import SamplingParams
+    from vllm.v1.engine.async_llm import AsyncLLM
+
+    from kvgrid.engine.adapters import Adapter
+    from kvgrid.engine.cached_llm import CachedLLM
+
+    def start_no_engine(llm):
+        llm.model_config = SimpleNamespace(model="none", max_model_len=64, get_hidden_size=lambda: 64)
+        llm.vllm_config = SimpleNamespace(cache_config=SimpleNamespace(enable_prefix_caching=True))
+        llm.engine_core = SimpleNamespace(call_utility_async=None)
+        llm.output_processor = SimpleNamespace(add_request=None, process_outputs=None)
+        llm.renderer = SimpleNamespace(_process_multimodal_async=None)
+
+    async def echo(llm, request_id, prompt, params, lora_request):
+        return SimpleNamespace(salt=prompt["cache_salt"], extra_args=params.extra_args, lora=lora_request)
+
+    monkeypatch.setattr(AsyncLLM, "__init__", start_no_engine)
+    monkeypatch.setattr(AsyncLLM, "__del__", lambda _: None)
+    monkeypatch.setattr(AsyncLLM, "add_request", echo)
+
+    async def add_request(lora=None, extra_args=None):
+        incoming = []
+
+        async def admit(prompt):
+            incoming.append(prompt)
+            return AdmittedPrompt(tokens=prompt.tokens, cache_params=None if prompt.bypass else CACHE_PARAMS)
+
+        llm = CachedLLM()
+        llm.adapters = {"known": Adapter("/copy", "digest")}
+        current_admission.set(SimpleNamespace(tenant="acme", admit=admit))
+        prompt = {"type": "token", "prompt_token_ids": [5, 6], "cache_salt": "mine"}
+        return incoming, await llm.add_request("r", prompt, SamplingParams(extra_args=extra_args), lora_request=lora)
+
+    return add_request
+
+
+def adapter(name):
+    from vllm.lora.request import LoRARequest
+
+    return LoRARequest(name, 1, "/original")
+
+
+async def test_a_prompt_gets_its_tenants_salt_and_its_cache_params(add_request):
+    (incoming,), given = await add_request(extra_args={"other": 1})
+    assert (incoming.tokens, incoming.bypass, given.salt) == (2, None, engine_salt("acme", "mine"))
+    assert incoming.compute_front is not None
+    transfer = {PARAMS_FIELD: msgspec.msgpack.encode(CACHE_PARAMS), ADAPTER_FIELD: False}
+    assert given.extra_args == {"other": 1, "kv_transfer_params": transfer}
+
+
+async def test_a_known_adapter_is_read_from_its_copy_and_enters_the_salt(add_request):
+    (incoming,), given = await add_request(adapter("known"))
+    assert (given.lora.lora_path, given.salt) == ("/copy", engine_salt("acme", "mine", "digest"))
+    assert given.extra_args["kv_transfer_params"][ADAPTER_FIELD] is True
+    assert incoming.compute_front is None
+
+
+async def test_an_unknown_adapter_bypasses_and_a_clients_transfer_params_never_get_through(add_request):
+    (incoming,), given = await add_request(adapter("unknown"), {"kv_transfer_params": {PARAMS_FIELD: b"forged"}})
+    assert "lora_modules" in incoming.bypass
+    assert given.extra_args is None
