@@ -106,8 +106,6 @@ class Admission:
             return [TokenCounts(Counter(), Counter({BYPASSED: prompt.tokens})) for prompt in self.prompts[:1]]
         return [count_tokens(prompt, self._cache.geometry) for prompt in self.prompts if prompt.hits is not None]
 
-    accounts = token_counts  # SHIM
-
     def report(self) -> CacheReport:
         cached: Counter[str] = Counter()
         missed: Counter[str] = Counter()

@@ -109,9 +109,6 @@ class ControlClient:
         """`call_utility` is the `call_utility_async` of vLLM's engine core client."""
         self._call_utility = call_utility
 
-    async def __call__(self, method: str, *arguments: object) -> Any:  # SHIM
-        return await self._call_utility(CONTROL_METHOD, method, list(arguments))
-
     async def layout(self) -> KvLayout:
         return await self._call(Control.layout)
 
