@@ -1,3 +1,4 @@
+import shutil
 from contextvars import ContextVar
 
 import pytest
@@ -14,7 +15,8 @@ def renderer(portable_cpu, tiny_llama, tmp_path):
     tokenizer = Tokenizer(models.WordLevel({"the": 0, "of": 1}, unk_token="the"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     TokenizersBackend(tokenizer_object=tokenizer).save_pretrained(tmp_path)
-    model = ModelConfig(str(tiny_llama), tokenizer=str(tmp_path), max_model_len=64)
+    shutil.copy(tiny_llama / "config.json", tmp_path)
+    model = ModelConfig(str(tmp_path), max_model_len=64)
     renderer = renderer_from_config(VllmConfig(model_config=model))
     yield renderer
     renderer.shutdown()
