@@ -16,14 +16,17 @@ from tests.support import keys_of
 
 CHUNK_BYTES = 32 << 20
 REPLICA = ReplicaInfo(PrefillCost(4e-5, 30000), load_rate=50e9)
-PREAMBLE, DOCUMENT = keys_of("preamble", 8), keys_of("document", 100)
+PREAMBLE = keys_of("preamble", 8)
+DOCUMENT = keys_of("document", 100)
 
 
 class Cluster:
     """Replica `a` on node `A`, and so on, with an index that the test fills."""
 
     def __init__(self, replicas="ab", policy="cache_aware"):
-        self.feed, self.versions, self.infos = EmbeddedFeed(), Counter(), {}
+        self.feed = EmbeddedFeed()
+        self.versions = Counter()
+        self.infos = {}
         self.mirror = Mirror(self.feed)
         self.router = Router(policy, self.mirror, LoadBook(), always_restore=False)
         self.candidates = [Candidate(name, name.upper()) for name in replicas]
@@ -100,7 +103,8 @@ async def test_requests_for_one_cold_prefix_wait_for_the_replica_that_computes_i
 @pytest.mark.parametrize("sessions", [False, True])
 @pytest.mark.parametrize("at_once", [1, 8])
 async def test_a_shared_preamble_is_spread_and_second_turns_stay_warm(own_chunks, sessions, at_once):
-    cluster, homes = await Cluster("abcd").start(), []
+    cluster = await Cluster("abcd").start()
+    homes = []
     turns = [
         prompt_of([*PREAMBLE, *keys_of(n, own_chunks)], keys_of(f"tail {n}", 2), str(n) if sessions else None)
         for n in range(48)
@@ -129,7 +133,8 @@ async def test_a_replica_that_once_measured_slow_is_not_starved():
 async def test_a_gateway_knows_where_another_sent_a_short_chat(session):
     cluster = await Cluster("abcd").start()
     one, other = (Routers(name, cluster.feed, "cache_aware", always_restore=False) for name in ("one", "other"))
-    cluster.router, second_router = one.add("model"), other.add("model")
+    cluster.router = one.add("model")
+    second_router = other.add("model")
     home = await cluster.serve(prompt_of([], keys_of("chat", 3), session))
     publishing = asyncio.create_task(one.publisher.run())
     await one.publisher.sync()
@@ -188,6 +193,7 @@ async def test_a_decision_names_its_reason_and_one_that_does_not_count_leaves_no
 
 
 async def test_a_silent_replica_is_passed_over_unless_all_are():
-    cluster, silent = await Cluster().start(), Candidate("c", "C")
+    cluster = await Cluster().start()
+    silent = Candidate("c", "C")
     assert cluster.router.heard_from([silent, *cluster.candidates]) == cluster.candidates
     assert cluster.router.heard_from([silent]) == [silent]

@@ -37,10 +37,9 @@ def test_importing_it_does_not_import_ray():
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
-def test_no_other_module_that_serves_uses_a_private_part_of_ray():
+def test_no_other_module_uses_a_private_part_of_ray():
     private = re.compile(r"\b(ray|serve)(\.\w+)*\._[a-z]|__ray_call__|__internal_head__")
     sources = [*ROOT.glob("platform/kvgrid/**/*.py"), *ROOT.glob("router/**/*.py"), *ROOT.glob("cache/**/*.py")]
-    sources = [path for path in sources if "tools" not in path.relative_to(ROOT).parts]  # SHIM
     assert [path.name for path in sources if private.search(path.read_text())] == ["ray_compat.py"]
 
 

@@ -11,17 +11,28 @@ from kvgrid.replica.api import Identity
 from kvgrid_router.serve_adapter import Preference
 
 
+class Response:
+    """Like Serve's response, it is not cancelled together with the task that awaits it."""
+
+    def __init__(self):
+        self.result = asyncio.get_running_loop().create_future()
+        self.cancel = Mock()
+
+    def __await__(self):
+        return self.result.__await__()
+
+
 @pytest.fixture
 async def handle():
     """Every call gets the same response, which the test resolves."""
     handle = Mock()
     handle.remote = handle.options.return_value.remote
-    handle.remote.return_value = asyncio.get_running_loop().create_future()
+    handle.remote.return_value = Response()
     return handle
 
 
 async def test_a_call_names_its_method_and_insists_on_its_replica(handle):
-    handle.remote.return_value.set_result("mark")
+    handle.remote.return_value.result.set_result("mark")
     assert await ReplicaSet("d", handle).replica("a", timeout_s=10).evict([b"hash"]) == "mark"
     handle.options.assert_called_with(method_name="evict")
     handle.remote.assert_called_once_with([b"hash"], prefer=Preference(["a"], strict=True))
@@ -30,11 +41,11 @@ async def test_a_call_names_its_method_and_insists_on_its_replica(handle):
 async def test_a_late_call_is_cancelled(handle):
     with pytest.raises(TimeoutError):
         await ReplicaSet("d", handle).replica("a", timeout_s=0).ping()
-    assert handle.remote.return_value.cancelled()
+    handle.remote.return_value.cancel.assert_called_once()
 
 
 async def test_a_result_travels_as_the_plain_tuple_that_other_releases_know(handle):
     sent = cloudpickle.loads(cloudpickle.dumps(Identity("a", {})))
     assert type(sent) is tuple
-    handle.remote.return_value.set_result(sent)
+    handle.remote.return_value.result.set_result(sent)
     assert (await ReplicaSet("d", handle).let_serve_choose("call", Preference([]))).replica == "a"

@@ -47,6 +47,8 @@ def test_only_a_model_that_auto_left_on_the_cpu_is_named():
 
 
 class NoChunks(list):
+    """Stands in for an empty mirror."""
+
     lag_s = 0
     error = None
     owners = MappingProxyType({})
