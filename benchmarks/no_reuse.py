@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from statistics import fmean, median
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import psutil
@@ -22,6 +22,7 @@ from kvgrid.engine.environment import prepare_process
 from kvgrid.tools.bench.client import Answer, Client, Target
 from kvgrid.tools.up.processes import Processes, free_port
 from kvgrid_cache.types.errors import SetupError
+from kvgrid_cache.types.json import JsonObject
 
 _START_TIMEOUT_S = 600.0
 _STOP_TIMEOUT_S = 45.0
@@ -75,7 +76,7 @@ class Overhead(NamedTuple):
 
 @contextmanager
 def both_servers(
-    model: Mapping[str, Any], cache: Mapping[str, Any], on_gpu: bool, folder: Path
+    model: JsonObject, cache: JsonObject, on_gpu: bool, folder: Path
 ) -> Iterator[tuple[Contender, Contender]]:
     """kvgrid with this `model` and `cache` section, and plain vLLM with the same flags. `folder` gets their logs."""
     config = folder / "config.json"

@@ -3,10 +3,14 @@
 import time
 from typing import Any, NamedTuple
 
+from kvgrid_cache.types.json import JsonObject
+
 
 class Timed(NamedTuple):
+    """A one-token answer, and how long it took."""
+
     seconds: float
-    answer: dict[str, Any]
+    answer: JsonObject
 
     @property
     def logprobs(self) -> dict[str, float]:

@@ -12,7 +12,6 @@ from kvgrid_cache.disk.tier import DiskTier
 from kvgrid_cache.dram.arena import Arena
 from kvgrid_cache.dram.tier import DramTier
 from kvgrid_cache.policy.ghosts import Ghosts
-from kvgrid_cache.pool.local_placement import LocalPlacement
 from kvgrid_cache.shard.store import Store
 from kvgrid_cache.types.chunk import Chunk, page_aligned
 from kvgrid_cache.types.keys import NO_PARENT, tenant_tag
@@ -45,7 +44,7 @@ def open_store(directories, dram=MIB, disk=4 * MIB, daily_writes=None):
     except BaseException:
         dram_tier.arena.close()
         raise
-    return Store(dram_tier, disk_tier, LocalPlacement(dram_tier, disk_tier), Ghosts())
+    return Store(dram_tier, disk_tier, [disk_tier], Ghosts())
 
 
 async def put(store, keys, size=SIZE, tenant="default"):

@@ -6,14 +6,15 @@ import subprocess
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from benchmarks.gpu_check import models
 from benchmarks.gpu_check.options import Options
 from benchmarks.gpu_check.results import Outcome, StageResult, at_least, at_most
+from kvgrid.tools.bench.document import RunSummary
 from kvgrid.tools.bench.study import ArmName, Study, load_study
 from kvgrid.units import number, size
 from kvgrid_cache.types.errors import SetupError
+from kvgrid_cache.types.json import JsonObject
 
 PRESET = "agents-one-gpu"
 ARMS: tuple[ArmName, ...] = ("hbm", "vllm-dram", "vllm-fs", "nvme")
@@ -33,7 +34,7 @@ def stage_name(arm: str) -> str:
 def cut_study(arm: ArmName, options: Options, model: models.Model, free_bytes: int) -> Study:
     preset = load_study(PRESET, {})
     assert preset.hbm_tokens is not None
-    keys: dict[str, Any] = {
+    keys: JsonObject = {
         "arms": [arm],
         "warm_turns": 1,
         "trace": options.trace,
@@ -71,8 +72,7 @@ def run(arm: ArmName, options: Options, scratch: Path) -> Outcome:
     return outcome_of(setup, measured, free_bytes)
 
 
-def outcome_of(setup: str, measured: Mapping[str, Any], free_bytes: int) -> Outcome:
-    """`measured` is a run in the report of `kvgrid bench`."""
+def outcome_of(setup: str, measured: RunSummary, free_bytes: int) -> Outcome:
     by_tier = measured["hit_rate_by_tier"]
     checks = [at_most("Failed requests", measured["failed"], 0)]
     if measured["arm"] == "nvme":

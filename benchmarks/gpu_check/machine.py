@@ -6,16 +6,17 @@ import tomllib
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from typing import Any
 
 from kvgrid.tools.bench.hardware import describe_hardware
+from kvgrid_cache.types.json import JsonObject
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 _SOURCE_ROOTS = (REPOSITORY / "cache", REPOSITORY / "router", REPOSITORY / "platform", REPOSITORY)
 
 
-def describe_machine() -> dict[str, Any]:
-    return describe_hardware() | {
+def describe_machine() -> JsonObject:
+    return {
+        **describe_hardware(),
         "driver": _first_line(["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]),
         "torch": version("torch"),
         "kvgrid": _project_version(),

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from safetensors.numpy import save_file
 
@@ -10,6 +10,7 @@ from benchmarks.gpu_check.options import Options
 from kvgrid.paced.catalogue import named_pace
 from kvgrid.paced.folder import write_model
 from kvgrid.paced.tokenizer import END_TOKEN, END_TOKEN_ID, VOCABULARY_SIZE, make_tokenizer
+from kvgrid_cache.types.json import JsonObject
 from tests.models import LLAMA_CONFIG, _llama_weights
 
 PACE = named_pace("h200:llama-8b")
@@ -53,7 +54,7 @@ class Model(NamedTuple):
     flags: list[str]
     paced: bool = False
 
-    def study_keys(self) -> dict[str, Any]:
+    def study_keys(self) -> JsonObject:
         """The options of `kvgrid bench` that select it."""
         if self.paced:
             return {"pace": PACE.name, "drive_rate": _SIMULATED_DRIVE_RATE, "engine_args": self.flags}
@@ -82,7 +83,7 @@ def sensitive_model(options: Options, folder: Path) -> Model:
     return Model(description, folder, flags + options.engine_flags)
 
 
-def _write_config_and_tokenizer(folder: Path, config: dict[str, Any]) -> None:
+def _write_config_and_tokenizer(folder: Path, config: JsonObject) -> None:
     folder.mkdir(parents=True)
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     make_tokenizer().save(str(folder / "tokenizer.json"))

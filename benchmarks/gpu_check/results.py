@@ -1,9 +1,10 @@
 """What a stage found, and the verdict on it."""
 
 import math
-from typing import Any
 
 import msgspec
+
+from kvgrid_cache.types.json import JsonObject
 
 
 class Check(msgspec.Struct):
@@ -30,7 +31,8 @@ class StageResult(msgspec.Struct, kw_only=True):
     """One stage's entry in the report."""
 
     started: str
-    machine: dict[str, Any]
+    machine: JsonObject
+    """The hardware and versions. Another commit may have saved other members, and the report shows them all."""
     seconds: float = 0.0
     passed: bool = False
     error: str | None = None

@@ -13,17 +13,16 @@ import asyncio
 import copyreg
 import functools
 from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any, Generic, Protocol, cast, get_type_hints
+from typing import Any, Generic, Protocol, TypeVar, cast, get_type_hints
 
 import ray
 from ray.exceptions import RayError, RayTaskError
-from typing_extensions import TypeVar  # SHIM: take it from typing once `Api` has no default
 
 from kvgrid_cache.types.errors import SetupError
 
 NAMESPACE = "kvgrid"
 
-Api = TypeVar("Api", covariant=True, default=Any)  # SHIM: the default
+Api = TypeVar("Api", covariant=True)
 Result = TypeVar("Result", bound=tuple[object, ...])
 Send = Callable[..., Awaitable[Any]]
 """Takes a method's name and then its arguments, and calls the method wherever it runs."""
@@ -50,18 +49,14 @@ class Remote(Protocol[Api]):
 class NamedActor(Generic[Api]):
     """A Ray actor as a `Remote`. Any event loop may call it."""
 
-    def __init__(self, name: str, api: Callable[..., Api] | None = None) -> None:  # SHIM: the default
+    def __init__(self, name: str, api: Callable[..., Api]) -> None:
         """`api` is the Protocol class. It is typed as a callable because mypy refuses a Protocol as `type[Api]`."""
         self.name = name
         self._api = api
         self._handle: Any = None
 
     def within(self, timeout_s: float | None) -> Api:
-        assert self._api is not None  # SHIM
         return proxy(self._api, functools.partial(self._send, timeout_s))
-
-    async def call(self, method: str, *arguments: object, timeout_s: float | None) -> Any:  # SHIM
-        return await self._send(timeout_s, method, *arguments)
 
     async def _send(self, timeout_s: float | None, method: str, /, *arguments: object, **keywords: object) -> Any:
         try:

@@ -86,7 +86,7 @@ def namespace(model, layout, engine_args):
     from vllm import AsyncEngineArgs
 
     from kvgrid.engine.arguments import parse_arguments
-    from kvgrid.engine.eligibility import cache_identity
+    from kvgrid.engine.identity import cache_identity
 
     settings = ModelSettings(model=str(model), engine_args=engine_args)
     config = AsyncEngineArgs.from_cli_args(parse_arguments(settings)).create_engine_config()
