@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from huggingface_hub import snapshot_download
 
 from benchmarks.timing import Timed, first_token
-from kvgrid.replica.status import ReplicaStatus
+from kvgrid.replica.status import CachingReplicaStatus
 from tests.e2e.ray_cluster import RayCluster
 from tests.support import wait_for
 
@@ -24,8 +24,8 @@ class RemoteTier(NamedTuple):
     def send(self, prompt: list[int], **options: Any) -> Timed:
         return first_token(self.cluster, self.model, prompt, replica=self.replica, **options)
 
-    def replica_status(self) -> ReplicaStatus:
-        replicas: list[ReplicaStatus] = self.cluster.status()["replicas"]
+    def replica_status(self) -> CachingReplicaStatus:
+        replicas: list[CachingReplicaStatus] = self.cluster.status()["replicas"]
         return next(replica for replica in replicas if replica["id"] == self.replica)
 
     @contextmanager

@@ -79,8 +79,10 @@ def outcome_of(setup: str, measured: RunSummary, free_bytes: int) -> Outcome:
         restored = sum(by_tier.get(tier, 0) for tier in ("dram", "disk")) * measured["prompt_tokens"]
         checks.append(at_least("Tokens from DRAM and disk", round(restored), 1))
     if measured["arm"] == "vllm-fs":  # it has no budget, and a full drive would make it look worse than it is
+        assert measured["distinct_tokens"] is not None  # a run that ended has it
         written = measured["distinct_tokens"] * models.PACE.kv_bytes_per_token
         checks.append(at_most("KV written, as a share of the free disk", written / free_bytes, 1, needs_gpu=True))
+    paced_steps = measured["paced_steps"]
     figures = {
         "Requests": measured["succeeded"],
         _REQUESTS_PER_S: measured["requests_per_s"],
@@ -90,7 +92,7 @@ def outcome_of(setup: str, measured: RunSummary, free_bytes: int) -> Outcome:
         **{f"Hit rate from {tier}": rate for tier, rate in by_tier.items() if tier != "unknown"},
         "Hit rate of a cache without limit": measured["ceiling_hit_rate"],
         "Joules a request": measured["joules_per_request"],
-        "Share of the steps in which the CPU fell behind the pace": (measured["paced_steps"] or {}).get("late_share"),
+        "Share of the steps in which the CPU fell behind the pace": paced_steps["late_share"] if paced_steps else None,
     }
     return Outcome(setup, checks, {label: value for label, value in figures.items() if value is not None})
 

@@ -10,7 +10,6 @@ and each class that Ray pickles for a call keeps its module, its name and the or
 """
 
 import asyncio
-import copyreg
 import functools
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, Generic, Protocol, TypeVar, cast, get_type_hints
@@ -23,7 +22,6 @@ from kvgrid_cache.types.errors import SetupError
 NAMESPACE = "kvgrid"
 
 Api = TypeVar("Api", covariant=True)
-Result = TypeVar("Result", bound=tuple[object, ...])
 Send = Callable[..., Awaitable[Any]]
 """Takes a method's name and then its arguments, and calls the method wherever it runs."""
 
@@ -78,15 +76,6 @@ class NamedActor(Generic[Api]):
 def proxy(api: Callable[..., Api], send: Send) -> Api:
     """An object with the methods of the Protocol `api`, each of which goes through `send`."""
     return cast(Api, _Proxy(api, send))
-
-
-def sent_as_tuple(result_type: type[Result]) -> type[Result]:
-    """Makes Ray send a method's NamedTuple result as a plain tuple, which a release without that class can read.
-
-    The caller's proxy gives the fields their names again.
-    """
-    copyreg.dispatch_table[result_type] = lambda result: (tuple, (tuple(result),))
-    return result_type
 
 
 class _Proxy:

@@ -21,7 +21,7 @@ RUN pip install --no-cache-dir "$(grep '^uv==' constraints.txt)" \
 RUN useradd --create-home --uid 1000 kvgrid
 USER 1000
 WORKDIR /home/kvgrid
-# The container runtime then mounts nvidia-smi as well as the driver.
+# The container runtime then mounts NVML, through which kvgrid counts GPUs, as well as the driver.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 # GKE mounts them here instead, and leaves it to the image to look there.
 ENV PATH=$PATH:/usr/local/nvidia/bin

@@ -4,9 +4,9 @@ from typing import Annotated, NamedTuple, Protocol
 
 import msgspec
 
-from kvgrid_cache.named_actor import sent_as_tuple
 from kvgrid_cache.types.chunk import Tier
 from kvgrid_cache.types.epochs import Epochs
+from kvgrid_cache.types.named_results import sent_as_tuple
 from kvgrid_cache.types.rates import PrefillCost
 
 INDEX_FORMAT = 1

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from kvgrid_cache.index.publisher import FeedMark
-from kvgrid_cache.named_actor import sent_as_tuple
 from kvgrid_cache.shard.pins import Pin
+from kvgrid_cache.types.named_results import sent_as_tuple
 from kvgrid_cache.types.protocol import Staged
 
 

@@ -15,6 +15,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -62,6 +63,14 @@ def autoscaler_config_file(gcs_address: str) -> Path | None:
                 path = Path(argument.removeprefix(_AUTOSCALER_CONFIG_OPTION)).expanduser()
                 return path if path.is_file() else None
     return None
+
+
+def allow_second_node_on_loopback() -> None:
+    """The setting that keeps Ray on loopback makes `ray start` refuse a second node. This lifts that check alone."""
+    from ray.scripts import scripts
+
+    constants = vars(scripts.ray_constants) | {"ENABLE_RAY_CLUSTER": True}
+    scripts.ray_constants = SimpleNamespace(**constants)
 
 
 # Serve's controller and proxy

@@ -6,13 +6,7 @@ from urllib.parse import urlsplit
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from kvgrid.config.engine_flags import EngineFlags, check_flags, to_flags
-from kvgrid.config.section import Commas as Commas  # SHIM
-from kvgrid.config.section import Key as Key  # SHIM
-from kvgrid.config.section import Section as Section  # SHIM
-from kvgrid.config.section import Size as Size  # SHIM
-from kvgrid.config.section import as_list as as_list  # SHIM
-from kvgrid.config.section import problems_of as problems_of  # SHIM
-from kvgrid.config.section import suggest as suggest  # SHIM
+from kvgrid.config.section import Key, Section, Size, as_list, suggest
 from kvgrid_cache.types.chunk import Tier
 from kvgrid_cache.types.json import JsonObject
 from kvgrid_cache.types.keys import DEFAULT_TENANT

@@ -6,8 +6,8 @@ from kvgrid.messages import Call, Geometry
 from kvgrid.relay.channel import Endpoint
 from kvgrid.replica.status import ReplicaStatus
 from kvgrid_cache.index.publisher import FeedMark
-from kvgrid_cache.named_actor import sent_as_tuple
 from kvgrid_cache.shard.results import FlushResult
+from kvgrid_cache.types.named_results import sent_as_tuple
 
 
 class ReplicaMetadata(TypedDict, total=False):

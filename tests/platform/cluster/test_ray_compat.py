@@ -15,6 +15,7 @@ import ray
 from ray._common.constants import HEAD_NODE_RESOURCE_NAME
 from ray._private import services
 from ray._private.authentication import http_token_authentication
+from ray.scripts import scripts
 from ray.serve import context
 from ray.serve._private import common, constants, replica
 from ray.serve._private.client import ServeControllerClient
@@ -135,6 +136,16 @@ def test_rays_prefix_router_is_shown_the_prompt(body, text):
     call = Call("POST", "/v1/completions", [], json.dumps(body).encode(), "acme")
     assert router._extract_text_from_request(SimpleNamespace(args=[call])) == text
     assert router._extract_text_from_request(SimpleNamespace(args=[])) is None
+
+
+def test_the_check_against_a_second_node_is_lifted_for_ray_start_alone(monkeypatch):
+    constants = scripts.ray_constants
+    monkeypatch.setattr(scripts, "ray_constants", constants)
+    monkeypatch.setattr(constants, "ENABLE_RAY_CLUSTER", False)
+    assert "if not ray_constants.ENABLE_RAY_CLUSTER:" in inspect.getsource(scripts)
+    ray_compat.allow_second_node_on_loopback()
+    assert scripts.ray_constants.ENABLE_RAY_CLUSTER
+    assert not constants.ENABLE_RAY_CLUSTER
 
 
 def test_a_counter_can_be_started_at_zero():

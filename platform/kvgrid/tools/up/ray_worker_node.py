@@ -1,12 +1,9 @@
-"""`ray start` for a further node on loopback.
-
-The setting that keeps Ray on loopback also makes its command line refuse a second node. This lifts that check alone.
-"""
-
-from types import SimpleNamespace
+"""Runs `ray start` for a further node on loopback."""
 
 from ray.scripts import scripts
 
+from kvgrid.cluster.ray_compat import allow_second_node_on_loopback
+
 if __name__ == "__main__":
-    scripts.ray_constants = SimpleNamespace(**vars(scripts.ray_constants) | {"ENABLE_RAY_CLUSTER": True})
+    allow_second_node_on_loopback()
     scripts.main()
