@@ -20,7 +20,7 @@ from kvgrid_cache.shard.pins import Pin
 from kvgrid_cache.shard.results import FlushResult, ForgetResult, PinResult, SurveyResult
 from kvgrid_cache.tasks import Background
 from kvgrid_cache.types.chunk import Chunk
-from kvgrid_cache.types.epochs import Epochs
+from kvgrid_cache.types.epochs import Epochs, newer_epochs
 from kvgrid_cache.types.protocol import Stage
 from kvgrid_cache.types.status import ShardStatus, SpreadCounts
 
@@ -114,7 +114,7 @@ class CacheShard:
 
     async def catch_up(self, epochs: Epochs) -> FeedMark | None:
         if self._running is None:  # starting takes long, and the epochs that it began with may be old by then
-            self._cleared_while_starting = epochs
+            self._cleared_while_starting |= newer_epochs(epochs, self._cleared_while_starting)
         return await self._shard.catch_up(epochs)
 
     async def flush(self) -> FlushResult:
