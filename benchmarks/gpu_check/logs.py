@@ -40,7 +40,7 @@ class ServerLogs:
                     self._links[log] = link
 
     def append_to(self, path: Path) -> None:
-        """Adds the end of each log to one file, which is easy to copy off a borrowed machine."""
+        """Adds the end of each log to one file, which is easy to copy off a rented machine."""
         self.keep_new()
         with path.open("ab") as combined:
             for log, link in self._links.items():

@@ -6,13 +6,14 @@ An actor's interface is a Protocol of async methods, and mypy checks both the ca
     status = await shard.within(5.0).status()
 
 During a rolling update, caller and actor can run different releases. So a method keeps its name and its arguments,
-and each class that Ray pickles for a call keeps its module, its name and the order of its fields.
+and each class that Ray pickles for a call keeps its module, its name and the order of its fields. When Ray restarts an
+actor under newer code, it looks up every method that the actor's class had, so private methods keep their names too.
 """
 
 import asyncio
 import functools
-from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any, Generic, Protocol, TypeVar, cast, get_type_hints
+from collections.abc import Awaitable, Callable
+from typing import Any, Generic, Protocol, TypeVar, cast
 
 import ray
 from ray.exceptions import RayError, RayTaskError
@@ -85,18 +86,6 @@ class _Proxy:
         self._api = api
         self._send = send
 
-    def __getattr__(self, method: str) -> Callable[..., Coroutine[None, None, object]]:
-        result_type = _named_result_type(getattr(self._api, method))
-
-        async def call(*arguments: object, **keywords: object) -> object:
-            result = await self._send(method, *arguments, **keywords)
-            return result_type(*result) if result_type else result
-
-        return call
-
-
-@functools.cache
-def _named_result_type(method: Callable[..., object]) -> type | None:
-    """The NamedTuple class that `method` returns, or None if it returns something else."""
-    returned = get_type_hints(method).get("return")
-    return returned if hasattr(returned, "_fields") else None
+    def __getattr__(self, method: str) -> Callable[..., Awaitable[Any]]:
+        getattr(self._api, method)  # raises AttributeError for a name that is not in the interface
+        return functools.partial(self._send, method)

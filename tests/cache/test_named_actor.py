@@ -1,7 +1,6 @@
 """Typed calls, against a stand-in for Ray's actor handle."""
 
 import asyncio
-import copy
 from types import SimpleNamespace
 
 import pytest
@@ -23,18 +22,15 @@ def actor_with(monkeypatch):
     return install
 
 
-def test_a_named_result_is_sent_as_the_plain_tuple_that_an_earlier_release_expects():
-    received = copy.copy(FlushResult(dropped=3, mark=None))  # it reduces an object as pickling does
-    assert type(received) is tuple
-    assert received == (3, None)
-
-
-async def test_a_plain_tuple_from_the_actor_gets_its_names(actor_with):
+async def test_a_call_reaches_the_actors_method_of_that_name(actor_with):
     async def flush():
-        return 3, None
+        return FlushResult(dropped=3, mark=None)
 
     actor_with(flush=flush)
-    assert (await shard_actor("app", "node").within(None).flush()).dropped == 3
+    shard = shard_actor("app", "node").within(None)
+    assert (await shard.flush()).dropped == 3
+    with pytest.raises(AttributeError):
+        shard.flsh()
 
 
 async def test_a_late_answer_is_a_connection_error(actor_with):

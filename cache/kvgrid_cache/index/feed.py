@@ -6,7 +6,6 @@ import msgspec
 
 from kvgrid_cache.types.chunk import Tier
 from kvgrid_cache.types.epochs import Epochs
-from kvgrid_cache.types.named_results import sent_as_tuple
 from kvgrid_cache.types.rates import PrefillCost
 
 INDEX_FORMAT = 1
@@ -80,7 +79,6 @@ class Snapshot(NamedTuple):
     keys: dict[Tier, list[bytes]]
 
 
-@sent_as_tuple
 class FeedPage(NamedTuple):
     """One read of the feed."""
 

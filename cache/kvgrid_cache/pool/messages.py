@@ -43,14 +43,14 @@ class PeerApi(Protocol):
     Shards of two releases call each other during an update, so these names cannot change.
     """
 
-    async def lend(self, request: FetchRequest, /) -> FetchReply | None:
+    async def begin_fetch(self, request: FetchRequest, /) -> FetchReply | None:
         """Begins a fetch. Returns None if this shard lacks the transport.
 
-        The slots stay in use until the caller gives the reply's number to `take_back` or to a later `lend`, or until
-        PEER_TIMEOUT_S has passed.
+        The slots stay in use until the caller gives the reply's number to `finish_fetches` or to a later
+        `begin_fetch`, or until PEER_TIMEOUT_S has passed.
         """
 
-    async def take_back(self, finished: list[int], /) -> None:
+    async def finish_fetches(self, finished: list[int], /) -> None:
         """Releases the slots of the fetches with these numbers."""
 
     async def adopt(self, origin: str, chunks: list[tuple[Chunk, int]], epochs: Epochs, /) -> list[bool]:

@@ -146,7 +146,7 @@ class Peer:
         await asyncio.sleep(_REPORT_FINISHED_AFTER_S)
         if self._finished_fetches:
             with suppress(ConnectionError):
-                await self._track_health(self._shard.take_back(self._take_finished()))
+                await self._track_health(self._shard.finish_fetches(self._take_finished()))
 
     async def _send_touches(self) -> None:
         while self._unsent_touches:
@@ -192,7 +192,7 @@ class Peer:
             greeting=transport.greeting(self.name),
             finished=self._take_finished(),
         )
-        reply = await self._track_health(self._shard.lend(request))
+        reply = await self._track_health(self._shard.begin_fetch(request))
         try:
             if reply is None:
                 raise TransportError(f"the peer has no {transport.name}")

@@ -139,10 +139,10 @@ class CacheShard:
     async def spread(self) -> SpreadCounts:
         return await self._shard.spread()
 
-    async def lend(self, request: FetchRequest) -> FetchReply | None:
+    async def begin_fetch(self, request: FetchRequest) -> FetchReply | None:
         return await self._shard.fetch_server.begin(request)
 
-    async def take_back(self, finished: list[int]) -> None:
+    async def finish_fetches(self, finished: list[int]) -> None:
         self._shard.fetch_server.finish(finished)
 
     async def adopt(self, origin: str, chunks: list[tuple[Chunk, int]], epochs: Epochs) -> list[bool]:

@@ -1,14 +1,12 @@
-"""What the shard actor's methods return. Each travels as a plain tuple, which earlier releases send and expect."""
+"""What the shard actor's methods return."""
 
 from typing import NamedTuple
 
 from kvgrid_cache.index.publisher import FeedMark
 from kvgrid_cache.shard.pins import Pin
-from kvgrid_cache.types.named_results import sent_as_tuple
 from kvgrid_cache.types.protocol import Staged
 
 
-@sent_as_tuple
 class FlushResult(NamedTuple):
     """What became of a shard's writes."""
 
@@ -18,7 +16,6 @@ class FlushResult(NamedTuple):
     """How far a mirror must get to show the other writes. None if the index cannot be reached."""
 
 
-@sent_as_tuple
 class SurveyResult(NamedTuple):
     """Where one shard would find the chunks of a prefix."""
 
@@ -26,7 +23,6 @@ class SurveyResult(NamedTuple):
     staged: Staged
 
 
-@sent_as_tuple
 class ForgetResult(NamedTuple):
     """What a shard has removed."""
 
@@ -36,7 +32,6 @@ class ForgetResult(NamedTuple):
     """How far a mirror must get to show that they are gone. None if the index cannot be reached."""
 
 
-@sent_as_tuple
 class PinResult(NamedTuple):
     """The effect of setting or removing a pin on one shard."""
 

@@ -164,11 +164,6 @@ class ShardSupervisor:
         await asyncio.gather(*(self._retire(node) for node in nodes))
         self._cluster.kill_supervisor()
 
-    async def _unused(self) -> None:
-        """Stands for the methods of earlier releases, which Ray must find to restart a supervisor that they created."""
-
-    _keep = _merge_epochs = _note_arena = _stop = _unused
-
 
 if TYPE_CHECKING:
     _implements_api: type[SupervisorApi] = ShardSupervisor

@@ -7,7 +7,6 @@ from kvgrid.relay.channel import Endpoint
 from kvgrid.replica.status import ReplicaStatus
 from kvgrid_cache.index.publisher import FeedMark
 from kvgrid_cache.shard.results import FlushResult
-from kvgrid_cache.types.named_results import sent_as_tuple
 
 
 class ReplicaMetadata(TypedDict, total=False):
@@ -24,7 +23,6 @@ class ReplicaMetadata(TypedDict, total=False):
     settings_digest: str
 
 
-@sent_as_tuple
 class Identity(NamedTuple):
     """Which replica Serve has chosen for a request."""
 

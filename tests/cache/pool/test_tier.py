@@ -100,7 +100,7 @@ async def test_a_drained_node_is_not_asked_for_what_another_node_holds(pool):
     asked = set()
 
     async def note(node, method):
-        if method == "lend":
+        if method == "begin_fetch":
             asked.add(node)
 
     pool.before_call = note

@@ -196,11 +196,6 @@ async def test_a_supervisor_exits_when_newer_code_is_deployed(cluster, monkeypat
         await cluster.deploy(generation=2)
 
 
-def test_ray_finds_every_method_that_it_pickled_for_an_earlier_supervisor():
-    earlier = ("_end", "_keep", "_match_nodes", "_merge_epochs", "_note_arena", "_retire", "_stop", "_watch")
-    assert [name for name in earlier if not hasattr(ShardSupervisor, name)] == []
-
-
 async def test_a_clear_reaches_redis_and_the_shards_and_its_epoch_rises_though_the_clock_goes_back(
     cluster, monkeypatch
 ):

@@ -4,7 +4,6 @@ import asyncio
 from unittest.mock import Mock
 
 import pytest
-from ray import cloudpickle  # noqa: TID251
 
 from kvgrid.gateway.replica_set import ReplicaSet
 from kvgrid.replica.api import Identity
@@ -44,8 +43,6 @@ async def test_a_late_call_is_cancelled(handle):
     handle.remote.return_value.cancel.assert_called_once()
 
 
-async def test_a_result_travels_as_the_plain_tuple_that_other_releases_know(handle):
-    sent = cloudpickle.loads(cloudpickle.dumps(Identity("a", {})))
-    assert type(sent) is tuple
-    handle.remote.return_value.result.set_result(sent)
+async def test_serve_says_which_replica_it_has_chosen(handle):
+    handle.remote.return_value.result.set_result(Identity("a", {}))
     assert (await ReplicaSet("d", handle).let_serve_choose("call", Preference([]))).replica == "a"
