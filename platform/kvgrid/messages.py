@@ -27,7 +27,7 @@ class Geometry(NamedTuple):
     chunk_bytes: int
     groups: Groups = Groups()
 
-    def stage(self, keys: list[bytes], tokens: int, first: int = 0, deadline_s: float = 0.0) -> Stage:
+    def stage_request(self, keys: list[bytes], tokens: int, first: int = 0, deadline_s: float = 0.0) -> Stage:
         """Builds the request that asks a shard to stage a prompt of `tokens` tokens, from depth `first` on."""
         return Stage(
             secrets.randbits(_STAGE_ID_BITS),

@@ -36,7 +36,12 @@ class Lease:
 class LeaseTable:
     """Tracks an engine's leases, and gives each back to the shard. Callers hold the session's lock.
 
-    Every lease that may have reached the engine ends here, because only the scheduler knows when its copies are done.
+    Three processes take part in ending a lease:
+
+    1. The replica decides that the request no longer needs it: at the first token, or when the request ends.
+    2. This table, in the scheduler, waits for the copies from its slots, and then sends Release. If the request never
+       went to the engine, the replica sends Release itself.
+    3. The shard, which has held the slots all along, releases them.
     """
 
     def __init__(self, session: Session, shape: Shape, deadline_s: float) -> None:

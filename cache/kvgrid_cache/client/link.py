@@ -1,4 +1,4 @@
-"""An engine process's connection to its node's shard."""
+"""A replica's, a scheduler's or a worker's connection to its node's shard. All three use their engine's id."""
 
 import asyncio
 import itertools

@@ -35,8 +35,8 @@ class StorePlan(NamedTuple):
 class RequestState:
     """The scheduler's state for one request, from its arrival until `close`. Chunks are named by position.
 
-    The scheduler's thread calls it, with the session's lock held. The replica ends the lease that came with the
-    request, and this class ends those that it takes itself.
+    The scheduler's thread calls it, with the session's lock held. This class ends the leases that it takes itself,
+    after a preemption. The replica decides when to end the one that came with the request: see `LeaseTable`.
     """
 
     def __init__(
@@ -125,7 +125,7 @@ class RequestState:
         return plan._replace(deferred=[])
 
     def running(self) -> None:
-        """The request is computing, and has no more use for what was staged."""
+        """The request is computing, and loads no more. The replica's lease holds its slots until the first token."""
         self._replica_lease = None
         self._end_own_lease()
 

@@ -1,7 +1,15 @@
 """The interface of a tier below DRAM.
 
 `DiskTier` implements it for a node's own drives, and `PooledTier` for those together with the other nodes' shards.
-To add a tier, implement it in a new package and add it to the list `lower_tiers` in `shard/node.py`.
+
+To add a tier:
+
+1. Implement `LowerTier` and `Source` in a new package, and give that package a layer in pyproject.toml.
+2. Add it to the list `lower_tiers` in `shard/node.py`.
+3. Pass its settings from `kvgrid/config/settings.py` through `kvgrid/cluster/shard_settings.py` into `ShardConfig`.
+
+It then stores and restores. The router sees only what the index lists, and tenants' quotas and a flush's fsync apply
+only to the drives. A tier that keeps chunks across restarts must obey the clears of `Tier.DISK`.
 
 The shard's event loop calls every method but `close`, so none of the others may block.
 """
@@ -51,7 +59,7 @@ class LowerTier(Protocol):
     """Somewhere that keeps chunks after the arena has evicted them."""
 
     async def lookup(self, keys: Iterable[bytes]) -> Locator:
-        """Called once for each request, before it takes any slot. It reserves nothing, so there is nothing to release.
+        """Called for each Stage, survey and peer's fetch, before any slot is taken. It reserves nothing.
 
         `keys` lazily gives the request's keys that no nearer tier holds. A tier whose index is in memory ignores them
         and returns at once. One that needs I/O asks for them all together, bounds its wait, and takes a failure as a
@@ -62,7 +70,7 @@ class LowerTier(Protocol):
         """The store calls it for each chunk that a request hits in any tier, so that this tier evicts it later."""
 
     def needs_write(self, key: bytes) -> bool:
-        """Whether this tier lacks a copy, as far as it knows without I/O. The store asks at each commit and hit."""
+        """Whether this tier lacks a copy, as far as it knows without I/O. It is asked at each commit and DRAM hit."""
 
     async def persist(self, slot: Slot, buffer: memoryview) -> bool:
         """Writes the chunk in an arena slot, unless this tier has it. Returns whether the tier has it afterwards.

@@ -9,7 +9,11 @@ from kvgrid_cache.types.epochs import Epochs
 
 
 class LowerTiers:
-    """Reads a chunk from the nearest tier that holds it, and passes everything else on to each tier."""
+    """Reads a chunk from the nearest tier that holds it, and passes everything else on to each tier.
+
+    A tier's lookup gets only the keys that the nearer tiers lack. So one that needs I/O to look a key up cannot stand
+    in for a nearer copy that then fails to read.
+    """
 
     def __init__(self, dram: DramTier, nearest_first: Sequence[LowerTier]) -> None:
         self._dram = dram

@@ -106,7 +106,7 @@ class Mover:
             return False
         finally:
             dram.unwritten -= 1
-            dram.release(slot)  # never published: chunks that pass through must not evict this node's own
+            dram.release(slot)  # never published, so the next chunk that passes through reuses this slot
 
     async def _allocate(self, slot_bytes: int) -> Slot | None:
         dram = self._store.dram

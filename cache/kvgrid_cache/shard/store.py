@@ -109,7 +109,7 @@ class Store:
         return slots
 
     def commit(self, slot: Slot, chunk: Chunk, used_at: int) -> None:
-        """Releases a granted slot that the engine has filled with `chunk`."""
+        """Publishes the chunk that an engine has put in a granted slot, queues its write, and releases the slot."""
         # A request that arrived before a clear must not put back what the clear removed.
         if not self._is_cleared(chunk):
             padding = self.dram.buffer(slot)[chunk.size :]  # it goes to disk too, and may hold another tenant's bytes

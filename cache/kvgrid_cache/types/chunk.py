@@ -8,13 +8,16 @@ PAGE_BYTES = 4096
 
 
 class Tier(StrEnum):
-    """Where a chunk lies, as an engine sees it, nearest first. Other lists of tiers are made from this one."""
+    """Where a chunk lies, as an engine sees it, nearest first.
+
+    These are the four public counts in an answer's `cached`. A new kind of storage counts as one of them.
+    """
 
     HBM = "hbm"
     DRAM = "dram"
     DISK = "disk"
     REMOTE = "remote"
-    """Anywhere that is not on the engine's node."""
+    """Outside the engine's node, such as in another node's DRAM or on its disk. It is not a scope of clears."""
 
 
 SHARD_TIERS = (Tier.DRAM, Tier.DISK)

@@ -89,7 +89,7 @@ class Split(msgspec.Struct, frozen=True):
 
 
 class Staged(_Message, frozen=True):
-    """Says where a prefix lay, and which of its chunks are leased. The engine ends the lease with Release."""
+    """Says where a prefix lay, and which of its chunks are leased. They stay leased until Release."""
 
     lease: int
     arena: int

@@ -6,10 +6,10 @@ test shows that the hits are right, so the user must ask for that with `caching:
 
 To add a model family:
 
-1. Serve it with `caching: unproved`. If it still bypasses the cache, the connector needs work first.
+1. Serve it with `caching: unproved`. If it still bypasses the cache, the answer's `bypass` says why.
 2. If a setting changes its KV bytes and is not in the model's config.json, add that setting in identity.py.
-3. Add a test under tests/e2e/families/ which shows that a hit gives the same logprobs as computing does.
-4. Add its cache manager and cache spec to `_PROVED_KINDS`, or take its feature out of an `unproved` table.
+3. Add its cache manager and cache spec to `_PROVED_KINDS`, or take its feature out of an `unproved` table.
+4. Add a tiny model to tests/model_families.py, and to tests/e2e/families/, which compares the logprobs of its hits.
 """
 
 from collections.abc import Mapping

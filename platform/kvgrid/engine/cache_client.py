@@ -77,7 +77,7 @@ class CacheClient:
         groups = self.geometry.groups
         routing_keys = groups.routing_keys(keys)
         first = self._depth_in_hbm(routing_keys) if may_hit else len(routing_keys)
-        request = self.geometry.stage(keys, tokens, first, self._settings.restore_deadline_s)
+        request = self.geometry.stage_request(keys, tokens, first, self._settings.restore_deadline_s)
         may_split = may_split and groups.is_single and self._engine.keeps_prefixes
         return replace(request, concurrent_requests=self.open_calls - 1, may_split=may_split)
 

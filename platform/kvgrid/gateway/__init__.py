@@ -2,9 +2,10 @@
 
 To add an HTTP route, add a line to one of the two methods named `add_to`:
 
-- `ModelRoutes.add_to` in routes.py, for a route that any client may call. One that vLLM answers needs only its path
-  in `_RELAYED_PATHS`.
-- `CacheRoutes.add_to` in admin/routes.py, for a route that needs admin rights.
+- `ModelRoutes.add_to` in routes.py, for a route that any client may call. A POST route that vLLM answers, and that has
+  no parameter in its path or query, needs only its path in `_RELAYED_PATHS`. For cache-aware routing, also name it in
+  engine/render/renderer.py and engine/patches/token_ids.py.
+- `CacheRoutes.add_to` in admin/routes.py, for a /cache route. Use `_add_admin_route`, which checks admin rights.
 
 A request passes through routes.py, rendering.py, backend.py and relay_response.py, in that order.
 """

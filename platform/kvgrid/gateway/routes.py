@@ -62,7 +62,7 @@ class ModelRoutes:
         cache_owner = self._access.cache_owner(tenant)
         permit = self.waiting.enter(tenant)
         try:
-            parts = await self._send(request, cache_owner, permit)
+            parts = await self._prepare(request, cache_owner, permit)
             return RelayResponse(parts, self._limits.stream, self._metrics.answered)
         except BaseException:
             permit.release()
@@ -102,7 +102,7 @@ class ModelRoutes:
             self._metrics.answered(refusal.status)
         return refusal.response()
 
-    async def _send(self, request: Request, cache_owner: str, permit: Permit) -> AsyncGenerator[Head | bytes, None]:
+    async def _prepare(self, request: Request, cache_owner: str, permit: Permit) -> AsyncGenerator[Head | bytes, None]:
         """Reads and renders the request. It goes to a replica when the caller starts on the returned generator."""
         only = request.headers.get("x-kvgrid-replica")
         if only is not None or "x-kvgrid-restore" in request.headers:

@@ -137,7 +137,7 @@ class SchedulerRig:
 
     async def stage(self, token_ids, first=0, stores=True):
         keys = self.keys(token_ids)
-        staged = await self.link.stage(self.geometry.stage(keys, len(token_ids), first, deadline_s=5))
+        staged = await self.link.stage(self.geometry.stage_request(keys, len(token_ids), first, deadline_s=5))
         return CacheParams(self.geometry.namespace, tenant_tag("acme"), keys, staged, stores=stores)
 
     def add(self, token_ids, cache_params, max_tokens=1):

@@ -1,7 +1,7 @@
 """What the replica may ask of the scheduler's process: `Control` answers there, and `ControlClient` asks.
 
-These calls travel on the engine's input queue, behind the requests sent before them. That order is what makes
-`end_lease` safe: no request that carries the lease can still be on its way.
+These calls travel on the engine's input queue, behind the requests sent before them. So `end_lease` usually arrives
+after the request that carries the lease. If the request comes later, `LeaseTable` remembers that the lease has ended.
 
 Importing this module does not import vLLM.
 """

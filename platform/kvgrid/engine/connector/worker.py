@@ -36,7 +36,7 @@ class ArenaWorker(OffloadingWorker):
     """Copies one rank's KV between the engine's blocks and the arena's slots.
 
     vLLM calls the public methods on the worker's main thread. The shard link's thread maps and unmaps arenas. The
-    scheduler owns the slots, so nothing here releases one.
+    scheduler keeps the slots leased during a copy, so nothing here releases one.
 
     A transfer that cannot be made is reported as failed, because refusing one would kill the engine.
     """

@@ -6,11 +6,11 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from kvgrid.config.section import Section
 from kvgrid.units import parse_seconds
-from kvgrid_cache.types.chunk import Tier
+from kvgrid_cache.types.chunk import HELD_TIERS, Tier
 from kvgrid_cache.types.json import JsonObject
 
 _MAX_PIN_S = 366 * 86_400
-_CLEARABLE_TIERS = [tier.value for tier in Tier if tier is not Tier.REMOTE]
+_CLEARABLE_TIERS = [tier.value for tier in HELD_TIERS]
 """`remote` is another node's DRAM or disk, and a clear covers all nodes."""
 
 

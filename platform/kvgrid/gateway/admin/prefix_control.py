@@ -59,7 +59,7 @@ class PrefixControl:
         backend = self._backend_for(request)
         rendered = await self._render(backend, request)
         tokenised, geometry = _single_prompt(backend, rendered)
-        stage = geometry.stage(tokenised.keys, tokenised.tokens)
+        stage = geometry.stage_request(tokenised.keys, tokenised.tokens)
         shards = await self._fleet.ask_shards(lambda shard: shard.survey(stage), QUERY_TIMEOUT_S)
         places = locate_chunks(tokenised.keys, self._fleet.mirror, shards.answers)
         on_a_shard = [any(place.tier is not Tier.HBM for place in chunk_places) for chunk_places in places]
