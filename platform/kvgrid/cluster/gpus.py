@@ -1,6 +1,9 @@
 """Finds this machine's GPUs, without importing Ray or PyTorch."""
 
 import os
+import threading
+
+_DRIVER_TIMEOUT_S = 60.0
 
 
 def visible_gpus() -> list[str]:
@@ -17,7 +20,16 @@ def visible_gpus() -> list[str]:
 
 
 def _count_gpus() -> int:
-    """0 if the machine has no working NVIDIA driver. NVML does not initialise CUDA, so the process can still fork."""
+    """0 if the machine has no working NVIDIA driver. A driver that hangs does not work."""
+    counts: list[int] = []
+    asking = threading.Thread(target=lambda: counts.append(_ask_nvml()), daemon=True)
+    asking.start()
+    asking.join(_DRIVER_TIMEOUT_S)
+    return counts[0] if counts else 0
+
+
+def _ask_nvml() -> int:
+    """NVML does not initialise CUDA, so the process can still fork."""
     import pynvml  # here, so that the `kvgrid` command starts quickly
 
     try:

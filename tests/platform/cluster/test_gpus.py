@@ -1,8 +1,10 @@
+import threading
 from unittest.mock import Mock
 
 import pynvml
 import pytest
 
+from kvgrid.cluster import gpus
 from kvgrid.cluster.gpus import visible_gpus
 
 
@@ -25,3 +27,12 @@ def test_a_machine_with_no_driver_has_no_gpus_whatever_the_variable_says(monkeyp
     monkeypatch.setattr(pynvml, "nvmlInit", Mock(side_effect=pynvml.NVMLError(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     assert visible_gpus() == []
+
+
+def test_a_driver_that_hangs_counts_as_none(monkeypatch):
+    answered = threading.Event()
+    monkeypatch.setattr(gpus, "_ask_nvml", answered.wait)
+    monkeypatch.setattr(gpus, "_DRIVER_TIMEOUT_S", 0)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert visible_gpus() == []
+    answered.set()
