@@ -6,9 +6,14 @@ from contextlib import closing, contextmanager
 from typing import Any
 
 import pytest
-from playwright.sync_api import Page, expect, sync_playwright
+from playwright.sync_api import Page, sync_playwright
 
 _TIMEOUT_MS = 30_000
+_TEXT_ONCE_READY = """wanted => {
+    const text = document.body.innerText;
+    const ready = document.readyState === "complete" && document.body.getAttribute("aria-busy") !== "true";
+    return ready && text.includes(wanted) && [text];
+}"""
 _FLAGS = (
     "--disable-gpu",
     "--disable-quic",
@@ -36,11 +41,8 @@ class Browser:
 
     def text(self, containing: str = "") -> str:
         """Waits until the page is not `aria-busy`, and shows `containing`."""
-        body = self.page.locator("body")
-        expect(body).not_to_have_attribute("aria-busy", "true", timeout=_TIMEOUT_MS)
-        if containing:
-            expect(body).to_contain_text(containing, use_inner_text=True, timeout=_TIMEOUT_MS)
-        return body.inner_text()
+        found = self.page.wait_for_function(_TEXT_ONCE_READY, arg=containing, timeout=_TIMEOUT_MS)
+        return str(found.json_value()[0])
 
     def enter(self, text: str) -> str:
         """Types into the element that has the focus, and presses Enter."""
