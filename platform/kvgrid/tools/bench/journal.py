@@ -181,6 +181,7 @@ def read_journal(directory: Path) -> JournalContents:
         raise SetupError(f"{path} is not a journal of kvgrid bench.")
     if header.format != RESULT_FORMAT:
         raise SetupError(f"{path} has format {header.format}, and this kvgrid reads {RESULT_FORMAT}. Upgrade it.")
+    _check_study(header.study, path)
     runs: list[Run] = []
     failures = []
     for entry in entries:
@@ -197,6 +198,16 @@ def read_journal(directory: Path) -> JournalContents:
         else:
             runs[-1] = runs[-1]._replace(end=entry)
     return JournalContents(header.to_header(), runs, failures)
+
+
+def _check_study(study: JsonObject, path: Path) -> None:
+    """Raises SetupError unless the reports can use each setting that they read."""
+    try:
+        windows = msgspec.convert(study, SavedStudy)["windows"]
+    except msgspec.ValidationError as error:
+        raise SetupError(f"{path}, line 1 is damaged: its `study` is not valid: {error}.") from None
+    if windows < 1:
+        raise SetupError(f"{path}, line 1 is damaged: its `study` has {windows} windows.")
 
 
 def _read_entries(path: Path) -> Iterator[_UncheckedHeader | Entry]:

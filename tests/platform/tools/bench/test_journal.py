@@ -36,3 +36,19 @@ def test_the_report_has_the_settings_and_hardware_that_another_release_wrote(kvg
 def test_a_later_format_asks_for_an_upgrade_whatever_its_settings_look_like(complaint, tmp_path, header):
     write_journal(tmp_path, header | {"format": 2, "study": {"windows": "many"}, "hardware": {}})
     assert "has format 2, and this kvgrid reads 1" in complaint("bench", "--report", ".")
+
+
+@pytest.mark.parametrize("member", ["windows", "sessions", "workload"])
+def test_a_header_that_lacks_a_setting_is_called_damaged(complaint, tmp_path, header, member):
+    del header["study"][member]
+    write_journal(tmp_path, header)
+    message = complaint("bench", "--report", ".")
+    assert "line 1 is damaged" in message and member in message
+
+
+@pytest.mark.parametrize(("member", "value"), [("windows", "many"), ("windows", 0), ("replicas", None), ("pace", 1)])
+def test_a_header_with_an_unusable_setting_is_called_damaged(complaint, tmp_path, header, member, value):
+    header["study"][member] = value
+    write_journal(tmp_path, header)
+    message = complaint("bench", "--report", ".")
+    assert "line 1 is damaged" in message and member in message
