@@ -16,6 +16,13 @@ class CurvePoint(TypedDict):
     """Only with `--model`."""
 
 
+class GuessSection(TypedDict):
+    """Says why the model's KV size is a guess. `Guess` explains the members."""
+
+    reason: str
+    unknown_keys: list[str]
+
+
 class ModelSection(TypedDict):
     """The size of the model's KV. `KvShape` explains the members."""
 
@@ -28,6 +35,7 @@ class ModelSection(TypedDict):
     window_tokens: int | None
     bypassed: bool
     notes: list[str]
+    guess: GuessSection | None
 
 
 class PrefillPoint(TypedDict):

@@ -1,46 +1,14 @@
-"""Finds a model's config.json, and looks up its settings."""
+"""Looks up the settings in a model's config."""
 
-import json
-import os
-from pathlib import Path
+from collections.abc import Iterator
 
-from kvgrid.weights import is_local_path
 from kvgrid_cache.types.errors import SetupError
 from kvgrid_cache.types.json import JsonObject
 
-_GEMMA3_DEFAULTS = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "sliding_window": 4096}
-"""The published Gemma 3 configs leave out the keys that have these values."""
-
-
-def read_model_config(model: str) -> JsonObject:
-    """`model` is a config.json, a folder with one, or a Hugging Face name."""
-    path = Path(os.path.expanduser(model))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
-    if not path.exists():
-        if is_local_path(model) or model.endswith(".json"):
-            raise SetupError(f"The model {model} does not exist.")
-        path = _download_config(model)
-    if path.is_dir():
-        path = path / "config.json"
-    try:
-        config = json.loads(path.read_bytes())
-    except OSError as error:
-        raise SetupError(f"Cannot read {path}: {error.strerror}.") from None
-    except ValueError as error:
-        raise SetupError(f"{path} is not valid JSON: {error}.") from None
-    if not isinstance(config, dict):
-        raise SetupError(f"{path} must hold a JSON object.")
-    return config
-
-
-def _download_config(model: str) -> Path:
-    from huggingface_hub import hf_hub_download
-
-    try:
-        return Path(hf_hub_download(model, "config.json"))
-    except Exception as error:
-        raise SetupError(
-            f"{model} is not a file or folder here, and Hugging Face did not supply it ({type(error).__name__})."
-        ) from None
+_DEFAULTS_BY_MODEL_TYPE: dict[str, JsonObject] = {
+    "gemma3_text": {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "sliding_window": 4096},
+}
+"""The published configs leave out the keys that have these values."""
 
 
 class ModelConfig:
@@ -51,24 +19,27 @@ class ModelConfig:
 
     def __init__(self, config_json: JsonObject) -> None:
         merged = config_json
-        for name in ("text_config", "llm_config"):
+        for name in ("text_config", "llm_config", "language_config"):
             if isinstance(config_json.get(name), dict):
                 merged = config_json | config_json[name]
                 break
-        self._values: JsonObject = {name: value for name, value in merged.items() if value is not None}
-        if self._values.get("model_type") == "gemma3_text":
-            self._values = _GEMMA3_DEFAULTS | self._values
+        given = {name: value for name, value in merged.items() if value is not None}
+        defaults = _DEFAULTS_BY_MODEL_TYPE.get(str(given.get("model_type")), {})
+        self._values: JsonObject = defaults | given
 
     def __contains__(self, name: str) -> bool:
         return name in self._values
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
 
     def get(self, *names: str, default: object = None) -> object:
         """The value under the first of the names that the config has."""
         return self._values.get(self._first_present(names), default)
 
-    def section(self, name: str) -> JsonObject:
-        """A nested object. It is empty if the config has none under this name."""
-        value = self._values.get(name)
+    def section(self, *names: str) -> JsonObject:
+        """A nested object. It is empty if the config has none under these names."""
+        value = self.get(*names)
         return value if isinstance(value, dict) else {}
 
     def count(self, *names: str, default: int | None = None) -> int:
@@ -81,6 +52,20 @@ class ModelConfig:
         if type(value) is not int or value < minimum:
             raise SetupError(f"The model's config has {name} = {value!r}, which is not a positive whole number.")
         return value
+
+    def layer_count(self) -> int:
+        blocks = self.get("block_configs")
+        listed = len(blocks) if isinstance(blocks, list) and blocks else None
+        return self.count("num_hidden_layers", "n_layer", "n_layers", "num_layers", default=listed)
+
+    def of_layer(self, layer: int) -> "ModelConfig":
+        """The settings of one layer, where `per_layer_config` gives it some of its own."""
+        for index, overrides in self.section("per_layer_config").items():
+            if index.isdecimal() and int(index) == layer and isinstance(overrides, dict):
+                own = ModelConfig({})
+                own._values = {name: value for name, value in (self._values | overrides).items() if value is not None}
+                return own
+        return self
 
     def _first_present(self, names: tuple[str, ...]) -> str:
         return next((name for name in names if name in self._values), names[0])

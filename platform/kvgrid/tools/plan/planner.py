@@ -6,11 +6,21 @@ from itertools import product
 from pathlib import Path
 
 from kvgrid.tools.plan.advice import Demand, Speeds, advise, crossover_tokens
-from kvgrid.tools.plan.document import PLAN_FORMAT, Advice, CurvePoint, ModelSection, Plan, PrefillPoint, SimulatedRun
-from kvgrid.tools.plan.kv_shape import KvShape, kv_shape
+from kvgrid.tools.plan.document import (
+    PLAN_FORMAT,
+    Advice,
+    CurvePoint,
+    GuessSection,
+    ModelSection,
+    Plan,
+    PrefillPoint,
+    SimulatedRun,
+)
+from kvgrid.tools.plan.guess import guess_kv_shape
+from kvgrid.tools.plan.kv_shape import KvShape, Window
 from kvgrid.tools.plan.measure_drive import measure_drive
 from kvgrid.tools.plan.measure_prefill import fit_prefill, measure_prefill
-from kvgrid.tools.plan.model_config import read_model_config
+from kvgrid.tools.plan.model_files import read_model_files
 from kvgrid.tools.plan.options import PlanOptions
 from kvgrid.tools.plan.simulated_pool import Cluster
 from kvgrid.tools.plan.simulation import Simulation
@@ -41,7 +51,8 @@ class Planner:
         self._announce = announce
         self._shape: KvShape | None = None
         if options.model:
-            self._shape = kv_shape(read_model_config(options.model), options.kv_dtype, options.tensor_parallel)
+            config = read_model_files(options.model).whole_config
+            self._shape = guess_kv_shape(config, "vLLM was not asked.", options.kv_dtype, options.tensor_parallel)
         self._traffic = Traffic(options)
         self._reuse = ReuseTracker()
         given_chunk_tokens = self._traffic.block_tokens if options.preset else options.chunk_tokens
@@ -71,22 +82,24 @@ class Planner:
         self._announce("Reading the trace")
         reuse = self._reuse
         shape = self._shape
-        window_blocks: set[int] = set()
+        window_blocks: dict[Window, set[int]] = {window: set() for window in shape.windows} if shape else {}
         hit_tokens = 0
         squared_hit_tokens = 0
         for request in self._traffic.requests():
             reused_tokens = reuse.add(request)
             hit_tokens += reused_tokens
             squared_hit_tokens += reused_tokens**2
-            if shape and shape.window_tokens:
+            for window, blocks in window_blocks.items():
                 # Sliding-window layers are stored only within a window of the end of a hit or of a prompt.
-                window_blocks.update(_blocks_in_window(request, reused_tokens, shape.window_tokens))
-                window_blocks.update(_blocks_in_window(request, request.prompt_tokens, shape.window_tokens))
+                blocks.update(_blocks_in_window(request, reused_tokens, window.tokens))
+                blocks.update(_blocks_in_window(request, request.prompt_tokens, window.tokens))
         if not reuse.requests or self._traffic.block_tokens is None:
             raise SetupError(f"{self._options.trace} has no requests.")
 
-        window_share = len(window_blocks) / max(1, reuse.distinct_blocks)
-        bytes_per_token = shape.full_bytes_per_token + window_share * shape.window_bytes_per_token if shape else 0
+        bytes_per_token: float = shape.full_bytes_per_token if shape else 0
+        for window, blocks in window_blocks.items():
+            stored_share = len(blocks) / max(1, reuse.distinct_blocks)
+            bytes_per_token += stored_share * window.bytes_per_token
         rate = self._traffic.requests_per_s
         return Demand(
             hit_rates=reuse.hit_rates(),
@@ -200,6 +213,7 @@ def _blocks_in_window(request: Request, end_token: int, window_tokens: int) -> l
 
 
 def _model_section(shape: KvShape) -> ModelSection:
+    guess = shape.guess
     return ModelSection(
         bytes_per_token=shape.bytes_per_token,
         attention=shape.attention,
@@ -210,6 +224,7 @@ def _model_section(shape: KvShape) -> ModelSection:
         window_tokens=shape.window_tokens,
         bypassed=shape.bypassed,
         notes=shape.notes,
+        guess=GuessSection(reason=guess.reason, unknown_keys=guess.unknown_keys) if guess else None,
     )
 
 

@@ -6,7 +6,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from kvgrid.tools.plan.document import Advice, DriveSpeed, ModelSection, Plan, SimulatedRun
+from kvgrid.tools.plan.document import Advice, DriveSpeed, GuessSection, ModelSection, Plan, SimulatedRun
 from kvgrid.units import number, percent, seconds, size
 from kvgrid_cache.types.chunk import Tier
 
@@ -69,6 +69,15 @@ def _print_model(model: ModelSection, console: Console) -> None:
         console.print(f"Of that, {window_size} is kept only for a prompt's last {model['window_tokens']:,} tokens.")
     for note in model["notes"]:
         console.print(note)
+    if guess := model["guess"]:
+        _print_guess(guess, console)
+
+
+def _print_guess(guess: GuessSection, console: Console) -> None:
+    console.print(f"That size is a guess from the model's config. {guess['reason']}")
+    if guess["unknown_keys"]:
+        keys = ", ".join(guess["unknown_keys"])
+        console.print(f"The guess ignores these keys, which may change the size: {keys}.")
 
 
 def _print_speeds(plan: Plan, console: Console) -> None:
