@@ -42,17 +42,22 @@ def engine_config(portable_cpu, tiny_llama):
 
 
 @pytest.fixture
-async def start_scheduler(portable_cpu, tiny_llama, monkeypatch):
-    """Starts a `SchedulerRig`, and afterwards undoes the connector's patches."""
+def undo_connector_patches(portable_cpu, monkeypatch):
     from vllm.v1.core import kv_cache_utils
     from vllm.v1.engine import core
 
     from kvgrid.engine.connector.options import CONTROL_METHOD
-    from tests.platform.engine.scheduler_rig import SchedulerRig
 
     monkeypatch.setattr(core.EngineCore, CONTROL_METHOD, None, raising=False)
     monkeypatch.setattr(core, "get_request_block_hasher", core.get_request_block_hasher)
     monkeypatch.setattr(kv_cache_utils, "_gen_lora_extra_hash_keys", kv_cache_utils._gen_lora_extra_hash_keys)
+
+
+@pytest.fixture
+async def start_scheduler(undo_connector_patches, tiny_llama):
+    """Starts a `SchedulerRig`."""
+    from tests.platform.engine.scheduler_rig import SchedulerRig
+
     rig = SchedulerRig(secrets.token_hex())
 
     async def start(**options):

@@ -16,7 +16,6 @@ from vllm import AsyncEngineArgs, SamplingParams
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading.common import OffloadingWorkerMetadata
 from vllm.utils.hashing import sha256_cbor
 from vllm.v1.core import kv_cache_utils
-from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
 from vllm.v1.engine import EngineCoreOutputs, EngineCoreRequestType, core
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheGroup, KVCacheTensor, ManagerConfig
@@ -26,7 +25,7 @@ from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 from vllm.v1.structured_output import StructuredOutputManager
 
 from kvgrid.engine.connector.control import ControlClient
-from kvgrid.engine.connector.options import OPTIONS_FIELD, PARAMS_FIELD, ConnectorOptions
+from kvgrid.engine.connector.options import OPTIONS_FIELD, PARAMS_FIELD, ConnectorOptions, SlotLayout, SlotPart
 from kvgrid.engine.connector.spec import _PageFormat
 from kvgrid.engine.connector.transfer_config import transfer_config
 from kvgrid.engine.hashing import block_hashes, chunk_keys
@@ -97,6 +96,15 @@ class SchedulerRig:
         self._finished = KVConnectorOutput()
 
     async def start(self, model, window_tokens=None, hbm_blocks=64):
+        config = await self._start_shard(model, hbm_blocks)
+        self._start_scheduler(config, _kv_cache_config(window_tokens, hbm_blocks))
+        layout = self.manager.layout
+        layers = [group.layer_names for group in self.scheduler.kv_cache_config.kv_cache_groups]
+        page_format = _PageFormat(["pages"], layers, layout, SlotPart(0, layout.chunk_bytes), usable=True)
+        await self._shake_hands({(0, 0): page_format})
+
+    async def _start_shard(self, model, hbm_blocks):
+        """Returns the config of an engine that uses this shard."""
         address = socket_address(self._app, "node")
         self.shard = Shard(ShardConfig(self._app, "node", (), 4 << 20, 0, 1), EmbeddedFeed(), connect=None)
         await self.shard.serve({})
@@ -106,21 +114,28 @@ class SchedulerRig:
         config = copy.deepcopy(_config(model))
         config.cache_config.num_gpu_blocks = hbm_blocks
         config.kv_transfer_config.kv_connector_extra_config[OPTIONS_FIELD] = list(_options(address))
-        self.scheduler = Scheduler(
+        return config
+
+    def _start_scheduler(self, config, kv_cache_config):
+        self.scheduler = config.scheduler_config.get_scheduler_cls()(
             vllm_config=config,
-            kv_cache_config=_kv_cache_config(window_tokens, hbm_blocks),
+            kv_cache_config=kv_cache_config,
             structured_output_manager=StructuredOutputManager(config),
-            block_size=BLOCK_TOKENS,
-            hash_block_size=BLOCK_TOKENS,
+            block_size=kv_cache_config.cache_hit_alignment_tokens,
+            hash_block_size=kv_cache_config.hash_block_size,
         )
         self.connector = self.scheduler.get_kv_connector()
         self.manager = self.connector.scheduler.manager
-        self.connector.set_xfer_handshake_metadata({0: _PageFormat(["pages"], self.manager.layout, usable=True)})
-        kv_cache_utils.init_none_hash(sha256_cbor)
-        self._hasher = core.get_request_block_hasher(BLOCK_TOKENS, sha256_cbor)
+
+    async def _shake_hands(self, page_formats):
+        self.connector.set_xfer_handshake_metadata_pp_aware(page_formats)
         self.control = ControlClient(_call_utility)
-        layout = self.manager.layout
-        self.geometry = Geometry(bytes(32), BLOCK_TOKENS, CHUNK_TOKENS, layout.chunk_bytes, self.manager.groups)
+        layout = await self.control.layout()
+        slot = SlotLayout(*layout["slot"])
+        self.geometry = Geometry(bytes(32), slot.block_tokens, slot.chunk_tokens, slot.chunk_bytes, self.manager.groups)
+        kv_cache_utils.init_none_hash(sha256_cbor)
+        lookahead_tokens = self.scheduler.num_hash_lookahead_tokens
+        self._hasher = core.get_request_block_hasher(slot.block_tokens, sha256_cbor, lookahead_tokens)
         await until(lambda: self.link.usable and self.shard.status()["write_slots"] > 0)
         answered = Future()  # the shard answers in order, so by then the scheduler has its write slots
         with self.manager.lock:

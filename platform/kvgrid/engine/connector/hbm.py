@@ -1,10 +1,9 @@
 """Tracks which whole chunks the engine's own cache holds, for the index."""
 
 from vllm.v1.core.block_pool import BlockPool
-from vllm.v1.kv_offload.base import get_offload_block_hash
+from vllm.v1.kv_offload.base import get_offload_block_hash, get_offload_group_idx
 
 from kvgrid.engine.patches.scheduler import watch_evictions
-from kvgrid_cache.types.groups import Groups
 
 
 class HbmTracker:
@@ -17,8 +16,8 @@ class HbmTracker:
     _pool: BlockPool
     """Set by `watch`."""
 
-    def __init__(self, groups: Groups) -> None:
-        self._groups = groups
+    def __init__(self, kv_groups: list[int]) -> None:
+        self._kv_groups = kv_groups
         self._keys_by_last_block: dict[bytes, bytes] = {}
         self.changes: dict[bytes, bool] = {}
         """By chunk key, whether the engine holds the chunk."""
@@ -41,7 +40,7 @@ class HbmTracker:
 
     def evict(self, block_hashes: list[bytes]) -> None:
         for block_hash in block_hashes:
-            for group in self._groups.numbers:
+            for group in self._kv_groups:
                 while blocks := self._pool.get_cached_block(block_hash, [group]):  # there can be copies
                     self._pool.evict_blocks({blocks[0].block_id})
 
@@ -62,4 +61,4 @@ class HbmTracker:
 
     def _is_cached(self, block: bytes) -> bool:
         block_hash = get_offload_block_hash(block)
-        return self._pool.get_cached_block(block_hash, [self._groups.full_attention_group]) is not None
+        return self._pool.get_cached_block(block_hash, [get_offload_group_idx(block)]) is not None

@@ -11,13 +11,13 @@ from vllm.v1.request import Request
 
 from kvgrid.engine.connector.hbm import HbmTracker
 from kvgrid.engine.connector.options import PARAMS_FIELD, ConnectorOptions, SlotLayout
+from kvgrid.engine.connector.subgroups import Subgroups
 from kvgrid.engine.patches.scheduler import block_ids
 from kvgrid_cache.client.leases import LeaseTable
 from kvgrid_cache.client.params import CacheParams, Places, Shape
 from kvgrid_cache.client.request_state import Answer, RequestState
 from kvgrid_cache.client.session import Session
 from kvgrid_cache.client.write_slots import WriteSlotPool
-from kvgrid_cache.types.groups import Groups
 from kvgrid_cache.types.rates import Meter
 
 _LOOKUP_RESULTS = {
@@ -42,6 +42,7 @@ class _OpenRequest:
     """One of the scheduler's requests that uses the cache. Each parallel sample of a prompt is one."""
 
     state: RequestState
+    is_finished: Callable[[], bool]
     load_timer: ExitStack = field(default_factory=ExitStack)
     """Times the load that is under way."""
 
@@ -56,8 +57,10 @@ class ArenaManager(base.OffloadingManager):
     position, and derives kvgrid's own keys. The replica ends the lease that a request arrives with, through `Control`.
     """
 
-    def __init__(self, options: ConnectorOptions, layout: SlotLayout, groups: Groups) -> None:
+    def __init__(self, options: ConnectorOptions, layout: SlotLayout, subgroups: Subgroups) -> None:
         self.layout = layout
+        self.subgroups = subgroups
+        groups = subgroups.groups
         self.groups = groups
         self.session = Session(options.address, options.engine)
         shape = Shape(layout.chunk_bytes, layout.chunk_tokens, groups)
@@ -65,7 +68,7 @@ class ArenaManager(base.OffloadingManager):
         depths_per_step = math.ceil(options.tokens_per_step / layout.chunk_tokens)
         chunks_per_step = len(groups.needed(0, depths_per_step))
         self.write_slots = WriteSlotPool(self.session, layout.chunk_bytes, chunks_per_step)
-        self.hbm = HbmTracker(groups)
+        self.hbm = HbmTracker(subgroups.kv_groups)
         self.load_meter = Meter()
         self.after_next_step: list[Callable[[], None]] = []
         """Each is called once, with the lock held. vLLM goes on stepping while any waits."""
@@ -82,20 +85,20 @@ class ArenaManager(base.OffloadingManager):
         if not isinstance(encoded, bytes):
             return
         cache_params = _params_decoder.decode(encoded)
-        blocks_per_chunk = self.layout.blocks_per_chunk
+        hashes_per_depth = self.layout.chunk_tokens // self.layout.block_tokens
         groups = self.groups
         keys: list[bytes] = []
 
         def engine_keys() -> list[bytes]:
-            next_last_block = (groups.depths_in(keys) + 1) * blocks_per_chunk - 1
-            new_last_blocks = request.block_hashes[next_last_block::blocks_per_chunk]
+            next_last_block = (groups.depths_in(keys) + 1) * hashes_per_depth - 1
+            new_last_blocks = request.block_hashes[next_last_block::hashes_per_depth]
             if new_last_blocks:
                 keys.extend(groups.chunk_keys(cache_params.namespace, new_last_blocks))
             return keys
 
         with self.lock:
             state = RequestState(cache_params, engine_keys, self.leases, self.write_slots)
-            self.open_requests[request.request_id] = _OpenRequest(state)
+            self.open_requests[request.request_id] = _OpenRequest(state, request.is_finished)
 
     def on_new_request(self, req_context: base.ReqContext) -> base.RequestOffloadingContext:
         if request := self.open_requests.get(req_context.req_id):
@@ -107,9 +110,11 @@ class ArenaManager(base.OffloadingManager):
         request: _OpenRequest | None = req_context.get_state(_OpenRequest)
         if request is None:
             return base.LookupResult.MISS
+        position = self._position(key, req_context)
+        if position is None or position >= len(request.state.keys()):
+            return base.LookupResult.MISS
         limit = self.groups.restorable(req_context.num_tokens, self.layout.chunk_tokens)
-        answer = request.state.lookup(self._position(key, req_context), limit)
-        return _LOOKUP_RESULTS[answer]
+        return _LOOKUP_RESULTS[request.state.lookup(position, limit)]
 
     def shared_tokens(self, request: Request) -> int:
         """How many leading tokens this prompt shares with earlier ones. Always 0 for a model with one plain group."""
@@ -122,8 +127,10 @@ class ArenaManager(base.OffloadingManager):
     def prepare_load(self, keys: Collection[bytes], req_context: base.ReqContext) -> ArenaPlaces:
         request: _OpenRequest = req_context.get_state(_OpenRequest)
         request.load_timer.enter_context(self.load_meter.transfer(len(keys) * self.layout.chunk_bytes))
-        positions = [self._position(key, req_context) for key in keys]
-        return ArenaPlaces(request.state.begin_load(positions))
+        positions = self._by_position(keys, req_context)
+        if len(positions) < len(keys):  # vLLM loads only what `lookup` called a hit, and that has a position
+            return ArenaPlaces(Places(_NO_ARENA, []))
+        return ArenaPlaces(request.state.begin_load(list(positions)))
 
     def complete_load(self, keys: Collection[bytes], req_context: base.ReqContext) -> None:
         request: _OpenRequest = req_context.get_state(_OpenRequest)
@@ -136,25 +143,29 @@ class ArenaManager(base.OffloadingManager):
         request: _OpenRequest | None = req_context.get_state(_OpenRequest)
         if request is None:
             return base.PrepareStoreOutput(keys_to_store=[], store_spec=base.LoadStoreSpec(), evicted_keys=[])
-        offered = {self._position(key, req_context): key for key in keys}
-        self._note_in_hbm(offered, request.state.keys())
+        chunk_keys = request.state.keys()
+        # A KV group with small blocks is offered before its depth is full, and so before that depth has keys.
+        keyed_tokens = self.groups.depths_in(chunk_keys) * self.layout.chunk_tokens
+        early_keys = {key for key in keys if req_context.get_offload_key_position(key) > keyed_tokens}
+        offered = self._by_position([key for key in keys if key not in early_keys], req_context)
+        self._note_in_hbm(offered, chunk_keys, req_context)
 
         if trigger is base.StoreTrigger.ON_HANDOFF:
             plan = request.state.begin_last_store(list(offered))
         else:
-            whole_chunks = [position for position in offered if self._is_whole(position, req_context)]
+            whole_chunks = [position for position, key in offered.items() if self._is_whole(key, req_context)]
             plan = request.state.begin_store(whole_chunks)
 
-        keys_to_retry = []
+        keys_to_retry = set() if request.is_finished() else early_keys
         if plan.deferred:  # vLLM wants every key from the first deferred one on, even those that need no store
-            first_deferred = list(offered).index(plan.deferred[0])
-            keys_to_retry = list(keys)[first_deferred:]
+            first_deferred = list(keys).index(offered[plan.deferred[0]])
+            keys_to_retry.update(list(keys)[first_deferred:])
         arena = self.session.arena
         return base.PrepareStoreOutput(
             keys_to_store=[offered[position] for position in plan.positions],
             store_spec=ArenaPlaces(Places(arena.id if arena else _NO_ARENA, plan.offsets)),
             evicted_keys=[],
-            keys_to_retry=keys_to_retry,
+            keys_to_retry=[key for key in keys if key in keys_to_retry],
         )
 
     def complete_store(
@@ -162,7 +173,7 @@ class ArenaManager(base.OffloadingManager):
     ) -> None:
         request: _OpenRequest = req_context.get_state(_OpenRequest)
         chunk_keys = request.state.keys()
-        self.write_slots.end([chunk_keys[self._position(key, req_context)] for key in keys], success)
+        self.write_slots.end([chunk_keys[position] for position in self._by_position(keys, req_context)], success)
 
     def on_running(self, request_id: str) -> None:
         """The connector calls it when a request gets its blocks and has nothing more to load."""
@@ -190,23 +201,36 @@ class ArenaManager(base.OffloadingManager):
     def shutdown(self) -> None:
         self.session.close()
 
-    def _position(self, key: bytes, req_context: base.ReqContext) -> int:
-        end_token = req_context.get_offload_key_position(key)
-        depth = end_token // self.layout.chunk_tokens - 1
-        return self.groups.position(depth, base.get_offload_group_idx(key))
+    def _position(self, key: bytes, req_context: base.ReqContext) -> int | None:
+        return self.subgroups.position(base.get_offload_group_idx(key), req_context.get_offload_key_position(key))
 
-    def _note_in_hbm(self, offered: dict[int, bytes], chunk_keys: list[bytes]) -> None:
+    def _by_position(self, keys: Collection[bytes], req_context: base.ReqContext) -> dict[int, bytes]:
+        """Keeps the order of the keys, and leaves out those that no hit needs."""
+        by_position = {}
+        for key in keys:
+            position = self._position(key, req_context)
+            if position is not None:
+                by_position[position] = key
+        return by_position
+
+    def _note_in_hbm(self, offered: dict[int, bytes], chunk_keys: list[bytes], req_context: base.ReqContext) -> None:
         """The index needs only the group whose keys stand for the prefix in routing."""
-        full_attention_group = self.groups.full_attention_group
+        routing_group = self.groups.full_attention_group
+        if routing_group is None:
+            return
         for position, key in offered.items():
-            if self.groups.group_of(position) == full_attention_group:
-                self.hbm.computed(key, chunk_keys[position])
+            ends_its_depth = req_context.get_offload_key_position(key) % self.layout.chunk_tokens == 0
+            if ends_its_depth and base.get_offload_group_idx(key) == self.subgroups.full_attention_kv_group:
+                routing_position = self.groups.position(self.groups.depth_of(position), routing_group)
+                self.hbm.computed(key, chunk_keys[routing_position])
 
-    def _is_whole(self, position: int, req_context: base.ReqContext) -> bool:
+    def _is_whole(self, key: bytes, req_context: base.ReqContext) -> bool:
         """vLLM offers a window's chunk with only the blocks that one hit needs. A shorter hit would load the rest."""
-        window = self.groups.window_of(position)
+        kv_group = base.get_offload_group_idx(key)
+        window = self.subgroups.window(kv_group)
         if window is None or window == 1:  # a window within one chunk serves only the hit that ends with it
             return True
-        blocks = block_ids(req_context, self.groups.group_of(position))
-        first_block = self.groups.depth_of(position) * self.layout.blocks_per_chunk
+        blocks = block_ids(req_context, kv_group)
+        chunk_index = self.subgroups.chunk_index(kv_group, req_context.get_offload_key_position(key))
+        first_block = chunk_index * self.layout.blocks_per_chunk
         return _NULL_BLOCK not in blocks[first_block : first_block + self.layout.blocks_per_chunk]

@@ -1,6 +1,7 @@
 """What the replica and the connector tell each other at start-up. Importing this module does not import vLLM."""
 
-from typing import NamedTuple, TypedDict
+from collections.abc import Sequence
+from typing import NamedTuple, NotRequired, TypedDict
 
 OPTIONS_FIELD = "kvgrid"
 """The member of `kv_connector_extra_config` that holds the `ConnectorOptions`, as a list."""
@@ -28,21 +29,35 @@ class ConnectorOptions(NamedTuple):
     """Pinning hundreds of GiB for a GPU takes minutes. After this long the engine serves meanwhile, and misses."""
 
 
+class SlotPart(NamedTuple):
+    """The bytes of each slot that one worker fills and reads."""
+
+    start: int
+    size: int
+
+
 class SlotLayout(NamedTuple):
     """How a chunk lies in its slot.
 
-    A slot is ordered by rank, then layer, then block, so that neighbouring blocks move in one copy.
+    A slot is ordered by tensor-parallel rank, then pipeline stage, then layer, then block, so that neighbouring blocks
+    move in one copy.
     """
 
     block_tokens: int
+    """The tokens that one block hash covers."""
     blocks_per_chunk: int
+    """How many of a KV group's blocks one slot holds."""
     block_bytes: int
-    """One block of a KV group's layers, on one rank. vLLM pads all groups to one size."""
+    """One block of a KV group's layers, on one rank of every stage. vLLM pads all groups to one size."""
     ranks: int
+    """The tensor-parallel size."""
+    hashes_per_block: int = 1
+    """If KV groups differ in block size: the fewest block hashes that cover whole blocks of every group."""
 
     @property
     def chunk_tokens(self) -> int:
-        return self.block_tokens * self.blocks_per_chunk
+        """The tokens at one depth of a prefix."""
+        return self.block_tokens * self.hashes_per_block * self.blocks_per_chunk
 
     @property
     def rank_bytes(self) -> int:
@@ -52,6 +67,27 @@ class SlotLayout(NamedTuple):
     def chunk_bytes(self) -> int:
         return self.rank_bytes * self.ranks
 
+    def part(self, worker: int, stage_block_bytes: Sequence[int]) -> SlotPart:
+        """vLLM numbers its workers by stage, and then by rank. `stage_block_bytes` add up to `block_bytes`."""
+        stage, rank = divmod(worker, self.ranks)
+        stage_start = sum(stage_block_bytes[:stage]) * self.blocks_per_chunk
+        return SlotPart(rank * self.rank_bytes + stage_start, stage_block_bytes[stage] * self.blocks_per_chunk)
+
+    def as_list(self) -> list[int]:
+        """The fields for `KvLayout`. Those that release f25a8d7 lacked are left out where they have their default."""
+        fields = [self.block_tokens, self.blocks_per_chunk, self.block_bytes, self.ranks]
+        if self.hashes_per_block != 1:
+            fields.append(self.hashes_per_block)
+        return fields
+
+
+class StageLayout(TypedDict):
+    """What one pipeline stage holds of a `KvLayout`."""
+
+    block_bytes: int
+    layers: list[list[str]]
+    pages: list[str]
+
 
 class KvLayout(TypedDict):
     """How a running engine has laid out its KV cache.
@@ -60,13 +96,13 @@ class KvLayout(TypedDict):
     """
 
     regular: bool
-    """Whether all KV groups have one block size and match whole blocks, and every worker can copy its pages."""
+    """Whether vLLM offers every KV group in whole blocks, and every worker can copy its pages."""
     kinds: list[str]
     """The class names of vLLM's cache managers and cache specs."""
     slot: list[int]
-    """The fields of a `SlotLayout`."""
+    """The leading fields of a `SlotLayout`."""
     windows: list[int | None]
-    """As in `Groups`."""
+    """As in `Groups`. A KV group with smaller blocks than the others has several entries: see `Subgroups`."""
     layers: list[list[str]]
     """The layers' names, by KV group."""
     kv_dtype: str
@@ -74,3 +110,5 @@ class KvLayout(TypedDict):
     """vLLM's `kv_cache_layout`."""
     pages: list[str]
     """The attention backends' names, and the shape, strides and dtype of their pages."""
+    stages: NotRequired[list[StageLayout]]
+    """Only with pipeline parallelism."""

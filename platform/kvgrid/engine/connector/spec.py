@@ -1,6 +1,7 @@
 """The OffloadingSpec that vLLM loads by name, and the connector that adds what a spec is not told."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -25,13 +26,18 @@ from kvgrid.engine.connector.options import (
     ConnectorOptions,
     KvLayout,
     SlotLayout,
+    SlotPart,
+    StageLayout,
 )
 from kvgrid.engine.connector.paced_copier import paced_copier
+from kvgrid.engine.connector.subgroups import Subgroups
 from kvgrid.engine.connector.worker import ArenaWorker
 from kvgrid.engine.patches.block_hashes import hash_adapters_by_salt, hash_text_quickly
 from kvgrid.engine.patches.model_runner import fence_block_reuse
-from kvgrid.engine.patches.scheduler import add_utility_call, look_for_stores_at_chunk_ends
-from kvgrid_cache.types.groups import Groups
+from kvgrid.engine.patches.scheduler import add_utility_call, look_for_stores_at_chunk_ends, store_windows_at_chunk_ends
+
+_STAGE_BYTES_FIELD = "kvgrid_stage_block_bytes"
+"""The member of `kv_connector_extra_config` in which the connector tells its spec each pipeline stage's block size."""
 
 
 class ArenaSpec(OffloadingSpec):
@@ -40,19 +46,22 @@ class ArenaSpec(OffloadingSpec):
     def __init__(self, config: OffloadingConfig) -> None:
         super().__init__(config)
         self._options = ConnectorOptions(*self.extra_config[OPTIONS_FIELD])
+        self._subgroups = Subgroups(config.groups, self.blocks_per_chunk)
+        self._stage_block_bytes = self.extra_config[_STAGE_BYTES_FIELD] or [config.worker_kv_bytes_per_block]
         self.layout = SlotLayout(
-            block_tokens=self.tokens_per_block[0],
+            block_tokens=self.tokens_per_hash,
             blocks_per_chunk=self.blocks_per_chunk,
-            block_bytes=config.worker_kv_bytes_per_block,
-            ranks=config.parallel.world_size,
+            block_bytes=sum(self._stage_block_bytes),
+            ranks=config.parallel.world_size // len(self._stage_block_bytes),
+            hashes_per_block=math.lcm(*self.tokens_per_block) // self.tokens_per_hash,
         )
 
     def get_manager(self) -> ArenaManager:
-        groups = Groups(tuple(group.sliding_window_size_in_chunks for group in self.config.groups))
-        return ArenaManager(self._options, self.layout, groups)
+        return ArenaManager(self._options, self.layout, self._subgroups)
 
     def get_worker(self, kv_caches: CanonicalKVCaches) -> ArenaWorker:
-        return ArenaWorker(self._options, self.layout, self.config.parallel.rank, kv_caches, paced_copier())
+        part = self.layout.part(self.config.parallel.rank, self._stage_block_bytes)
+        return ArenaWorker(self._options, self.blocks_per_chunk, part, kv_caches, paced_copier())
 
 
 @dataclass
@@ -60,7 +69,10 @@ class _PageFormat(KVConnectorHandshakeMetadata):
     """Tells the scheduler what only a worker knows: above all, how it arranges the bytes within a page."""
 
     description: list[str]
+    layers: list[list[str]]
+    """The names of this worker's layers, by KV group."""
     slot: SlotLayout
+    part: SlotPart
     usable: bool
     """Whether this worker's pages fit a slot, and its model runner waits for stores before it reuses a block."""
 
@@ -75,6 +87,7 @@ class ArenaConnector(OffloadingConnector):
         extra = vllm_config.kv_transfer_config.kv_connector_extra_config
         options = ConnectorOptions(*extra[OPTIONS_FIELD])
         extra["blocks_per_chunk"] = _blocks_per_chunk(options.chunk_tokens, kv_cache_config)
+        extra[_STAGE_BYTES_FIELD] = _stage_block_bytes(kv_cache_config)
         super().__init__(vllm_config, role, kv_cache_config)
         self._engine_config = vllm_config
         self._engine_kv_config = kv_cache_config
@@ -88,7 +101,9 @@ class ArenaConnector(OffloadingConnector):
         is_fenced = fence_block_reuse(self.handle_preemptions)
         self._page_format = _PageFormat(
             description=sorted(backends | pages),
+            layers=[list(group.layer_names) for group in self._engine_kv_config.kv_cache_groups],
             slot=self.connector_worker.spec.layout,
+            part=self.connector_worker.worker.part,
             usable=is_fenced and self.connector_worker.worker.pages_fit,
         )
 
@@ -97,13 +112,17 @@ class ArenaConnector(OffloadingConnector):
 
     # In the scheduler's process.
 
-    def set_xfer_handshake_metadata(self, metadata: dict[int, _PageFormat]) -> None:
-        """vLLM calls it once, with each rank's page format, before it makes its block hasher."""
-        control = Control(self._manager, self._describe_layout(metadata))
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], _PageFormat]) -> None:
+        """vLLM calls it once, before it makes its block hasher, with each worker's page format by stage and rank."""
+        layout = self._describe_layout(metadata)
+        control = Control(self._manager, layout)
         add_utility_call(CONTROL_METHOD, control.dispatch)
         hash_adapters_by_salt(ADAPTER_FIELD)
         hash_text_quickly()
-        look_for_stores_at_chunk_ends(self.scheduler)
+        chunk_tokens = self._manager.layout.chunk_tokens
+        look_for_stores_at_chunk_ends(self.scheduler, chunk_tokens)
+        if layout["regular"]:
+            store_windows_at_chunk_ends(self.scheduler, chunk_tokens)
 
     def bind_gpu_block_pool(self, gpu_block_pool: BlockPool) -> None:
         self._manager.hbm.watch(gpu_block_pool)
@@ -115,6 +134,10 @@ class ArenaConnector(OffloadingConnector):
     def get_num_new_matched_tokens(self, request: Request, num_computed_tokens: int) -> tuple[int | None, bool]:
         """Also has vLLM keep the windows and states where this prompt parts from others, as after a system prompt."""
         loadable, is_async = super().get_num_new_matched_tokens(request, num_computed_tokens)
+        if loadable and (num_computed_tokens + loadable) % self._manager.layout.chunk_tokens:
+            # A window's slot may hold only the blocks that a hit to the end of its depth needs.
+            loadable = 0
+            is_async = False
         shared = self._manager.shared_tokens(request)
         if loadable is not None and shared > num_computed_tokens + loadable:
             request.shared_prefix_boundary = max(request.shared_prefix_boundary, shared)
@@ -130,37 +153,63 @@ class ArenaConnector(OffloadingConnector):
         manager: ArenaManager = self.scheduler.manager
         return manager
 
-    def _describe_layout(self, ranks: dict[int, _PageFormat]) -> KvLayout:
+    def _describe_layout(self, workers: dict[tuple[int, int], _PageFormat]) -> KvLayout:
         groups = self._engine_kv_config.kv_cache_groups
         kinds = {group.manager_cls.__name__ for group in groups}
-        kinds.update(type(spec).__name__ for group in groups for spec in group.kv_cache_specs.values())
+        kinds.update(type(spec).__name__ for group in groups for spec in group.distinct_specs)
         kv_dtype = self._engine_config.cache_config.cache_dtype
         if kv_dtype == "auto":
             kv_dtype = self._engine_config.model_config.dtype
-        return KvLayout(
-            regular=self._is_regular(ranks),
+        slot = self._manager.layout
+        stages = [
+            StageLayout(
+                block_bytes=worker.part.size // slot.blocks_per_chunk, layers=worker.layers, pages=worker.description
+            )
+            for (_, rank), worker in sorted(workers.items())
+            if rank == 0
+        ]
+        layout = KvLayout(
+            regular=self._offers_whole_blocks() and self._fill_each_slot(workers.values()),
             kinds=sorted(kinds),
-            slot=list(self._manager.layout),
+            slot=slot.as_list(),
             windows=list(self._manager.groups.windows),
-            layers=[list(group.layer_names) for group in groups],
+            layers=[[name for stage in stages for name in stage["layers"][group]] for group in range(len(groups))],
             kv_dtype=str(kv_dtype).removeprefix("torch."),
             order=str(self._engine_config.cache_config.kv_cache_layout),
-            pages=ranks[0].description,
+            pages=sorted({page for stage in stages for page in stage["pages"]}),
         )
+        if len(stages) > 1:
+            layout["stages"] = stages
+        return layout
 
-    def _is_regular(self, ranks: dict[int, _PageFormat]) -> bool:
+    def _offers_whole_blocks(self) -> bool:
         offloading = self.scheduler.config
-        group_count = len(self._engine_kv_config.kv_cache_groups)
-        block_sizes = [group.tokens_per_block for group in offloading.kv_group_configs]
-        if block_sizes != [offloading.tokens_per_hash] * group_count or offloading.supports_partial_tail:
+        groups = self._engine_kv_config.kv_cache_groups
+        if len(offloading.kv_group_configs) < len(groups) or offloading.supports_partial_tail:
             return False
-        return all(rank.usable and rank.slot == self._manager.layout for rank in ranks.values())
+        # vLLM hands a recurrent state over at the ends of its own blocks, and only once.
+        return self._manager.layout.hashes_per_block == 1 or not any(is_mamba_group(group) for group in groups)
+
+    def _fill_each_slot(self, workers: Collection[_PageFormat]) -> bool:
+        """Whether all workers agree on the slot, and their parts cover it with no gap and no overlap."""
+        slot = self._manager.layout
+        covered_bytes = 0
+        for part in sorted(worker.part for worker in workers):
+            if part.start != covered_bytes:
+                return False
+            covered_bytes += part.size
+        return covered_bytes == slot.chunk_bytes and all(worker.usable and worker.slot == slot for worker in workers)
 
 
 def _blocks_per_chunk(chunk_tokens: int, kv_cache_config: KVCacheConfig) -> int:
-    """The fewest blocks that hold a multiple of the configured `chunk_tokens`."""
-    groups = kv_cache_config.kv_cache_groups
-    if any(is_mamba_group(group) for group in groups):
+    """The fewest blocks with which a depth holds a multiple of the configured `chunk_tokens`."""
+    if any(is_mamba_group(group) for group in kv_cache_config.kv_cache_groups):
         return 1  # vLLM hands a recurrent state over as one block, and makes such a model's blocks large
-    block_tokens: int = groups[0].block_size
+    block_tokens = math.lcm(*(group.block_size for group in kv_cache_config.prefix_cacheable_groups))
     return math.lcm(chunk_tokens, block_tokens) // block_tokens
+
+
+def _stage_block_bytes(kv_cache_config: KVCacheConfig) -> list[int]:
+    """Empty without pipeline parallelism. vLLM tells a spec only of one stage's block, and stages differ."""
+    stages = kv_cache_config.pipeline_stages
+    return [stage.bytes_per_block for stage in stages] if len(stages) > 1 else []

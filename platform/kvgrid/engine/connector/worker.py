@@ -12,7 +12,7 @@ from vllm.v1.kv_offload.pointer_utils import iter_pointer_groups
 
 from kvgrid.engine.connector.copiers import Completion, Copier, CpuCopier, CudaCopier
 from kvgrid.engine.connector.copy_plan import CopyPlan, join_plans, plan_copies, split_at_pieces
-from kvgrid.engine.connector.options import ConnectorOptions, SlotLayout
+from kvgrid.engine.connector.options import ConnectorOptions, SlotPart
 from kvgrid_cache.client.link import ShardLink, start_loop_thread
 from kvgrid_cache.dram.arena import Arena
 from kvgrid_cache.types.protocol import ArenaRef
@@ -44,19 +44,19 @@ class ArenaWorker(OffloadingWorker):
     def __init__(
         self,
         options: ConnectorOptions,
-        layout: SlotLayout,
-        rank: int,
+        blocks_per_chunk: int,
+        part: SlotPart,
         kv_caches: CanonicalKVCaches,
         copier: Copier | None = None,
     ) -> None:
         self._engine = options.engine
-        self._layout = layout
-        self._rank = rank
+        self._blocks_per_chunk = blocks_per_chunk
+        self.part = part
         self._page_bytes = [
             np.array([page.page_size_bytes for page in group], np.int64) for group in kv_caches.group_data_refs
         ]
-        """By KV group, each layer's page size."""
-        self.pages_fit = all(pages.sum() <= layout.block_bytes for pages in self._page_bytes)
+        """By KV group, each layer's page size. A pipeline stage may have no layer of a group."""
+        self.pages_fit = all(pages.sum() * blocks_per_chunk <= part.size for pages in self._page_bytes)
         if copier is None:
             device = kv_caches.tensors[0].tensor.device
             copier = CpuCopier() if device.type == "cpu" else CudaCopier(device)
@@ -99,32 +99,36 @@ class ArenaWorker(OffloadingWorker):
             arena = self._arena
             if arena is None or arena.ref.id != spec.places.arena:
                 return _Job(completion=None, success=False)
-            rank_start = arena.address + self._rank * self._layout.rank_bytes
-            slices = [rank_start + offset for offset in spec.places.offsets]
-            plan = split_at_pieces(self._plan(pointers, slices, load), arena.address)
+            part_start = arena.address + self.part.start
+            slices = [part_start + offset for offset in spec.places.offsets]
+            plans = self._plan(pointers, slices, load)
+            if not plans:
+                return _Job(completion=None, success=True)
+            plan = split_at_pieces(join_plans(plans), arena.address)
             completion, accepted = self._copier.copy(plan, load)
             return _Job(completion, accepted, plan)
 
-    def _plan(self, pointers: DevicePointers, slices: list[int], load: bool) -> CopyPlan:
+    def _plan(self, pointers: DevicePointers, slices: list[int], load: bool) -> list[CopyPlan]:
         """`slices` has the address of this rank's part of each slot. It is ordered by KV group, as the pointers are."""
-        blocks_per_chunk = self._layout.blocks_per_chunk
+        blocks_per_chunk = self._blocks_per_chunk
         addresses = pointers.ptrs.astype(np.int64)
         plans = []
         for group in iter_pointer_groups(pointers, blocks_per_chunk):
-            page_count = group.n_data_refs * group.group_size
-            pages = addresses[group.dev_ptr_offset :][:page_count].reshape(group.n_data_refs, -1)
             page_bytes = self._page_bytes[group.group_idx]
             group_slices = slices[: group.n_chunks]
             slices = slices[group.n_chunks :]
             if not load:
                 self._zero_padding(group_slices, used_bytes=int(page_bytes.sum()) * blocks_per_chunk)
-            plans.append(plan_copies(pages, page_bytes, group_slices, group.skip, blocks_per_chunk))
-        return join_plans(plans)
+            if group.n_data_refs:
+                page_count = group.n_data_refs * group.group_size
+                pages = addresses[group.dev_ptr_offset :][:page_count].reshape(group.n_data_refs, -1)
+                plans.append(plan_copies(pages, page_bytes, group_slices, group.skip, blocks_per_chunk))
+        return plans
 
     def _zero_padding(self, slices: list[int], used_bytes: int) -> None:
         """A smaller KV group does not fill its slot, and another tenant's bytes may lie in the rest."""
         for start in slices:
-            ctypes.memset(start + used_bytes, 0, self._layout.rank_bytes - used_bytes)
+            ctypes.memset(start + used_bytes, 0, self.part.size - used_bytes)
 
     def _remap(self, ref: ArenaRef | None) -> None:
         """Runs on the link's thread. A dead shard's arena is unmapped at once, as the next shard needs the memory."""

@@ -14,6 +14,7 @@ tests/platform/engine/patches/ that fails when vLLM moves what it hooks.
 | `scheduler`    | scheduler                | Utility calls, evictions, and the offloading scheduler       |
 | `model_runner` | worker                   | The order of zeroing a block and waiting for its stores      |
 | `cuda`         | worker on a GPU          | Registering host memory, and batched copies                  |
+| `without_gpu`  | child of `kvgrid plan`   | The choice of platform, process groups, kernel block sizes   |
 
 Importing a module here patches nothing. This file imports none of them, so each process loads only the parts of vLLM
 that it needs.

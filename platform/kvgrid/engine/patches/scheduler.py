@@ -1,5 +1,6 @@
 """Hooks into the engine core, its block pool and its offloading scheduler. All run on the scheduler's thread."""
 
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -40,14 +41,26 @@ def block_ids(req_context: ReqContext, group: int) -> list[int]:
     return ids
 
 
-def look_for_stores_at_chunk_ends(scheduler: OffloadingConnectorScheduler) -> None:
+def store_windows_at_chunk_ends(scheduler: OffloadingConnectorScheduler, chunk_tokens: int) -> None:
+    """Tells vLLM that hits end only at multiples of `chunk_tokens`. Call it before any request arrives.
+
+    vLLM offers the windows that end where a chunk of its full-attention group does. If that group has smaller blocks
+    than another, those are not the windows that a hit needs.
+    """
+    scheduler.config = scheduler.config._replace(alignment_tokens=chunk_tokens)
+    for handler in scheduler._store_handlers.values():
+        handler._config = scheduler.config
+
+
+def look_for_stores_at_chunk_ends(scheduler: OffloadingConnectorScheduler, chunk_tokens: int) -> None:
     """Limits vLLM's search for chunks to store to the requests that have ended or have filled another chunk.
 
-    vLLM searches every running request in every step, at about 10 µs a token.
+    vLLM searches every running request in every step, at about 10 µs a token. Draft tokens can make a request due
+    early. vLLM then offers nothing, since they have no hashes, and the request stays due.
     """
     handler = scheduler._store_handlers[StoreTrigger.ON_COMPUTE]
     build_store_jobs = handler.build_store_jobs
-    chunk_tokens = min(group.tokens_per_chunk for group in scheduler.config.kv_group_configs)
+    tokens_by_group = [group.tokens_per_chunk for group in scheduler.config.kv_group_configs]
 
     def build_where_due(step: SchedulerOutput, states: Mapping[str, Any], sink: object) -> None:
         next_chunks = handler._next_stored_chunk_idxs  # by request, the next chunk to offer in each KV group
@@ -58,7 +71,8 @@ def look_for_stores_at_chunk_ends(scheduler: OffloadingConnectorScheduler) -> No
                 continue
             state = states[request_id]
             full_chunks = (state.req.num_computed_tokens + new_tokens) // chunk_tokens
-            if full_chunks > min(next_chunks[request_id]):
+            offered_tokens = min(map(operator.mul, next_chunks[request_id], tokens_by_group))
+            if full_chunks * chunk_tokens > offered_tokens:
                 due[request_id] = state
         build_store_jobs(step, due, sink)
 

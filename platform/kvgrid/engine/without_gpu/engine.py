@@ -54,11 +54,13 @@ def describe(engine: MetaEngine) -> KvReport:
     slot = SlotLayout(*engine.layout["slot"])
     kv_cache_config = engine.core.scheduler.kv_cache_config
     model = engine.core.vllm_config.model_config
+    subgroups = engine.core.scheduler.get_kv_connector().scheduler.manager.subgroups
     groups = []
     bytes_per_token: dict[GroupKind, float] = {"full": 0.0, "window": 0.0, "recurrent": 0.0}
     for number, group in enumerate(kv_cache_config.kv_cache_groups):
         on_ranks = [worker.kv_cache_config.kv_cache_groups[number] for worker in engine.core.model_executor.workers]
         is_stored = number in kv_cache_config.prefix_cacheable_group_ids
+        depth_bytes = slot.chunk_bytes * subgroups.slot_count(number) if is_stored else 0
         report = GroupReport(
             kind=_kind(group),
             manager=group.manager_cls.__name__,
@@ -68,11 +70,10 @@ def describe(engine: MetaEngine) -> KvReport:
             window_tokens=_window_tokens(group),
             engine_block_bytes=sum(on_rank.page_size_bytes for on_rank in on_ranks),
             chunk_tokens=slot.chunk_tokens if is_stored else None,
-            chunk_bytes=slot.chunk_bytes if is_stored else None,
+            chunk_bytes=depth_bytes if is_stored else None,
         )
         groups.append(report)
-        if is_stored:
-            bytes_per_token[report["kind"]] += slot.chunk_bytes / slot.chunk_tokens
+        bytes_per_token[report["kind"]] += depth_bytes / slot.chunk_tokens
     return KvReport(
         bypass=engine.bypass,
         attention=_attention(model),

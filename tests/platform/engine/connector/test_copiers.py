@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from kvgrid.engine.connector.copy_plan import PIECE_BYTES
-from kvgrid.engine.connector.options import ConnectorOptions, SlotLayout
+from kvgrid.engine.connector.options import ConnectorOptions, SlotPart
 from kvgrid_cache.dram.arena import Arena
 
 ARENA_BYTES = 2 * PIECE_BYTES + 8192
@@ -98,7 +98,7 @@ def test_the_worker_makes_no_copy_that_straddles_two_pieces(portable_cpu, arena,
     )
     monkeypatch.setattr(worker.ShardLink, "run", lambda _: asyncio.sleep(0))
     options = ConnectorOptions("\0none", 1, 1.0, 16, 16, arena_wait_s=0)
-    arena_worker = worker.ArenaWorker(options, SlotLayout(16, 1, page, 1), 0, caches, NotingCopier())
+    arena_worker = worker.ArenaWorker(options, 1, SlotPart(0, page), caches, NotingCopier())
     arena_worker._remap(arena.ref)
     kv = np.random.default_rng(0).integers(256, size=page, dtype=np.uint8)
     slot = SimpleNamespace(places=SimpleNamespace(arena=arena.ref.id, offsets=[PIECE_BYTES - 4096]))
