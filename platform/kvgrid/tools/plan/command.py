@@ -22,6 +22,7 @@ def plan(
     model: Annotated[str | None, option("A config.json, its folder, or a Hugging Face name.")] = None,
     kv_dtype: Annotated[str | None, option("float32, float16, bfloat16 or fp8. [default: as on a GPU]")] = None,
     tensor_parallel: Annotated[int | None, option("[default: 1]")] = None,
+    guess: Annotated[bool | None, option("Guess the KV size from the config; do not ask vLLM.", "--guess")] = None,
     hbm_tokens: Annotated[int | None, option("Each replica's own cache. [default: 0]")] = None,
     replicas: Annotated[int | None, option("Per node. [default: 1]")] = None,
     measure: Annotated[bool | None, option("Measure --cache-dir, --url or both.", "--measure")] = None,
@@ -36,7 +37,10 @@ def plan(
     network_rate: Annotated[str | None, option("Into each simulated node, per second. [default: 10GB]")] = None,
     routing: Annotated[str | None, option("Any of the config's routing values, with commas.")] = None,
 ) -> None:
-    """Size the cache for a trace: the hit rate at each capacity, and what to buy."""
+    """Size the cache for a trace: the hit rate at each capacity, and what to buy.
+
+    Flags after -- go to vLLM when it lays out the model's KV, as in: -- --pipeline-parallel-size 2
+    """
     # These imports are slow, and the other commands should not wait for them.
     from rich.console import Console
     from rich.text import Text
@@ -45,9 +49,11 @@ def plan(
     from kvgrid.tools.plan.planner import Planner
     from kvgrid.tools.plan.printout import print_plan
 
-    options = PlanOptions.parse(given_options(context, PlanOptions.model_fields))
-    with Console(stderr=True).status("Planning") as status:
-        planner = Planner(options, announce=lambda step: status.update(Text(step)))
+    given = given_options(context, PlanOptions.model_fields)
+    options = PlanOptions.parse(given | {"engine_args": context.obj or []})
+    stderr = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
+    with stderr.status("Planning") as status:
+        planner = Planner(options, announce=lambda step: status.update(Text(step)), tell=stderr.print)
         document = planner.plan()
     if as_json:
         typer.echo(json.dumps(document, indent=1))

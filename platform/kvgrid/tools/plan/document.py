@@ -33,7 +33,9 @@ class ModelSection(TypedDict):
     full_bytes_per_token: int
     window_bytes_per_token: int
     window_tokens: int | None
+    state_bytes: int
     bypassed: bool
+    bypass: str | None
     notes: list[str]
     guess: GuessSection | None
 

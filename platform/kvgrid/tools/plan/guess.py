@@ -47,10 +47,24 @@ def guess_kv_shape(config_json: JsonObject, reason: str, kv_dtype: str = "auto",
         hidden_size=hidden_size,
         full_bytes_per_token=bytes_by_window[0],
         windows=[Window(tokens, size) for tokens, size in sorted(bytes_by_window.items()) if tokens],
-        bypassed=dtype in _QUANTISED_DTYPES or "attention_chunk_size" in config or "index_topk" in config,
+        states=[],
+        bypass=_bypass(config, dtype),
         notes=notes,
         guess=Guess(reason, unknown_keys(config)),
     )
+
+
+def _bypass(config: ModelConfig, kv_dtype: str) -> str | None:
+    """Those of the reasons in engine/bypass.py that a config shows."""
+    unproved = {
+        "a quantised KV cache": kv_dtype in _QUANTISED_DTYPES,
+        "chunked attention": "attention_chunk_size" in config,
+        "sparse attention": "index_topk" in config,
+    }
+    for feature, is_present in unproved.items():
+        if is_present:
+            return f"caching is not proved correct for {feature}; `caching: unproved` turns it on"
+    return None
 
 
 def _attention_name(config: ModelConfig) -> str:

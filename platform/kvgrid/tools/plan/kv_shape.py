@@ -1,5 +1,6 @@
 """How many bytes of KV a token takes."""
 
+from math import ceil
 from typing import NamedTuple
 
 
@@ -7,7 +8,9 @@ class Window(NamedTuple):
     """Layers that keep only the end of a sequence."""
 
     tokens: int
-    bytes_per_token: int
+    bytes_per_token: float
+    chunk_tokens: int | None = None
+    """A window is stored in whole chunks of this size. None in a guess."""
 
 
 class Guess(NamedTuple):
@@ -28,8 +31,10 @@ class KvShape(NamedTuple):
     full_bytes_per_token: int
     """Of the layers with full attention."""
     windows: list[Window]
-    bypassed: bool
-    """Whether kvgrid serves this model without its tiers by default."""
+    states: list[Window]
+    """The recurrent states. Each is stored like a window of one chunk. A guess has none."""
+    bypass: str | None
+    """Why kvgrid serves this model without its tiers by default, if it does."""
     notes: list[str]
     """Sentences for the user about what the sizes leave out."""
     guess: Guess | None
@@ -37,12 +42,17 @@ class KvShape(NamedTuple):
 
     @property
     def window_bytes_per_token(self) -> int:
-        return sum(window.bytes_per_token for window in self.windows)
+        return ceil(sum(window.bytes_per_token for window in self.windows))
 
     @property
     def window_tokens(self) -> int | None:
         """The length of the longest window."""
         return max((window.tokens for window in self.windows), default=None)
+
+    @property
+    def state_bytes(self) -> int:
+        """Of the recurrent layers, for each point at which a hit can end."""
+        return round(sum(state.tokens * state.bytes_per_token for state in self.states))
 
     @property
     def bytes_per_token(self) -> int:

@@ -12,6 +12,13 @@ NodeCount = Annotated[int, Field(ge=1, le=256)]
 
 _SIMULATION_OPTIONS = {"dram", "disk", "network_rate", "routing"}
 _ADVICE_OPTIONS = {"hbm_tokens", "disk_rate", "prefill_tokens_per_s"}
+_OWN_OPTION_BY_FLAG = {
+    "--tensor-parallel-size": "--tensor-parallel",
+    "--tensor-parallel": "--tensor-parallel",
+    "-tp": "--tensor-parallel",
+    "--chunk-tokens": "--chunk-tokens",
+}
+"""The planner itself needs these values, and would not see them among vLLM's flags."""
 
 
 class PlanOptions(Section):
@@ -29,6 +36,9 @@ class PlanOptions(Section):
     model: str | None = Field(None, min_length=1)
     kv_dtype: Literal["auto", "float32", "float16", "bfloat16", "fp8"] = "auto"
     tensor_parallel: PositiveInt = 1
+    guess: bool = False
+    engine_args: list[str] = Field([])
+    """The flags after `--`."""
     hbm_tokens: NonNegativeInt = 0
     replicas: PositiveInt = 1
 
@@ -59,6 +69,19 @@ class PlanOptions(Section):
             self._refuse_any_of(_SIMULATION_OPTIONS, "is for the simulation, and needs --nodes")
         if not self.model:
             self._refuse_any_of(_ADVICE_OPTIONS, "is for the advice, and needs --model")
+            self._refuse_any_of({"guess"}, "is for the size of the model's KV, and needs --model")
+        return self
+
+    @model_validator(mode="after")
+    def _check_engine_args(self) -> Self:
+        if self.engine_args and (self.guess or not self.model):
+            raise ValueError("the flags after -- go to vLLM, so they need --model, and cannot go with --guess")
+        for flag in self.engine_args:
+            name = flag.replace("_", "-").partition("=")[0]
+            if name.startswith("--trust-rem"):  # vLLM accepts the start of a name
+                raise ValueError("kvgrid plan never runs a model's own code, so leave out --trust-remote-code")
+            if name in _OWN_OPTION_BY_FLAG:
+                raise ValueError(f"give {_OWN_OPTION_BY_FLAG[name]} before the --, and not {name} after it")
         return self
 
     def _refuse_any_of(self, names: set[str], reason: str) -> None:

@@ -16,16 +16,16 @@ from kvgrid.tools.plan.document import (
     PrefillPoint,
     SimulatedRun,
 )
-from kvgrid.tools.plan.guess import guess_kv_shape
-from kvgrid.tools.plan.kv_shape import KvShape, Window
+from kvgrid.tools.plan.kv_shape import KvShape
 from kvgrid.tools.plan.measure_drive import measure_drive
 from kvgrid.tools.plan.measure_prefill import fit_prefill, measure_prefill
 from kvgrid.tools.plan.model_files import read_model_files
 from kvgrid.tools.plan.options import PlanOptions
 from kvgrid.tools.plan.simulated_pool import Cluster
 from kvgrid.tools.plan.simulation import Simulation
+from kvgrid.tools.plan.sizing import find_kv_shape
+from kvgrid.tools.plan.stored_windows import StoredWindows
 from kvgrid.tools.plan.traffic import Traffic
-from kvgrid.tools.traces.request import Request, blocks_covering
 from kvgrid.tools.traces.reuse import ReuseTracker
 from kvgrid_cache.types.errors import SetupError
 from kvgrid_cache.types.rates import PrefillCost
@@ -45,21 +45,23 @@ _ASSUMED_PREFILL_TOKENS_PER_S = 40_000
 class Planner:
     """Runs the steps that the options ask for: the hit curve, the measurements, the advice and the simulations."""
 
-    def __init__(self, options: PlanOptions, announce: Callable[[str], None]) -> None:
-        """`plan` calls `announce` on its own thread before each slow step, with a description for the user."""
+    def __init__(self, options: PlanOptions, announce: Callable[[str], None], tell: Callable[[str], None]) -> None:
+        """`plan` calls both functions on its own thread, with text for the user.
+
+        `announce` gets a description of each slow step before it starts. `tell` gets a line that must not be missed.
+        """
         self._options = options
         self._announce = announce
-        self._shape: KvShape | None = None
-        if options.model:
-            config = read_model_files(options.model).whole_config
-            self._shape = guess_kv_shape(config, "vLLM was not asked.", options.kv_dtype, options.tensor_parallel)
+        self._tell = tell
+        self._model_files = read_model_files(options.model) if options.model else None
         self._traffic = Traffic(options)
         self._reuse = ReuseTracker()
         given_chunk_tokens = self._traffic.block_tokens if options.preset else options.chunk_tokens
         self._chunk_tokens = given_chunk_tokens or _DEFAULT_CHUNK_TOKENS
 
     def plan(self) -> Plan:
-        demand = self._read_traffic()
+        shape = self._size_model()
+        demand = self._read_traffic(shape)
         working_set_tokens = self._reuse.distinct_blocks * demand.block_tokens
         capacities = self._options.capacity_tokens or _round_capacities(working_set_tokens)
         plan = Plan(
@@ -74,42 +76,55 @@ class Planner:
             ideal_hit_rate=demand.ideal_hit_rate,
             curve=[CurvePoint(capacity_tokens=tokens, hit_rate=demand.hit_rate(tokens)) for tokens in capacities],
         )
-        if self._shape is not None:
-            self._add_model_sections(plan, self._shape, demand)
+        if shape is not None:
+            self._add_model_sections(plan, shape, demand)
         return plan
 
-    def _read_traffic(self) -> Demand:
+    def _size_model(self) -> KvShape | None:
+        if self._model_files is None:
+            return None
+        if next(self._traffic.requests(), None) is None:  # a useless trace should fail before the wait for vLLM
+            raise self._no_requests()
+        self._announce("Sizing the model")
+        return find_kv_shape(self._model_files, self._options, self._chunk_tokens, self._tell)
+
+    def _read_traffic(self, shape: KvShape | None) -> Demand:
         self._announce("Reading the trace")
         reuse = self._reuse
-        shape = self._shape
-        window_blocks: dict[Window, set[int]] = {window: set() for window in shape.windows} if shape else {}
+        windows = shape.windows + shape.states if shape else []
+        spans = {(window.tokens, window.chunk_tokens) for window in windows}
+        stored = {span: StoredWindows(*span) for span in spans}
         hit_tokens = 0
         squared_hit_tokens = 0
         for request in self._traffic.requests():
             reused_tokens = reuse.add(request)
             hit_tokens += reused_tokens
             squared_hit_tokens += reused_tokens**2
-            for window, blocks in window_blocks.items():
-                # Sliding-window layers are stored only within a window of the end of a hit or of a prompt.
-                blocks.update(_blocks_in_window(request, reused_tokens, window.tokens))
-                blocks.update(_blocks_in_window(request, request.prompt_tokens, window.tokens))
-        if not reuse.requests or self._traffic.block_tokens is None:
-            raise SetupError(f"{self._options.trace} has no requests.")
+            for stored_windows in stored.values():
+                stored_windows.add(request, reused_tokens)
+                stored_windows.add(request, request.prompt_tokens)
+        block_tokens = self._traffic.block_tokens
+        if not reuse.requests or block_tokens is None:
+            raise self._no_requests()
 
+        working_set_tokens = max(1, reuse.distinct_blocks) * block_tokens
         bytes_per_token: float = shape.full_bytes_per_token if shape else 0
-        for window, blocks in window_blocks.items():
-            stored_share = len(blocks) / max(1, reuse.distinct_blocks)
-            bytes_per_token += stored_share * window.bytes_per_token
+        for window in windows:
+            stored_tokens = stored[window.tokens, window.chunk_tokens].tokens(block_tokens)
+            bytes_per_token += stored_tokens / working_set_tokens * window.bytes_per_token
         rate = self._traffic.requests_per_s
         return Demand(
             hit_rates=reuse.hit_rates(),
-            block_tokens=self._traffic.block_tokens,
+            block_tokens=block_tokens,
             bytes_per_token=bytes_per_token,
             longest_prompt=reuse.longest_prompt,
             typical_hit_tokens=squared_hit_tokens // max(1, hit_tokens),
             prompt_tokens_per_s=None if rate is None else rate * reuse.prompt_tokens / reuse.requests,
             output_tokens_per_s=None if rate is None else rate * reuse.output_tokens / reuse.requests,
         )
+
+    def _no_requests(self) -> SetupError:
+        return SetupError(f"{self._options.trace} has no requests.")
 
     def _add_model_sections(self, plan: Plan, shape: KvShape, demand: Demand) -> None:
         for point in plan["curve"]:
@@ -123,8 +138,8 @@ class Planner:
             plan["crossover_tokens"] = None if crossover is None else max(crossover, self._chunk_tokens)
 
         advice = self._advise(demand, speeds, nodes=min(self._options.nodes, default=1))
-        if shape.bypassed and advice["offloading_pays"]:
-            caveat = "kvgrid serves this model without its tiers unless `caching` is unproved."
+        if shape.bypass and advice["offloading_pays"]:
+            caveat = f"kvgrid serves this model without its tiers ({shape.bypass})."
             advice["offloading_pays"] = False
             advice["verdict"] = f"{caveat} With them: {advice['verdict']}"
         plan["advice"] = advice
@@ -204,14 +219,6 @@ class Planner:
         }
 
 
-def _blocks_in_window(request: Request, end_token: int, window_tokens: int) -> list[int]:
-    """The ids of the blocks that hold the `window_tokens` tokens before `end_token`."""
-    first_block = max(0, end_token - window_tokens) // request.block_tokens
-    end_block = blocks_covering(end_token, request.block_tokens)
-    ids: list[int] = request.blocks[first_block:end_block].tolist()
-    return ids
-
-
 def _model_section(shape: KvShape) -> ModelSection:
     guess = shape.guess
     return ModelSection(
@@ -222,7 +229,9 @@ def _model_section(shape: KvShape) -> ModelSection:
         full_bytes_per_token=shape.full_bytes_per_token,
         window_bytes_per_token=shape.window_bytes_per_token,
         window_tokens=shape.window_tokens,
-        bypassed=shape.bypassed,
+        state_bytes=shape.state_bytes,
+        bypassed=shape.bypass is not None,
+        bypass=shape.bypass,
         notes=shape.notes,
         guess=GuessSection(reason=guess.reason, unknown_keys=guess.unknown_keys) if guess else None,
     )

@@ -67,10 +67,14 @@ def _print_model(model: ModelSection, console: Console) -> None:
     if model["window_tokens"]:
         window_size = size(model["window_bytes_per_token"])
         console.print(f"Of that, {window_size} is kept only for a prompt's last {model['window_tokens']:,} tokens.")
+    if model["state_bytes"]:
+        console.print(f"Its recurrent layers add {size(model['state_bytes'])} at each point where a hit can end.")
     for note in model["notes"]:
         console.print(note)
     if guess := model["guess"]:
         _print_guess(guess, console)
+    else:
+        console.print("That is the size of vLLM's own layout on an H100.")
 
 
 def _print_guess(guess: GuessSection, console: Console) -> None:
