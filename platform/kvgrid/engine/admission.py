@@ -199,7 +199,7 @@ class Admission:
         """Gives up a lease that the engine never saw. If the task is cancelled in time, the link releases the lease."""
 
         def release_if_staged(_: object) -> None:
-            if not staging_task.cancelled():
+            if not staging_task.cancelled() and staging_task.exception() is None:
                 self._cache.release(staging_task.result(), reached_engine=False)
 
         staging_task.cancel()

@@ -68,6 +68,10 @@ class Replica:
         self._answers[-1].set_result(staged)
         await run_ready_tasks()
 
+    async def fail(self, error):
+        self._answers[-1].set_exception(error)
+        await run_ready_tasks()
+
     async def finish_front(self):
         self.fronts[-1].computed.set_result(range(100, 300))
         await run_ready_tasks()
@@ -308,3 +312,14 @@ async def test_a_prompt_that_cannot_use_the_cache_never_asks_the_shard(replica, 
     admitted.prefilled(Hits(hbm=0, loaded=0))
     assert (admitted.cache_params, replica.requests) == (None, [])
     assert (admission.report()["missed"], admission.report().get("bypass")) == (missed, bypass)
+
+
+async def test_a_staging_that_fails_raises_its_error_once(replica):
+    unhandled = []
+    asyncio.get_running_loop().set_exception_handler(lambda _, context: unhandled.append(context))
+    admitting = await replica.admit(replica.open())
+    await replica.fail(RuntimeError("the link broke"))
+    with pytest.raises(RuntimeError, match="the link broke"):
+        await admitting
+    assert await replica.ends() == {}
+    assert unhandled == []
