@@ -26,6 +26,20 @@ class Geometry(NamedTuple):
     chunk_tokens: int
     chunk_bytes: int
     groups: Groups = Groups()
+    lookahead_tokens: int = 0
+    """How many of the tokens after a block its hash covers. The KV of an MTP or EAGLE drafter depends on them."""
+
+    def __reduce__(self) -> tuple[type["Geometry"], tuple[object, ...]]:
+        """Leaves the last field out if it is 0, so that release f25a8d7 can read the rest."""
+        return Geometry, tuple(self) if self.lookahead_tokens else self[:-1]
+
+    def keyed_depths(self, tokens: int) -> int:
+        """How many depths of a prompt of so many tokens have keys."""
+        return max(0, tokens - self.lookahead_tokens) // self.chunk_tokens
+
+    def restorable_depths(self, tokens: int) -> int:
+        """The greatest depth that a prompt of so many tokens can restore."""
+        return min(self.keyed_depths(tokens), self.groups.restorable(tokens, self.chunk_tokens))
 
     def stage_request(self, keys: list[bytes], tokens: int, first: int = 0, deadline_s: float = 0.0) -> Stage:
         """Builds the request that asks a shard to stage a prompt of `tokens` tokens, from depth `first` on."""
@@ -37,7 +51,7 @@ class Geometry(NamedTuple):
             self.chunk_tokens,
             deadline_s,
             groups=self.groups,
-            limit=self.groups.restorable(tokens, self.chunk_tokens),
+            limit=self.restorable_depths(tokens),
         )
 
 

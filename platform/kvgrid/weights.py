@@ -27,6 +27,10 @@ _MAX_MEMO_ENTRIES = 512
 _DIGEST_THREADS = 8
 
 
+class UnknownWeights(Exception):
+    """Says why the content of a model's weights cannot be identified."""
+
+
 def is_local_path(model: str) -> bool:
     """Whether `model` can only be a path, and not a Hugging Face name or a URL."""
     if "://" in model:
@@ -63,21 +67,25 @@ def fetch_model(settings: ModelSettings, weights: bool) -> None:
 
 
 def model_files(settings: ModelSettings) -> list[Path]:
+    flags = settings.flags
+    return find_files(settings.model, flags.revision, flags.download_dir)
+
+
+def find_files(model: str, revision: str | None, download_dir: str | None) -> list[Path]:
     """The files on this node that decide what the model computes. Empty if they cannot be found."""
-    root = Path(settings.model)
+    root = Path(model)
     if root.is_file():
         return [root]
     if not root.is_dir():
         from huggingface_hub import try_to_load_from_cache
 
-        flags = settings.flags
-        config = try_to_load_from_cache(settings.model, "config.json", revision=flags.revision)
+        config = try_to_load_from_cache(model, "config.json", revision=revision)
         if not isinstance(config, str):
             return []
         root = Path(config).parent
-        if flags.download_dir is not None:
+        if download_dir is not None:
             snapshot = root.parts[-3:]  # models--ORG--NAME/snapshots/COMMIT
-            root = Path(flags.download_dir, *snapshot)
+            root = Path(download_dir, *snapshot)
     return files_in(root)
 
 

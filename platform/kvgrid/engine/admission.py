@@ -82,7 +82,7 @@ class Admission:
         too_short = False
         if geometry is not None and self._bypass is None:
             # Such a request can neither hit nor store, so it need not wait for the shard.
-            too_short = prompt.tokens + prompt.max_output_tokens < geometry.chunk_tokens
+            too_short = not geometry.keyed_depths(prompt.tokens + prompt.max_output_tokens)
             if not too_short:
                 restore = await self._restore(prompt, geometry)
         admitted = AdmittedPrompt(
@@ -152,19 +152,21 @@ class Admission:
         """Computes the front of the prefix while the shard stages its tail. The shard's `advice` holds no slots."""
         assert advice.split is not None
         front_chunks = advice.split.split_point
+        front_tokens = front_chunks * geometry.chunk_tokens
         tail_task = asyncio.create_task(self._cache.stage_tail(request, advice))
         try:
             # The front loads nothing, but it stores: a busy engine may evict it before the tail arrives.
             front_staged = replace(advice, tiers=advice.tiers[:front_chunks], first=0)
             front_params = self._cache_params(geometry, request.keys[:front_chunks], front_staged)
-            front_task = asyncio.ensure_future(compute_front(front_chunks * geometry.chunk_tokens, front_params))
+            # Without the tokens that its last hash covers, the front's last block could not be found again.
+            front_task = asyncio.ensure_future(compute_front(front_tokens + geometry.lookahead_tokens, front_params))
             self._front_tasks.append(front_task)
-            front = await front_task
+            computed = await front_task
             tail = await tail_task
         except BaseException:
             self._abandon(tail_task)
             raise
-        return _Restore(self._cache_params(geometry, request.keys, tail), front)
+        return _Restore(self._cache_params(geometry, request.keys, tail), range(computed.start, front_tokens))
 
     def _cache_params(self, geometry: Geometry, keys: list[bytes], staged: Staged | None) -> CacheParams:
         return CacheParams(
@@ -218,9 +220,9 @@ class Admission:
 
 def _has_same_length(request: Stage, prompt: IncomingPrompt, geometry: Geometry) -> bool:
     """The keys themselves need no check here, since the engine trusts a slot only under a key that it derived."""
-    chunks = prompt.tokens // geometry.chunk_tokens
-    limit = geometry.groups.restorable(prompt.tokens, geometry.chunk_tokens)
-    return geometry.groups.depths_in(request.keys) == chunks and request.limit == limit
+    depths = geometry.keyed_depths(prompt.tokens)
+    limit = geometry.restorable_depths(prompt.tokens)
+    return geometry.groups.depths_in(request.keys) == depths and request.limit == limit
 
 
 current_admission: ContextVar[Admission | None] = ContextVar("kvgrid_admission", default=None)

@@ -66,10 +66,11 @@ class CachedLLM(AsyncLLM):
 
         def derive_keys(geometry: Geometry) -> list[bytes]:
             try:
-                return chunk_keys(block_hashes(token_ids, geometry.block_tokens, salt, media=media), geometry)
+                hashes = block_hashes(token_ids, geometry.block_tokens, salt, None, media, geometry.lookahead_tokens)
             except OverflowError:  # an id beyond 32 bits, which vLLM refuses in its own words
                 self.renderer.validate_token_ids(token_ids)
                 raise
+            return chunk_keys(hashes, geometry)
 
         async def compute_front(tokens: int, cache_params: CacheParams) -> range:
             return await self._compute_front(token_ids[:tokens], salt, cache_params, kwargs.get("priority", 0))

@@ -1,8 +1,9 @@
 """Derives the block hashes and chunk keys that the engine will derive, more quickly than vLLM's own code."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from hashlib import sha256
+from itertools import repeat
 from typing import NamedTuple
 
 import cbor2
@@ -57,25 +58,30 @@ _ROOT_HASH = sha256_cbor(DEFAULT_NONE_HASH_SEED)
 
 
 def block_hashes(
-    token_ids: Sequence[int], block_tokens: int, salt: str, memo: Memo | None = None, media: Sequence[Media] = ()
+    token_ids: Sequence[int],
+    block_tokens: int,
+    salt: str,
+    memo: Memo | None = None,
+    media: Sequence[Media] = (),
+    lookahead: int = 0,
 ) -> list[bytes]:
-    """The engine's chained hash of each full block.
+    """The engine's chained hash of each full block. A hash also covers, and needs, the `lookahead` next tokens.
 
-    `memo` must be one for this salt and block size alone, and is not for prompts with `media`.
+    `memo` must be one for this salt, block size and look-ahead alone, and is not for prompts with `media`.
     """
     hashes: list[bytes] = []
     run_tokens = _RUN_BLOCKS * block_tokens
     for run_start in range(0, len(token_ids), run_tokens):
-        run = token_ids[run_start : run_start + run_tokens]
+        run = token_ids[run_start : run_start + run_tokens + lookahead]
         parent = hashes[-1] if hashes else _ROOT_HASH
-        if memo is None or len(run) < run_tokens:
-            hashes += _hash_run(parent, run, run_start, block_tokens, salt, media)
+        if memo is None or len(run) < run_tokens + lookahead:
+            hashes += _hash_run(parent, run, run_start, block_tokens, salt, media, lookahead)
             continue
         key = memo.key(b"hash", parent + array("I", run).tobytes())
         if remembered := memo.get(key):
             hashes += split_keys(remembered)
         else:
-            run_hashes = _hash_run(parent, run, run_start, block_tokens, salt, media)
+            run_hashes = _hash_run(parent, run, run_start, block_tokens, salt, media, lookahead)
             memo.put(key, b"".join(run_hashes))
             hashes += run_hashes
     return hashes
@@ -88,52 +94,71 @@ def chunk_keys(hashes: Sequence[bytes], geometry: Geometry) -> list[bytes]:
     return geometry.groups.chunk_keys(geometry.namespace, last_blocks)
 
 
-def plain_block_hashes(parent: bytes, token_ids: Sequence[int], block_tokens: int) -> list[bytes]:
+def plain_block_hashes(parent: bytes, token_ids: Sequence[int], block_tokens: int, lookahead: int = 0) -> list[bytes]:
     """vLLM's `sha256_cbor` hashes of the full blocks in `token_ids`, for blocks that have no extra keys.
 
     vLLM encodes `(parent, tokens, None)` anew for each block, which takes ten times as long as the hash.
-    This encodes all the tokens at once.
+    This encodes all the tokens at once. With `lookahead`, `(None, *next_tokens)` takes the place of the None.
     """
     # A None takes one byte, so this sample shows what CBOR puts around the parent and the tokens.
     sample = cbor2.dumps((parent, [None] * block_tokens, None))
     before_parent, _, after_parent = sample.partition(parent)
     before_tokens = after_parent[: -block_tokens - 1]
-    after_tokens = after_parent[-1:]
     tokens, token_ends = _encode_tokens(token_ids)
+    block_ends = token_ends[block_tokens - 1 :: block_tokens].tolist()
+    encoded_extras: Iterable[bytes] = repeat(cbor2.dumps(None))
+    if lookahead:
+        before_next_tokens = cbor2.dumps([None] * (1 + lookahead))[:-lookahead]
+        lookahead_ends = token_ends[block_tokens - 1 + lookahead :: block_tokens].tolist()
+        spans = zip(block_ends, lookahead_ends, strict=False)  # the last block may lack its next tokens
+        encoded_extras = [before_next_tokens + tokens[start:end] for start, end in spans]
     hashes = []
     start = 0
-    for end in token_ends[block_tokens - 1 :: block_tokens].tolist():
-        parent = sha256(b"".join((before_parent, parent, before_tokens, tokens[start:end], after_tokens))).digest()
+    for end, extra in zip(block_ends, encoded_extras, strict=False):
+        parent = sha256(b"".join((before_parent, parent, before_tokens, tokens[start:end], extra))).digest()
         hashes.append(parent)
         start = end
     return hashes
 
 
+def with_lookahead(extra_keys: object, next_tokens: Sequence[int]) -> object:
+    """What vLLM hashes beside a block's tokens, given the next tokens that the hash covers."""
+    return (extra_keys, *next_tokens) if next_tokens else extra_keys
+
+
 def _hash_run(
-    parent: bytes, run: Sequence[int], run_start: int, block_tokens: int, salt: str, media: Sequence[Media]
+    parent: bytes,
+    run: Sequence[int],
+    run_start: int,
+    block_tokens: int,
+    salt: str,
+    media: Sequence[Media],
+    lookahead: int,
 ) -> list[bytes]:
     """Hashes the tokens that begin at `run_start`. Blocks that may have extra keys go through vLLM's own code."""
     is_short = len(run) < FEW_BLOCKS * block_tokens
     media_end = max((item.end for item in media), default=0)
     hashes: list[bytes] = []
-    for offset in range(0, len(run) - block_tokens + 1, block_tokens):
+    for offset in range(0, len(run) - lookahead - block_tokens + 1, block_tokens):
         block_start = run_start + offset
         rest_is_plain = block_start > 0 and block_start >= media_end
         if rest_is_plain and not is_short:
-            return hashes + plain_block_hashes(parent, run[offset:], block_tokens)
-        extra_keys = _extra_keys(block_start, block_tokens, salt, media)
-        parent = hash_block_tokens(sha256_cbor, parent, run[offset : offset + block_tokens], extra_keys)
+            return hashes + plain_block_hashes(parent, run[offset:], block_tokens, lookahead)
+        end = offset + block_tokens
+        extra_keys = _extra_keys(block_start, block_tokens + lookahead, salt, media)
+        extra = with_lookahead(extra_keys, run[end : end + lookahead])
+        parent = hash_block_tokens(sha256_cbor, parent, run[offset:end], extra)
         hashes.append(parent)
     return hashes
 
 
-def _extra_keys(block_start: int, block_tokens: int, salt: str, media: Sequence[Media]) -> tuple[object, ...] | None:
-    """What vLLM hashes beside a block's tokens: the images that overlap the block, and in the first block the salt."""
-    block_end = block_start + block_tokens
+def _extra_keys(block_start: int, hashed_tokens: int, salt: str, media: Sequence[Media]) -> tuple[object, ...] | None:
+    """A block's extra keys: the images among the tokens that its hash covers, and in the first block the salt."""
+    hashed_end = block_start + hashed_tokens
     keys: list[object] = [
         ("mm", item.name, item.start - block_start)
         for item in media
-        if item.start < block_end and block_start < item.end
+        if item.start < hashed_end and block_start < item.end
     ]
     if block_start == 0:
         keys.append(("cache_salt", salt))

@@ -9,6 +9,7 @@ import json
 
 from vllm.config import ModelConfig, VllmConfig
 from vllm.platforms import current_platform
+from vllm.v1.worker.gpu.spec_decode.speculator_config import DraftModelSpeculatorConfig
 
 from kvgrid.engine.connector.options import KvLayout
 from kvgrid.engine.environment import SUPPORTED_VLLM
@@ -19,11 +20,12 @@ _IGNORED_CONFIG_KEYS = ("_name_or_path", "_commit_hash", "transformers_version")
 """These say where a model's config came from, which differs between nodes."""
 
 
-def cache_identity(config: VllmConfig, layout: KvLayout, weights: dict[str, str]) -> dict[str, object]:
-    """`weights` has the digests of the weight files. Only a draft model enters the identity by its name."""
+def cache_identity(
+    config: VllmConfig, layout: KvLayout, weights: dict[str, str], draft_weights: dict[str, str] | None = None
+) -> dict[str, object]:
+    """`weights` has the digests of the model's weight files, and `draft_weights` those of a draft model's own."""
     model = config.model_config
     cache = config.cache_config
-    drafts = config.speculative_config
     identity = {
         "weights": weights,
         "model": {key: value for key, value in model.hf_config.to_dict().items() if key not in _IGNORED_CONFIG_KEYS},
@@ -39,10 +41,48 @@ def cache_identity(config: VllmConfig, layout: KvLayout, weights: dict[str, str]
         "state": [cache.mamba_cache_dtype, cache.mamba_ssm_cache_dtype, cache.kv_cache_dtype_skip_layers],
         "shared_kv": cache.kv_sharing_fast_prefill,
         "media": [getattr(model.multimodal_config, setting, None) for setting in _MEDIA_SETTINGS],
-        "drafts": drafts and [drafts.method, drafts.model, drafts.num_speculative_tokens],
+        "drafts": _drafter_identity(config, draft_weights or {}),
     }
     as_json: dict[str, object] = json.loads(json.dumps(identity, default=str))  # a dtype, say, becomes its name
     return as_json
+
+
+def draft_model(config: VllmConfig) -> ModelConfig | None:
+    """The model that drafts tokens. None without speculative decoding, and for methods such as n-gram that run none."""
+    drafts = config.speculative_config
+    if drafts is None or not isinstance(drafts.speculator_config, DraftModelSpeculatorConfig):
+        return None
+    return drafts.draft_model_config
+
+
+def _drafter_identity(config: VllmConfig, weights: dict[str, str]) -> object:
+    """A draft model's KV lies in the same chunks as the target's."""
+    drafts = config.speculative_config
+    if drafts is None:
+        return None
+    model = draft_model(config)
+    if model is None:
+        return [drafts.method, drafts.model, drafts.num_speculative_tokens]  # `model` only repeats the method
+    load_format = (drafts.draft_load_config or config.load_config).load_format
+    return {
+        "method": [drafts.method, drafts.custom_method, drafts.parallel_drafting, drafts.prefill_context_kv_only],
+        "tokens": drafts.num_speculative_tokens,
+        "weights": weights,
+        "model": _without_origin(model.hf_config.to_dict()),
+        "dtype": model.dtype,
+        "quantization": [model.quantization, getattr(model, "quantization_config", None)],
+        "max_model_len": model.max_model_len if _rope_depends_on_length(model) else None,
+        "dummy_seed": model.seed if load_format == "dummy" else None,
+        "tensor_parallel_size": drafts.draft_tensor_parallel_size,
+        "kv": [drafts.kv_cache_dtype, drafts.attention_backend],
+    }
+
+
+def _without_origin(value: object) -> object:
+    """The config of an EAGLE head holds the checkpoint's own config, so these keys can occur at any depth."""
+    if not isinstance(value, dict):
+        return value
+    return {key: _without_origin(member) for key, member in value.items() if key not in _IGNORED_CONFIG_KEYS}
 
 
 def _rope_depends_on_length(model: ModelConfig) -> bool:

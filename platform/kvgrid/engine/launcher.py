@@ -18,12 +18,13 @@ from kvgrid.engine.adapters import copy_adapters
 from kvgrid.engine.arguments import parse_arguments
 from kvgrid.engine.bypass import engine_bypass, layout_bypass
 from kvgrid.engine.cached_llm import CachedLLM
+from kvgrid.engine.checkpoints import EngineWeights
 from kvgrid.engine.connector.options import ConnectorOptions, SlotLayout
 from kvgrid.engine.connector.transfer_config import allow_expandable_segments, transfer_config
 from kvgrid.engine.identity import cache_identity
 from kvgrid.engine.stat_logger import StatLogger
 from kvgrid.messages import Geometry
-from kvgrid.weights import digest_files, file_stamp, model_files
+from kvgrid.weights import UnknownWeights
 from kvgrid_cache.types.groups import Groups
 from kvgrid_cache.types.keys import namespace_digest
 
@@ -78,7 +79,7 @@ async def launch(model: ModelSettings, cache: CacheSettings, address: str, engin
     else:  # only keys need `sha256_cbor`, and vLLM's default is quicker
         engine_arguments.prefix_caching_hash_algo = AsyncEngineArgs.prefix_caching_hash_algo
     config = engine_arguments.create_engine_config(usage_context=UsageContext.OPENAI_API_SERVER)
-    stamps_before_load = _stamps(model_files(model))
+    weights = await asyncio.to_thread(EngineWeights, config) if bypass is None else None
 
     async with AsyncExitStack() as resources:
         llm = CachedLLM.from_vllm_config(
@@ -96,10 +97,10 @@ async def launch(model: ModelSettings, cache: CacheSettings, address: str, engin
             llm.adapters = await asyncio.to_thread(copy_adapters, modules, config.lora_config, copies)
         app = await _start_app(llm, arguments, resources)
         geometry = None
-        if bypass is None:
+        if weights is not None:
             try:
-                geometry = await _geometry(llm, model, cache, stamps_before_load)
-            except _MustBypass as reason:
+                geometry = await _geometry(llm, model, cache, weights)
+            except (_MustBypass, UnknownWeights) as reason:
                 bypass = str(reason)
         return RunningEngine(llm, app, geometry, bypass, resources.pop_all())
 
@@ -113,9 +114,7 @@ async def _start_app(llm: CachedLLM, arguments: Namespace, resources: AsyncExitS
     return app
 
 
-async def _geometry(
-    llm: CachedLLM, model: ModelSettings, cache: CacheSettings, stamps_before_load: dict[Path, str]
-) -> Geometry:
+async def _geometry(llm: CachedLLM, model: ModelSettings, cache: CacheSettings, weights: EngineWeights) -> Geometry:
     layout = await llm.control.layout()
     if reason := layout_bypass(layout, model.caching):
         raise _MustBypass(reason)
@@ -125,31 +124,13 @@ async def _geometry(
     if cache.dram is not None and slot.chunk_bytes * min_chunks > cache.dram:
         chunk_mib = slot.chunk_bytes / 2**20
         raise _MustBypass(f"cache.dram must hold at least {min_chunks} chunks, and one takes {chunk_mib:.1f} MiB")
-    weights = await _digest_weights(model, cache, stamps_before_load)
+    memo_directory = Path(cache.dirs[0]).expanduser() if cache.uses_disk else None
+    digests = await asyncio.to_thread(weights.digests, memo_directory)
     return Geometry(
-        namespace=namespace_digest(cache_identity(llm.vllm_config, layout, weights)),
+        namespace=namespace_digest(cache_identity(llm.vllm_config, layout, digests.target, digests.draft)),
         block_tokens=slot.block_tokens,
         chunk_tokens=slot.chunk_tokens,
         chunk_bytes=slot.chunk_bytes,
         groups=groups,
+        lookahead_tokens=llm.vllm_config.num_hash_lookahead_tokens,
     )
-
-
-async def _digest_weights(
-    model: ModelSettings, cache: CacheSettings, stamps_before_load: dict[Path, str]
-) -> dict[str, str]:
-    if model.flags.load_format == "dummy":
-        return {}
-    files = model_files(model)
-    if not files:
-        raise _MustBypass("the model's weight files cannot be found, so their content cannot be part of the key")
-    memo_directory = Path(cache.dirs[0]).expanduser() if cache.uses_disk else None
-    weights = await asyncio.to_thread(digest_files, files, memo_directory)
-    # There are no earlier stamps if the engine itself downloaded the files.
-    if stamps_before_load and stamps_before_load != _stamps(files):
-        raise _MustBypass("the weight files changed while the engine was loading them")
-    return weights
-
-
-def _stamps(files: list[Path]) -> dict[Path, str]:
-    return {path: file_stamp(path) for path in files}

@@ -20,7 +20,7 @@ from kvgrid.engine.cache_client import CacheClient
 from kvgrid.engine.environment import cpu_threads, detach_resource_tracker, prepare_process
 from kvgrid.messages import Call, settings_digest
 from kvgrid.relay.server import Answer, RelayServer
-from kvgrid.replica.api import Identity, ReplicaApi, ReplicaMetadata
+from kvgrid.replica.api import Identity, ReplicaApi, ReplicaMetadata, geometry_metadata
 from kvgrid.replica.asgi_bridge import AsgiBridge
 from kvgrid.replica.metrics import ReplicaMetrics
 from kvgrid.replica.status import CachingReplicaStatus, ReplicaStatus
@@ -102,8 +102,7 @@ class Replica:
         adapters: dict[str, str | None] = dict.fromkeys(served_adapters)
         for name, adapter in self._engine.llm.adapters.items():
             adapters[name] = adapter.digest
-        return ReplicaMetadata(
-            geometry=self._engine.geometry,
+        return geometry_metadata(self._engine.geometry) | ReplicaMetadata(
             adapters=adapters,
             endpoint=self._endpoint,
             settings_digest=self._settings_digest,

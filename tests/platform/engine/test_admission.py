@@ -73,7 +73,7 @@ class Replica:
         await run_ready_tasks()
 
     async def finish_front(self):
-        self.fronts[-1].computed.set_result(range(100, 300))
+        self.fronts[-1].computed.set_result(range(100, self.fronts[-1].tokens))
         await run_ready_tasks()
 
     async def ends(self):
@@ -323,3 +323,32 @@ async def test_a_staging_that_fails_raises_its_error_once(replica):
         await admitting
     assert await replica.ends() == {}
     assert unhandled == []
+
+
+@pytest.mark.parametrize(("tokens", "depths"), [(400, 3), (401, 3), (402, 4)])
+async def test_a_prefetch_suits_a_prompt_whose_hashes_look_ahead(replica, tokens, depths):
+    replica.cache.geometry = GEOMETRY._replace(lookahead_tokens=2)
+    admission = replica.open()
+    admission.prefetch(GATEWAY_KEYS[:depths], tokens, may_split=True)
+    admitting = await replica.admit(admission, tokens=tokens)
+    assert [(request.keys, request.limit) for request in replica.requests] == [(GATEWAY_KEYS[:depths], depths)]
+    admitting.cancel()
+
+
+async def test_the_front_of_a_split_includes_the_tokens_that_its_last_hash_covers(replica):
+    replica.cache.geometry = GEOMETRY._replace(lookahead_tokens=2)
+    admission = replica.open()
+    admitting = await replica.admit(admission)
+    await replica.advise_split()
+    assert replica.fronts[0].tokens == 302
+    await replica.finish_front()
+    await replica.stage()
+    (await admitting).prefilled(Hits(hbm=300, loaded=100))
+    report = admission.report()
+    assert (report["cached"]["disk"], report["missed"]) == (100, {"split": 200, "new": 50})
+
+
+async def test_a_request_that_ends_before_its_first_key_never_asks_the_shard(replica):
+    replica.cache.geometry = GEOMETRY._replace(lookahead_tokens=2)
+    admitting = await replica.admit(replica.open(), tokens=100, max_output_tokens=1)
+    assert admitting.result().too_short

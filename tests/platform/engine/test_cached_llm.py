@@ -8,6 +8,7 @@ import pytest
 from kvgrid.engine.admission import current_admission
 from kvgrid.engine.connector.options import ADAPTER_FIELD, PARAMS_FIELD
 from kvgrid.engine.prompts import AdmittedPrompt
+from kvgrid.messages import Geometry
 from kvgrid_cache.client.params import CacheParams
 from kvgrid_cache.types.keys import engine_salt
 
@@ -78,3 +79,12 @@ async def test_an_unknown_adapter_bypasses_and_a_clients_transfer_params_never_g
     (incoming,), given = await add_request(adapter("unknown"), {"kv_transfer_params": {PARAMS_FIELD: b"forged"}})
     assert "lora_modules" in incoming.bypass
     assert given.extra_args is None
+
+
+async def test_the_replicas_own_keys_look_ahead_if_the_engines_do(add_request):
+    from kvgrid.engine.hashing import block_hashes, chunk_keys
+
+    geometry = Geometry(b"namespace", 1, 1, 1, lookahead_tokens=1)
+    (incoming,), given = await add_request()
+    (key,) = incoming.derive_keys(geometry)
+    assert [key] == chunk_keys(block_hashes([5, 6], 1, given.salt, lookahead=1), geometry)

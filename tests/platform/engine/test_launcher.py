@@ -53,5 +53,23 @@ async def test_a_started_engine_gets_a_geometry_or_a_reason_to_bypass(
         assert engine.geometry is None
     else:
         assert engine.bypass is None
-        assert engine.geometry[1:] == (16, 256, 1024, Groups((None, 1)))
+        assert engine.geometry[1:] == (16, 256, 1024, Groups((None, 1)), 0)
     llm.shutdown.assert_not_called()
+
+
+async def test_the_geometry_has_vllms_lookahead_and_the_draft_weights(engine_config, tiny_llama, monkeypatch):
+    from kvgrid.engine import launcher
+    from kvgrid.engine.checkpoints import WeightDigests
+
+    layout = {"regular": True, "kinds": [], "slot": [16, 16, 64, 1], "windows": [None], "kv_dtype": "float32"}
+    llm = Mock(vllm_config=await engine_config(), control=Mock(layout=AsyncMock(return_value=layout)))
+    llm.vllm_config.num_hash_lookahead_tokens = 2
+    monkeypatch.setattr(launcher, "cache_identity", lambda config, layout, *weights: {"weights": weights})
+
+    async def geometry(draft):
+        weights = Mock(digests=lambda _: WeightDigests({}, {"model.safetensors": draft}))
+        return await launcher._geometry(llm, ModelSettings(model=str(tiny_llama)), CacheSettings(disk=0), weights)
+
+    first = await geometry("one")
+    assert first.lookahead_tokens == 2
+    assert first.namespace != (await geometry("other")).namespace

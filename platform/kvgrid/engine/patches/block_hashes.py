@@ -9,7 +9,7 @@ from vllm.v1.engine import core
 from vllm.v1.request import Request
 from vllm.v1.token_buffer import token_slice
 
-from kvgrid.engine.hashing import FEW_BLOCKS, plain_block_hashes
+from kvgrid.engine.hashing import FEW_BLOCKS, plain_block_hashes, with_lookahead
 
 BlockHasher = Callable[[Request], list[bytes]]
 """Returns the hashes of the full blocks that a request has gained since the last call."""
@@ -45,10 +45,9 @@ def quick_block_hasher(
     block_tokens: int, hash_function: Callable[[object], bytes], num_hash_lookahead_tokens: int = 0
 ) -> BlockHasher:
     """Gives the same hashes as vLLM's `get_request_block_hasher`, to which it leaves all but long, plain text."""
-    by_vllm: BlockHasher = kv_cache_utils.get_request_block_hasher(
-        block_tokens, hash_function, num_hash_lookahead_tokens
-    )
-    if hash_function is not sha256_cbor or num_hash_lookahead_tokens:
+    lookahead = num_hash_lookahead_tokens
+    by_vllm: BlockHasher = kv_cache_utils.get_request_block_hasher(block_tokens, hash_function, lookahead)
+    if hash_function is not sha256_cbor:
         return by_vllm
 
     def extra_keys(request: Request, start: int) -> object:
@@ -57,18 +56,20 @@ def quick_block_hasher(
 
     def new_hashes(request: Request) -> list[bytes]:
         start = len(request.block_hashes) * block_tokens
-        end = request.num_tokens // block_tokens * block_tokens
+        end = (request.num_tokens - lookahead) // block_tokens * block_tokens
         if end <= start:
             return []
         if end - start < FEW_BLOCKS * block_tokens:
             return by_vllm(request)
         if request.mm_features or extra_keys(request, end - block_tokens) is not None:
             return by_vllm(request)
-        tokens = token_slice(request._all_token_ids, start, end)
+        tokens = token_slice(request._all_token_ids, start, end + lookahead)
         if start > 0:
-            return plain_block_hashes(request.block_hashes[-1], tokens, block_tokens)
+            return plain_block_hashes(request.block_hashes[-1], tokens, block_tokens, lookahead)
         # The first block is not plain: its extra keys hold the salt.
-        first = kv_cache_utils.hash_block_tokens(hash_function, None, tokens[:block_tokens], extra_keys(request, 0))
-        return [first, *plain_block_hashes(first, tokens[block_tokens:], block_tokens)]
+        rest = tokens[block_tokens:]
+        extra = with_lookahead(extra_keys(request, 0), rest[:lookahead])
+        first = kv_cache_utils.hash_block_tokens(hash_function, None, tokens[:block_tokens], extra)
+        return [first, *plain_block_hashes(first, rest, block_tokens, lookahead)]
 
     return new_hashes

@@ -103,11 +103,11 @@ class Renderer:
             request = route.schema.model_validate(render_fields)
             salt = engine_salt(call.tenant, request.cache_salt, adapter)
             cache = self._cache if call.stores else _NO_CACHE
-            memo = cache.memo(call.tenant, self._names[0], salt, geometry.block_tokens)
+            memo = cache.memo(call.tenant, self._names[0], salt, geometry.block_tokens, geometry.lookahead_tokens)
             prompts = await _render(route, request, memo) if given_ids is None else [given_ids]
             if prompts is None:
                 return None
-            hashes = block_hashes(prompts[0], geometry.block_tokens, salt, memo)
+            hashes = block_hashes(prompts[0], geometry.block_tokens, salt, memo, lookahead=geometry.lookahead_tokens)
         except Exception as error:
             logger.debug("Leaving a request to the replica: %s", type(error).__name__)
             return None

@@ -103,7 +103,7 @@ class PrefixControl:
             shards = await self._set_pin(name, pin, leave_out=before.failures)
             pinned = [any(result.pinned[position] for result in shards.answers) for position in range(len(pin.keys))]
             pinned_tokens = _matched_tokens(pinned, tokenised, geometry)
-            wanted_tokens = _restorable_depth(tokenised, geometry) * geometry.chunk_tokens
+            wanted_tokens = geometry.restorable_depths(tokenised.tokens) * geometry.chunk_tokens
             if pinned_tokens < wanted_tokens:
                 cause = "a shard does not answer" if shards.failures else "pins get half a tier, within the quota"
                 raise Refusal(
@@ -167,10 +167,11 @@ class PrefixControl:
         """Like `_single_prompt`, but it also refuses a prompt that fills no chunk."""
         backend = self._backend_for(request)
         tokenised, geometry = _single_prompt(backend, await self._render(backend, request))
-        if not _restorable_depth(tokenised, geometry):
+        if not geometry.restorable_depths(tokenised.tokens):
+            lookahead = f" and the {geometry.lookahead_tokens} after it" if geometry.lookahead_tokens else ""
             raise Refusal(
                 HTTPStatus.BAD_REQUEST,
-                f"The prompt has {tokenised.tokens} tokens, too few for a chunk of {geometry.chunk_tokens}.",
+                f"The prompt has {tokenised.tokens} tokens, too few for a chunk of {geometry.chunk_tokens}{lookahead}.",
             )
         return tokenised, geometry
 
@@ -194,14 +195,10 @@ def _pin_name(tokenised: TokenisedPrompt) -> str:
     return tokenised.keys[-1].hex()[:_PIN_NAME_DIGITS]
 
 
-def _restorable_depth(tokenised: TokenisedPrompt, geometry: Geometry) -> int:
-    return geometry.groups.restorable(tokenised.tokens, geometry.chunk_tokens)
-
-
 def _matched_tokens(is_held: list[bool], tokenised: TokenisedPrompt, geometry: Geometry) -> int:
     """How many of the prompt's tokens an engine could restore. `is_held` has a flag for each of its keys."""
     held = [flag or None for flag in is_held]
-    depth = geometry.groups.matched_length(held, 0, _restorable_depth(tokenised, geometry))
+    depth = geometry.groups.matched_length(held, 0, geometry.restorable_depths(tokenised.tokens))
     return depth * geometry.chunk_tokens
 
 

@@ -16,9 +16,9 @@ def hashes(portable_cpu, monkeypatch):
     monkeypatch.setattr(kv_cache_utils, "_gen_lora_extra_hash_keys", kv_cache_utils._gen_lora_extra_hash_keys)
     kv_cache_utils.init_none_hash(sha256_cbor)
 
-    def hashes(lora=None, transfer=None):
+    def hashes(lora=None, transfer=None, lookahead=0):
         params = SamplingParams(extra_args={"kv_transfer_params": transfer})
-        hasher = core.get_request_block_hasher(16, sha256_cbor)
+        hasher = core.get_request_block_hasher(16, sha256_cbor, lookahead)
         tokens = list(range(320))
         return Request("r", tokens, params, None, lora_request=lora, cache_salt="s", block_hasher=hasher).block_hashes
 
@@ -35,15 +35,16 @@ def test_an_adapter_leaves_the_hashes_only_if_the_salt_stands_for_it(hashes):
     assert hashes(lora, {"in_salt": True}) == hashes() != hashes(lora)
 
 
-def test_long_text_gets_vllms_hashes_and_only_its_first_block_goes_through_vllms_code(hashes, monkeypatch):
+@pytest.mark.parametrize("lookahead", [0, 1])
+def test_long_text_gets_vllms_hashes_and_only_its_first_block_goes_through_vllms_code(hashes, monkeypatch, lookahead):
     from vllm.v1.core import kv_cache_utils
 
     from kvgrid.engine.patches.block_hashes import hash_text_quickly
 
-    by_vllm = hashes()
+    by_vllm = hashes(lookahead=lookahead)
     hash_block = kv_cache_utils.hash_block_tokens
     blocks = []
     monkeypatch.setattr(kv_cache_utils, "hash_block_tokens", lambda *args: blocks.append(args) or hash_block(*args))
     hash_text_quickly()
-    assert hashes() == by_vllm
+    assert hashes(lookahead=lookahead) == by_vllm
     assert len(blocks) == 1

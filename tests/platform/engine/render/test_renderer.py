@@ -12,6 +12,7 @@ from kvgrid.config.settings import ModelSettings
 from kvgrid.engine.environment import prepare_process
 from kvgrid.engine.token_cache import TokenCache
 from kvgrid.messages import Call, Geometry
+from kvgrid_cache.types.keys import engine_salt
 from tests.models import make_tiny_llama
 
 pytestmark = pytest.mark.e2e
@@ -38,8 +39,8 @@ def tokenise(model):
         patch.setattr("kvgrid.engine.render.renderer.init_render_app_state", init_with_embeddings)
         flags = ["--served-model-name=tiny", "--max-model-len=100"]
         renderer = runner.run(Renderer.start(ModelSettings(model=str(model), engine_args=flags), TokenCache(1 << 20)))
-        yield lambda path, **fields: runner.run(
-            renderer.tokenise(Call("POST", path, [], b"", "acme"), fields, GEOMETRY, None)
+        yield lambda path, geometry=GEOMETRY, **fields: runner.run(
+            renderer.tokenise(Call("POST", path, [], b"", "acme"), fields, geometry, None)
         )
 
 
@@ -50,6 +51,17 @@ def test_a_completions_prompt_leaves_its_body_whether_it_is_text_or_ids(tokenise
     assert (text.tokens, len(text.keys)) == (len(packed) // 4, len(packed) // 4 // 32)
     assert text.keys
     assert tokenise("/v1/completions", prompt=array("I", packed).tolist(), max_tokens=3) == text
+
+
+@pytest.mark.parametrize(("tokens", "depths"), [(64, 1), (65, 2)])
+def test_keys_look_ahead_if_the_engines_do(tokenise, tokens, depths):
+    from kvgrid.engine.hashing import block_hashes, chunk_keys
+
+    geometry = GEOMETRY._replace(lookahead_tokens=1)
+    token_ids = list(range(tokens))
+    hashes = block_hashes(token_ids, 16, engine_salt("acme", None), lookahead=1)
+    keys = tokenise("/v1/completions", geometry, prompt=token_ids).keys
+    assert (keys, len(keys)) == (chunk_keys(hashes, geometry), depths)
 
 
 def test_several_prompts_keep_their_order(tokenise):

@@ -1,0 +1,100 @@
+"""Identifies the weights that an engine loads, as vLLM's resolved config names them."""
+
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from vllm.config import LoadConfig, ModelConfig, VllmConfig
+
+from kvgrid.engine.identity import draft_model
+from kvgrid.weights import UnknownWeights, digest_files, file_stamp, find_files
+
+
+class WeightDigests(NamedTuple):
+    """What identifies the content of each weight file, by the file's name."""
+
+    target: dict[str, str]
+    draft: dict[str, str]
+    """Empty unless a draft model has files of its own."""
+
+
+class _Checkpoint(Protocol):
+    """The files of one model. Its constructor notes their state before the engine loads them."""
+
+    def digests(self, memo_directory: Path | None) -> dict[str, str]:
+        """Raises `UnknownWeights` if the files may not be those that the engine has loaded."""
+
+
+class EngineWeights:
+    """Make it before the engine loads its weights, and call `digests` afterwards. Both calls block."""
+
+    def __init__(self, config: VllmConfig) -> None:
+        self._target = _checkpoint(config.model_config, config.load_config)
+        self._draft: _Checkpoint = _NoFiles()
+        draft = draft_model(config)
+        if draft is None:
+            return
+        draft_load = config.speculative_config.draft_load_config or config.load_config
+        is_in_target = _source(draft) == _source(config.model_config) and draft_load is config.load_config
+        if not is_in_target:  # the layers of MTP usually are
+            self._draft = _checkpoint(draft, draft_load)
+
+    def digests(self, memo_directory: Path | None) -> WeightDigests:
+        """Raises `UnknownWeights` with the reason why the engine must bypass the cache."""
+        target = self._target.digests(memo_directory)
+        try:
+            return WeightDigests(target, self._draft.digests(memo_directory))
+        except UnknownWeights as reason:
+            raise UnknownWeights(f"for the draft model, {reason}") from None
+
+
+class _Source(NamedTuple):
+    """Where vLLM reads a model's weights."""
+
+    location: str
+    """A path, a URL or a name on a hub."""
+    revision: str | None
+
+
+class _NoFiles:
+    """A model that reads no files: it has dummy weights, or those of another model."""
+
+    def digests(self, memo_directory: Path | None) -> dict[str, str]:
+        return {}
+
+
+class _LocalFiles:
+    """A model in a folder of this node. That folder may be in a hub's cache."""
+
+    def __init__(self, source: _Source, load: LoadConfig) -> None:
+        self._source = source
+        self._download_dir = load.download_dir
+        self._stamps_before_load = _stamps(self._find())
+
+    def digests(self, memo_directory: Path | None) -> dict[str, str]:
+        files = self._find()
+        if not files:
+            raise UnknownWeights("the model's weight files cannot be found, so their content cannot be part of the key")
+        digests = digest_files(files, memo_directory)
+        # There are no earlier stamps if the engine itself downloaded the files.
+        if self._stamps_before_load and self._stamps_before_load != _stamps(files):
+            raise UnknownWeights("the weight files changed while the engine was loading them")
+        return digests
+
+    def _find(self) -> list[Path]:
+        return find_files(self._source.location, self._source.revision, self._download_dir)
+
+
+def _checkpoint(model: ModelConfig, load: LoadConfig) -> _Checkpoint:
+    if load.load_format == "dummy":
+        return _NoFiles()
+    return _LocalFiles(_source(model), load)
+
+
+def _source(model: ModelConfig) -> _Source:
+    """vLLM resolves a branch on Hugging Face to a commit, and loads that commit even if the branch then moves."""
+    commit = getattr(model.revision, "resolved", None)
+    return _Source(model.model_weights or model.model, commit or model.revision)
+
+
+def _stamps(files: list[Path]) -> dict[Path, str]:
+    return {path: file_stamp(path) for path in files}
