@@ -41,7 +41,7 @@ class Source(Protocol):
     """The stager times each read with it, and the restore planner predicts from it."""
 
     async def read(self, key: bytes, size: int, buffer: memoryview) -> VerifiedChunk | None:
-        """Fills `buffer`, which is an arena slot that the stager allocated and will release.
+        """Fills `buffer`, which is an arena slot or, unless `tier` is REMOTE, any whole pages. The caller owns it.
 
         Returns None if the chunk has gone or was cleared since the lookup. Raises CorruptChunk if it is damaged, and
         another OSError if the source fails. Even if it is cancelled, it ends only once nothing can write to `buffer`.

@@ -16,6 +16,7 @@ from kvgrid_cache.policy.ghosts import Ghosts
 from kvgrid_cache.policy.lower_tier import Locator, LowerTier
 from kvgrid_cache.policy.quotas import Quota
 from kvgrid_cache.policy.slots import Slot
+from kvgrid_cache.shard.every_rank_chunks import EveryRankChunks
 from kvgrid_cache.shard.lower_tiers import LowerTiers
 from kvgrid_cache.shard.restore_planner import RestorePlanner
 from kvgrid_cache.shard.staging import Stager, StagingOptions
@@ -23,6 +24,7 @@ from kvgrid_cache.shard.write_behind import WriteBehind
 from kvgrid_cache.tasks import Background
 from kvgrid_cache.types.chunk import Chunk, Tier, page_aligned
 from kvgrid_cache.types.epochs import Epochs, cleared_by, newer_epochs
+from kvgrid_cache.types.keys import twin_key
 from kvgrid_cache.types.protocol import Grant, Shortfall, Split, Stage, Staged
 
 _GRANT_WAIT_S = 0.25
@@ -44,6 +46,7 @@ class Store:
         self.dram = dram
         self.disk = disk
         self.lower_tiers = LowerTiers(dram, lower_tiers)
+        self._every_rank_chunks = EveryRankChunks(dram)
         self._ghosts = ghosts
         self._background = Background()
         self.stager = Stager(dram, self._background)
@@ -66,7 +69,7 @@ class Store:
     async def stage(self, request: Stage) -> StageResult:
         """Marks a prefix as used, and brings into the arena as much of it as is better restored than recomputed."""
         epoch = self.epoch  # before the lookup, so that a clear during it also voids what this request stores
-        locate = await self.lower_tiers.lookup(request.keys)
+        locate = await self._lookup(request)
         staged = self._survey(request, epoch, locate)
         self._mark_used(request, staged)
 
@@ -87,6 +90,8 @@ class Store:
             read_timeout_s=plan.timeout_s,
         )
         slots, shortfall = await self.stager.stage(keys[: plan.end], options)
+        if request.groups.shared_by > 1:
+            self._write_copies_from_twins(slots)
         if shortfall is None and plan.end < len(keys):
             shortfall = Shortfall.CHEAPER_TO_RECOMPUTE
         elif shortfall is None and end < staged.matched_length:
@@ -97,7 +102,7 @@ class Store:
 
     async def survey(self, request: Stage) -> Staged:
         """Says where a prefix lies. It neither stages the prefix nor marks it as used."""
-        locate = await self.lower_tiers.lookup(request.keys)
+        locate = await self._lookup(request)
         return self._survey(request, self.epoch, locate)
 
     async def grant(self, request: Grant) -> list[Slot]:
@@ -132,7 +137,8 @@ class Store:
         self.disk.set_quotas({tenant: quota.disk for tenant, quota in quotas.items() if quota.disk is not None})
 
     async def forget(self, keys: list[bytes]) -> int:
-        """Removes chunks from this node, and says how many it held."""
+        """Removes chunks and their twins from this node, and says how many it held."""
+        keys = [*keys, *map(twin_key, keys)]
         await self.writes.drain()
         held = sum(key in self.dram.published or key in self.disk for key in keys)
         self.stager.detach_loads()
@@ -159,6 +165,19 @@ class Store:
         await self._background.close()
         await asyncio.to_thread(self.lower_tiers.close)
         self.dram.arena.close()
+
+    async def _lookup(self, request: Stage) -> Locator:
+        ranks = request.groups.shared_by
+        if ranks == 1:
+            return await self.lower_tiers.lookup(request.keys)
+        locate = await self.lower_tiers.lookup([*request.keys, *map(twin_key, request.keys)])
+        return self._every_rank_chunks.extend(locate, ranks)
+
+    def _write_copies_from_twins(self, slots: Sequence[Slot]) -> None:
+        """The next read is then of one copy, and the twin ages out."""
+        for slot in slots:
+            if slot.chunk and self.dram.is_published(slot) and self._needs_write(slot.chunk):
+                self.writes.add(slot)
 
     def _needs_write(self, chunk: Chunk) -> bool:
         return chunk.tenant not in self._dram_only_tenants and self.lower_tiers.needs_write(chunk.key)
@@ -201,6 +220,8 @@ class Store:
             if groups.window_of(position) is not None and position not in useful:
                 continue
             self.lower_tiers.touch(key, staged.used_at)
+            if groups.shared_by > 1 and self.lower_tiers.needs_write(key):
+                self.lower_tiers.touch(twin_key(key), staged.used_at)
             slot = self.dram.touch(key, staged.used_at)
             if slot and slot.chunk and self._needs_write(slot.chunk):  # its write was dropped, or its copy was lost
                 slot.chunk = replace(slot.chunk, epoch=self.epoch)

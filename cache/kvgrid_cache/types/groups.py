@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import msgspec
 
-from kvgrid_cache.types.keys import chunk_key
+from kvgrid_cache.types.keys import chunk_key, twin_key
 
 T = TypeVar("T")
 
@@ -25,6 +25,8 @@ class Groups(msgspec.Struct, frozen=True):
 
     windows: tuple[int | None, ...] = (None,)
     """Per group, how many chunks before a hit's end it needs: None for all, 1 for a recurrent state."""
+    shared_by: int = 1
+    """How many ranks have the same KV. If several have, a chunk holds one copy, and its key is a `twin_key`."""
 
     @property
     def count(self) -> int:
@@ -32,7 +34,7 @@ class Groups(msgspec.Struct, frozen=True):
 
     @property
     def numbers(self) -> range:
-        """The groups' numbers, which are vLLM's group indices."""
+        """The groups' numbers, which are vLLM's group indices if its KV groups have one block size."""
         return range(len(self.windows))
 
     @property
@@ -84,7 +86,8 @@ class Groups(msgspec.Struct, frozen=True):
     def chunk_keys(self, namespace: bytes, last_block_hashes: Iterable[bytes]) -> list[bytes]:
         """The keys in order of position, given the hash of the last block at each depth."""
         numbers = self.numbers
-        return [chunk_key(namespace, block_hash, group) for block_hash in last_block_hashes for group in numbers]
+        keys = [chunk_key(namespace, block_hash, group) for block_hash in last_block_hashes for group in numbers]
+        return keys if self.shared_by == 1 else list(map(twin_key, keys))
 
     def routing_keys(self, by_position: Sequence[T]) -> Sequence[T]:
         """One item for each depth: that of `full_attention_group`, or of group 0 if no group has full attention."""

@@ -27,6 +27,14 @@ def chunk_key(namespace: bytes, block_hash: bytes, group: int) -> bytes:
     return hashlib.sha256(namespace + block_hash + group.to_bytes(_GROUP_BYTES, "big")).digest()
 
 
+def twin_key(key: bytes) -> bytes:
+    """Turns the key of a chunk with every rank's copy into the key of the same chunk with one copy, and back.
+
+    The two differ in size, so they must not share a key. They share its start, by which a pin is named.
+    """
+    return key[:-1] + bytes([key[-1] ^ 0xFF])
+
+
 def engine_salt(tenant: str, client_salt: str | None, adapter: str | None = None) -> str:
     """The salt that starts the engine's hash chain. No choice of `client_salt` reaches another tenant's chain.
 

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple, NotRequired, TypedDict
 
+from kvgrid_cache.types.groups import Groups
+
 OPTIONS_FIELD = "kvgrid"
 """The member of `kv_connector_extra_config` that holds the `ConnectorOptions`, as a list."""
 PARAMS_FIELD = "kvgrid"
@@ -53,6 +55,8 @@ class SlotLayout(NamedTuple):
     """The tensor-parallel size."""
     hashes_per_block: int = 1
     """If KV groups differ in block size: the fewest block hashes that cover whole blocks of every group."""
+    is_shared: bool = False
+    """Whether all ranks have the same KV, as with latent attention. A slot then holds one copy, which all read."""
 
     @property
     def chunk_tokens(self) -> int:
@@ -65,19 +69,32 @@ class SlotLayout(NamedTuple):
 
     @property
     def chunk_bytes(self) -> int:
-        return self.rank_bytes * self.ranks
+        return self.rank_bytes if self.is_shared else self.rank_bytes * self.ranks
+
+    @property
+    def engine_block_bytes(self) -> int:
+        """The room that one block takes in the engine's own cache, over all workers."""
+        return self.block_bytes * self.ranks
+
+    @property
+    def shared_by(self) -> int:
+        """As in `Groups`."""
+        return self.ranks if self.is_shared else 1
 
     def part(self, worker: int, stage_block_bytes: Sequence[int]) -> SlotPart:
         """vLLM numbers its workers by stage, and then by rank. `stage_block_bytes` add up to `block_bytes`."""
         stage, rank = divmod(worker, self.ranks)
         stage_start = sum(stage_block_bytes[:stage]) * self.blocks_per_chunk
-        return SlotPart(rank * self.rank_bytes + stage_start, stage_block_bytes[stage] * self.blocks_per_chunk)
+        rank_start = 0 if self.is_shared else rank * self.rank_bytes
+        return SlotPart(rank_start + stage_start, stage_block_bytes[stage] * self.blocks_per_chunk)
 
     def as_list(self) -> list[int]:
         """The fields for `KvLayout`. Those that release f25a8d7 lacked are left out where they have their default."""
         fields = [self.block_tokens, self.blocks_per_chunk, self.block_bytes, self.ranks]
-        if self.hashes_per_block != 1:
+        if self.hashes_per_block != 1 or self.is_shared:
             fields.append(self.hashes_per_block)
+        if self.is_shared:
+            fields.append(self.is_shared)
         return fields
 
 
@@ -92,7 +109,7 @@ class StageLayout(TypedDict):
 class KvLayout(TypedDict):
     """How a running engine has laid out its KV cache.
 
-    The namespace hashes all of it, the members' names included. Any change here empties every user's cache.
+    The namespace hashes its `hashed_layout`, the members' names included. Any change here empties every user's cache.
     """
 
     regular: bool
@@ -112,3 +129,13 @@ class KvLayout(TypedDict):
     """The attention backends' names, and the shape, strides and dtype of their pages."""
     stages: NotRequired[list[StageLayout]]
     """Only with pipeline parallelism."""
+
+
+def groups_of(layout: KvLayout) -> Groups:
+    return Groups(tuple(layout["windows"]), SlotLayout(*layout["slot"]).shared_by)
+
+
+def hashed_layout(layout: KvLayout) -> KvLayout:
+    """The layout as it enters the namespace, which is the same whether a chunk holds one copy or every rank's."""
+    with_every_rank = SlotLayout(*layout["slot"])._replace(is_shared=False)
+    return {**layout, "slot": with_every_rank.as_list()}
