@@ -41,6 +41,34 @@ def make_sliding_window(directory: Path) -> Path:
     return _save(model, directory)
 
 
+def make_two_block_sizes(directory: Path) -> Path:
+    """Gemma 4. A token of its full-attention layer takes half the bytes, so that layer's blocks hold twice as many."""
+    model = _model(
+        "gemma4_text",
+        num_hidden_layers=3,
+        layer_types=["sliding_attention", "sliding_attention", "full_attention"],
+        sliding_window=96,
+        num_key_value_heads=4,
+        head_dim=32,
+        attention_k_eq_v=True,
+        num_global_key_value_heads=1,
+        global_head_dim=64,
+        hidden_size_per_layer_input=0,
+        hidden_act=None,
+        tie_word_embeddings=False,
+    )
+    for name, parameter in model.named_parameters():
+        if name.endswith("q_norm.weight"):  # Gemma 4 does not scale its scores, and each query would see one key only.
+            parameter.data.fill_(0.25)
+    return _save(model, directory)
+
+
+def make_experts(directory: Path) -> Path:
+    """Qwen3 with four experts a layer, of which each token takes two."""
+    model = _model("qwen3_moe", head_dim=32, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=64)
+    return _save(model, directory)
+
+
 def make_latent(directory: Path) -> Path:
     """A dense DeepSeek-V3. vLLM's CPU backend for MLA takes only a latent of 512 + 64."""
     model = _model(

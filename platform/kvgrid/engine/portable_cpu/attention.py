@@ -16,6 +16,8 @@ from vllm.v1.attention.backend import (
 )
 from vllm.v1.kv_cache_interface import KVCacheLayout, KVCacheSpec
 
+from kvgrid.engine.portable_cpu import fp8
+
 BLOCK_SIZE = 16
 QUERY_TILE = 256
 """Queries that need a mask go this many at a time, which keeps the mask small and skips most keys it would hide."""
@@ -26,6 +28,7 @@ class PagedBackend(AttentionBackend):
 
     forward_includes_kv_cache_update = False
     supported_dtypes = (torch.float32, torch.bfloat16, torch.float16)
+    supported_kv_cache_dtypes = ("auto", "bfloat16", "float16", *fp8.FORMATS)
 
     @staticmethod
     def get_name() -> str:
@@ -92,6 +95,7 @@ class PagedAttention(AttentionImpl):
         self.head_size = head_size
         self.scale = scale
         self.window = sliding_window
+        self._codec = fp8.Fp8Codec(kv_cache_dtype) if kv_cache_dtype in fp8.FORMATS else None
 
     def do_kv_cache_update(
         self, layer: AttentionLayer, key: Tensor, value: Tensor, cache: Tensor, slots: Tensor
@@ -100,7 +104,10 @@ class PagedAttention(AttentionImpl):
             return
         block_size = cache.shape[2]
         slots = slots.clamp_min(0)  # Padding has slot -1. Send it to the null block, which no sequence reads.
-        cache[slots // block_size, :, slots % block_size] = torch.cat([key, value], -1)[: len(slots)]
+        tokens = torch.cat([key, value], -1)[: len(slots)]
+        if self._codec is not None:
+            tokens = self._codec.encode(layer, tokens)
+        cache[slots // block_size, :, slots % block_size] = tokens
 
     def forward(
         self,
@@ -125,6 +132,8 @@ class PagedAttention(AttentionImpl):
             first_query = length - (end - start)
             first = max(0, first_query - window + 1)
             cached = _read(cache, metadata.block_table_tensor[row], first, length)
+            if self._codec is not None:
+                cached = self._codec.decode(layer, cached, query.dtype)
             keys, values = cached.split(self.head_size, -1)
             queries = query[start:end].transpose(0, 1)[None]
             output[start:end] = self._attend(queries, keys, values, window)[0].transpose(0, 1)

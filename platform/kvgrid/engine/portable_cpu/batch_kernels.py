@@ -1,6 +1,7 @@
 """Batch bookkeeping. A `row` indexes this step's batch, a `request` the runner's lasting state.
 
-vLLM passes arguments by position, so some go unused: most of those serve speculative decoding, which it refuses here.
+vLLM passes arguments by position, so some go unused. Most of those serve speculative decoding, which does not run here
+but in interpreter.py.
 """
 
 from collections.abc import Callable, Iterator

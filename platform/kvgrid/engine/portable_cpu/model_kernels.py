@@ -1,7 +1,6 @@
 """The kernels that MLA and Mamba-2 layers need. A, B, C, D and dt are named as in the Mamba papers."""
 
 from collections.abc import Callable
-from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -99,15 +98,9 @@ def _by_head(by_group: Tensor, heads: int) -> Tensor:
     return by_group.repeat_interleave(heads // len(by_group), 0)[:, None]
 
 
-def refuse_experts(*unused: object) -> NoReturn:
-    """Fails as the first expert weights load. A config cannot tell sooner: it may name experts that no layer has."""
-    raise NotImplementedError("The portable CPU platform has no mixture-of-experts layers")
-
-
 KERNELS: dict[str, Callable[..., object]] = {
     "mla_decode_kvcache": mla_decode,
     "causal_conv1d_update_cpu_vec": convolve_one_token,
     "mamba_chunk_scan_fwd_cpu": scan_prompt,
     "selective_state_update_cpu": scan_one_token,
-    "prepack_moe_weight": refuse_experts,
 }

@@ -1,4 +1,4 @@
-"""The platform: eager float32 execution, with no Triton and no compiled extension."""
+"""The platform: eager float32 execution, with no compiled extension."""
 
 import os
 from typing import TYPE_CHECKING
@@ -7,6 +7,7 @@ import torch
 from vllm.platforms.cpu import CpuPlatform
 
 from kvgrid.engine.portable_cpu.defaults import install_defaults
+from kvgrid.engine.portable_cpu.interpreter import is_interpreting, set_interpreting
 from kvgrid.engine.portable_cpu.paced_config import WORKER_CLASS, check_paced_config
 from kvgrid.paced.pace import read_pace
 
@@ -16,6 +17,9 @@ if TYPE_CHECKING:
     from vllm.v1.attention.backends.registry import AttentionBackendEnum
     from vllm.v1.attention.selector import AttentionSelectorConfig
 
+_PLAIN_KV_DTYPES = (None, "auto", "bfloat16", "float16")
+_FP8_KV_DTYPES = ("fp8", "fp8_e4m3", "fp8_e5m2")
+
 
 class PortablePlatform(CpuPlatform):
     """Tells vLLM how to run on a CPU without its compiled extension. `detect_platform` names it in every process."""
@@ -23,7 +27,8 @@ class PortablePlatform(CpuPlatform):
     def __init__(self) -> None:
         super().__init__()
         # vLLM turns its Triton kernels on if it sees a GPU, and also if this variable is empty, as Ray can leave it.
-        os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
+        # They must be on for the interpreter, and off otherwise.
+        os.environ["CUDA_VISIBLE_DEVICES"] = "" if is_interpreting() else "-1"
 
     @property
     def supported_dtypes(self) -> list[torch.dtype]:
@@ -35,8 +40,12 @@ class PortablePlatform(CpuPlatform):
         """The CUDA wheel has no CPU extension to import; the worker installs stand-ins."""
 
     @classmethod
+    def register_triton_kernel_overrides(cls) -> None:
+        """The parent makes tiles smaller for a compiler's sake. The interpreter is faster with large ones."""
+
+    @classmethod
     def uses_standalone_cpu_model_runner(cls) -> bool:
-        return True
+        return not is_interpreting()
 
     @classmethod
     def get_attn_backend_cls(
@@ -51,16 +60,18 @@ class PortablePlatform(CpuPlatform):
             raise NotImplementedError(
                 "The portable CPU platform has no bidirectional attention over images: pass --language-model-only"
             )
-        if attn_selector_config.kv_cache_dtype not in (None, "auto", "bfloat16", "float16"):
-            raise NotImplementedError("The portable CPU platform has no quantized KV cache: pass --kv-cache-dtype auto")
+        kv_dtypes = _PLAIN_KV_DTYPES if attn_selector_config.use_mla else _PLAIN_KV_DTYPES + _FP8_KV_DTYPES
+        if (kv_dtype := attn_selector_config.kv_cache_dtype) not in kv_dtypes:
+            raise NotImplementedError(
+                f"The portable CPU platform has no {kv_dtype} KV cache for this model: pass --kv-cache-dtype auto"
+            )
         if attn_selector_config.use_mla:
             return "vllm.v1.attention.backends.mla.cpu_mla.CPUMLABackend"
         return f"{__package__}.attention.PagedBackend"
 
     @classmethod
     def get_device_communicator_cls(cls) -> str:
-        # The base class goes through Gloo, where the CPU one needs compiled shared-memory collectives.
-        return "vllm.distributed.device_communicators.base_device_communicator.DeviceCommunicatorBase"
+        return f"{__package__}.communicator.GlooCommunicator"
 
     @classmethod
     def pre_register_and_update(cls, parser: object = None) -> None:
@@ -75,6 +86,7 @@ class PortablePlatform(CpuPlatform):
         if config.model_config is not None and read_pace(config.model_config.model):
             check_paced_config(config)
             worker_class = WORKER_CLASS
+        set_interpreting(config.speculative_config is not None)
         if config.parallel_config.worker_cls == "auto":
             config.parallel_config.worker_cls = worker_class
         config.compilation_config.mode = CompilationMode.NONE

@@ -62,6 +62,11 @@ def apply_logit_bias(
                 scores[stops] = stop_scores
 
 
+def token_logprobs(logits: Tensor, tokens: Tensor) -> Tensor:
+    """Stands in for a Triton kernel that would take half of an interpreted step's time."""
+    return logits.float().log_softmax(-1).gather(-1, tokens.long())
+
+
 KERNELS: dict[str, Callable[..., object]] = {
     "gumbel_sample_cpu": gumbel_sample,
     "apply_logit_bias_cpu": apply_logit_bias,

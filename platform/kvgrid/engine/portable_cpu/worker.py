@@ -5,24 +5,30 @@ from typing import Any
 import psutil
 import torch
 from vllm import _cpu_ops
+from vllm.utils.cpu_resource_utils import get_visible_memory_node
 from vllm.v1.core import kv_cache_planning
-from vllm.v1.worker.cpu_worker import CPUWorker
+from vllm.v1.worker import cpu_worker
+from vllm.v1.worker.gpu.sample import logprob
 
-from kvgrid.engine.portable_cpu import batch_kernels, gated_delta, linear, model_kernels, sampling_kernels
+from kvgrid.engine.portable_cpu import batch_kernels, experts, gated_delta, linear, model_kernels, sampling_kernels
 
 DEFAULT_KV_CACHE_BYTES = 1 << 30
 _AUTO_LENGTH = -1
 """How vLLM holds `--max-model-len auto`."""
 
 
-class PortableWorker(CPUWorker):
+class PortableWorker(cpu_worker.CPUWorker):
     """Runs a model on any CPU. vLLM makes one for each rank, by the name that the platform gives."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         _install_kernels()
         # vLLM's sampler and some layers use torch.compile, which would need a C++ compiler in mid-request.
         torch.compiler.set_stance("force_eager")
+        # vLLM wants a NUMA node for each data-parallel rank. Here they share all nodes.
+        cpu_worker.get_worker_memory_nodes = lambda assigned_nodes: get_visible_memory_node()
         super().__init__(*args, **kwargs)
+        if self.speculative_config is not None:
+            self._check_speculation()
 
     def determine_available_memory(self) -> int:
         """Bytes for the KV cache. Left alone, vLLM takes 92% of the machine's memory and a second engine cannot fit."""
@@ -41,6 +47,14 @@ class PortableWorker(CPUWorker):
             )
         return size
 
+    def _check_speculation(self) -> None:
+        """The stand-ins for these layers' kernels take one new token a sequence, and cannot undo a rejected one."""
+        for model in (self.model_config, self.speculative_config.draft_model_config):
+            if model is not None and (model.is_hybrid or model.is_attention_free or model.use_mla):
+                raise NotImplementedError(
+                    "The portable CPU platform has no speculative decoding with recurrent layers or latent attention"
+                )
+
     def _bytes_for_longest_sequence(self) -> int:
         """Asks the planner that will check the answer, since it pads the layer groups of hybrid models."""
         config = self.vllm_config
@@ -53,12 +67,15 @@ class PortableWorker(CPUWorker):
 
 def _install_kernels() -> None:
     # Model layers must be imported after cpu_worker, which replaces the CUDA streams and events they refer to.
+    from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
     from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
     from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
 
-    for module in (batch_kernels, model_kernels, sampling_kernels):
+    for module in (batch_kernels, experts, model_kernels, sampling_kernels):
         for name, kernel in module.KERNELS.items():
             setattr(torch.ops._C, name, kernel)
+    CPUUnquantizedExperts.apply = experts.with_local_numbers(CPUUnquantizedExperts.apply)
+    logprob.compute_token_logprobs = sampling_kernels.token_logprobs
     _cpu_ops._supports_onednn = True
     _cpu_ops.create_onednn_mm = linear.prepare
     _cpu_ops.onednn_mm = linear.apply
