@@ -7,7 +7,7 @@ from tests.model_features import KEY_SCALE, VALUE_SCALE
 
 def load_reference(directory, fp8=False):
     import torch
-    from transformers import AttentionInterface, AutoModelForCausalLM
+    from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
     def rounded(tensor, scale):
@@ -19,8 +19,10 @@ def load_reference(directory, fp8=False):
         return sdpa_attention_forward(module, query, key, value, *others, **options)
 
     AttentionInterface.register("fp8", fp8_attention)
-    attention = "fp8" if fp8 else "sdpa"
-    model = AutoModelForCausalLM.from_pretrained(directory, dtype=torch.float32, attn_implementation=attention)
+    config = AutoConfig.from_pretrained(directory, attn_implementation="fp8" if fp8 else "sdpa")
+    if fp8:
+        del config.quantization_config  # `fp8_attention` does all that it asks for
+    model = AutoModelForCausalLM.from_pretrained(directory, config=config, dtype=torch.float32)
     return model.requires_grad_(False)
 
 

@@ -60,6 +60,10 @@ class PortablePlatform(CpuPlatform):
             raise NotImplementedError(
                 "The portable CPU platform has no bidirectional attention over images: pass --language-model-only"
             )
+        if attn_selector_config.use_non_causal:
+            raise NotImplementedError("The portable CPU platform has only causal attention")
+        if attn_selector_config.use_per_head_quant_scales:
+            raise NotImplementedError("The portable CPU platform has no FP8 KV cache with a scale for each head")
         kv_dtypes = _PLAIN_KV_DTYPES if attn_selector_config.use_mla else _PLAIN_KV_DTYPES + _FP8_KV_DTYPES
         if (kv_dtype := attn_selector_config.kv_cache_dtype) not in kv_dtypes:
             raise NotImplementedError(
