@@ -8,7 +8,7 @@ import tempfile
 from math import ceil
 from pathlib import Path
 
-from kvgrid.engine.without_gpu.report import GroupKind, GroupReport, KvReport
+from kvgrid.engine.without_gpu.report import KvReport
 from kvgrid.tools.plan.kv_shape import KvShape, Window
 from kvgrid.tools.plan.model_files import ModelFiles
 from kvgrid.tools.plan.options import PlanOptions
@@ -23,6 +23,8 @@ _FLAGS_BY_KV_DTYPE = {
     "float16": ["--dtype", "float16", "--kv-cache-dtype", "float16"],
     "float32": ["--dtype", "float32"],
 }
+_CHUNKED_ATTENTION_MANAGER = "ChunkedLocalAttentionManager"
+"""Its layers have a window, but vLLM stores every chunk of them."""
 _MAX_CAUSE_CHARACTERS = 300
 
 
@@ -43,7 +45,7 @@ def ask_vllm(files: ModelFiles, options: PlanOptions, chunk_tokens: int) -> KvSh
         raise NoAnswerError(f"vLLM did not answer within {TIMEOUT_S} s.") from None
     except OSError as error:
         raise NoAnswerError(f"vLLM could not be started: {error.strerror}.") from None
-    shape = shape_of(report)
+    shape = _shape_of(report)
     if kv_dtype not in ("auto", shape.kv_dtype):
         raise NoAnswerError(f"vLLM would keep this model's KV as {report['kv_dtype']}, and not as {kv_dtype}.")
     return shape
@@ -91,28 +93,31 @@ def _why_it_failed(process: subprocess.CompletedProcess[str], folder: Path) -> s
     return f"vLLM could not build it: {cause.rstrip('.')}."
 
 
-def shape_of(report: KvReport) -> KvShape:
+def _shape_of(report: KvReport) -> KvShape:
+    full_bytes_per_token = 0.0
+    windows = []
+    states = []
+    for group in report["groups"]:
+        chunk_tokens = group["chunk_tokens"]
+        chunk_bytes = group["chunk_bytes"]
+        if not (chunk_tokens and chunk_bytes):
+            continue
+        bytes_per_token = chunk_bytes / chunk_tokens
+        if group["kind"] == "recurrent":
+            states.append(Window(chunk_tokens, bytes_per_token, chunk_tokens))
+        elif group["window_tokens"] and group["manager"] != _CHUNKED_ATTENTION_MANAGER:
+            windows.append(Window(group["window_tokens"], bytes_per_token, chunk_tokens))
+        else:
+            full_bytes_per_token += bytes_per_token
     kv_dtype = report["kv_dtype"]
     return KvShape(
         attention=report["attention"],
         kv_dtype="fp8" if kv_dtype.startswith("fp8") else kv_dtype,  # the plan has one name for all FP8 formats
         hidden_size=report["hidden_size"],
-        full_bytes_per_token=ceil(report["bytes_per_token"]["full"]),
-        windows=_windows(report["groups"], "window"),
-        states=_windows(report["groups"], "recurrent"),
+        full_bytes_per_token=ceil(full_bytes_per_token),
+        windows=windows,
+        states=states,
         bypass=report["bypass"],
         notes=[],
         guess=None,
     )
-
-
-def _windows(groups: list[GroupReport], kind: GroupKind) -> list[Window]:
-    """One for each stored group of this kind. A recurrent state takes one chunk."""
-    windows = []
-    for group in groups:
-        chunk_tokens = group["chunk_tokens"]
-        chunk_bytes = group["chunk_bytes"]
-        if group["kind"] == kind and chunk_tokens and chunk_bytes:
-            tokens = group["window_tokens"] or chunk_tokens
-            windows.append(Window(tokens, chunk_bytes / chunk_tokens, chunk_tokens))
-    return windows

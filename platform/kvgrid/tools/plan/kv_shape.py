@@ -29,7 +29,7 @@ class KvShape(NamedTuple):
     kv_dtype: str
     hidden_size: int
     full_bytes_per_token: int
-    """Of the layers with full attention."""
+    """Of the layers whose KV is stored for every token."""
     windows: list[Window]
     states: list[Window]
     """The recurrent states. Each is stored like a window of one chunk. A guess has none."""

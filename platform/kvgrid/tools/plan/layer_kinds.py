@@ -21,8 +21,8 @@ _KIND_BY_NAME = {
     "indexed_attention": Kind.FULL,
     "deepseek_sparse_attention": Kind.FULL,
     "hybrid": Kind.FULL,
+    "chunked_attention": Kind.FULL,  # vLLM stores every chunk of these layers
     "sliding_attention": Kind.WINDOW,
-    "chunked_attention": Kind.WINDOW,
     "recurrent": Kind.RECURRENT,
     "mamba": Kind.RECURRENT,
     "linear_attention": Kind.RECURRENT,
@@ -39,7 +39,7 @@ _LAYER_LISTS = {
 }
 """The keys that have an item or a letter for each layer, and what those mean."""
 _KIND_BY_PATTERN_LETTER = {"G": Kind.FULL, "L": Kind.WINDOW}
-_FULL_ATTENTION_PERIODS = {"gemma2": 2, "gpt_oss": 2, "gemma3_text": 6, "cohere2": 4, "llama4_text": 4}
+_FULL_ATTENTION_PERIODS = {"gemma2": 2, "gpt_oss": 2, "gemma3_text": 6, "cohere2": 4}
 """By model type: one layer in so many has full attention. These models' configs may leave the number out."""
 
 
@@ -54,7 +54,7 @@ def window_tokens(config: ModelConfig) -> int:
     """0 if the model has no window."""
     if config.get("use_sliding_window") is False:
         return 0
-    return config.count("sliding_window", "sliding_window_size", "attention_chunk_size", default=0)
+    return config.count("sliding_window", "sliding_window_size", default=0)
 
 
 def _listed_kinds(config: ModelConfig) -> list[Kind] | None:

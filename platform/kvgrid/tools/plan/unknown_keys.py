@@ -60,6 +60,9 @@ _UNDERSTOOD_KEYS = frozenset(
         "index_topk",
         "index_n_heads",
         "chunk_size",
+        "chunk_size_feed_forward",
+        "add_cross_attention",
+        "pruned_heads",
     }
 )
 _SUSPECT_NAME = re.compile(

@@ -24,15 +24,15 @@ with open(RECORD, "w") as file:
 """
 
 
-def group(kind, chunk_bytes, window_tokens=None):
-    chunk_tokens = chunk_bytes and 256
-    return {"kind": kind, "window_tokens": window_tokens, "chunk_tokens": chunk_tokens, "chunk_bytes": chunk_bytes}
+def group(kind, chunk_bytes, window_tokens=None, manager=""):
+    sizes = {"window_tokens": window_tokens, "chunk_tokens": chunk_bytes and 256, "chunk_bytes": chunk_bytes}
+    return {"kind": kind, "manager": manager} | sizes
 
 
 def answer(*groups, **members):
     """The code that prints a report of one full-attention group of 100 bytes a token, and of these groups."""
     report = {"bypass": None, "attention": "MLA", "hidden_size": 512, "kv_dtype": "bfloat16"}
-    report |= {"groups": [group("full", 25_600), *groups], "bytes_per_token": {"full": 100.0}}
+    report |= {"groups": [group("full", 25_600), *groups]}
     return f"print({json.dumps(report | members)!r})"
 
 
@@ -92,6 +92,13 @@ def test_windows_and_states_take_whole_chunks_at_the_ends_of_prompts(plan, stand
     result = plan(*options)
     assert result["model"]["state_bytes"] == 500_000
     assert result["working_set_bytes"] == 2048 * 100 + 2 * (1000 + 2 * 30_000 + 500_000)
+
+
+def test_chunked_attention_is_stored_for_every_token(plan, stand_in):
+    stand_in(answer(group("window", 76_800, 512, "ChunkedLocalAttentionManager")))
+    result = plan()
+    assert (result["model"]["full_bytes_per_token"], result["model"]["window_tokens"]) == (400, None)
+    assert result["working_set_bytes"] == 2048 * 400
 
 
 def test_the_advice_gives_the_reason_for_a_bypass(plan, stand_in):

@@ -62,6 +62,7 @@ BLOCKS = [
         (GQA | {"sliding_window": 128, "model_type": "gpt_oss"}, {}, 16 * LAYER, 16 * LAYER),
         (GEMMA | {"per_layer_config": {"05": {"head_dim": 512}, "11": {"head_dim": 512}}}, {}, 7 * 4096, 29 * 4096),
         (GEMMA | {"num_global_key_value_heads": 1, "attention_k_eq_v": False}, {}, 5 * 4096, 29 * 4096),
+        (GQA | {"attention_chunk_size": 8192, "layer_types": ["chunked_attention"] * 32}, {}, 32 * LAYER, 0),
         # A config that lists its layers need not count them.
         (UNCOUNTED | {"layers_block_type": ["mamba", "moe", "attention", "moe"]}, {}, 512, 0),
         (UNCOUNTED | {"hybrid_override_pattern": "M-*EM*"}, {}, 2 * 512, 0),
