@@ -55,8 +55,8 @@ class SlotLayout(NamedTuple):
     """The tensor-parallel size."""
     hashes_per_block: int = 1
     """If KV groups differ in block size: the fewest block hashes that cover whole blocks of every group."""
-    is_shared: bool = False
-    """Whether all ranks have the same KV, as with latent attention. A slot then holds one copy, which all read."""
+    shared_by: int = 1
+    """`ranks` if all ranks have the same KV, as with latent attention. A slot then holds one copy, which all read."""
 
     @property
     def chunk_tokens(self) -> int:
@@ -69,32 +69,27 @@ class SlotLayout(NamedTuple):
 
     @property
     def chunk_bytes(self) -> int:
-        return self.rank_bytes if self.is_shared else self.rank_bytes * self.ranks
+        return self.rank_bytes * self.ranks // self.shared_by
 
     @property
     def engine_block_bytes(self) -> int:
         """The room that one block takes in the engine's own cache, over all workers."""
         return self.block_bytes * self.ranks
 
-    @property
-    def shared_by(self) -> int:
-        """As in `Groups`."""
-        return self.ranks if self.is_shared else 1
-
     def part(self, worker: int, stage_block_bytes: Sequence[int]) -> SlotPart:
         """vLLM numbers its workers by stage, and then by rank. `stage_block_bytes` add up to `block_bytes`."""
         stage, rank = divmod(worker, self.ranks)
         stage_start = sum(stage_block_bytes[:stage]) * self.blocks_per_chunk
-        rank_start = 0 if self.is_shared else rank * self.rank_bytes
+        rank_start = rank // self.shared_by * self.rank_bytes
         return SlotPart(rank_start + stage_start, stage_block_bytes[stage] * self.blocks_per_chunk)
 
     def as_list(self) -> list[int]:
         """The fields for `KvLayout`. Those that release f25a8d7 lacked are left out where they have their default."""
         fields = [self.block_tokens, self.blocks_per_chunk, self.block_bytes, self.ranks]
-        if self.hashes_per_block != 1 or self.is_shared:
+        if self.hashes_per_block != 1 or self.shared_by != 1:
             fields.append(self.hashes_per_block)
-        if self.is_shared:
-            fields.append(self.is_shared)
+        if self.shared_by != 1:
+            fields.append(self.shared_by)
         return fields
 
 
@@ -137,5 +132,5 @@ def groups_of(layout: KvLayout) -> Groups:
 
 def hashed_layout(layout: KvLayout) -> KvLayout:
     """The layout as it enters the namespace, which is the same whether a chunk holds one copy or every rank's."""
-    with_every_rank = SlotLayout(*layout["slot"])._replace(is_shared=False)
+    with_every_rank = SlotLayout(*layout["slot"])._replace(shared_by=1)
     return {**layout, "slot": with_every_rank.as_list()}
