@@ -55,6 +55,7 @@ def describe(engine: MetaEngine) -> KvReport:
     kv_cache_config = engine.core.scheduler.kv_cache_config
     model = engine.core.vllm_config.model_config
     subgroups = engine.core.scheduler.get_kv_connector().scheduler.manager.subgroups
+    workers_dtype = engine.core.model_executor.workers[0].cache_config.cache_dtype  # a model's class may set it
     groups = []
     bytes_per_token: dict[GroupKind, float] = {"full": 0.0, "window": 0.0, "recurrent": 0.0}
     for number, group in enumerate(kv_cache_config.kv_cache_groups):
@@ -78,7 +79,7 @@ def describe(engine: MetaEngine) -> KvReport:
         bypass=engine.bypass,
         attention=_attention(model),
         hidden_size=model.get_hidden_size(),
-        kv_dtype=engine.layout["kv_dtype"],
+        kv_dtype=engine.layout["kv_dtype"] if workers_dtype == "auto" else workers_dtype,
         chunk_tokens=slot.chunk_tokens,
         groups=groups,
         bytes_per_token=bytes_per_token,

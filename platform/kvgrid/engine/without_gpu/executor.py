@@ -90,7 +90,9 @@ class MetaExecutor(Executor):
         self.workers = []
         ranks = self.parallel_config.tensor_parallel_size
         for stage in range(self.parallel_config.pipeline_parallel_size):
-            config = copy.deepcopy(self.vllm_config)  # as each of vLLM's worker processes has its own
+            config = self.vllm_config
+            if self.parallel_config.world_size > 1:  # vLLM's workers then have processes and configs of their own
+                config = copy.deepcopy(config)
             config.parallel_config.rank = stage * ranks
             build_stage(config, stage)
             self.workers += [MetaWorker(config, stage * ranks + rank) for rank in range(ranks)]
