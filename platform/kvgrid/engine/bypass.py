@@ -9,7 +9,8 @@ To add a model family:
 1. Serve it with `caching: unproved`. If it still bypasses the cache, the answer's `bypass` says why.
 2. If a setting changes its KV bytes and is not in the model's config.json, add that setting in identity.py.
 3. Add its cache manager and cache spec to `_PROVED_KINDS`, or take its feature out of an `unproved` table.
-4. Add a tiny model to tests/model_families.py, and to tests/e2e/families/, which compares the logprobs of its hits.
+4. Add its config to tests/large_models/configs.py, which checks that the pages of an H100 come back from disk. If the
+   portable CPU can run it, also add a tiny model to tests/model_families.py, whose logprobs tests/e2e/ compares.
 """
 
 from collections.abc import Mapping
@@ -30,8 +31,13 @@ _PROVED_KINDS = (
     "MLAAttentionSpec",
     "MambaSpec",
 )
-_PROVED_KV_DTYPES = ("float32", "float16", "bfloat16")
-_PROVED_KV_DTYPE_FLAGS = ("auto", "float16", "bfloat16")
+_PROVED_KV_DTYPES = ("auto", "float32", "float16", "bfloat16", "fp8", "fp8_e4m3", "fp8_e5m2", "fp8_ds_mla")
+"""The scales of these FP8 kinds are 1, or come from the checkpoint's files, which the namespace covers.
+
+`fp8_ds_mla` keeps each token's scales in its page.
+"""
+_PROVED_SPARSE_MODELS = ("DeepseekV32ForCausalLM", "DeepseekV4ForCausalLM", "GlmMoeDsaForCausalLM")
+"""Each model with sparse attention has an indexer of its own, whose state need not lie in the pages."""
 _PROVED_LOAD_FORMATS = ("auto", "hf", "safetensors", "pt", "dummy")
 _PROVED_MEDIA = ("image",)
 _ONE_NODE_EXECUTORS = (None, "mp", "uni")
@@ -46,16 +52,18 @@ def engine_bypass(arguments: AsyncEngineArgs, model: ModelConfig, caching: str) 
         return "the model's `caching` is none"
     generates_text = model.runner_type == "generate" and not model.is_encoder_decoder and not model.is_diffusion
     is_recurrent = model.is_hybrid or model.is_attention_free
+    is_sparse = getattr(model.hf_text_config, "index_topk", None)
     impossible = {
         "models that do not generate text left to right": not generates_text,
         "recurrent layers without vLLM's own prefix caching": is_recurrent and not _caches_prefixes(arguments, model),
-        "parallelism other than tensor parallelism on one node": _has_other_parallelism(arguments),
+        "parallelism other than tensor and pipeline parallelism on one node": _has_other_parallelism(arguments),
     }
     unproved = {
         "speculative decoding": arguments.speculative_config or arguments.spec_method or arguments.spec_model,
-        "a quantised KV cache": arguments.kv_cache_dtype not in _PROVED_KV_DTYPE_FLAGS,
+        "pipeline parallelism": arguments.pipeline_parallel_size > 1,
+        f"a quantised KV cache in {arguments.kv_cache_dtype}": arguments.kv_cache_dtype not in _PROVED_KV_DTYPES,
         "chunked attention": getattr(model.hf_text_config, "attention_chunk_size", None),
-        "sparse attention": getattr(model.hf_text_config, "index_topk", None),
+        "this model's sparse attention": is_sparse and model.architecture not in _PROVED_SPARSE_MODELS,
         "fast prefill with shared KV": arguments.kv_sharing_fast_prefill,
         f"the load format {arguments.load_format}": arguments.load_format not in _PROVED_LOAD_FORMATS,
     }
@@ -64,9 +72,9 @@ def engine_bypass(arguments: AsyncEngineArgs, model: ModelConfig, caching: str) 
 
 def layout_bypass(layout: KvLayout, caching: str) -> str | None:
     """The same question once vLLM has laid the KV cache out, which catches what the model config did not show."""
-    impossible = {"KV groups that differ in block size, or that are matched within a block": not layout["regular"]}
+    impossible = {"KV groups that vLLM does not offer in whole blocks, or that fit no slot": not layout["regular"]}
     unproved = {f"vLLM's {kind}": kind not in _PROVED_KINDS for kind in layout["kinds"]}
-    unproved["a quantised KV cache"] = layout["kv_dtype"] not in _PROVED_KV_DTYPES
+    unproved[f"a quantised KV cache in {layout['kv_dtype']}"] = layout["kv_dtype"] not in _PROVED_KV_DTYPES
     return _first_reason(impossible, unproved, caching)
 
 
@@ -86,7 +94,6 @@ def _caches_prefixes(arguments: AsyncEngineArgs, model: ModelConfig) -> bool:
 
 def _has_other_parallelism(arguments: AsyncEngineArgs) -> bool:
     sizes = (
-        arguments.pipeline_parallel_size,
         arguments.data_parallel_size,
         arguments.decode_context_parallel_size,
         arguments.prefill_context_parallel_size,
