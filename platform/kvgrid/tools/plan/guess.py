@@ -13,6 +13,7 @@ from kvgrid_cache.types.json import JsonObject
 _BITS_PER_VALUE = {"float32": 32, "float16": 16, "bfloat16": 16, "fp8": 8, "nvfp4": 4.5}
 """NVFP4 has an 8-bit scale for every 16 values."""
 _QUANTISED_DTYPES = ("fp8", "nvfp4")
+_PROVED_SPARSE_MODELS = ("DeepseekV32ForCausalLM", "DeepseekV4ForCausalLM", "GlmMoeDsaForCausalLM")
 _HEAD_KEYS = ("num_attention_heads", "n_head", "n_heads")
 _KV_HEAD_KEYS = ("num_key_value_heads", "num_kv_heads", "n_head_kv", "num_attention_groups", "multi_query_group_num")
 
@@ -55,11 +56,12 @@ def guess_kv_shape(config_json: JsonObject, reason: str, kv_dtype: str = "auto",
 
 
 def _bypass(config: ModelConfig, kv_dtype: str) -> str | None:
-    """Those of the reasons in engine/bypass.py that a config shows."""
+    """Those of the reasons in engine/bypass.py that a config shows. Importing that module would import vLLM."""
+    has_proved_indexer = config.get("architectures") in [[name] for name in _PROVED_SPARSE_MODELS]
     unproved = {
-        "a quantised KV cache": kv_dtype in _QUANTISED_DTYPES,
+        f"a quantised KV cache in {kv_dtype}": kv_dtype == "nvfp4",
         "chunked attention": "attention_chunk_size" in config,
-        "sparse attention": "index_topk" in config,
+        "this model's sparse attention": "index_topk" in config and not has_proved_indexer,
     }
     for feature, is_present in unproved.items():
         if is_present:

@@ -117,3 +117,17 @@ def test_it_names_the_keys_that_it_does_not_know_and_that_may_change_the_size():
 @pytest.mark.parametrize("config", [GQA, MLA, GEMMA, OWN_WINDOW_SHAPE])
 def test_it_does_not_name_the_keys_that_it_reads(config):
     assert guess_kv_shape(config, "").guess.unknown_keys == []
+
+
+@pytest.mark.parametrize(
+    ("members", "feature"),
+    [
+        ({"quantization_config": {"kv_cache_quant_algo": "FP8"}}, None),
+        ({"quantization_config": {"kv_cache_quant_algo": "NVFP4"}}, "a quantised KV cache in nvfp4"),
+        ({"index_topk": 2048, "architectures": ["DeepseekV32ForCausalLM"]}, None),
+        ({"index_topk": 2048, "architectures": ["NovelForCausalLM"]}, "this model's sparse attention"),
+    ],
+)
+def test_it_says_which_models_bypass_the_cache(members, feature):
+    bypass = guess_kv_shape(MLA | members, "").bypass
+    assert feature in bypass if feature else bypass is None
