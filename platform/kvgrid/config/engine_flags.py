@@ -10,11 +10,14 @@ _RESERVED = {
     "--host": "set http_options in the Serve config",
     "--port": "set http_options in the Serve config (--port before the --)",
     "--api-key": "use the `api_key` key (--api-key before the --)",
-    "--kv-transfer-config": "kvgrid is the engine's KV connector",
-    "--kv-offloading-size": "kvgrid is the engine's KV connector; size it with cache.dram",
     "--prefix-caching-hash-algo": "cache keys need sha256_cbor",
 }
 """The flags that kvgrid sets itself, each with what to tell a user who gives it."""
+_CONNECTOR_FLAGS = {
+    "--kv-transfer-config": "kvgrid is the engine's KV connector",
+    "--kv-offloading-size": "kvgrid is the engine's KV connector; size it with cache.dram",
+}
+"""The flags that turn kvgrid's tiers off."""
 
 
 def to_flags(arguments: object) -> object:
@@ -48,13 +51,14 @@ def _dashed(flag: str) -> str:
     return name.replace("_", "-") + equals + value
 
 
-def check_flags(flags: list[str]) -> list[str]:
+def check_flags(flags: list[str], allow_connector: bool = False) -> list[str]:
     """Returns the flags unchanged. Raises `ValueError` if one is reserved, or `EngineFlags` cannot read it."""
+    reserved = _RESERVED if allow_connector else _RESERVED | _CONNECTOR_FLAGS
     for flag in flags:
         name = _dashed(flag).partition("=")[0]
         name = name.partition(".")[0]  # vLLM takes one member of a JSON flag as `--flag.member`
-        if name in _RESERVED:
-            raise ValueError(f"{name} cannot be passed to vLLM: {_RESERVED[name]}")
+        if name in reserved:
+            raise ValueError(f"{name} cannot be passed to vLLM: {reserved[name]}")
     EngineFlags.read(flags)
     return flags
 

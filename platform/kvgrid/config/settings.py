@@ -50,7 +50,7 @@ class ModelSettings(Section):
     @field_validator("engine_args")
     @classmethod
     def _check_flags(cls, flags: list[str]) -> list[str]:
-        return check_flags(flags)
+        return check_flags(flags, allow_connector=True)
 
     @field_validator("autoscaling")
     @classmethod

@@ -65,6 +65,7 @@ class Admission:
         self._bypass = "kvgrid cannot cache beam search" if call.beam_search else bypass
         self._cost_to_beat = cache.cost_to_beat(call.restore)
         self._prefetch: _Staging | None = None
+        self._routing_keys: list[bytes] = []
         self._front_tasks: list[asyncio.Future[range]] = []
         self._closed = False
         cache.open_calls += 1
@@ -73,6 +74,10 @@ class Admission:
         """Starts to stage the first prompt, with the gateway's keys, while vLLM is still parsing the request."""
         if self._bypass is None and keys:
             self._prefetch = self._begin_staging(keys, tokens, may_hit=True, may_split=may_split)
+
+    def publish_when_prefilled(self, routing_keys: list[bytes]) -> None:
+        """For an engine with no geometry: the index gets these keys of the gateway's at the first token."""
+        self._routing_keys = routing_keys
 
     async def admit(self, prompt: IncomingPrompt) -> AdmittedPrompt:
         """Waits until the prompt's cached prefix is in the arena. Raises CancelledError if the call has ended."""
@@ -210,6 +215,9 @@ class Admission:
     def _on_prefilled(self, prompt: AdmittedPrompt) -> None:
         if not prompt.samples_waiting:
             self._release(prompt)
+        if self._routing_keys:
+            self._cache.assume_held(self._routing_keys)
+            self._routing_keys = []
         self._on_first_token()
 
     def _release(self, prompt: AdmittedPrompt) -> None:

@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Protocol
 
@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from kvgrid.config.settings import CacheSettings, Restore
 from kvgrid.engine.connector.control import ControlClient
 from kvgrid.engine.prefill_meter import PrefillMeter
+from kvgrid.engine.recent_prefixes import RecentPrefixes
 from kvgrid.messages import Geometry
 from kvgrid_cache.client.link import ShardLink
 from kvgrid_cache.index.feed import Feed, ReplicaInfo
@@ -48,8 +49,12 @@ class CacheClient:
         link: ShardLink,
         feed: Feed,
         on_waited: Callable[[float], None],
+        assumed_chunks: int = 0,
     ) -> None:
-        """`geometry` is None if the engine bypasses the cache. `on_waited` gets each wait for the shard, in seconds."""
+        """`on_waited` gets each wait for the shard, in seconds.
+
+        `geometry` is None if the engine bypasses the cache. It is then taken to hold its last `assumed_chunks` chunks.
+        """
         self.geometry = geometry
         self.link = link
         self.hbm: set[bytes] = set()
@@ -60,6 +65,7 @@ class CacheClient:
         self._settings = settings
         self._on_waited = on_waited
         self._load_rate: float | None = None
+        self._recent = RecentPrefixes(assumed_chunks)
         self.publisher = Publisher(feed, replica, self._replica_info, lambda: {Tier.HBM: self.hbm})
         self.background = Background()
         self.background.spawn(self.publisher.run())
@@ -121,10 +127,15 @@ class CacheClient:
         else:
             self.link.send(staged.arena, Release(staged.lease))
 
+    def assume_held(self, keys: Sequence[bytes]) -> None:
+        """Tells the index of a prompt that an engine with no geometry has prefilled."""
+        self._publish_hbm(self._recent.add(keys))
+
     async def forget_hbm(self) -> None:
         """Call it after vLLM has reset its prefix cache."""
         if self.geometry is not None:
             await self._engine.control.forget_hbm()
+        self._recent.clear()
         while self.hbm:
             self.publisher.note(Tier.HBM, self.hbm.pop(), False)
 
@@ -149,9 +160,12 @@ class CacheClient:
         while True:
             update = await self._engine.control.poll()
             self._load_rate = update.load_rate
-            for key, is_held in update.changes:
-                if is_held:
-                    self.hbm.add(key)
-                else:
-                    self.hbm.discard(key)
-                self.publisher.note(Tier.HBM, key, is_held)
+            self._publish_hbm(update.changes)
+
+    def _publish_hbm(self, changes: Iterable[tuple[bytes, bool]]) -> None:
+        for key, is_held in changes:
+            if is_held:
+                self.hbm.add(key)
+            else:
+                self.hbm.discard(key)
+            self.publisher.note(Tier.HBM, key, is_held)

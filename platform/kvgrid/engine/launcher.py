@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from fastapi import FastAPI
 from vllm import AsyncEngineArgs
+from vllm.config import VllmConfig
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.app import build_app
 from vllm.usage.usage_lib import UsageContext
@@ -22,8 +23,9 @@ from kvgrid.engine.checkpoints import EngineWeights
 from kvgrid.engine.connector.options import ConnectorOptions, SlotLayout
 from kvgrid.engine.connector.transfer_config import allow_expandable_segments, transfer_config
 from kvgrid.engine.identity import cache_identity
+from kvgrid.engine.own_connector import adopt_own_connector
 from kvgrid.engine.stat_logger import StatLogger
-from kvgrid.messages import Geometry
+from kvgrid.messages import Geometry, settings_digest
 from kvgrid.weights import UnknownWeights
 from kvgrid_cache.types.groups import Groups
 from kvgrid_cache.types.keys import namespace_digest
@@ -31,6 +33,18 @@ from kvgrid_cache.types.keys import namespace_digest
 _DEFAULT_TOKENS_PER_STEP = 8192
 _MIN_DRAM_DEPTHS = 2
 """The DRAM budget must hold so many chunks of each KV group."""
+_ROUTING_BLOCK_TOKENS = 16
+_MAX_ROUTED_CHUNKS = 65536
+"""An engine with vLLM's own connector is taken to hold this many chunks, since vLLM does not say how many it holds."""
+
+
+class Routing(NamedTuple):
+    """Lets gateways route by prefix to an engine that bypasses kvgrid's tiers."""
+
+    geometry: Geometry
+    """Its keys name no stored chunk, and need not be the engine's."""
+    capacity: int
+    """About how many chunks the engine's own cache holds."""
 
 
 class RunningEngine(NamedTuple):
@@ -43,6 +57,9 @@ class RunningEngine(NamedTuple):
     """Why there is no geometry."""
     resources: AsyncExitStack
     """The replica closes this to stop the application and the engine."""
+    routing: Routing | None = None
+    """Set if the engine has no geometry, but reuses prefixes by itself."""
+    has_own_connector: bool = False
 
     @property
     def hbm_bytes(self) -> int | None:
@@ -64,7 +81,8 @@ async def launch(model: ModelSettings, cache: CacheSettings, address: str, engin
     engine_arguments = AsyncEngineArgs.from_cli_args(arguments)
     if engine_arguments.distributed_executor_backend is None and model.flags.gpus > 1:
         engine_arguments.distributed_executor_backend = "mp"  # Serve has given this replica all its GPUs
-    bypass = engine_bypass(engine_arguments, engine_arguments.create_model_config(), model.caching)
+    own_connector = adopt_own_connector(engine_arguments)
+    bypass = engine_bypass(engine_arguments, engine_arguments.create_model_config(), model.caching) or own_connector
     if bypass is None:
         options = ConnectorOptions(
             address=address,
@@ -102,7 +120,26 @@ async def launch(model: ModelSettings, cache: CacheSettings, address: str, engin
                 geometry = await _geometry(llm, model, cache, weights)
             except (_MustBypass, UnknownWeights) as reason:
                 bypass = str(reason)
-        return RunningEngine(llm, app, geometry, bypass, resources.pop_all())
+        has_own_connector = own_connector is not None
+        routing = None if geometry else _routing(llm.vllm_config, model, cache, has_own_connector)
+        return RunningEngine(llm, app, geometry, bypass, resources.pop_all(), routing, has_own_connector)
+
+
+def _routing(config: VllmConfig, model: ModelSettings, cache: CacheSettings, has_own_connector: bool) -> Routing | None:
+    """None if the engine reuses no prefixes, or if the gateway's token ids could not stand for its prompts."""
+    model_config = config.model_config
+    if model_config.runner_type != "generate" or model_config.is_encoder_decoder or model_config.is_diffusion:
+        return None
+    hbm = config.cache_config
+    if has_own_connector:
+        capacity = _MAX_ROUTED_CHUNKS
+    elif hbm.enable_prefix_caching:
+        tokens_per_rank = hbm.kv_cache_size_tokens or 0
+        capacity = tokens_per_rank * config.parallel_config.data_parallel_size // cache.chunk_tokens
+    else:
+        return None
+    namespace = namespace_digest({"routing": settings_digest(model)})
+    return Routing(Geometry(namespace, _ROUTING_BLOCK_TOKENS, cache.chunk_tokens, chunk_bytes=0), capacity)
 
 
 async def _start_app(llm: CachedLLM, arguments: Namespace, resources: AsyncExitStack) -> FastAPI:

@@ -40,6 +40,8 @@ def count_tokens(prompt: AdmittedPrompt, geometry: Geometry | None) -> TokenCoun
     staged = prompt.staged
     cached: Counter[str] = Counter({Tier.HBM: hits.hbm - prompt.front_within(hits.hbm)})
     missed: Counter[str] = Counter({Shortfall.SPLIT: prompt.front_within(hits.total)})
+    if geometry is None:  # vLLM's own connector has loaded these, and does not say from which of its tiers
+        cached[Tier.DRAM] = hits.loaded
     if prompt.too_short and prompt.may_hit:
         miss_ranges = [_MissRange(prompt.tokens, NEW)]
     elif staged is None or geometry is None or not prompt.may_hit:

@@ -38,7 +38,7 @@ class CallRenderer:
         if body.media_turns is not None:
             return RenderedCall(call, _media_prompt(call.tenant, body.media_turns, session))
 
-        geometry = self._replicas.geometry
+        geometry = self._replicas.geometry or self._replicas.routing_geometry
         tokenised = await self._tokenise(call, body, geometry) if geometry else None
         if geometry is None or tokenised is None:
             return RenderedCall(call, Prompt(len(body.content) // _CHARACTERS_PER_TOKEN, session=session))
@@ -51,6 +51,8 @@ class CallRenderer:
         adapter = None
         if body.model in adapters:
             adapter = adapters[body.model]
+            if self._replicas.geometry is None:  # the keys serve routing alone, for which a name will do
+                adapter = body.model
             if not adapter:  # this adapter bypasses the cache
                 return None
         return await self._renderer.tokenise(call, body.fields, geometry, adapter)

@@ -45,6 +45,12 @@ class ReplicaSet:
         return None
 
     @property
+    def routing_geometry(self) -> Geometry | None:
+        """For keys that serve routing alone. None unless a replica bypasses the cache, but keeps prefixes."""
+        published = (metadata.get("routing_geometry") for metadata in self.roster.metadata.values())
+        return next(filter(None, published), None)
+
+    @property
     def adapters(self) -> dict[str, str | None]:
         """The content digest of each LoRA adapter, by name. None for an adapter that bypasses the cache."""
         adapters: dict[str, str | None] = {}

@@ -19,6 +19,8 @@ class ReplicaMetadata(TypedDict, total=False):
     """None if the engine bypasses the cache, or if its hashes look ahead. Use `published_geometry`."""
     lookahead_geometry: tuple[Any, ...]
     """The fields of a `Geometry` whose hashes look ahead. An older gateway would derive wrong keys from that."""
+    routing_geometry: Geometry | None
+    """Set if the engine bypasses the cache, but reuses prefixes by itself. Its keys serve routing alone."""
     adapters: dict[str, str | None]
     """The content digest of each LoRA adapter, by name. None for an adapter that bypasses the cache."""
     endpoint: Endpoint

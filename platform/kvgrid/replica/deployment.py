@@ -18,7 +18,7 @@ from kvgrid.config.settings import ModelSettings, Settings
 from kvgrid.engine.admission import Admission, current_admission
 from kvgrid.engine.cache_client import CacheClient
 from kvgrid.engine.environment import cpu_threads, detach_resource_tracker, prepare_process
-from kvgrid.messages import Call, settings_digest
+from kvgrid.messages import Call, TokenisedPrompt, settings_digest
 from kvgrid.relay.server import Answer, RelayServer
 from kvgrid.replica.api import Identity, ReplicaApi, ReplicaMetadata, geometry_metadata
 from kvgrid.replica.asgi_bridge import AsgiBridge
@@ -86,7 +86,14 @@ class Replica:
         feed = deployed.index.open()
         self._metrics = ReplicaMetrics(deployed.index.app, self._model, self._id)
         self._cache = CacheClient(
-            self._id, self._engine.llm, self._engine.geometry, settings.cache, link, feed, self._metrics.waited
+            self._id,
+            self._engine.llm,
+            self._engine.geometry,
+            settings.cache,
+            link,
+            feed,
+            self._metrics.waited,
+            assumed_chunks=self._engine.routing.capacity if self._engine.routing else 0,
         )
         self._cache.background.spawn(link.run())
         self._cache.background.spawn(self._ping_engine())
@@ -103,6 +110,7 @@ class Replica:
         for name, adapter in self._engine.llm.adapters.items():
             adapters[name] = adapter.digest
         return geometry_metadata(self._engine.geometry) | ReplicaMetadata(
+            routing_geometry=self._engine.routing.geometry if self._engine.routing else None,
             adapters=adapters,
             endpoint=self._endpoint,
             settings_digest=self._settings_digest,
@@ -172,9 +180,12 @@ class Replica:
         return FlushResult(dropped, await self._cache.publisher.sync())
 
     async def clear_hbm(self, prefer: object = None) -> FeedMark | None:
+        reset_connector = self._engine.has_own_connector  # a purge must reach vLLM's own tiers too
         for _ in range(_RESET_TRIES):
             with suppress(Exception):  # vLLM refuses while a load is in flight
-                if await self._engine.llm.reset_prefix_cache(reset_running_requests=True):
+                if await self._engine.llm.reset_prefix_cache(
+                    reset_running_requests=True, reset_connector=reset_connector
+                ):
                     await self._cache.forget_hbm()
                     return await self._cache.publisher.sync()
             await asyncio.sleep(_RESET_RETRY_S)
@@ -195,10 +206,8 @@ class Replica:
             return {"replica": self._id, "node": self._node, **admission.report()}
 
         try:
-            tokenised = call.tokenised
-            geometry = self._engine.geometry
-            if tokenised and geometry and tokenised.namespace == geometry.namespace:
-                admission.prefetch(tokenised.keys, tokenised.tokens, may_split=tokenised.adapter is None)
+            if call.tokenised is not None:
+                self._use_keys(call.tokenised, admission)
             bridge = AsgiBridge(call, answer, report, engine_failed=lambda: self._engine.llm.errored)
             await bridge.run(self._engine.app)
         finally:
@@ -208,6 +217,15 @@ class Replica:
             await self._engine.llm.dismiss(admission.prompts)
             for counts in admission.token_counts():
                 self._metrics.count(counts, self._engine.llm.prefill_meter.cost)
+
+    def _use_keys(self, tokenised: TokenisedPrompt, admission: Admission) -> None:
+        """In a rolling update the gateway may have derived them for another replica. They are then of no use."""
+        geometry = self._engine.geometry
+        routing = self._engine.routing
+        if geometry and tokenised.namespace == geometry.namespace:
+            admission.prefetch(tokenised.keys, tokenised.tokens, may_split=tokenised.adapter is None)
+        elif routing and tokenised.namespace == routing.geometry.namespace:
+            admission.publish_when_prefilled(tokenised.keys)
 
     def _problems(self) -> list[str]:
         problems = []

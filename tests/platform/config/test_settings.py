@@ -23,7 +23,7 @@ def with_model(**fields):
         (MODELS | {"redis_url": "localhost:6379"}, "redis://"),
         ({"models": MODELS["models"] * 2}, "two models are served as 'org/model'"),
         (with_model(replicas=0), "models.0.replicas"),
-        (with_model(engine_args={"kv_transfer_config": {}}), "kvgrid is the engine's KV connector"),
+        (with_model(engine_args={"prefix_caching_hash_algo": "sha256"}), "cache keys need sha256_cbor"),
         (with_model(engine_args=["-tp", "two"]), "invalid int value: 'two'"),
     ],
 )

@@ -7,6 +7,8 @@ from kvgrid.config.settings import CacheSettings, ModelSettings
 from kvgrid.engine.connector.options import SlotLayout
 from kvgrid_cache.types.groups import Groups
 
+OWN_CONNECTOR = {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}
+
 
 async def test_expandable_segments_stay_on_and_the_kv_cache_gets_its_own_allocator(engine_config, monkeypatch):
     from vllm.platforms import current_platform
@@ -73,3 +75,61 @@ async def test_the_geometry_has_vllms_lookahead_and_the_draft_weights(engine_con
     first = await geometry("one")
     assert first.lookahead_tokens == 2
     assert first.namespace != (await geometry("other")).namespace
+
+
+@pytest.fixture
+def launch_no_engine(portable_cpu, tiny_llama, monkeypatch):
+    """Runs `launch` with a stand-in for an engine whose own cache holds 1,000 tokens."""
+    from kvgrid.engine import launcher
+
+    def start(config, **_):
+        config.cache_config.kv_cache_size_tokens = 1000
+        return Mock(vllm_config=config)
+
+    async def launch(caching="proved", **flags):
+        model = ModelSettings(model=str(tiny_llama), caching=caching, engine_args=flags)
+        return await launcher.launch(model, CacheSettings(disk=0), "\0none", 1)
+
+    monkeypatch.setattr(launcher.CachedLLM, "from_vllm_config", start)
+    monkeypatch.setattr(launcher, "_start_app", AsyncMock())
+    return launch
+
+
+@pytest.mark.e2e
+async def test_an_engine_that_bypasses_is_routed_by_prefix_if_it_keeps_prefixes(launch_no_engine):
+    engine = await launch_no_engine("none")
+    assert (engine.geometry, engine.routing.geometry.chunk_tokens, engine.routing.capacity) == (None, 256, 3)
+    other_model = await launch_no_engine("none", served_model_name="other")
+    assert other_model.routing.geometry.namespace != engine.routing.geometry.namespace
+    assert (await launch_no_engine("none", enable_prefix_caching=False)).routing is None
+
+
+@pytest.mark.e2e
+@pytest.mark.parametrize(
+    ("caching", "flags", "connector", "reason"),
+    [
+        ("proved", {"kv_offloading_size": 1}, "OffloadingConnector", "--kv-offloading-size gives the engine vLLM's"),
+        ("none", {"kv_offloading_size": 1}, "OffloadingConnector", "`caching` is none"),
+        ("proved", {"kv_transfer_config": OWN_CONNECTOR}, "ExampleConnector", "--kv-transfer-config gives"),
+    ],
+)
+async def test_vllms_own_connector_takes_the_place_of_kvgrids(launch_no_engine, caching, flags, connector, reason):
+    engine = await launch_no_engine(caching, **flags)
+    assert engine.llm.vllm_config.kv_transfer_config.kv_connector == connector
+    assert reason in engine.bypass
+    assert engine.has_own_connector
+    assert engine.routing.capacity > 3
+
+
+@pytest.mark.e2e
+async def test_vllms_own_connector_lets_no_client_send_embeddings(launch_no_engine):
+    config = (await launch_no_engine(kv_transfer_config=OWN_CONNECTOR)).llm.vllm_config
+    config.model_config.multimodal_config = media = SimpleNamespace(enable_mm_embeds=False, language_model_only=False)
+    config._resolve_mm_embedding_inputs()
+    assert not media.enable_mm_embeds
+
+
+@pytest.mark.e2e
+async def test_an_offloading_backend_with_no_size_is_refused(launch_no_engine):
+    with pytest.raises(ValueError, match="no effect without --kv-offloading-size"):
+        await launch_no_engine(kv_offloading_backend="lmcache")

@@ -48,3 +48,9 @@ def test_a_state_counts_for_the_chunk_that_it_ends_and_its_absence_has_a_name():
         {"dram": 100, "remote": 100},
         {"no_state": 100, "new": 150},
     )
+
+
+def test_what_vllms_own_connector_loads_is_counted():
+    prompt = AdmittedPrompt(tokens=450)
+    prompt.prefilled(Hits(hbm=100, loaded=300))
+    assert count_tokens(prompt, None) == ({"hbm": 100, "dram": 300}, {"bypassed": 50})

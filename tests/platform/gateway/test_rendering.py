@@ -15,11 +15,12 @@ KEYS = [b"a0", b"a1", b"a2", b"b0", b"b1", b"b2"]
 TOKENISED = TokenisedPrompt([b"ids"], None, b"namespace", 1, 70, KEYS, None, [b"hash"])
 
 
-async def render(fields, geometry=GEOMETRY, tenant="acme", session=None):
+async def render(fields, geometry=GEOMETRY, tenant="acme", session=None, routing_geometry=None):
     vllm = Mock(
         tokenise=AsyncMock(side_effect=lambda call, fields, geometry, adapter: TOKENISED._replace(adapter=adapter))
     )
-    replicas = SimpleNamespace(geometry=geometry, adapters={"cached": "digest", "bypassing": None})
+    adapters = {"cached": "digest", "bypassing": None}
+    replicas = SimpleNamespace(geometry=geometry, routing_geometry=routing_geometry, adapters=adapters)
     body = inspect_body(json.dumps(fields).encode(), 8)
     return await CallRenderer(vllm, replicas).render(Call("POST", "/", [], body.content, tenant), body, session)
 
@@ -47,3 +48,10 @@ async def test_tenants_share_neither_sessions_nor_chats_with_media():
     assert first.prompt.block_hashes != other.prompt.block_hashes
     assert first.prompt.session != other.prompt.session
     assert (await render(fields, session="header")).prompt.session != first.prompt.session
+
+
+@pytest.mark.parametrize(("model", "adapter"), [("m", None), ("bypassing", "bypassing")])
+async def test_a_model_that_bypasses_the_cache_is_still_routed_by_its_keys(model, adapter):
+    call, prompt = await render({"model": model}, None, routing_geometry=Geometry(b"routing", 16, 32, 0))
+    assert call.tokenised.adapter == adapter
+    assert prompt == Prompt(70, KEYS, chunk_tokens=32, chunk_bytes=0, block_hashes=[b"hash"])
