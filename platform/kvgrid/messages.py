@@ -9,6 +9,7 @@ import secrets
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from kvgrid.config.engine_flags import without_token
 from kvgrid.config.settings import ModelSettings, Restore
 from kvgrid_cache.types.groups import Groups
 from kvgrid_cache.types.protocol import Stage
@@ -104,5 +105,5 @@ class Head(NamedTuple):
 
 def settings_digest(settings: ModelSettings) -> str:
     """A gateway and a replica with the same digest tokenise alike."""
-    identity = repr((settings.model, settings.engine_args))
+    identity = repr((settings.model, without_token(settings.engine_args)))
     return hashlib.sha256(identity.encode()).hexdigest()

@@ -3,8 +3,10 @@
 import hashlib
 import json
 import os
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 from kvgrid.config.settings import ModelSettings
@@ -25,6 +27,13 @@ _MEMO_FILE = "weights-1.json"
 """Maps the `file_stamp` of each file that was read to its digest."""
 _MAX_MEMO_ENTRIES = 512
 _DIGEST_THREADS = 8
+_STREAMER_MODULES = {
+    "s3": "runai_model_streamer_s3",
+    "gs": "runai_model_streamer_gcs",
+    "az": "runai_model_streamer_azure",
+}
+"""By a URL's scheme, the optional package through which vLLM reads it."""
+_TOKEN_VARIABLE = "HF_TOKEN"
 
 
 class UnknownWeights(Exception):
@@ -38,11 +47,39 @@ def is_local_path(model: str) -> bool:
     return model.startswith(("/", ".", "~")) or model.count("/") > 1
 
 
+def uses_modelscope() -> bool:
+    """Whether vLLM looks a model's name up on ModelScope, in place of Hugging Face."""
+    return os.environ.get("VLLM_USE_MODELSCOPE", "").strip().lower() in ("1", "true")
+
+
+@contextmanager
+def hub_token(settings: ModelSettings) -> Iterator[None]:
+    """Puts the model's `hf_token` into the environment of this process, and of those that it starts meanwhile.
+
+    vLLM passes that flag on only when it fetches a config, and not for the tokenizer or the weights.
+    """
+    token = settings.flags.hf_token
+    if token is None:
+        yield
+        return
+    previous = os.environ.get(_TOKEN_VARIABLE)
+    os.environ[_TOKEN_VARIABLE] = token
+    try:
+        yield
+    finally:
+        if previous is None:
+            del os.environ[_TOKEN_VARIABLE]
+        else:
+            os.environ[_TOKEN_VARIABLE] = previous
+
+
 def fetch_model(settings: ModelSettings, weights: bool) -> None:
     """Raises `SetupError` if the model does not exist, before vLLM spends a minute finding that out.
 
-    From Hugging Face it downloads the model's config, and with `weights` its weights too.
+    From Hugging Face it downloads the model's config, and with `weights` its weights too. For an object store or
+    ModelScope it checks only that the package which vLLM needs is installed.
     """
+    _check_packages(settings.model)
     path = Path(settings.model)
     if path.is_dir() and not any((path / name).exists() for name in _CONFIG_FILES):
         raise SetupError(f"The model folder {path} has no config.json.")
@@ -51,6 +88,8 @@ def fetch_model(settings: ModelSettings, weights: bool) -> None:
         return
     if is_local_path(settings.model):
         raise SetupError(f"The model folder {settings.model} does not exist.")
+    if uses_modelscope():
+        return
     from huggingface_hub import snapshot_download
 
     flags = settings.flags
@@ -58,12 +97,20 @@ def fetch_model(settings: ModelSettings, weights: bool) -> None:
     if weights and flags.load_format == "auto" and flags.download_dir is None:
         patterns += ["model*.safetensors", "model*.index.json"]
     try:
-        snapshot_download(settings.model, revision=flags.revision, allow_patterns=patterns)
+        snapshot_download(settings.model, revision=flags.revision, allow_patterns=patterns, token=flags.hf_token)
     except Exception as error:
         raise SetupError(
             f"Cannot find the model {settings.model!r}: it is not a folder here, and Hugging Face did not supply it "
             f"({type(error).__name__}). Check the name and the network, and set HF_TOKEN for a gated model."
         ) from error
+
+
+def _check_packages(model: str) -> None:
+    scheme, is_url, _ = model.lower().partition("://")
+    if is_url and scheme in _STREAMER_MODULES and find_spec(_STREAMER_MODULES[scheme]) is None:
+        raise SetupError(f"vLLM reads {scheme}:// models with the Run:ai streamer. Run: pip install 'vllm[runai]'")
+    if uses_modelscope() and find_spec("modelscope") is None:
+        raise SetupError("VLLM_USE_MODELSCOPE is set, and ModelScope is not installed. Run: pip install modelscope")
 
 
 def model_files(settings: ModelSettings) -> list[Path]:
@@ -79,7 +126,10 @@ def find_files(model: str, revision: str | None, download_dir: str | None) -> li
     if not root.is_dir():
         from huggingface_hub import try_to_load_from_cache
 
-        config = try_to_load_from_cache(model, "config.json", revision=revision)
+        try:
+            config = try_to_load_from_cache(model, "config.json", revision=revision)
+        except ValueError:  # Hugging Face allows no such name
+            return []
         if not isinstance(config, str):
             return []
         root = Path(config).parent
@@ -94,6 +144,11 @@ def files_in(root: Path) -> list[Path]:
     files = sorted(path for path in root.glob("*") if path.name.endswith(_WEIGHTS + _COMPANIONS) and path.is_file())
     has_weights = any(path.name.endswith(_WEIGHTS) for path in files)
     return files if has_weights else []
+
+
+def companions_in(root: Path) -> list[Path]:
+    """The files in `root` that change what a model's weights compute."""
+    return sorted(path for path in root.glob("*") if path.name.endswith(_COMPANIONS) and path.is_file())
 
 
 def file_stamp(path: Path) -> str:

@@ -1,7 +1,11 @@
 import os
 
+import pytest
+
 from kvgrid.config.settings import ModelSettings
-from kvgrid.weights import digest_files, model_files
+from kvgrid.messages import settings_digest
+from kvgrid.weights import digest_files, fetch_model, hub_token, model_files
+from kvgrid_cache.types.errors import SetupError
 
 
 def digest(folder, memo):
@@ -29,3 +33,46 @@ def test_digests_are_remembered_and_a_damaged_memo_is_ignored(tmp_path, monkeypa
     first = digest(tmp_path, tmp_path)
     monkeypatch.delattr("hashlib.file_digest")
     assert digest(tmp_path, tmp_path) == first
+
+
+@pytest.mark.parametrize("flags", [["--hf-token=hf_secret"], ["--hf_token", "hf_secret"], {"hf_token": "hf_secret"}])
+def test_a_token_reaches_the_hub_and_no_digest_or_text(flags, monkeypatch):
+    settings = ModelSettings(model="org/gated", engine_args=flags)
+    tokens = []
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, token, **__: tokens.append(token))
+    fetch_model(settings, weights=True)
+    assert tokens == ["hf_secret"]
+    assert settings_digest(settings) == settings_digest(ModelSettings(model="org/gated"))
+    assert "hf_secret" not in repr([settings, settings.flags])
+
+
+def test_the_flag_after_a_bare_token_flag_still_counts():
+    digests = {settings_digest(ModelSettings(model="m", engine_args=["--hf-token", f"--seed={n}"])) for n in (1, 2)}
+    assert len(digests) == 2
+
+
+@pytest.mark.parametrize("before", [None, "hf_shared"])
+def test_one_models_token_is_not_left_for_the_next(before, monkeypatch):
+    monkeypatch.setattr(os, "environ", {"HF_TOKEN": before} if before else {})
+    with hub_token(ModelSettings(model="org/gated", engine_args={"hf_token": "hf_secret"})):
+        assert os.environ["HF_TOKEN"] == "hf_secret"
+    with hub_token(ModelSettings(model="org/open")):
+        assert os.environ.get("HF_TOKEN") == before
+
+
+@pytest.mark.parametrize(
+    ("model", "modelscope", "package"),
+    [("s3://bucket/model", "0", "vllm.runai"), ("gs://bucket/a/b", "0", "vllm.runai"), ("org/m", "True", "modelscope")],
+)
+def test_other_sources_need_their_package_and_never_ask_hugging_face(model, modelscope, package, monkeypatch):
+    monkeypatch.setenv("VLLM_USE_MODELSCOPE", modelscope)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", None)
+    monkeypatch.setattr("kvgrid.weights.find_spec", lambda _: None)
+    with pytest.raises(SetupError, match=f"pip install '?{package}"):
+        fetch_model(ModelSettings(model=model), weights=True)
+    monkeypatch.setattr("kvgrid.weights.find_spec", lambda name: name)
+    fetch_model(ModelSettings(model=model), weights=True)
+
+
+def test_a_name_that_hugging_face_does_not_allow_has_no_files():
+    assert model_files(ModelSettings(model="org/model:Q4_K_M")) == []

@@ -3,8 +3,9 @@
 import argparse
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+_TOKEN_FLAG = "--hf-token"
 _RESERVED = {
     "--model": "use the `model` key (--model before the --)",
     "--host": "set http_options in the Serve config",
@@ -63,6 +64,19 @@ def check_flags(flags: list[str], allow_connector: bool = False) -> list[str]:
     return flags
 
 
+def without_token(flags: list[str]) -> list[str]:
+    """The flags without Hugging Face's token, which is a secret."""
+    kept = []
+    follows_token_flag = False
+    for flag in flags:
+        name, has_value, _ = _dashed(flag).partition("=")
+        is_token = follows_token_flag and not flag.startswith("-")
+        if name != _TOKEN_FLAG and not is_token:
+            kept.append(flag)
+        follows_token_flag = name == _TOKEN_FLAG and not has_value
+    return kept
+
+
 @dataclass(frozen=True)
 class EngineFlags:
     """The few flags that decide placement and downloads. vLLM itself checks all of them later."""
@@ -74,6 +88,7 @@ class EngineFlags:
     revision: str | None
     download_dir: str | None
     load_format: str
+    hf_token: str | None = field(repr=False)
 
     @property
     def gpus(self) -> int:
@@ -90,6 +105,7 @@ class EngineFlags:
         parser.add_argument("--revision")
         parser.add_argument("--download-dir")
         parser.add_argument("--load-format", default="auto")
+        parser.add_argument(_TOKEN_FLAG, nargs="?")  # with no value it means the token of the last login
         try:
             known, _ = parser.parse_known_args([_dashed(flag) for flag in flags])
         except argparse.ArgumentError as error:

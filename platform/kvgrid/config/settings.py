@@ -45,7 +45,7 @@ class ModelSettings(Section):
     node_selector: dict[str, str] = Field({})
     max_replicas_per_node: int | None = Field(None, ge=1, le=MAX_REPLICAS_PER_NODE)
     caching: Literal["proved", "unproved", "none"] = "proved"
-    engine_args: Annotated[list[str], BeforeValidator(to_flags)] = Field([])
+    engine_args: Annotated[list[str], BeforeValidator(to_flags)] = Field([], repr=False)  # it may hold a token
 
     @field_validator("engine_args")
     @classmethod

@@ -3,7 +3,11 @@
 from argparse import Namespace
 from typing import NoReturn
 
+from vllm import AsyncEngineArgs
+from vllm.config import ModelConfig
 from vllm.entrypoints.common.cli_args import init_parser_plugin, make_arg_parser, validate_parsed_serve_args
+from vllm.transformers_utils.config import maybe_override_with_speculators
+from vllm.transformers_utils.utils import is_cloud_storage
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from kvgrid.config.settings import ModelSettings
@@ -34,6 +38,28 @@ def parse_arguments(settings: ModelSettings) -> Namespace:
     init_parser_plugin(arguments)
     arguments.allowed_media_domains = arguments.allowed_media_domains or [_NO_HOST]
     return arguments
+
+
+def resolve_model(arguments: AsyncEngineArgs) -> ModelConfig:
+    """The config of the model that an engine with these arguments serves. It may download that model's small files.
+
+    A checkpoint in the speculators format is a drafter that names its target. As vLLM does when it makes an engine's
+    config, this changes `arguments` to serve that target with that drafter.
+    """
+    if is_cloud_storage(arguments.model):
+        try:
+            return arguments.create_model_config()
+        except Exception as error:  # each store's client has errors of its own
+            raise SetupError(f"vLLM cannot read {arguments.model}: {error}") from error
+    arguments.model, arguments.tokenizer, arguments.speculative_config = maybe_override_with_speculators(
+        model=arguments.model,
+        tokenizer=arguments.tokenizer,
+        revision=arguments.revision,
+        trust_remote_code=arguments.trust_remote_code,
+        vllm_speculative_config=arguments.speculative_config,
+        hf_token=arguments.hf_token,
+    )
+    return arguments.create_model_config()
 
 
 def _is_needless_negation(flag: str, switches: set[str]) -> bool:

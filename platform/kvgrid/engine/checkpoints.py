@@ -4,9 +4,15 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from vllm.config import LoadConfig, ModelConfig, VllmConfig
+from vllm.transformers_utils.runai_utils import is_runai_obj_uri
 
 from kvgrid.engine.identity import draft_model
-from kvgrid.weights import UnknownWeights, digest_files, file_stamp, find_files
+from kvgrid.engine.weight_objects import list_weights
+from kvgrid.weights import UnknownWeights, companions_in, digest_files, file_stamp, find_files, uses_modelscope
+
+_MODELSCOPE_LOAD_FORMATS = ("auto", "hf", "safetensors", "pt", "mistral")
+"""For these, vLLM's loader takes the weights from ModelScope's cache."""
+_CHANGED = "the weight files changed while the engine was loading them"
 
 
 class WeightDigests(NamedTuple):
@@ -77,17 +83,65 @@ class _LocalFiles:
         digests = digest_files(files, memo_directory)
         # There are no earlier stamps if the engine itself downloaded the files.
         if self._stamps_before_load and self._stamps_before_load != _stamps(files):
-            raise UnknownWeights("the weight files changed while the engine was loading them")
+            raise UnknownWeights(_CHANGED)
         return digests
 
     def _find(self) -> list[Path]:
         return find_files(self._source.location, self._source.revision, self._download_dir)
 
 
+class _Objects:
+    """A model in an object store. vLLM streams its weights, and reads its other files from copies on this node."""
+
+    def __init__(self, url: str, copies: Path) -> None:
+        self._url = url
+        self._copies = copies
+        self._weights = list_weights(url)
+        self._companions = self._digest_companions()
+
+    def digests(self, memo_directory: Path | None) -> dict[str, str]:
+        if list_weights(self._url) != self._weights or self._digest_companions() != self._companions:
+            raise UnknownWeights(_CHANGED)
+        return {name: listed.content for name, listed in self._weights.items()} | self._companions
+
+    def _digest_companions(self) -> dict[str, str]:
+        """Their stamps would not do, since every gateway and replica that starts on this node copies them anew."""
+        return digest_files(companions_in(self._copies), None)
+
+
+class _Unidentified:
+    """A model that the engine serves, although its weights cannot be identified."""
+
+    def __init__(self, reason: str) -> None:
+        self._reason = reason
+
+    def digests(self, memo_directory: Path | None) -> dict[str, str]:
+        raise UnknownWeights(self._reason)
+
+
 def _checkpoint(model: ModelConfig, load: LoadConfig) -> _Checkpoint:
     if load.load_format == "dummy":
         return _NoFiles()
-    return _LocalFiles(_source(model), load)
+    source = _source(model)
+    try:
+        if is_runai_obj_uri(source.location):
+            return _Objects(source.location, Path(model.model))
+        if uses_modelscope() and not Path(source.location).exists():
+            source = _download_from_modelscope(source, load)
+    except UnknownWeights as reason:
+        return _Unidentified(str(reason))
+    return _LocalFiles(source, load)
+
+
+def _download_from_modelscope(source: _Source, load: LoadConfig) -> _Source:
+    """Makes the call that vLLM's loader will make. ModelScope updates files in place, which must precede the stamps."""
+    from vllm.model_executor.model_loader.weight_utils import maybe_download_from_modelscope
+
+    if load.load_format not in _MODELSCOPE_LOAD_FORMATS:
+        raise UnknownWeights(
+            f"kvgrid cannot find the files that the load format {load.load_format} takes from ModelScope"
+        )
+    return _Source(maybe_download_from_modelscope(source.location, source.revision), revision=None)
 
 
 def _source(model: ModelConfig) -> _Source:

@@ -16,7 +16,7 @@ from vllm.usage.usage_lib import UsageContext
 
 from kvgrid.config.settings import CacheSettings, ModelSettings
 from kvgrid.engine.adapters import copy_adapters
-from kvgrid.engine.arguments import parse_arguments
+from kvgrid.engine.arguments import parse_arguments, resolve_model
 from kvgrid.engine.bypass import engine_bypass, layout_bypass
 from kvgrid.engine.cached_llm import CachedLLM
 from kvgrid.engine.checkpoints import EngineWeights
@@ -26,7 +26,7 @@ from kvgrid.engine.identity import cache_identity
 from kvgrid.engine.own_connector import adopt_own_connector
 from kvgrid.engine.stat_logger import StatLogger
 from kvgrid.messages import Geometry, settings_digest
-from kvgrid.weights import UnknownWeights
+from kvgrid.weights import UnknownWeights, hub_token
 from kvgrid_cache.types.groups import Groups
 from kvgrid_cache.types.keys import namespace_digest
 
@@ -77,12 +77,17 @@ class _MustBypass(Exception):
 
 async def launch(model: ModelSettings, cache: CacheSettings, address: str, engine: int) -> RunningEngine:
     """`address` is the socket of the node's shard, and `engine` the number by which the shard will know this engine."""
+    with hub_token(model):
+        return await _launch(model, cache, address, engine)
+
+
+async def _launch(model: ModelSettings, cache: CacheSettings, address: str, engine: int) -> RunningEngine:
     arguments = parse_arguments(model)
     engine_arguments = AsyncEngineArgs.from_cli_args(arguments)
     if engine_arguments.distributed_executor_backend is None and model.flags.gpus > 1:
         engine_arguments.distributed_executor_backend = "mp"  # Serve has given this replica all its GPUs
     own_connector = adopt_own_connector(engine_arguments)
-    bypass = engine_bypass(engine_arguments, engine_arguments.create_model_config(), model.caching) or own_connector
+    bypass = engine_bypass(engine_arguments, resolve_model(engine_arguments), model.caching) or own_connector
     if bypass is None:
         options = ConnectorOptions(
             address=address,

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
@@ -80,3 +82,71 @@ def test_draft_weights_that_change_or_go_while_they_load_are_unknown(portable_cp
     (draft / "model.safetensors").unlink()
     with pytest.raises(UnknownWeights, match="cannot be found"):
         weights.digests(None)
+
+
+@pytest.fixture
+def in_store(portable_cpu, tmp_path, monkeypatch):
+    """Returns the one entry of a store's listing, and a function that notes the weights before a load."""
+    from kvgrid.engine.checkpoints import EngineWeights
+
+    entry = {"Key": "model/model.safetensors", "Size": 7, "ETag": f'"{"ab" * 16}-2"', "LastModified": 1}
+    client = Mock()
+    client.get_paginator().paginate.return_value = [{"Contents": [entry, {"Key": "model/README.md"}]}]
+    monkeypatch.setattr("kvgrid.engine.weight_objects.s3_client", lambda: client)
+
+    def before_load(url="s3://bucket/model"):
+        model = SimpleNamespace(model=str(tmp_path), model_weights=url, revision=None)
+        load = SimpleNamespace(load_format="runai_streamer")
+        return EngineWeights(SimpleNamespace(model_config=model, load_config=load, speculative_config=None))
+
+    return entry, before_load
+
+
+def test_objects_are_known_by_their_etags_and_the_copies_of_their_companions(in_store, tmp_path):
+    entry, before_load = in_store
+    first = before_load().digests(None)
+    assert list(first.target) == ["model.safetensors"]
+    entry["LastModified"] = 2
+    assert before_load("s3://other/model/").digests(None) == first
+    entry["ETag"] = "cd" * 16
+    second = before_load().digests(None)
+    (tmp_path / "hf_quant_config.json").write_text("{}")
+    assert first != second != before_load().digests(None)
+
+
+@pytest.mark.parametrize("change", [{"ETag": "cd" * 16}, {"LastModified": 2}], ids=["other bytes", "and back again"])
+def test_objects_that_change_while_they_load_are_unknown(in_store, change):
+    entry, before_load = in_store
+    weights = before_load()
+    entry.update(change)
+    with pytest.raises(UnknownWeights, match="changed while"):
+        weights.digests(None)
+
+
+@pytest.mark.parametrize(
+    ("url", "change", "reason"),
+    [
+        ("s3://bucket/model", {"ETag": "0" * 32 + "-1"}, "ETags are no digests"),
+        ("s3://bucket/model", {"ETag": ""}, "ETags are no digests"),
+        ("s3://bucket/model", {"Key": "model/model.bin"}, "lists no .safetensors"),
+        ("s3://bucket/model", {"Key": None}, "did not list"),
+        ("az://container/model", {}, "at az:// addresses"),
+    ],
+)
+def test_an_engine_whose_objects_cannot_be_identified_starts_and_then_bypasses(in_store, url, change, reason):
+    entry, before_load = in_store
+    entry.update(change)
+    weights = before_load(url)
+    with pytest.raises(UnknownWeights, match=reason):
+        weights.digests(None)
+
+
+def test_a_drafter_that_names_its_target_is_served_as_that_target(portable_cpu, tmp_path):
+    from kvgrid.engine.arguments import resolve_model
+
+    speculators = {"proposal_methods": [{"speculative_tokens": 2}], "verifier": {"name_or_path": "org/target"}}
+    config = {"speculators_model_type": "eagle3", "speculators_config": speculators, "transformer_layer_config": {}}
+    drafter = str(checkpoint(tmp_path / "drafter", config=config))
+    arguments = Mock(model=drafter, tokenizer=None, revision=None, speculative_config=None, hf_token=None)
+    resolve_model(arguments)
+    assert (arguments.model, arguments.speculative_config["model"]) == ("org/target", drafter)

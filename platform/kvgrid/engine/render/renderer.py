@@ -21,12 +21,13 @@ from vllm.renderers.base import BaseRenderer
 from vllm.renderers.chat_utils.chat_message import has_non_text_content
 
 from kvgrid.config.settings import ModelSettings
-from kvgrid.engine.arguments import parse_arguments
+from kvgrid.engine.arguments import parse_arguments, resolve_model
 from kvgrid.engine.hashing import block_hashes, chunk_keys
 from kvgrid.engine.patches.tokenizer import plain_tokenizer, tokenise_with
 from kvgrid.engine.render.piece_tokenizer import PieceTokenizer
 from kvgrid.engine.token_cache import Memo, TokenCache
 from kvgrid.messages import Call, Geometry, TokenisedPrompt
+from kvgrid.weights import hub_token
 from kvgrid_cache.types.json import JsonObject
 from kvgrid_cache.types.keys import engine_salt
 
@@ -66,16 +67,9 @@ class Renderer:
 
     @classmethod
     async def start(cls, settings: ModelSettings, cache: TokenCache) -> "Renderer":
-        arguments = parse_arguments(settings)
-        engine_arguments = AsyncEngineArgs.from_cli_args(arguments)
-        for name in _NEEDS_GPU:
-            setattr(engine_arguments, name, False)
-        model = engine_arguments.create_model_config()
-        model.quantization = None  # this process runs no kernels, and may have no GPU to check them against
-        outputs = engine_arguments.create_structured_outputs_config()
-        state = SimpleNamespace()
-        await init_render_app_state(VllmConfig(model_config=model, structured_outputs_config=outputs), state, arguments)
-        return cls(state.serving_render, settings.names, cache)
+        """Start one at a time, since each model's token is in the process's environment meanwhile."""
+        with hub_token(settings):
+            return cls(await _start_vllm_renderer(settings), settings.names, cache)
 
     async def tokenise(
         self, call: Call, fields: JsonObject, geometry: Geometry, adapter: str | None
@@ -133,6 +127,19 @@ class Renderer:
             return array("I", prompt)
         except (TypeError, OverflowError):
             return None
+
+
+async def _start_vllm_renderer(settings: ModelSettings) -> ServingRender:
+    arguments = parse_arguments(settings)
+    engine_arguments = AsyncEngineArgs.from_cli_args(arguments)
+    for name in _NEEDS_GPU:
+        setattr(engine_arguments, name, False)
+    model = resolve_model(engine_arguments)
+    model.quantization = None  # this process runs no kernels, and may have no GPU to check them against
+    outputs = engine_arguments.create_structured_outputs_config()
+    state = SimpleNamespace()
+    await init_render_app_state(VllmConfig(model_config=model, structured_outputs_config=outputs), state, arguments)
+    return state.serving_render
 
 
 def _needs_text(route: _Route, fields: JsonObject) -> bool:
