@@ -30,10 +30,6 @@ class Geometry(NamedTuple):
     lookahead_tokens: int = 0
     """How many of the tokens after a block its hash covers. The KV of an MTP or EAGLE drafter depends on them."""
 
-    def __reduce__(self) -> tuple[type["Geometry"], tuple[object, ...]]:
-        """Leaves the last field out if it is 0, so that release f25a8d7 can read the rest."""
-        return Geometry, tuple(self) if self.lookahead_tokens else self[:-1]
-
     def keyed_depths(self, tokens: int) -> int:
         """How many depths of a prompt of so many tokens have keys."""
         return max(0, tokens - self.lookahead_tokens) // self.chunk_tokens

@@ -11,13 +11,17 @@ from vllm.config import ModelConfig, VllmConfig
 from vllm.platforms import current_platform
 from vllm.v1.worker.gpu.spec_decode.speculator_config import DraftModelSpeculatorConfig
 
-from kvgrid.engine.connector.options import KvLayout
+from kvgrid.engine.connector.options import KvLayout, hashed_layout
 from kvgrid.engine.environment import SUPPORTED_VLLM
 
 _MEDIA_SETTINGS = ("mm_processor_kwargs", "media_io_kwargs", "video_pruning_rate", "language_model_only")
 _ROPE_WITH_FIXED_FREQUENCIES = (None, "default", "linear", "llama3")
 _IGNORED_CONFIG_KEYS = ("_name_or_path", "_commit_hash", "transformers_version")
 """These say where a model's config came from, which differs between nodes."""
+_TEMPERATURE_TUNING = "attn_temperature_tuning"
+_MAX_UNTUNED_LENGTH = 32768
+_AUTO_FIT = -1
+"""This `max_model_len` loads the model for its greatest length, and shortens that once the KV cache's size is known."""
 
 
 def cache_identity(
@@ -37,12 +41,14 @@ def cache_identity(
         "tensor_parallel_size": config.parallel_config.tensor_parallel_size,
         "device": current_platform.device_type,
         "vllm": SUPPORTED_VLLM,
-        "layout": layout,
+        "layout": hashed_layout(layout),
         "state": [cache.mamba_cache_dtype, cache.mamba_ssm_cache_dtype, cache.kv_cache_dtype_skip_layers],
         "shared_kv": cache.kv_sharing_fast_prefill,
         "media": [getattr(model.multimodal_config, setting, None) for setting in _MEDIA_SETTINGS],
         "drafts": _drafter_identity(config, draft_weights or {}),
     }
+    if _overrides_temperature_tuning(model):
+        identity["overrides_temperature_tuning"] = True
     as_json: dict[str, object] = json.loads(json.dumps(identity, default=str))  # a dtype, say, becomes its name
     return as_json
 
@@ -76,6 +82,18 @@ def _drafter_identity(config: VllmConfig, weights: dict[str, str]) -> object:
         "tensor_parallel_size": drafts.draft_tensor_parallel_size,
         "kv": [drafts.kv_cache_dtype, drafts.attention_backend],
     }
+
+
+def _overrides_temperature_tuning(model: ModelConfig) -> bool:
+    """Llama 4 can scale its queries by position. Its worker decides that anew, whatever the model's config says."""
+    if model.hf_text_config.model_type != "llama4_text":
+        return False
+    length = model.max_model_len
+    if model.original_max_model_len == _AUTO_FIT:
+        length = model.get_and_verify_max_len(_AUTO_FIT)
+    generation = model.try_get_generation_config() | model.override_generation_config
+    is_tuned = generation.get(_TEMPERATURE_TUNING, length > _MAX_UNTUNED_LENGTH)
+    return bool(is_tuned) != bool(getattr(model.hf_text_config, _TEMPERATURE_TUNING))
 
 
 def _without_origin(value: object) -> object:

@@ -20,14 +20,13 @@ from kvgrid.engine.arguments import parse_arguments, resolve_model
 from kvgrid.engine.bypass import engine_bypass, layout_bypass
 from kvgrid.engine.cached_llm import CachedLLM
 from kvgrid.engine.checkpoints import EngineWeights
-from kvgrid.engine.connector.options import ConnectorOptions, SlotLayout
+from kvgrid.engine.connector.options import ConnectorOptions, KvLayout, SlotLayout, groups_of
 from kvgrid.engine.connector.transfer_config import allow_expandable_segments, transfer_config
 from kvgrid.engine.identity import cache_identity
 from kvgrid.engine.own_connector import adopt_own_connector
 from kvgrid.engine.stat_logger import StatLogger
 from kvgrid.messages import Geometry, settings_digest
 from kvgrid.weights import UnknownWeights, hub_token
-from kvgrid_cache.types.groups import Groups
 from kvgrid_cache.types.keys import namespace_digest
 
 _DEFAULT_TOKENS_PER_STEP = 8192
@@ -57,18 +56,11 @@ class RunningEngine(NamedTuple):
     """Why there is no geometry."""
     resources: AsyncExitStack
     """The replica closes this to stop the application and the engine."""
-    routing: Routing | None = None
+    hbm_bytes: int | None
+    """The size of the engine's own KV cache, over all workers. None if the engine bypasses kvgrid's tiers."""
+    routing: Routing | None
     """Set if the engine has no geometry, but reuses prefixes by itself."""
-    has_own_connector: bool = False
-
-    @property
-    def hbm_bytes(self) -> int | None:
-        """The size of the engine's own KV cache, over all ranks. None if the engine bypasses kvgrid's tiers."""
-        if self.geometry is None:
-            return None
-        blocks: int = self.llm.vllm_config.cache_config.num_gpu_blocks
-        blocks_per_chunk = self.geometry.chunk_tokens // self.geometry.block_tokens
-        return blocks * self.geometry.chunk_bytes // blocks_per_chunk
+    has_own_connector: bool
 
 
 class _MustBypass(Exception):
@@ -120,14 +112,17 @@ async def _launch(model: ModelSettings, cache: CacheSettings, address: str, engi
             llm.adapters = await asyncio.to_thread(copy_adapters, modules, config.lora_config, copies)
         app = await _start_app(llm, arguments, resources)
         geometry = None
+        hbm_bytes = None
         if weights is not None:
+            layout = await llm.control.layout()
             try:
-                geometry = await _geometry(llm, model, cache, weights)
+                geometry = await _geometry(llm, layout, model, cache, weights)
+                hbm_bytes = llm.vllm_config.cache_config.num_gpu_blocks * SlotLayout(*layout["slot"]).engine_block_bytes
             except (_MustBypass, UnknownWeights) as reason:
                 bypass = str(reason)
         has_own_connector = own_connector is not None
         routing = None if geometry else _routing(llm.vllm_config, model, cache, has_own_connector)
-        return RunningEngine(llm, app, geometry, bypass, resources.pop_all(), routing, has_own_connector)
+        return RunningEngine(llm, app, geometry, bypass, resources.pop_all(), hbm_bytes, routing, has_own_connector)
 
 
 def _routing(config: VllmConfig, model: ModelSettings, cache: CacheSettings, has_own_connector: bool) -> Routing | None:
@@ -156,12 +151,13 @@ async def _start_app(llm: CachedLLM, arguments: Namespace, resources: AsyncExitS
     return app
 
 
-async def _geometry(llm: CachedLLM, model: ModelSettings, cache: CacheSettings, weights: EngineWeights) -> Geometry:
-    layout = await llm.control.layout()
+async def _geometry(
+    llm: CachedLLM, layout: KvLayout, model: ModelSettings, cache: CacheSettings, weights: EngineWeights
+) -> Geometry:
     if reason := layout_bypass(layout, model.caching):
         raise _MustBypass(reason)
     slot = SlotLayout(*layout["slot"])
-    groups = Groups(tuple(layout["windows"]))
+    groups = groups_of(layout)
     min_chunks = groups.chunks_in(_MIN_DRAM_DEPTHS)
     if cache.dram is not None and slot.chunk_bytes * min_chunks > cache.dram:
         chunk_mib = slot.chunk_bytes / 2**20

@@ -6,7 +6,7 @@ from contextvars import Context
 from ray.serve.handle import DeploymentHandle
 
 from kvgrid.messages import Call, Geometry
-from kvgrid.replica.api import Identity, ReplicaApi, ReplicaMetadata, published_geometry
+from kvgrid.replica.api import Identity, ReplicaApi, ReplicaMetadata
 from kvgrid_cache.named_actor import proxy
 from kvgrid_router.cost import Candidate
 from kvgrid_router.roster import Roster, get_roster
@@ -32,14 +32,14 @@ class ReplicaSet:
     @property
     def geometries(self) -> list[Geometry]:
         """One for each replica that uses the cache. They can differ during a rolling update."""
-        published = (published_geometry(metadata) for metadata in self.roster.metadata.values())
+        published = (metadata.get("geometry") for metadata in self.roster.metadata.values())
         return [geometry for geometry in published if geometry is not None]
 
     @property
     def geometry(self) -> Geometry | None:
         """The geometry that the gateway derives keys for. None if no running replica uses the cache."""
         for metadata in self.roster.metadata.values():
-            geometry = published_geometry(metadata)
+            geometry = metadata.get("geometry")
             if geometry is not None:
                 return geometry
         return None

@@ -1,6 +1,6 @@
 """What a gateway may ask of a replica through Serve. Clients' requests do not go this way: they cross the relay."""
 
-from typing import Any, NamedTuple, Protocol, TypedDict
+from typing import NamedTuple, Protocol, TypedDict
 
 from kvgrid.messages import Call, Geometry
 from kvgrid.relay.channel import Endpoint
@@ -16,28 +16,13 @@ class ReplicaMetadata(TypedDict, total=False):
     """
 
     geometry: Geometry | None
-    """None if the engine bypasses the cache, or if its hashes look ahead. Use `published_geometry`."""
-    lookahead_geometry: tuple[Any, ...]
-    """The fields of a `Geometry` whose hashes look ahead. An older gateway would derive wrong keys from that."""
+    """None if the engine bypasses the cache."""
     routing_geometry: Geometry | None
     """Set if the engine bypasses the cache, but reuses prefixes by itself. Its keys serve routing alone."""
     adapters: dict[str, str | None]
     """The content digest of each LoRA adapter, by name. None for an adapter that bypasses the cache."""
     endpoint: Endpoint
     settings_digest: str
-
-
-def geometry_metadata(geometry: Geometry | None) -> ReplicaMetadata:
-    if geometry is not None and geometry.lookahead_tokens:
-        return ReplicaMetadata(geometry=None, lookahead_geometry=tuple(geometry))
-    return ReplicaMetadata(geometry=geometry)
-
-
-def published_geometry(metadata: ReplicaMetadata) -> Geometry | None:
-    """None if the engine bypasses the cache."""
-    if "lookahead_geometry" in metadata:
-        return Geometry(*metadata["lookahead_geometry"])
-    return metadata.get("geometry")
 
 
 class Identity(NamedTuple):

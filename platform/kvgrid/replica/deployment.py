@@ -20,7 +20,7 @@ from kvgrid.engine.cache_client import CacheClient
 from kvgrid.engine.environment import cpu_threads, detach_resource_tracker, prepare_process
 from kvgrid.messages import Call, TokenisedPrompt, settings_digest
 from kvgrid.relay.server import Answer, RelayServer
-from kvgrid.replica.api import Identity, ReplicaApi, ReplicaMetadata, geometry_metadata
+from kvgrid.replica.api import Identity, ReplicaApi, ReplicaMetadata
 from kvgrid.replica.asgi_bridge import AsgiBridge
 from kvgrid.replica.metrics import ReplicaMetrics
 from kvgrid.replica.status import CachingReplicaStatus, ReplicaStatus
@@ -109,7 +109,8 @@ class Replica:
         adapters: dict[str, str | None] = dict.fromkeys(served_adapters)
         for name, adapter in self._engine.llm.adapters.items():
             adapters[name] = adapter.digest
-        return geometry_metadata(self._engine.geometry) | ReplicaMetadata(
+        return ReplicaMetadata(
+            geometry=self._engine.geometry,
             routing_geometry=self._engine.routing.geometry if self._engine.routing else None,
             adapters=adapters,
             endpoint=self._endpoint,

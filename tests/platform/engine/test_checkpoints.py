@@ -43,7 +43,7 @@ def identity(target, **drafts):
     from kvgrid.engine.identity import cache_identity
 
     config = config_of(target, **drafts)
-    return cache_identity(config, {}, *EngineWeights(config).digests(None))
+    return cache_identity(config, {"slot": [16, 16, 64, 1]}, *EngineWeights(config).digests(None))
 
 
 @pytest.mark.parametrize("method", ["draft_model", pytest.param("eagle", marks=pytest.mark.long)])

@@ -1,5 +1,6 @@
 """What changes a model's namespace, and what turns the cache off, judged on vLLM's own resolved config."""
 
+import copy
 import shutil
 
 import pytest
@@ -21,6 +22,11 @@ def model(tmp_path_factory):
         patch.setenv("KVGRID_PORTABLE_CPU", "1")
         prepare_process(on_gpu=False)
         yield make_tiny_llama(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def long_llama(model):
+    return engine_arguments(model, {"hf_overrides": {"max_position_embeddings": 65536}}).create_engine_config()
 
 
 def engine_arguments(folder, flags):
@@ -78,3 +84,28 @@ def test_the_user_may_opt_in_to_what_is_unproved_but_not_to_what_cannot_work(mod
     assert bypass(model, "unproved", kv_cache_dtype="fp8_per_token_head") is None
     assert "cannot cache" in bypass(model, "unproved", data_parallel_size=2)
     assert "`caching` is none" in bypass(model, "none")
+
+
+@pytest.mark.parametrize(
+    ("asked_length", "generation", "is_overridden"),
+    [
+        (65536, {}, False),
+        (32768, {}, True),
+        (-1, {}, False),
+        (32768, {"attn_temperature_tuning": True}, False),
+        (65536, {"attn_temperature_tuning": False}, True),
+    ],
+)
+def test_llama_4_has_another_namespace_when_its_worker_turns_temperature_tuning_off(
+    long_llama, asked_length, generation, is_overridden
+):
+    from kvgrid.engine.identity import cache_identity
+
+    config = copy.deepcopy(long_llama)
+    model = config.model_config
+    model.hf_text_config.model_type = "llama4_text"
+    model.hf_text_config.attn_temperature_tuning = True
+    model.override_generation_config = generation
+    model.original_max_model_len = asked_length
+    model.max_model_len = 4096 if asked_length == -1 else asked_length  # as vLLM fits it to the KV cache
+    assert ("overrides_temperature_tuning" in cache_identity(config, LAYOUT, {})) == is_overridden

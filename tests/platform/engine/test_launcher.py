@@ -4,7 +4,6 @@ from unittest.mock import AsyncMock, Mock
 import pytest
 
 from kvgrid.config.settings import CacheSettings, ModelSettings
-from kvgrid.engine.connector.options import SlotLayout
 from kvgrid_cache.types.groups import Groups
 
 OWN_CONNECTOR = {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}
@@ -21,15 +20,6 @@ async def test_expandable_segments_stay_on_and_the_kv_cache_gets_its_own_allocat
         await engine_config(enable_cumem_allocator=False)
 
 
-def test_the_engines_own_cache_is_counted_over_all_ranks(portable_cpu):
-    from kvgrid.engine.launcher import RunningEngine
-
-    slot = SlotLayout(block_tokens=16, blocks_per_chunk=16, block_bytes=1000, ranks=2)
-    llm = SimpleNamespace(vllm_config=SimpleNamespace(cache_config=SimpleNamespace(num_gpu_blocks=300)))
-    assert RunningEngine(llm, None, slot, None, None).hbm_bytes == 300 * 1000 * 2
-    assert RunningEngine(llm, None, None, "a reason", None).hbm_bytes is None
-
-
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [
@@ -44,18 +34,20 @@ async def test_a_started_engine_gets_a_geometry_or_a_reason_to_bypass(
 ):
     from kvgrid.engine import launcher
 
-    layout = {"regular": True, "kinds": [], "slot": [16, 16, 64, 1], "windows": [None, 1], "kv_dtype": "float32"}
+    layout = {"regular": True, "kinds": [], "slot": [16, 16, 32, 2], "windows": [None, 1], "kv_dtype": "float32"}
     llm = Mock(vllm_config=await engine_config(), control=Mock(layout=AsyncMock(return_value=layout | changes)))
+    llm.vllm_config.cache_config.num_gpu_blocks = 300
     monkeypatch.setattr(launcher.CachedLLM, "from_vllm_config", lambda *_, **__: llm)
     monkeypatch.setattr(launcher, "_start_app", AsyncMock())
     cache = CacheSettings(dram=48 << 20, disk=0)
     engine = await launcher.launch(ModelSettings(model=str(tiny_llama)), cache, "\0none", 1)
     if reason:
         assert reason in engine.bypass
-        assert engine.geometry is None
+        assert engine.geometry is engine.hbm_bytes is None
     else:
         assert engine.bypass is None
         assert engine.geometry[1:] == (16, 256, 1024, Groups((None, 1)), 0)
+        assert engine.hbm_bytes == 300 * 32 * 2
     llm.shutdown.assert_not_called()
 
 
@@ -64,17 +56,34 @@ async def test_the_geometry_has_vllms_lookahead_and_the_draft_weights(engine_con
     from kvgrid.engine.checkpoints import WeightDigests
 
     layout = {"regular": True, "kinds": [], "slot": [16, 16, 64, 1], "windows": [None], "kv_dtype": "float32"}
-    llm = Mock(vllm_config=await engine_config(), control=Mock(layout=AsyncMock(return_value=layout)))
+    llm = Mock(vllm_config=await engine_config())
+    model = ModelSettings(model=str(tiny_llama))
     llm.vllm_config.num_hash_lookahead_tokens = 2
     monkeypatch.setattr(launcher, "cache_identity", lambda config, layout, *weights: {"weights": weights})
 
     async def geometry(draft):
         weights = Mock(digests=lambda _: WeightDigests({}, {"model.safetensors": draft}))
-        return await launcher._geometry(llm, ModelSettings(model=str(tiny_llama)), CacheSettings(disk=0), weights)
+        return await launcher._geometry(llm, layout, model, CacheSettings(disk=0), weights)
 
     first = await geometry("one")
     assert first.lookahead_tokens == 2
     assert first.namespace != (await geometry("other")).namespace
+
+
+async def test_one_copy_of_shared_kv_keeps_the_namespace_of_a_copy_for_each_rank(engine_config):
+    from kvgrid.engine import launcher
+    from kvgrid.engine.checkpoints import WeightDigests
+
+    llm = Mock(vllm_config=await engine_config())
+    weights = Mock(digests=lambda _: WeightDigests({}, {}))
+
+    async def geometry(slot):
+        layout = {"regular": True, "kinds": [], "slot": slot, "windows": [None], "kv_dtype": "float32"}
+        return await launcher._geometry(llm, layout, ModelSettings(model="m"), CacheSettings(disk=0), weights)
+
+    shared = await geometry([16, 16, 64, 2, 1, True])
+    assert (shared.groups.shared_by, shared.chunk_bytes) == (2, 1024)
+    assert shared.namespace == (await geometry([16, 16, 64, 2])).namespace
 
 
 @pytest.fixture

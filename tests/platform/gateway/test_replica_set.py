@@ -1,16 +1,12 @@
 """Calls to replicas, with a stand-in for Serve's handle."""
 
 import asyncio
-import pickle  # noqa: TID251 - Ray pickles a replica's metadata, and this test loads only its own
-from collections import namedtuple
 from unittest.mock import Mock
 
 import pytest
 
 from kvgrid.gateway.replica_set import ReplicaSet
-from kvgrid.messages import Geometry
-from kvgrid.replica.api import Identity, geometry_metadata
-from kvgrid_router.roster import Roster, set_roster
+from kvgrid.replica.api import Identity
 from kvgrid_router.serve_adapter import Preference
 
 
@@ -50,17 +46,3 @@ async def test_a_late_call_is_cancelled(handle):
 async def test_serve_says_which_replica_it_has_chosen(handle):
     handle.remote.return_value.result.set_result(Identity("a", {}))
     assert (await ReplicaSet("d", handle).let_serve_choose("call", Preference([]))).replica == "a"
-
-
-@pytest.mark.parametrize("lookahead", [0, 1])
-async def test_a_geometry_reaches_this_gateway_whole_and_an_older_one_only_if_it_can_use_it(
-    handle, monkeypatch, lookahead
-):
-    geometry = Geometry(b"namespace", 16, 256, 1024, lookahead_tokens=lookahead)
-    published = pickle.dumps(geometry_metadata(geometry))
-    set_roster("published", Roster([], {"a": pickle.loads(published)}))
-    replicas = ReplicaSet("published", handle)
-    assert [replicas.geometry] == replicas.geometries == [geometry]
-    released = namedtuple("Geometry", "namespace block_tokens chunk_tokens chunk_bytes groups")
-    monkeypatch.setattr("kvgrid.messages.Geometry", released)
-    assert pickle.loads(published)["geometry"] == (None if lookahead else geometry[:5])
