@@ -28,7 +28,8 @@ class _Parser(FlexibleArgumentParser):
 
 def parse_arguments(settings: ModelSettings) -> Namespace:
     parser = make_arg_parser(_Parser())
-    switches = {name for action in parser._actions if action.nargs == 0 for name in action.option_strings}
+    # An action's own `option_strings` lack the names that vLLM hides from its help, such as --no-enable-lora.
+    switches = {name for name, action in parser._option_string_actions.items() if action.nargs == 0}
     flags = [flag for flag in settings.engine_args if not _is_needless_negation(flag, switches)]
     arguments: Namespace = parser.parse_args([*flags, f"--model={settings.model}", *_FIXED_FLAGS])
     try:

@@ -142,3 +142,11 @@ async def test_vllms_own_connector_lets_no_client_send_embeddings(launch_no_engi
 async def test_an_offloading_backend_with_no_size_is_refused(launch_no_engine):
     with pytest.raises(ValueError, match="no effect without --kv-offloading-size"):
         await launch_no_engine(kv_offloading_backend="lmcache")
+
+
+def test_false_turns_off_a_switch_that_is_on_by_default(portable_cpu):
+    from kvgrid.engine.arguments import parse_arguments
+
+    flags = {"enable_prefix_caching": False, "enable_chunked_prefill": False, "disable_log_stats": False}
+    arguments = parse_arguments(ModelSettings(model="m", engine_args=flags))
+    assert {name: getattr(arguments, name) for name in flags} == flags
