@@ -86,7 +86,8 @@ def test_window_layers_count_only_near_the_ends_of_prompts(plan, tmp_path):
 
 
 def test_a_model_that_bypasses_the_cache_gains_nothing(plan, tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(CONFIG | {"attention_chunk_size": 512}))
+    nvfp4_kv = {"quantization_config": {"kv_cache_quant_algo": "NVFP4"}}
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG | nvfp4_kv))
     advice = plan("--model", ".")["advice"]
     assert not advice["offloading_pays"] and "without its tiers" in advice["verdict"]
 
