@@ -25,6 +25,7 @@ _PROVED_KINDS = (
     # vLLM's cache managers
     "FullAttentionManager",
     "SlidingWindowManager",
+    "ChunkedLocalAttentionManager",
     "MambaManager",
     # vLLM's cache specs
     "AttentionSpec",
@@ -38,7 +39,7 @@ _PROVED_KV_DTYPES = ("auto", "float32", "float16", "bfloat16", "fp8", "fp8_e4m3"
 """
 _PROVED_SPARSE_MODELS = ("DeepseekV32ForCausalLM", "DeepseekV4ForCausalLM", "GlmMoeDsaForCausalLM")
 """Each model with sparse attention has an indexer of its own, whose state need not lie in the pages."""
-_PROVED_LOAD_FORMATS = ("auto", "hf", "safetensors", "pt", "dummy")
+_PROVED_LOAD_FORMATS = ("auto", "hf", "safetensors", "pt", "dummy", "runai_streamer")
 _PROVED_MEDIA = ("image",)
 _ONE_NODE_EXECUTORS = (None, "mp", "uni")
 
@@ -62,7 +63,6 @@ def engine_bypass(arguments: AsyncEngineArgs, model: ModelConfig, caching: str) 
         "speculative decoding": arguments.speculative_config or arguments.spec_method or arguments.spec_model,
         "pipeline parallelism": arguments.pipeline_parallel_size > 1,
         f"a quantised KV cache in {arguments.kv_cache_dtype}": arguments.kv_cache_dtype not in _PROVED_KV_DTYPES,
-        "chunked attention": getattr(model.hf_text_config, "attention_chunk_size", None),
         "this model's sparse attention": is_sparse and model.architecture not in _PROVED_SPARSE_MODELS,
         "fast prefill with shared KV": arguments.kv_sharing_fast_prefill,
         f"the load format {arguments.load_format}": arguments.load_format not in _PROVED_LOAD_FORMATS,

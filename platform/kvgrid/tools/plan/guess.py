@@ -60,7 +60,6 @@ def _bypass(config: ModelConfig, kv_dtype: str) -> str | None:
     has_proved_indexer = config.get("architectures") in [[name] for name in _PROVED_SPARSE_MODELS]
     unproved = {
         f"a quantised KV cache in {kv_dtype}": kv_dtype == "nvfp4",
-        "chunked attention": "attention_chunk_size" in config,
         "this model's sparse attention": "index_topk" in config and not has_proved_indexer,
     }
     for feature, is_present in unproved.items():
