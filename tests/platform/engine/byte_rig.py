@@ -8,6 +8,7 @@ This module imports vLLM, so tests get it through the `start_engine` fixture.
 
 import asyncio
 import copy
+import dataclasses
 import itertools
 import math
 import random
@@ -16,7 +17,6 @@ from collections import deque
 
 import numpy as np
 import torch
-from vllm import SamplingParams
 from vllm.config import SpeculativeConfig
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
@@ -24,13 +24,13 @@ from vllm.v1.core import kv_cache_planning, kv_cache_utils
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheGroup, KVCacheLayerConfig, ManagerConfig
 from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
-from vllm.v1.request import Request, RequestStatus
+from vllm.v1.request import RequestStatus
 from vllm.v1.worker.utils import allocate_kv_cache
 
 from kvgrid.engine.connector.copiers import CpuCopier, StartedCopy
 from kvgrid.engine.connector.spec import ArenaConnector
 from kvgrid.engine.hashing import chunk_keys
-from tests.platform.engine.scheduler_rig import ANSWER_TOKEN, SALT, SchedulerRig, until
+from tests.platform.engine.scheduler_rig import ANSWER_TOKEN, SchedulerRig, until
 
 _PAGE_VALUES = 32
 """The same for every block size, as vLLM requires of layers that overlay each other."""
@@ -105,6 +105,7 @@ class ByteRig(SchedulerRig):
         drafts=0,
         lookahead_tokens=0,
         batches_in_flight=1,
+        has_shared_kv=False,
     ):
         """Each of `groups` is its block size, its window or None, and how many layers it has on each stage."""
         config = await self._start_shard(model, hbm_blocks)
@@ -112,6 +113,7 @@ class ByteRig(SchedulerRig):
         config.parallel_config.tensor_parallel_size = ranks
         config.parallel_config.pipeline_parallel_size = stage_count
         config.parallel_config.world_size = ranks * stage_count
+        config.parallel_config.distributed_executor_backend = "mp"
         config.cache_config.num_gpu_blocks_override = hbm_blocks
         config.cache_config.block_size = min(block_tokens for block_tokens, _, _ in groups)
         config.model_config.max_model_len = config.model_config.original_max_model_len = 208
@@ -120,12 +122,13 @@ class ByteRig(SchedulerRig):
         config.num_hash_lookahead_tokens = lookahead_tokens
         if drafts:
             config.speculative_config = SpeculativeConfig(method="ngram", num_speculative_tokens=drafts)
-        worker_configs = _plan_kv_caches(config, groups, ranks)
+        worker_configs = _plan_kv_caches(config, groups, ranks, has_shared_kv)
         self._workers = [_Worker(config, kv_config, number) for number, kv_config in enumerate(worker_configs)]
         self._start_scheduler(config, kv_cache_utils.generate_scheduler_kv_cache_config(worker_configs))
         await self._shake_hands(self.page_formats())
         await until(lambda: all(worker.connector.connector_worker.worker._arena for worker in self._workers))
 
+        self._has_shared_kv = has_shared_kv
         self._drafts = drafts
         self._lookahead_tokens = lookahead_tokens
         self._batches_in_flight = batches_in_flight
@@ -144,8 +147,7 @@ class ByteRig(SchedulerRig):
         return {(worker.stage, worker.rank): worker.connector.get_handshake_metadata() for worker in self._workers}
 
     def keys(self, token_ids):
-        request = Request("", list(token_ids), SamplingParams(), None, cache_salt=SALT, block_hasher=self._hasher)
-        return chunk_keys(request.block_hashes, self.geometry)
+        return chunk_keys(self.request(token_ids, None).block_hashes, self.geometry)
 
     async def ask(self, token_ids, max_tokens=1):
         """Runs a request to its end. Returns how many of its tokens the engine computed, with drafts."""
@@ -217,15 +219,16 @@ class ByteRig(SchedulerRig):
         tokens = np.arange(first, len(values))
         block, offset = np.divmod(tokens, group.block_size)
         is_new = tokens >= start
+        shard = 0 if self._has_shared_kv else worker.rank
         for layer in group.layer_names:
-            expected = values[first:, None] ^ (zlib.crc32(f"{layer} {worker.rank}".encode()) >> 1)
+            expected = values[first:, None] ^ (zlib.crc32(f"{layer} {shard}".encode()) >> 1)
             pages = worker.pages[layer]
             pages[blocks[block[is_new]], 0, offset[is_new]] = expected[is_new]
             wrong = tokens[(pages[blocks[block], 0, offset] != expected).any(axis=1)]
             assert not len(wrong), f"{layer} on rank {worker.rank} has wrong KV for tokens {wrong.tolist()}"
 
 
-def _plan_kv_caches(config, groups, ranks):
+def _plan_kv_caches(config, groups, ranks, has_shared_kv):
     """Has vLLM lay out each worker's KV cache, as its engine core does."""
     stages = [{} for _ in groups[0][2]]
     kv_groups = []
@@ -235,6 +238,7 @@ def _plan_kv_caches(config, groups, ranks):
             manager = ManagerConfig(SlidingWindowManager, SlidingWindowManager.Params(window))
         head_size = _PAGE_VALUES // block_tokens
         page = AttentionSpec(block_size=block_tokens, num_kv_heads=1, head_size=head_size, dtype=torch.float32)
+        page = dataclasses.replace(page, max_tp_shards=1 if has_shared_kv else None)
         layers = {}
         for stage, count in enumerate(layer_counts):
             on_stage = {f"{number}.{stage}.{layer}": KVCacheLayerConfig(manager, page) for layer in range(count)}

@@ -25,7 +25,14 @@ from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 from vllm.v1.structured_output import StructuredOutputManager
 
 from kvgrid.engine.connector.control import ControlClient
-from kvgrid.engine.connector.options import OPTIONS_FIELD, PARAMS_FIELD, ConnectorOptions, SlotLayout, SlotPart
+from kvgrid.engine.connector.options import (
+    OPTIONS_FIELD,
+    PARAMS_FIELD,
+    ConnectorOptions,
+    SlotLayout,
+    SlotPart,
+    groups_of,
+)
 from kvgrid.engine.connector.spec import _PageFormat
 from kvgrid.engine.connector.transfer_config import transfer_config
 from kvgrid.engine.hashing import block_hashes, chunk_keys
@@ -42,6 +49,7 @@ CHUNK_TOKENS = 32
 SALT = "salt"
 ANSWER_TOKEN = 7
 _ENGINE = 1
+_TIER_BYTES = 4 << 20
 _PAGE = AttentionSpec(block_size=BLOCK_TOKENS, num_kv_heads=1, head_size=16, dtype=torch.float32)
 
 
@@ -87,8 +95,9 @@ async def until(condition):
 class SchedulerRig:
     """Plays the replica and the workers around a scheduler."""
 
-    def __init__(self, app):
+    def __init__(self, app, cache_directory=None):
         self._app = app
+        self._directories = (str(cache_directory),) if cache_directory else ()
         self._request_numbers = itertools.count()
         self.loads = {}
         self.stores = {}
@@ -106,7 +115,9 @@ class SchedulerRig:
     async def _start_shard(self, model, hbm_blocks):
         """Returns the config of an engine that uses this shard."""
         address = socket_address(self._app, "node")
-        self.shard = Shard(ShardConfig(self._app, "node", (), 4 << 20, 0, 1), EmbeddedFeed(), connect=None)
+        disk_bytes = len(self._directories) * _TIER_BYTES
+        shard_config = ShardConfig(self._app, "node", self._directories, _TIER_BYTES, disk_bytes, 1)
+        self.shard = Shard(shard_config, EmbeddedFeed(), connect=None)
         await self.shard.serve({})
         self.link = ShardLink(address, _ENGINE)
         self._link_task = asyncio.create_task(self.link.run())
@@ -132,7 +143,7 @@ class SchedulerRig:
         self.control = ControlClient(_call_utility)
         layout = await self.control.layout()
         slot = SlotLayout(*layout["slot"])
-        self.geometry = Geometry(bytes(32), slot.block_tokens, slot.chunk_tokens, slot.chunk_bytes, self.manager.groups)
+        self.geometry = Geometry(bytes(32), slot.block_tokens, slot.chunk_tokens, slot.chunk_bytes, groups_of(layout))
         kv_cache_utils.init_none_hash(sha256_cbor)
         lookahead_tokens = self.scheduler.num_hash_lookahead_tokens
         self._hasher = core.get_request_block_hasher(slot.block_tokens, sha256_cbor, lookahead_tokens)
@@ -155,11 +166,14 @@ class SchedulerRig:
         staged = await self.link.stage(self.geometry.stage_request(keys, len(token_ids), first, deadline_s=5))
         return CacheParams(self.geometry.namespace, tenant_tag("acme"), keys, staged, stores=stores)
 
-    def add(self, token_ids, cache_params, max_tokens=1):
+    def request(self, token_ids, cache_params, max_tokens=1):
         transfer = {PARAMS_FIELD: msgspec.msgpack.encode(cache_params)} if cache_params else None
         params = SamplingParams(max_tokens=max_tokens, extra_args={"kv_transfer_params": transfer})
         name = f"request-{next(self._request_numbers)}"
-        request = Request(name, list(token_ids), params, None, cache_salt=SALT, block_hasher=self._hasher)
+        return Request(name, list(token_ids), params, None, cache_salt=SALT, block_hasher=self._hasher)
+
+    def add(self, token_ids, cache_params, max_tokens=1):
+        request = self.request(token_ids, cache_params, max_tokens)
         self.scheduler.add_request(request)
         return request
 

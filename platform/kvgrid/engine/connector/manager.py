@@ -82,7 +82,8 @@ class ArenaManager(base.OffloadingManager):
     def admit(self, request: Request) -> None:
         """The connector calls it ahead of `on_new_request`, which is not shown the request's hashes."""
         encoded = (request.kv_transfer_params or {}).get(PARAMS_FIELD)
-        if not isinstance(encoded, bytes):
+        # vLLM may replace the hashes of a request whose input comes as a stream, and its keys would then be stale.
+        if not isinstance(encoded, bytes) or request.resumable:
             return
         cache_params = _params_decoder.decode(encoded)
         hashes_per_depth = self.layout.chunk_tokens // self.layout.block_tokens

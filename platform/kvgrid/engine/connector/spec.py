@@ -46,7 +46,7 @@ class ArenaSpec(OffloadingSpec):
     def __init__(self, config: OffloadingConfig) -> None:
         super().__init__(config)
         self._options = ConnectorOptions(*self.extra_config[OPTIONS_FIELD])
-        self._subgroups = Subgroups(config.groups, self.blocks_per_chunk)
+        self.replicated_layout = config.replicated_layout  # vLLM then gives stores to the first rank alone
         self._stage_block_bytes = self.extra_config[_STAGE_BYTES_FIELD] or [config.worker_kv_bytes_per_block]
         self.layout = SlotLayout(
             block_tokens=self.tokens_per_hash,
@@ -54,10 +54,11 @@ class ArenaSpec(OffloadingSpec):
             block_bytes=sum(self._stage_block_bytes),
             ranks=config.parallel.world_size // len(self._stage_block_bytes),
             hashes_per_block=math.lcm(*self.tokens_per_block) // self.tokens_per_hash,
+            shared_by=config.parallel.tp_size if self.replicated_layout else 1,
         )
 
     def get_manager(self) -> ArenaManager:
-        return ArenaManager(self._options, self.layout, self._subgroups)
+        return ArenaManager(self._options, self.layout, Subgroups(self.config.groups, self.layout))
 
     def get_worker(self, kv_caches: CanonicalKVCaches) -> ArenaWorker:
         part = self.layout.part(self.config.parallel.rank, self._stage_block_bytes)
@@ -191,10 +192,13 @@ class ArenaConnector(OffloadingConnector):
         return self._manager.layout.hashes_per_block == 1 or not any(is_mamba_group(group) for group in groups)
 
     def _fill_each_slot(self, workers: Collection[_PageFormat]) -> bool:
-        """Whether all workers agree on the slot, and their parts cover it with no gap and no overlap."""
+        """Whether all workers agree on the slot, and their parts cover it exactly."""
         slot = self._manager.layout
+        parts = {worker.part for worker in workers}
+        if len(parts) * slot.shared_by != len(workers):
+            return False
         covered_bytes = 0
-        for part in sorted(worker.part for worker in workers):
+        for part in sorted(parts):
             if part.start != covered_bytes:
                 return False
             covered_bytes += part.size

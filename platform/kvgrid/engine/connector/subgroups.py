@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from kvgrid.engine.connector.options import SlotLayout
 from kvgrid_cache.types.groups import Groups
 
 if TYPE_CHECKING:
@@ -34,18 +35,17 @@ class Subgroups:
         KV group          block   slots in a depth   `Groups.windows`
         full attention      256                  1   None
         window of 384       128                  2   1, 2
-        window of 8           4    the last 2 of 64  1, 1
+        window of 8           4        last 2 of 64   1, 1
 
     If all KV groups have one block size, each is one group.
     """
 
-    def __init__(self, kv_groups: Sequence["OffloadingGroupConfig"], blocks_per_chunk: int) -> None:
-        self.depth_tokens = blocks_per_chunk * math.lcm(*(group.tokens_per_block for group in kv_groups))
+    def __init__(self, kv_groups: Sequence["OffloadingGroupConfig"], layout: SlotLayout) -> None:
         self._kv_groups: dict[int, _KvGroup] = {}
         windows: list[int | None] = []
         for kv_group in kv_groups:
-            slot_tokens = kv_group.tokens_per_block * blocks_per_chunk
-            slots = self.depth_tokens // slot_tokens
+            slot_tokens = kv_group.tokens_per_block * layout.blocks_per_chunk
+            slots = layout.chunk_tokens // slot_tokens
             window = kv_group.sliding_window_size_in_chunks
             numbers: list[int | None] = []
             for later_slots in reversed(range(slots)):
@@ -55,7 +55,7 @@ class Subgroups:
                 numbers.append(len(windows))
                 windows.append(None if window is None else math.ceil((window - later_slots) / slots))
             self._kv_groups[kv_group.group_id] = _KvGroup(slot_tokens, window, numbers)
-        self.groups = Groups(tuple(windows))
+        self.groups = Groups(tuple(windows), layout.shared_by)
         full_attention = [number for number, group in self._kv_groups.items() if group.window is None]
         self.full_attention_kv_group = min(full_attention, default=None)
         """The KV group that `Groups.full_attention_group` is part of."""

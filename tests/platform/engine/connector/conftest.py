@@ -4,19 +4,24 @@ import pytest
 
 
 @pytest.fixture
-async def start_engine(undo_connector_patches, tiny_llama, monkeypatch):
-    """Starts a `ByteRig`. Its workers have no model runner and no attention backend."""
+async def start_engine(undo_connector_patches, tiny_llama, monkeypatch, tmp_path):
+    """Starts a `ByteRig`, and stops the one before. Its workers have no model runner and no attention backend."""
     from kvgrid.engine.connector import spec
     from tests.platform.engine.byte_rig import ByteRig, LateCopier
 
     monkeypatch.setattr(spec, "fence_block_reuse", lambda _: True)
     monkeypatch.setattr(spec, "get_current_attn_backends", lambda _: [])
     monkeypatch.setattr(spec, "paced_copier", LateCopier)
-    rig = ByteRig(secrets.token_hex())
+    running = []
 
-    async def start(groups, **options):
+    async def start(groups, has_disk=False, **options):
+        while running:
+            await running.pop().stop()
+        rig = ByteRig(secrets.token_hex(), tmp_path if has_disk else None)
         await rig.start(tiny_llama, groups, **options)
+        running.append(rig)
         return rig
 
     yield start
-    await rig.stop()
+    while running:
+        await running.pop().stop()

@@ -60,6 +60,13 @@ async def test_a_request_without_cache_params_neither_loads_nor_stores(warm_rig)
     assert await tiers(warm_rig, longer) == [Tier.DRAM] * 3 + [None]
 
 
+async def test_a_request_whose_input_comes_as_a_stream_does_not_use_the_cache(warm_rig):
+    request = warm_rig.request(PROMPT, await warm_rig.stage(PROMPT))
+    request.resumable = True
+    warm_rig.manager.admit(request)
+    assert not warm_rig.manager.open_requests
+
+
 async def test_a_request_that_may_not_store_still_hits(warm_rig):
     longer = PROMPT + [5] * 32
     assert await warm_rig.run(longer, await warm_rig.stage(longer, stores=False)) == 36

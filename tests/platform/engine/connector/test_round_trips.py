@@ -2,6 +2,9 @@
 
 import pytest
 
+from kvgrid.engine.connector.options import hashed_layout
+from kvgrid_cache.types.chunk import Tier
+
 pytestmark = pytest.mark.e2e
 
 PROMPT = list(range(100, 200))
@@ -19,6 +22,7 @@ UNEVEN_STAGES = [(16, None, [1, 3, 0]), (8, 24, [2, 0, 1])]
 LAYOUTS = {
     "short windows": SHORT_WINDOWS,
     "small full blocks": SMALL_FULL_BLOCKS,
+    "small full blocks and a short window": [(16, 16, [1]), (8, None, [1])],
     "two full groups": TWO_FULL_GROUPS,
     "uneven stages": UNEVEN_STAGES,
 }
@@ -101,7 +105,7 @@ async def test_the_layout_says_which_stage_holds_which_layers(start_engine):
 async def test_a_slot_that_one_worker_would_not_fill_is_irregular(start_engine):
     engine = await start_engine(UNEVEN_STAGES, ranks=2)
     formats = engine.page_formats()
-    formats[1, 1].part = formats[1, 0].part
+    formats[1, 1].part = formats[1, 1].part._replace(start=formats[1, 0].part.start + 8)
     engine.connector.set_xfer_handshake_metadata_pp_aware(formats)
     assert not (await engine.control.layout())["regular"]
 
@@ -143,3 +147,30 @@ async def test_with_lookahead_a_chunk_hits_only_before_the_same_next_token(start
     assert await engine.ask(PROMPT[:97] + [5] * 3) == 4
     await engine.clear_hbm()
     assert await engine.ask(PROMPT[:96] + [5] * 4) > 32
+
+
+@pytest.mark.parametrize("groups", [PLAIN, SHORT_WINDOWS], ids=["plain", "short windows"])
+async def test_ranks_with_the_same_kv_store_one_copy(start_engine, monkeypatch, groups):
+    monkeypatch.setattr("vllm.config.ModelConfig.use_mla", True)
+    engine = await start_engine(groups, ranks=2, has_shared_kv=True)
+    assert (await engine.control.layout())["regular"]
+    assert engine.geometry.chunk_bytes == engine.manager.layout.rank_bytes
+    await engine.ask(PROMPT)
+    await engine.clear_hbm()
+    assert await engine.ask(PROMPT) == 4
+
+
+async def test_one_copy_is_loaded_from_chunks_that_hold_every_ranks(start_engine, monkeypatch):
+    every_rank = await start_engine(PLAIN, ranks=2, has_shared_kv=True, has_disk=True)
+    layout = await every_rank.control.layout()
+    assert layout["slot"] == [16, 2, 512, 2]  # as release f25a8d7 lays it out
+    await every_rank.ask(PROMPT)
+    await every_rank.shard.flush()
+
+    monkeypatch.setattr("vllm.config.ModelConfig.use_mla", True)  # only now does vLLM say that the ranks share it
+    one_copy = await start_engine(PLAIN, ranks=2, has_shared_kv=True, has_disk=True)
+    assert hashed_layout(await one_copy.control.layout()) == layout
+    assert one_copy.geometry.chunk_bytes * 2 == every_rank.geometry.chunk_bytes
+    params = await one_copy.stage(PROMPT)
+    assert params.staged.tiers == [Tier.DISK] * 3
+    assert await one_copy.run(PROMPT, params) == 4

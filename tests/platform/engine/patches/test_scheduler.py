@@ -46,6 +46,17 @@ async def test_vllm_looks_for_stores_only_at_a_requests_start_its_chunk_ends_and
     assert lengths == [60, 64, 68]
 
 
+async def test_vllm_offers_windows_where_the_connector_says_that_hits_end(start_scheduler):
+    from kvgrid.engine.patches.scheduler import store_windows_at_chunk_ends
+
+    rig = await start_scheduler(window_tokens=16)
+    store_windows_at_chunk_ends(rig.connector.scheduler, chunk_tokens=64)
+    prompt = [5] * 100
+    await rig.run(prompt, await rig.stage(prompt))
+    held = (await rig.stage(prompt, first=3)).staged.tiers
+    assert [tier is not None for tier in held[1::2]] == [False, True, False]
+
+
 def test_vllm_hands_the_connector_its_workers_formats_before_it_makes_the_block_hasher(portable_cpu):
     from vllm.v1.engine.core import EngineCore
 
