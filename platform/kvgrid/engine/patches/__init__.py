@@ -3,18 +3,19 @@
 Read this package before you raise vLLM's version. Each function gives its reason, and has a test in
 tests/platform/engine/patches/ that fails when vLLM moves what it hooks.
 
-| Module         | Process                  | Hooks                                                        |
-|----------------|--------------------------|--------------------------------------------------------------|
-| `tokenizer`    | gateway                  | The renderer's step from text to token ids                   |
-| `token_ids`    | replica                  | The HTTP handlers, to hand them the gateway's token ids      |
-| `media`        | replica                  | The names of images                                          |
-| `outputs`      | replica                  | The output processor, for the scheduler's hit counts         |
-| `config`       | replica and whole engine | The default of `enable_mm_embeds`                            |
-| `block_hashes` | scheduler                | The block hasher, and an adapter's part in a hash            |
-| `scheduler`    | scheduler                | Utility calls, evictions, and the offloading scheduler       |
-| `model_runner` | worker                   | The order of zeroing a block and waiting for its stores      |
-| `cuda`         | worker on a GPU          | Registering host memory, and batched copies                  |
-| `without_gpu`  | child of `kvgrid plan`   | The choice of platform, process groups, kernel block sizes   |
+| Module          | Process                  | Hooks                                                         |
+|-----------------|--------------------------|---------------------------------------------------------------|
+| `tokenizer`     | gateway                  | The renderer's step from text to token ids                    |
+| `token_ids`     | replica                  | The HTTP handlers, to hand them the gateway's token ids       |
+| `media`         | replica                  | The names of images                                           |
+| `object_stores` | replica                  | The Run:ai streamer's clients for S3 and Google Cloud Storage |
+| `outputs`       | replica                  | The output processor, for the scheduler's hit counts          |
+| `config`        | replica and whole engine | The default of `enable_mm_embeds`                             |
+| `block_hashes`  | scheduler                | The block hasher, and an adapter's part in a hash             |
+| `scheduler`     | scheduler                | Utility calls, evictions, and the offloading scheduler        |
+| `model_runner`  | worker                   | The order of zeroing a block and waiting for its stores       |
+| `cuda`          | worker on a GPU          | Registering host memory, and batched copies                   |
+| `without_gpu`   | child of `kvgrid plan`   | The choice of platform, process groups, kernel block sizes    |
 
 Importing a module here patches nothing. This file imports none of them, so each process loads only the parts of vLLM
 that it needs.
