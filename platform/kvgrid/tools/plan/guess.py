@@ -86,11 +86,11 @@ def _kv_heads(config: ModelConfig) -> int:
 
 
 def _values_per_token(config: ModelConfig, layer: int, has_window: bool, tensor_parallel: int) -> int:
-    """Of one layer, on all ranks. Ranks that outnumber the KV heads hold copies, and with MLA every rank does."""
+    """Of one layer, on all ranks. Ranks that outnumber the KV heads store copies. With MLA, one rank stores for all."""
     heads = config.count(*_HEAD_KEYS)
     kv_lora_rank = config.count("kv_lora_rank", default=0)
     if kv_lora_rank:
-        return (kv_lora_rank + config.count("qk_rope_head_dim", default=0)) * tensor_parallel
+        return kv_lora_rank + config.count("qk_rope_head_dim", default=0)
 
     kv_heads = _block_kv_heads(config, layer) if config.get("block_configs") else _kv_heads(config)
     if not kv_heads:

@@ -31,7 +31,7 @@ BLOCKS = [
         (GQA, {"tensor_parallel": 8}, 128 << 10, 0),
         (GQA, {"tensor_parallel": 16}, 256 << 10, 0),
         (MLA, {}, 61 * 576 * 2, 0),
-        (MLA, {"kv_dtype": "fp8", "tensor_parallel": 8}, 61 * 576 * 8, 0),
+        (MLA, {"kv_dtype": "fp8", "tensor_parallel": 8}, 61 * 576, 0),
         (GQA | {"sliding_window": 4096}, {}, 0, 32 * LAYER),
         (GQA | {"sliding_window": 4096, "use_sliding_window": False}, {}, 32 * LAYER, 0),
         (
