@@ -63,6 +63,23 @@ def make_two_block_sizes(directory: Path) -> Path:
     return _save(model, directory)
 
 
+def make_chunked_attention(directory: Path) -> Path:
+    """Llama 4. Two of its three layers attend only within runs of 192 tokens, and one layer has experts."""
+    model = _model(
+        "llama4_text",
+        num_hidden_layers=3,
+        no_rope_layers=[1, 1, 0],
+        attention_chunk_size=192,
+        head_dim=32,
+        intermediate_size_mlp=256,
+        intermediate_size=64,
+        num_local_experts=4,
+        interleave_moe_layer_step=2,
+        tie_word_embeddings=False,
+    )
+    return _save(model, directory)
+
+
 def make_experts(directory: Path) -> Path:
     """Qwen3 with four experts a layer, of which each token takes two."""
     model = _model("qwen3_moe", head_dim=32, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=64)

@@ -1,5 +1,6 @@
-"""Causal paged attention, full or sliding-window, over a cache of [block, head, token, key + value]."""
+"""Causal paged attention, full, chunked or sliding-window, over a cache of [block, head, token, key + value]."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -52,20 +53,30 @@ class PagedBackend(AttentionBackend):
         return PagedAttention
 
     @staticmethod
-    def get_builder_cls() -> type["PassThroughBuilder"]:
-        return PassThroughBuilder
+    def get_builder_cls() -> type["BatchBuilder"]:
+        return BatchBuilder
 
 
-class PassThroughBuilder(AttentionMetadataBuilder):
-    """Hands vLLM's common metadata to `PagedAttention` unchanged."""
+@dataclass
+class Batch:
+    """The sequences of one step. It has no slots, because vLLM's chunked attention adds a member to it."""
+
+    query_starts: Tensor
+    lengths: Tensor
+    block_tables: Tensor
+
+
+class BatchBuilder(AttentionMetadataBuilder):
+    """Picks what `PagedAttention` needs from vLLM's common metadata."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:  # Abstract in the base class.
         super().__init__(*args, **kwargs)
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
-    ) -> CommonAttentionMetadata:
-        return common_attn_metadata
+    ) -> Batch:
+        common = common_attn_metadata
+        return Batch(common.query_start_loc, common.seq_lens[: common.num_reqs], common.block_table_tensor)
 
 
 class PagedAttention(AttentionImpl):
@@ -116,22 +127,22 @@ class PagedAttention(AttentionImpl):
         key: Tensor,
         value: Tensor,
         cache: Tensor,
-        metadata: CommonAttentionMetadata | None,
+        batch: Batch | None,
         output: Tensor,
         output_scale: Tensor | None = None,
         output_block_scale: Tensor | None = None,
     ) -> Tensor:
-        if metadata is None:
+        if batch is None:
             return output.zero_()
-        starts = metadata.query_start_loc.tolist()
-        for row, length in enumerate(metadata.seq_lens[: metadata.num_reqs].tolist()):
+        starts = batch.query_starts.tolist()
+        for row, length in enumerate(batch.lengths.tolist()):
             start = starts[row]
             end = starts[row + 1]
             window = self.window or length
             # Blocks behind the window may already be freed, so they are never read.
             first_query = length - (end - start)
             first = max(0, first_query - window + 1)
-            cached = _read(cache, metadata.block_table_tensor[row], first, length)
+            cached = _read(cache, batch.block_tables[row], first, length)
             if self._codec is not None:
                 cached = self._codec.decode(layer, cached, query.dtype)
             keys, values = cached.split(self.head_size, -1)
