@@ -1,9 +1,11 @@
 """Runs the scheduler's steps on every rank: it calls the connector as vLLM's model runner does, around `pages.py`."""
 
 import mmap
+import random
 from collections import defaultdict
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
@@ -13,7 +15,7 @@ from tests.large_models.outcomes import Page
 from tests.large_models.pages import NULL_BLOCK, layers_of, prefix_digests
 
 ANSWER_TOKEN = 7
-"""The model always says this, and so does its draft, whose tokens are therefore all accepted."""
+"""The model always says this. Its draft does not, so some drafted tokens are rejected."""
 _SPARE_TOKENS = 16
 
 
@@ -25,6 +27,16 @@ class _Sequence:
     digests: np.ndarray
     tables: list[list[int]]
     """The block table of each KV group."""
+    computed_tokens: int
+    """The scheduler runs ahead, and its own count may include drafted tokens that are then rejected."""
+
+
+class _Span(NamedTuple):
+    """The tokens that one request computes in a step. Those from `first_rejected` on are wrong guesses."""
+
+    start: int
+    first_rejected: int
+    end: int
 
 
 @dataclass
@@ -44,9 +56,11 @@ class PageExecutor(MetaExecutor):
     def _init_executor(self):
         super()._init_executor()
         self.readings = defaultdict(Reading)
+        self.rejected_tokens = 0
         self.leave_out = None
         """For the controls: given a `Page` that is being loaded, whether it is to stay empty."""
         self._sequences = {}
+        self._chance = random.Random(0)
 
     def initialize_from_config(self, kv_cache_configs):
         super().initialize_from_config(kv_cache_configs)
@@ -60,13 +74,15 @@ class PageExecutor(MetaExecutor):
         assert not step.kv_cache_block_copies
         for job in step.kv_connector_metadata.load_jobs.values():
             self.readings[job.req_id].loads += 1
-        starts = self._update_sequences(step)
-        names = list(step.num_scheduled_tokens)
-        sampled = [self._sample(step, name, starts[name]) for name in names]
+        self._update_sequences(step)
+        spans = {}
+        sampled = {}
+        for name in step.num_scheduled_tokens:
+            spans[name], sampled[name] = self._advance(step, name)
         outputs = []
         for worker, layers in zip(self.workers, self.layers, strict=True):
-            output = ModelRunnerOutput(req_ids=names, sampled_token_ids=sampled)
-            output.kv_connector_output = self._step(worker.connector, layers, step, starts)
+            output = ModelRunnerOutput(req_ids=list(sampled), sampled_token_ids=list(sampled.values()))
+            output.kv_connector_output = self._step(worker.connector, layers, step, spans)
             outputs.append(output)
         self._output = Future()
         self._output.set_result(self.kv_output_aggregator.aggregate(outputs))
@@ -79,36 +95,38 @@ class PageExecutor(MetaExecutor):
         return None
 
     def _update_sequences(self, step):
-        """Returns the first token that each scheduled request computes."""
-        starts = {}
         for new in step.scheduled_new_reqs:
             answer = [ANSWER_TOKEN] * (new.sampling_params.max_tokens + _SPARE_TOKENS)
-            digests = prefix_digests(new.prefill_token_ids + answer)
-            tables = [list(table) for table in new.block_ids]
-            self._sequences[new.req_id] = _Sequence(len(new.prefill_token_ids), digests, tables)
+            self._sequences[new.req_id] = _Sequence(
+                known_tokens=len(new.prefill_token_ids),
+                digests=prefix_digests(new.prefill_token_ids + answer),
+                tables=[list(table) for table in new.block_ids],
+                computed_tokens=new.num_computed_tokens,
+            )
             self.readings[new.req_id].hits.append(new.num_computed_tokens)
-            starts[new.req_id] = new.num_computed_tokens
         running = step.scheduled_cached_reqs
-        for name, start, blocks in zip(
-            running.req_ids, running.num_computed_tokens, running.new_block_ids, strict=True
-        ):
-            starts[name] = start
+        for name, blocks in zip(running.req_ids, running.new_block_ids, strict=True):
             for group, new_blocks in enumerate(blocks or ()):
                 self._sequences[name].tables[group] += new_blocks
-        return starts
 
-    def _sample(self, step, name, start):
-        if start + step.num_scheduled_tokens[name] < self._sequences[name].known_tokens:
-            return []
-        return [ANSWER_TOKEN] * (1 + len(step.scheduled_spec_decode_tokens.get(name, ())))
+    def _advance(self, step, name):
+        """Returns the request's span in this step, and the tokens that it samples."""
+        sequence = self._sequences[name]
+        drafted = len(step.scheduled_spec_decode_tokens.get(name, ()))
+        rejected = self._chance.randint(0, drafted)
+        end = sequence.computed_tokens + step.num_scheduled_tokens[name]
+        span = _Span(sequence.computed_tokens, end - rejected, end)
+        sequence.computed_tokens = span.first_rejected
+        self.rejected_tokens += rejected
+        return span, [] if end < sequence.known_tokens else [ANSWER_TOKEN] * (1 + drafted - rejected)
 
-    def _step(self, connector, layers, step, starts):
+    def _step(self, connector, layers, step, spans):
         transfers = step.kv_connector_metadata
         # vLLM's worker removes jobs from these, and in a real engine each worker has its own copy.
         transfers = type(transfers)(**vars(transfers) | {"store_jobs": dict(transfers.store_jobs)})
         connector.handle_preemptions(transfers)
         connector.bind_connector_metadata(transfers)
-        self._forward(layers, step, starts)
+        self._forward(layers, step, spans)
         connector.start_load_kv(None)
         if self.leave_out:
             self._undo_loads(layers, transfers.load_jobs.values())
@@ -123,20 +141,22 @@ class PageExecutor(MetaExecutor):
         connector.clear_connector_metadata()
         return output
 
-    def _forward(self, layers, step, starts):
+    def _forward(self, layers, step, spans):
         for layer in layers:
             if step.new_block_ids_to_zero:
                 layer.words[step.new_block_ids_to_zero] = 0
         new_names = {new.req_id for new in step.scheduled_new_reqs}
         for layer in layers:
             # As in vLLM, a layer writes the KV of all requests first: one may hit what another computes in this step.
-            for name, start in starts.items():
+            for name, span in spans.items():
                 sequence = self._sequences[name]
-                end = start + step.num_scheduled_tokens[name]
-                layer.compute(sequence.tables[layer.group], sequence.digests, start, end)
+                table = sequence.tables[layer.group]
+                layer.compute(table, sequence.digests, span.start, span.first_rejected)
+                if span.first_rejected < span.end:
+                    layer.compute(table, ~sequence.digests, span.first_rejected, span.end)
             for name in new_names:
-                if starts[name]:
-                    self._read(layer, name, starts[name])
+                if spans[name].start:
+                    self._read(layer, name, spans[name].start)
 
     def _read(self, layer, name, next_token):
         sequence = self._sequences[name]

@@ -82,7 +82,7 @@ async def conversations(rig, depths, rounds=40):
         if chance.random() < 0.5:
             await rig.wipe_engine()
     await rig.stop()
-    return {"report": describe(rig.engine), "outcomes": outcomes}
+    return {"report": describe(rig.engine), "outcomes": outcomes, "rejected_tokens": rig.executor.rejected_tokens}
 
 
 def _with_other_token(prompt, position):

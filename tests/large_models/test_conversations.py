@@ -1,4 +1,4 @@
-"""Models with windows and states, under requests that branch, run together and reuse blocks."""
+"""Models with windows, states and drafts, under requests that branch, run together and reuse blocks."""
 
 import msgspec
 import pytest
@@ -27,6 +27,10 @@ CASES = {
     "gemma-4": MODELS["gemma-4"].cut(6, *TIGHT),
     "deepseek-v4": VARIANTS["deepseek-v4-one-gpu"].cut(5, *TIGHT),
     "deepseek-v3.2 with MTP": VARIANTS["deepseek-v3.2-mtp"].cut(2, *TIGHT),
+    "deepseek-v4 with MTP": VARIANTS["deepseek-v4-mtp"].cut(5, *TIGHT),
+    "deepseek-v3 with MTP in stages": VARIANTS["deepseek-v3-mtp-stages"].cut(3, *TIGHT, "-tp", "1"),
+    "llama with EAGLE-3": VARIANTS["llama-8b-eagle3"].cut(8, *TIGHT, num_key_value_heads=2),
+    "llama with n-grams": VARIANTS["llama-8b-ngram"].cut(2, *TIGHT),
     "qwen3.5": MODELS["qwen3.5"].cut(4, *TIGHT_FOR_STATES),
 }
 
@@ -37,3 +41,4 @@ def test_every_hit_finds_the_right_pages(run_scenario, name):
     outcomes = msgspec.convert(result["outcomes"], list[Outcome])
     assert [outcome for outcome in outcomes if outcome.wrong] == []
     assert sum(outcome.loads for outcome in outcomes) >= 10
+    assert (result["rejected_tokens"] > 0) == ("--speculative-config" in CASES[name].flags)

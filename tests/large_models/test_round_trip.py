@@ -39,7 +39,7 @@ def test_a_chunk_hits_only_if_all_tokens_that_it_depends_on_are_the_same(trip):
     assert inside.hit_tokens < trip.stored_tokens
     assert inside.wrong == []
     after = trip.outcomes["first token after them differs"]
-    draft_reads_next_token = "--speculative-config" in trip.flags
+    draft_reads_next_token = any("mtp" in flag or "eagle" in flag for flag in trip.flags)
     assert (after.hit_tokens < trip.stored_tokens) == draft_reads_next_token
     assert after.wrong == []
 
