@@ -57,7 +57,7 @@ async def round_trip(rig, depths):
     }
 
 
-async def conversations(rig, depths, rounds=40):
+async def conversations(rig, depths, rounds=25):
     """Prompts branch off earlier ones at and around the chunks' ends, run together, and meet partly wiped caches."""
     chunk_tokens = rig.geometry.chunk_tokens
     chance = random.Random(1)

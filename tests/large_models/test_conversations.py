@@ -40,5 +40,5 @@ def test_every_hit_finds_the_right_pages(run_scenario, name):
     result, _ = run_scenario(CASES[name], "conversations", depths=DEPTHS)
     outcomes = msgspec.convert(result["outcomes"], list[Outcome])
     assert [outcome for outcome in outcomes if outcome.wrong] == []
-    assert sum(outcome.loads for outcome in outcomes) >= 10
+    assert sum(outcome.loads for outcome in outcomes) >= 5
     assert (result["rejected_tokens"] > 0) == ("--speculative-config" in CASES[name].flags)

@@ -6,7 +6,7 @@ from tests.large_models.configs import MODELS, VARIANTS
 
 pytestmark = pytest.mark.e2e
 
-QUICK = "llama-8b-fp8"
+QUICK = "llama-8b-uneven-stages"
 NAMES = [pytest.param(name, marks=() if name == QUICK else pytest.mark.long) for name in MODELS | VARIANTS]
 
 
@@ -20,6 +20,10 @@ def assert_right_hit(outcome, tokens):
     assert outcome.loads == 1
     assert outcome.pages > 0
     assert outcome.wrong == []
+
+
+def test_it_is_cached_with_no_option_set(trip):
+    assert trip.report["bypass"] is None
 
 
 def test_a_prompt_comes_back_from_disk(trip):

@@ -13,10 +13,11 @@ To add a model family:
    portable CPU can run it, also add a tiny model to tests/model_families.py, whose logprobs tests/e2e/ compares.
 """
 
+import copy
 from collections.abc import Mapping
 
 from vllm import AsyncEngineArgs
-from vllm.config import ModelConfig
+from vllm.config import ModelConfig, SpeculativeConfig
 from vllm.inputs.engine import EngineInput
 
 from kvgrid.engine.connector.options import KvLayout
@@ -39,6 +40,14 @@ _PROVED_KV_DTYPES = ("auto", "float32", "float16", "bfloat16", "fp8", "fp8_e4m3"
 """
 _PROVED_SPARSE_MODELS = ("DeepseekV32ForCausalLM", "DeepseekV4ForCausalLM", "GlmMoeDsaForCausalLM")
 """Each model with sparse attention has an indexer of its own, whose state need not lie in the pages."""
+_PROVED_DRAFTERS = (
+    "MTPSpeculatorConfig",
+    "EagleSpeculatorConfig",
+    "Eagle3SpeculatorConfig",
+    "StandaloneARSpeculatorConfig",
+    "NgramSpeculatorConfig",
+)
+"""vLLM's classes, since a method's name is not enough: `mtp` also names drafters that keep their KV in other ways."""
 _PROVED_LOAD_FORMATS = ("auto", "hf", "safetensors", "pt", "dummy", "runai_streamer")
 _PROVED_MEDIA = ("image",)
 _ONE_NODE_EXECUTORS = (None, "mp", "uni")
@@ -60,13 +69,15 @@ def engine_bypass(arguments: AsyncEngineArgs, model: ModelConfig, caching: str) 
         "parallelism other than tensor and pipeline parallelism on one node": _has_other_parallelism(arguments),
     }
     unproved = {
-        "speculative decoding": arguments.speculative_config or arguments.spec_method or arguments.spec_model,
-        "pipeline parallelism": arguments.pipeline_parallel_size > 1,
         f"a quantised KV cache in {arguments.kv_cache_dtype}": arguments.kv_cache_dtype not in _PROVED_KV_DTYPES,
         "this model's sparse attention": is_sparse and model.architecture not in _PROVED_SPARSE_MODELS,
         "fast prefill with shared KV": arguments.kv_sharing_fast_prefill,
         f"the load format {arguments.load_format}": arguments.load_format not in _PROVED_LOAD_FORMATS,
     }
+    if arguments.speculative_config or arguments.spec_method or arguments.spec_model:
+        # vLLM finds the method in the draft's checkpoint, and changes the arguments while it does.
+        drafts = copy.deepcopy(arguments).create_engine_config().speculative_config
+        unproved |= _unproved_drafting(drafts, is_recurrent)
     return _first_reason(impossible, unproved, caching)
 
 
@@ -84,6 +95,21 @@ def prompt_bypass(prompt: EngineInput, caching: str) -> str | None:
     media = prompt.get("mm_hashes", {})
     unproved = {f"{kind} inputs": items for kind, items in media.items() if kind not in _PROVED_MEDIA}
     return _first_reason(impossible, unproved, caching)
+
+
+def _unproved_drafting(drafts: SpeculativeConfig, is_recurrent: bool) -> _Features:
+    drafter = type(drafts.speculator_config).__name__
+    kv_dtype = drafts.kv_cache_dtype or "auto"
+    load_format = drafts.draft_load_config.load_format if drafts.draft_load_config else "auto"
+    method = drafts.custom_method or drafts.method
+    return {
+        f"speculative decoding by {method} ({drafter})": drafts.custom_method or drafter not in _PROVED_DRAFTERS,
+        "speculative decoding with recurrent layers": is_recurrent,
+        "speculative decoding with `parallel_drafting`": drafts.parallel_drafting,
+        "speculative decoding with `prefill_context_kv_only`": drafts.prefill_context_kv_only,
+        f"a draft's quantised KV cache in {kv_dtype}": kv_dtype not in _PROVED_KV_DTYPES,
+        f"a draft's load format {load_format}": load_format not in _PROVED_LOAD_FORMATS,
+    }
 
 
 def _caches_prefixes(arguments: AsyncEngineArgs, model: ModelConfig) -> bool:

@@ -76,8 +76,8 @@ def test_what_is_not_proved_bypasses_the_cache(model, tmp_path):
     assert bypass(model) is bypass(model, tensor_parallel_size=2) is None
     assert bypass(make_tiny_llama(tmp_path, **SLIDING)) is None
     assert "quantised KV" in bypass(model, kv_cache_dtype="fp8_per_token_head")
-    assert "parallelism" in bypass(model, pipeline_parallel_size=2)
-    assert "speculative" in bypass(model, speculative_config={"method": "ngram", "num_speculative_tokens": 2})
+    assert "parallelism" in bypass(model, data_parallel_size=2)
+    assert "speculative" in bypass(model, speculative_config={"method": "ngram_gpu", "num_speculative_tokens": 2})
 
 
 def test_the_user_may_opt_in_to_what_is_unproved_but_not_to_what_cannot_work(model):

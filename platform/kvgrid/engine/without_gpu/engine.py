@@ -13,7 +13,7 @@ from vllm.v1.engine.core import EngineCore
 from vllm.v1.kv_cache_interface import KVCacheGroup
 
 from kvgrid.config.settings import ModelSettings
-from kvgrid.engine.arguments import parse_arguments
+from kvgrid.engine.arguments import parse_arguments, resolve_model
 from kvgrid.engine.bypass import engine_bypass, layout_bypass
 from kvgrid.engine.connector.options import CONTROL_METHOD, ConnectorOptions, KvLayout, SlotLayout
 from kvgrid.engine.connector.transfer_config import transfer_config
@@ -41,7 +41,7 @@ def start_engine(
         arguments.distributed_executor_backend = "mp"  # as a replica does
     arguments.skip_tokenizer_init = True
     arguments.language_model_only = True
-    bypass = engine_bypass(arguments, arguments.create_model_config(), model.caching)
+    bypass = engine_bypass(arguments, resolve_model(arguments), model.caching)
     arguments.kv_transfer_config = transfer_config(options)
     config = arguments.create_engine_config(usage_context=UsageContext.OPENAI_API_SERVER)
     config.cache_config.enable_extensible_kv_cache = False  # it maps GPU memory, and changes no page
