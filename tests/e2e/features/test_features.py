@@ -76,7 +76,7 @@ def test_a_block_that_is_reused_at_once_is_stored_first(grid, model):
     assert_same(answer, reference)
 
 
-@for_each("fp8", "pipeline")
+@for_each("fp8", "draft_model", "eagle", "pipeline")
 def test_preempted_requests_are_restored_and_what_they_stored_is_right(grid, model):
     def restaged():
         return sum(replica["late_lookups"] for replica in grid.status()["replicas"])
