@@ -57,10 +57,10 @@ class Admission:
     def __init__(self, cache: CacheClient, call: Call, bypass: str | None, on_first_token: Callable[[], None]) -> None:
         """`bypass` is why the whole engine bypasses the cache. `on_first_token` is called once for each sample."""
         self.tenant = call.tenant
+        self.stores = call.stores
         self.prompts: list[AdmittedPrompt] = []
         self._cache = cache
         self._on_first_token = on_first_token
-        self._stores = call.stores
         self._beam_search = call.beam_search
         self._bypass = "kvgrid cannot cache beam search" if call.beam_search else bypass
         self._cost_to_beat = cache.cost_to_beat(call.restore)
@@ -180,7 +180,7 @@ class Admission:
             keys=keys,
             staged=staged,
             prefill=self._cost_to_beat,
-            stores=self._stores,
+            stores=self.stores,
         )
 
     def _begin_staging(self, keys: list[bytes], tokens: int, *, may_hit: bool, may_split: bool) -> _Staging:

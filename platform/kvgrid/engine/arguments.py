@@ -3,6 +3,7 @@
 from argparse import Namespace
 from typing import NoReturn
 
+from pydantic import ValidationError
 from vllm import AsyncEngineArgs
 from vllm.config import ModelConfig
 from vllm.entrypoints.common.cli_args import init_parser_plugin, make_arg_parser, validate_parsed_serve_args
@@ -50,8 +51,13 @@ def resolve_model(arguments: AsyncEngineArgs) -> ModelConfig:
     if is_cloud_storage(arguments.model):
         try:
             return arguments.create_model_config()
-        except Exception as error:  # each store's client has errors of its own
-            raise SetupError(f"vLLM cannot read {arguments.model}: {error}") from error
+        except ValidationError:  # vLLM has read the model's files, and objects to them or to a flag
+            raise
+        except Exception as error:  # each store's client has errors of its own, whose text may hold a signed URL
+            raise SetupError(
+                f"vLLM cannot read {arguments.model} ({type(error).__name__}). "
+                "Check the address, the store's endpoint and this node's credentials."
+            ) from None
     arguments.model, arguments.tokenizer, arguments.speculative_config = maybe_override_with_speculators(
         model=arguments.model,
         tokenizer=arguments.tokenizer,

@@ -32,8 +32,8 @@ _UNKNOWN_ADAPTER = "kvgrid caches only the adapters that lora_modules names"
 class CachedLLM(AsyncLLM):
     """Holds each prompt back until its admission has staged the cached prefix, and then gives it to the engine.
 
-    vLLM's HTTP handlers use it as they would an `AsyncLLM`, on the replica's event loop. `launch` sets `caching` and
-    `adapters` before the first request.
+    vLLM's HTTP handlers use it as they would an `AsyncLLM`, on the replica's event loop. `launch` sets `caching`,
+    `adapters` and `has_own_connector` before the first request.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -44,6 +44,7 @@ class CachedLLM(AsyncLLM):
         self.control = ControlClient(self.engine_core.call_utility_async)
         self.caching = "proved"
         self.adapters: dict[str, Adapter] = {}
+        self.has_own_connector = False
         self._prefill_watcher = PrefillWatcher(self.prefill_meter)
         watch_outputs(self.output_processor, self._prefill_watcher.on_request, self._prefill_watcher.on_outputs)
         name_media_by_content(self.renderer, _current_tenant)
@@ -87,6 +88,8 @@ class CachedLLM(AsyncLLM):
         admitted = await admission.admit(incoming)
 
         params = _with_cache_params(params, admitted.cache_params, has_adapter=adapter_digest is not None)
+        if self.has_own_connector and not admission.stores:
+            params.extra_args = (params.extra_args or {}) | {"kv_transfer_params": {"max_offload_tokens": 0}}
         scope = current_prompt.set(admitted)
         try:
             return await super().add_request(request_id, {**prompt, "cache_salt": salt}, params, *args, **kwargs)

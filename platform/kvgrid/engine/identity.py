@@ -47,8 +47,8 @@ def cache_identity(
         "media": [getattr(model.multimodal_config, setting, None) for setting in _MEDIA_SETTINGS],
         "drafts": _drafter_identity(config, draft_weights or {}),
     }
-    if _overrides_temperature_tuning(model):
-        identity["overrides_temperature_tuning"] = True
+    if model.hf_text_config.model_type == "llama4_text":
+        identity[_TEMPERATURE_TUNING] = _tunes_temperature(model)
     as_json: dict[str, object] = json.loads(json.dumps(identity, default=str))  # a dtype, say, becomes its name
     return as_json
 
@@ -84,16 +84,13 @@ def _drafter_identity(config: VllmConfig, weights: dict[str, str]) -> object:
     }
 
 
-def _overrides_temperature_tuning(model: ModelConfig) -> bool:
+def _tunes_temperature(model: ModelConfig) -> bool:
     """Llama 4 can scale its queries by position. Its worker decides that anew, whatever the model's config says."""
-    if model.hf_text_config.model_type != "llama4_text":
-        return False
     length = model.max_model_len
     if model.original_max_model_len == _AUTO_FIT:
         length = model.get_and_verify_max_len(_AUTO_FIT)
     generation = model.try_get_generation_config() | model.override_generation_config
-    is_tuned = generation.get(_TEMPERATURE_TUNING, length > _MAX_UNTUNED_LENGTH)
-    return bool(is_tuned) != bool(getattr(model.hf_text_config, _TEMPERATURE_TUNING))
+    return bool(generation.get(_TEMPERATURE_TUNING, length > _MAX_UNTUNED_LENGTH))
 
 
 def _without_origin(value: object) -> object:

@@ -60,7 +60,6 @@ class RunningEngine(NamedTuple):
     """The size of the engine's own KV cache, over all workers. None if the engine bypasses kvgrid's tiers."""
     routing: Routing | None
     """Set if the engine has no geometry, but reuses prefixes by itself."""
-    has_own_connector: bool
 
 
 class _MustBypass(Exception):
@@ -106,6 +105,7 @@ async def _launch(model: ModelSettings, cache: CacheSettings, address: str, engi
         )
         resources.callback(llm.shutdown)
         llm.caching = model.caching
+        llm.has_own_connector = own_connector is not None
         if bypass is None and config.lora_config is not None:
             modules = arguments.lora_modules or []
             copies = resources.enter_context(ExitStack())
@@ -120,9 +120,8 @@ async def _launch(model: ModelSettings, cache: CacheSettings, address: str, engi
                 hbm_bytes = llm.vllm_config.cache_config.num_gpu_blocks * SlotLayout(*layout["slot"]).engine_block_bytes
             except (_MustBypass, UnknownWeights) as reason:
                 bypass = str(reason)
-        has_own_connector = own_connector is not None
-        routing = None if geometry else _routing(llm.vllm_config, model, cache, has_own_connector)
-        return RunningEngine(llm, app, geometry, bypass, resources.pop_all(), hbm_bytes, routing, has_own_connector)
+        routing = None if geometry else _routing(llm.vllm_config, model, cache, llm.has_own_connector)
+        return RunningEngine(llm, app, geometry, bypass, resources.pop_all(), hbm_bytes, routing)
 
 
 def _routing(config: VllmConfig, model: ModelSettings, cache: CacheSettings, has_own_connector: bool) -> Routing | None:

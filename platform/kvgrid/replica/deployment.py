@@ -181,7 +181,7 @@ class Replica:
         return FlushResult(dropped, await self._cache.publisher.sync())
 
     async def clear_hbm(self, prefer: object = None) -> FeedMark | None:
-        reset_connector = self._engine.has_own_connector  # a purge must reach vLLM's own tiers too
+        reset_connector = self._engine.llm.has_own_connector  # a purge must reach vLLM's own tiers too
         for _ in range(_RESET_TRIES):
             with suppress(Exception):  # vLLM refuses while a load is in flight
                 if await self._engine.llm.reset_prefix_cache(

@@ -38,7 +38,7 @@ def add_request(portable_cpu, monkeypatch):
     monkeypatch.setattr(AsyncLLM, "__del__", lambda _: None)
     monkeypatch.setattr(AsyncLLM, "add_request", echo)
 
-    async def add_request(lora=None, extra_args=None):
+    async def add_request(lora=None, extra_args=None, has_own_connector=False, stores=True):
         incoming = []
 
         async def admit(prompt):
@@ -46,8 +46,9 @@ def add_request(portable_cpu, monkeypatch):
             return AdmittedPrompt(tokens=prompt.tokens, cache_params=None if prompt.bypass else CACHE_PARAMS)
 
         llm = CachedLLM()
+        llm.has_own_connector = has_own_connector
         llm.adapters = {"known": Adapter("/copy", "digest")}
-        current_admission.set(SimpleNamespace(tenant="acme", admit=admit))
+        current_admission.set(SimpleNamespace(tenant="acme", stores=stores, admit=admit))
         prompt = {"type": "token", "prompt_token_ids": [5, 6], "cache_salt": "mine"}
         return incoming, await llm.add_request("r", prompt, SamplingParams(extra_args=extra_args), lora_request=lora)
 
@@ -88,3 +89,9 @@ async def test_the_replicas_own_keys_look_ahead_if_the_engines_do(add_request):
     (incoming,), given = await add_request()
     (key,) = incoming.derive_keys(geometry)
     assert [key] == chunk_keys(block_hashes([5, 6], 1, given.salt, lookahead=1), geometry)
+
+
+@pytest.mark.parametrize("stores", [True, False])
+async def test_vllms_own_connector_is_told_of_a_request_that_must_not_be_stored(add_request, stores):
+    _, given = await add_request(adapter("unknown"), has_own_connector=True, stores=stores)
+    assert given.extra_args == (None if stores else {"kv_transfer_params": {"max_offload_tokens": 0}})

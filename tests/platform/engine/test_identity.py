@@ -87,17 +87,17 @@ def test_the_user_may_opt_in_to_what_is_unproved_but_not_to_what_cannot_work(mod
 
 
 @pytest.mark.parametrize(
-    ("asked_length", "generation", "is_overridden"),
+    ("asked_length", "generation", "is_tuned"),
     [
-        (65536, {}, False),
-        (32768, {}, True),
-        (-1, {}, False),
-        (32768, {"attn_temperature_tuning": True}, False),
-        (65536, {"attn_temperature_tuning": False}, True),
+        (65536, {}, True),
+        (32768, {}, False),
+        (-1, {}, True),
+        (32768, {"attn_temperature_tuning": True}, True),
+        (65536, {"attn_temperature_tuning": False}, False),
     ],
 )
-def test_llama_4_has_another_namespace_when_its_worker_turns_temperature_tuning_off(
-    long_llama, asked_length, generation, is_overridden
+def test_llama_4_is_keyed_by_the_temperature_tuning_that_its_worker_chooses(
+    long_llama, asked_length, generation, is_tuned
 ):
     from kvgrid.engine.identity import cache_identity
 
@@ -108,4 +108,4 @@ def test_llama_4_has_another_namespace_when_its_worker_turns_temperature_tuning_
     model.override_generation_config = generation
     model.original_max_model_len = asked_length
     model.max_model_len = 4096 if asked_length == -1 else asked_length  # as vLLM fits it to the KV cache
-    assert ("overrides_temperature_tuning" in cache_identity(config, LAYOUT, {})) == is_overridden
+    assert cache_identity(config, LAYOUT, {})["attn_temperature_tuning"] is is_tuned

@@ -1,12 +1,14 @@
+import traceback
 from types import SimpleNamespace
 from unittest.mock import AsyncMock, Mock
 
 import pytest
 
 from kvgrid.config.settings import CacheSettings, ModelSettings
+from kvgrid_cache.types.errors import SetupError
 from kvgrid_cache.types.groups import Groups
 
-OWN_CONNECTOR = {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}
+OWN_CONNECTOR = {"kv_connector": "OffloadingConnector", "kv_role": "kv_both"}
 
 
 async def test_expandable_segments_stay_on_and_the_kv_cache_gets_its_own_allocator(engine_config, monkeypatch):
@@ -81,7 +83,7 @@ async def test_one_copy_of_shared_kv_keeps_the_namespace_of_a_copy_for_each_rank
         layout = {"regular": True, "kinds": [], "slot": slot, "windows": [None], "kv_dtype": "float32"}
         return await launcher._geometry(llm, layout, ModelSettings(model="m"), CacheSettings(disk=0), weights)
 
-    shared = await geometry([16, 16, 64, 2, 1, True])
+    shared = await geometry([16, 16, 64, 2, 1, 2])
     assert (shared.groups.shared_by, shared.chunk_bytes) == (2, 1024)
     assert shared.namespace == (await geometry([16, 16, 64, 2])).namespace
 
@@ -119,14 +121,14 @@ async def test_an_engine_that_bypasses_is_routed_by_prefix_if_it_keeps_prefixes(
     [
         ("proved", {"kv_offloading_size": 1}, "OffloadingConnector", "--kv-offloading-size gives the engine vLLM's"),
         ("none", {"kv_offloading_size": 1}, "OffloadingConnector", "`caching` is none"),
-        ("proved", {"kv_transfer_config": OWN_CONNECTOR}, "ExampleConnector", "--kv-transfer-config gives"),
+        ("proved", {"kv_transfer_config": OWN_CONNECTOR}, "OffloadingConnector", "--kv-transfer-config gives"),
     ],
 )
 async def test_vllms_own_connector_takes_the_place_of_kvgrids(launch_no_engine, caching, flags, connector, reason):
     engine = await launch_no_engine(caching, **flags)
     assert engine.llm.vllm_config.kv_transfer_config.kv_connector == connector
     assert reason in engine.bypass
-    assert engine.has_own_connector
+    assert engine.llm.has_own_connector
     assert engine.routing.capacity > 3
 
 
@@ -150,3 +152,40 @@ def test_false_turns_off_a_switch_that_is_on_by_default(portable_cpu):
     flags = {"enable_prefix_caching": False, "enable_chunked_prefill": False, "disable_log_stats": False}
     arguments = parse_arguments(ModelSettings(model="m", engine_args=flags))
     assert {name: getattr(arguments, name) for name in flags} == flags
+
+
+@pytest.mark.parametrize(
+    ("arguments", "transfer", "named"),
+    [
+        ({"kv_offloading_size": 1, "kv_offloading_backend": "lmcache"}, None, "lmcache"),
+        ({"kv_offloading_size": 1}, None, "VLLM_USE_SIMPLE_KV_OFFLOAD"),
+        ({}, {"kv_connector": "ExampleConnector"}, "ExampleConnector"),
+        ({}, {"kv_connector": "SimpleCPUOffloadConnector"}, "SimpleCPUOffloadConnector"),
+        ({}, {"kv_connector": None}, "no kv_connector"),
+        ({}, {"kv_connector_module_path": "mine"}, "kv_connector_module_path"),
+        ({}, {"kv_connector_extra_config": {"spec_name": "TieringOffloadingSpec"}}, "TieringOffloadingSpec"),
+        ({}, {"kv_connector_extra_config": {"spec_module_path": "mine"}}, "spec_module_path"),
+        ({}, {"kv_connector_extra_config": {"secondary_tiers": [{"type": "fs"}]}}, "secondary_tiers"),
+    ],
+)
+def test_a_connector_that_could_leak_or_keep_a_tenants_kv_is_refused(
+    portable_cpu, monkeypatch, arguments, transfer, named
+):
+    from vllm import AsyncEngineArgs
+    from vllm.config import KVTransferConfig
+
+    from kvgrid.engine.own_connector import adopt_own_connector
+
+    monkeypatch.setenv("VLLM_USE_SIMPLE_KV_OFFLOAD", "1")
+    config = transfer and KVTransferConfig(**OWN_CONNECTOR | transfer)
+    with pytest.raises(ValueError, match=f"{named} cannot be used.*between tenants"):
+        adopt_own_connector(AsyncEngineArgs(kv_transfer_config=config, **arguments))
+
+
+def test_a_stores_error_is_named_without_its_text(portable_cpu):
+    from kvgrid.engine.arguments import resolve_model
+
+    failing = Mock(side_effect=ConnectionError("https://store/config.json?" + "Signature=secret"))
+    with pytest.raises(SetupError, match=r"s3://bucket/model \(ConnectionError\)") as raised:
+        resolve_model(Mock(model="s3://bucket/model", create_model_config=failing))
+    assert "secret" not in "".join(traceback.format_exception(raised.value))
