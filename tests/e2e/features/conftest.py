@@ -72,8 +72,6 @@ FEATURES = {make.__name__: make for makers in CLUSTERS.values() for make in make
 """By model name. Each writes its model into a directory, and returns its engine's arguments."""
 CLUSTER_OF = {make.__name__: cluster for cluster, makers in CLUSTERS.items() for make in makers}
 DRAFTERS = ("draft_model", "eagle")
-UNPROVED = ("pipeline", *DRAFTERS)
-"""These bypass the cache unless their `caching` is `unproved`."""
 
 
 def for_each(*models):
@@ -109,8 +107,7 @@ def running_features(tmp_path_factory, request):
     models = []
     for name in sorted(name for name in needed if CLUSTER_OF[name] == request.param):
         engine_args = {"served_model_name": name} | COMMON_ARGS | FEATURES[name](root / name)
-        caching = {"caching": "unproved"} if name in UNPROVED else {}
-        models.append({"model": str(root / name), "threads": 1, "engine_args": engine_args} | caching)
+        models.append({"model": str(root / name), "threads": 1, "engine_args": engine_args})
     cache = {"dram": "256MiB", "disk": "512MiB", "chunk_tokens": CHUNK, "restore": "always"}
     (root / "config.yaml").write_text(json.dumps({"models": models, "cache": cache}))
     folders = (INJECTED_FAULTS, request.config.rootpath, os.environ.get("PYTHONPATH"))
