@@ -9,6 +9,7 @@ import secrets
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from kvgrid.config.engine_flags import without_token
 from kvgrid.config.settings import ModelSettings, Restore
 from kvgrid_cache.types.groups import Groups
 from kvgrid_cache.types.protocol import Stage
@@ -26,6 +27,16 @@ class Geometry(NamedTuple):
     chunk_tokens: int
     chunk_bytes: int
     groups: Groups = Groups()
+    lookahead_tokens: int = 0
+    """How many of the tokens after a block its hash covers. The KV of an MTP or EAGLE drafter depends on them."""
+
+    def keyed_depths(self, tokens: int) -> int:
+        """How many depths of a prompt of so many tokens have keys."""
+        return max(0, tokens - self.lookahead_tokens) // self.chunk_tokens
+
+    def restorable_depths(self, tokens: int) -> int:
+        """The greatest depth that a prompt of so many tokens can restore."""
+        return min(self.keyed_depths(tokens), self.groups.restorable(tokens, self.chunk_tokens))
 
     def stage_request(self, keys: list[bytes], tokens: int, first: int = 0, deadline_s: float = 0.0) -> Stage:
         """Builds the request that asks a shard to stage a prompt of `tokens` tokens, from depth `first` on."""
@@ -37,7 +48,7 @@ class Geometry(NamedTuple):
             self.chunk_tokens,
             deadline_s,
             groups=self.groups,
-            limit=self.groups.restorable(tokens, self.chunk_tokens),
+            limit=self.restorable_depths(tokens),
         )
 
 
@@ -90,5 +101,5 @@ class Head(NamedTuple):
 
 def settings_digest(settings: ModelSettings) -> str:
     """A gateway and a replica with the same digest tokenise alike."""
-    identity = repr((settings.model, settings.engine_args))
+    identity = repr((settings.model, without_token(settings.engine_args)))
     return hashlib.sha256(identity.encode()).hexdigest()

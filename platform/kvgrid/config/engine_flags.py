@@ -3,18 +3,22 @@
 import argparse
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+_TOKEN_FLAG = "--hf-token"
 _RESERVED = {
     "--model": "use the `model` key (--model before the --)",
     "--host": "set http_options in the Serve config",
     "--port": "set http_options in the Serve config (--port before the --)",
     "--api-key": "use the `api_key` key (--api-key before the --)",
-    "--kv-transfer-config": "kvgrid is the engine's KV connector",
-    "--kv-offloading-size": "kvgrid is the engine's KV connector; size it with cache.dram",
     "--prefix-caching-hash-algo": "cache keys need sha256_cbor",
 }
 """The flags that kvgrid sets itself, each with what to tell a user who gives it."""
+_CONNECTOR_FLAGS = {
+    "--kv-transfer-config": "kvgrid is the engine's KV connector",
+    "--kv-offloading-size": "kvgrid is the engine's KV connector; size it with cache.dram",
+}
+"""The flags that turn kvgrid's tiers off."""
 
 
 def to_flags(arguments: object) -> object:
@@ -48,15 +52,29 @@ def _dashed(flag: str) -> str:
     return name.replace("_", "-") + equals + value
 
 
-def check_flags(flags: list[str]) -> list[str]:
+def check_flags(flags: list[str], allow_connector: bool = False) -> list[str]:
     """Returns the flags unchanged. Raises `ValueError` if one is reserved, or `EngineFlags` cannot read it."""
+    reserved = _RESERVED if allow_connector else _RESERVED | _CONNECTOR_FLAGS
     for flag in flags:
         name = _dashed(flag).partition("=")[0]
         name = name.partition(".")[0]  # vLLM takes one member of a JSON flag as `--flag.member`
-        if name in _RESERVED:
-            raise ValueError(f"{name} cannot be passed to vLLM: {_RESERVED[name]}")
+        if name in reserved:
+            raise ValueError(f"{name} cannot be passed to vLLM: {reserved[name]}")
     EngineFlags.read(flags)
     return flags
+
+
+def without_token(flags: list[str]) -> list[str]:
+    """The flags without Hugging Face's token, which is a secret."""
+    kept = []
+    follows_token_flag = False
+    for flag in flags:
+        name, has_value, _ = _dashed(flag).partition("=")
+        is_token = follows_token_flag and not flag.startswith("-")
+        if name != _TOKEN_FLAG and not is_token:
+            kept.append(flag)
+        follows_token_flag = name == _TOKEN_FLAG and not has_value
+    return kept
 
 
 @dataclass(frozen=True)
@@ -70,6 +88,7 @@ class EngineFlags:
     revision: str | None
     download_dir: str | None
     load_format: str
+    hf_token: str | None = field(repr=False)
 
     @property
     def gpus(self) -> int:
@@ -86,6 +105,7 @@ class EngineFlags:
         parser.add_argument("--revision")
         parser.add_argument("--download-dir")
         parser.add_argument("--load-format", default="auto")
+        parser.add_argument(_TOKEN_FLAG, nargs="?")  # with no value it means the token of the last login
         try:
             known, _ = parser.parse_known_args([_dashed(flag) for flag in flags])
         except argparse.ArgumentError as error:

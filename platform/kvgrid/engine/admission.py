@@ -57,14 +57,15 @@ class Admission:
     def __init__(self, cache: CacheClient, call: Call, bypass: str | None, on_first_token: Callable[[], None]) -> None:
         """`bypass` is why the whole engine bypasses the cache. `on_first_token` is called once for each sample."""
         self.tenant = call.tenant
+        self.stores = call.stores
         self.prompts: list[AdmittedPrompt] = []
         self._cache = cache
         self._on_first_token = on_first_token
-        self._stores = call.stores
         self._beam_search = call.beam_search
         self._bypass = "kvgrid cannot cache beam search" if call.beam_search else bypass
         self._cost_to_beat = cache.cost_to_beat(call.restore)
         self._prefetch: _Staging | None = None
+        self._routing_keys: list[bytes] = []
         self._front_tasks: list[asyncio.Future[range]] = []
         self._closed = False
         cache.open_calls += 1
@@ -74,6 +75,10 @@ class Admission:
         if self._bypass is None and keys:
             self._prefetch = self._begin_staging(keys, tokens, may_hit=True, may_split=may_split)
 
+    def publish_when_prefilled(self, routing_keys: list[bytes]) -> None:
+        """For an engine with no geometry: the index gets these keys of the gateway's at the first token."""
+        self._routing_keys = routing_keys
+
     async def admit(self, prompt: IncomingPrompt) -> AdmittedPrompt:
         """Waits until the prompt's cached prefix is in the arena. Raises CancelledError if the call has ended."""
         self._bypass = self._bypass or prompt.bypass
@@ -82,7 +87,7 @@ class Admission:
         too_short = False
         if geometry is not None and self._bypass is None:
             # Such a request can neither hit nor store, so it need not wait for the shard.
-            too_short = prompt.tokens + prompt.max_output_tokens < geometry.chunk_tokens
+            too_short = not geometry.keyed_depths(prompt.tokens + prompt.max_output_tokens)
             if not too_short:
                 restore = await self._restore(prompt, geometry)
         admitted = AdmittedPrompt(
@@ -152,19 +157,21 @@ class Admission:
         """Computes the front of the prefix while the shard stages its tail. The shard's `advice` holds no slots."""
         assert advice.split is not None
         front_chunks = advice.split.split_point
+        front_tokens = front_chunks * geometry.chunk_tokens
         tail_task = asyncio.create_task(self._cache.stage_tail(request, advice))
         try:
             # The front loads nothing, but it stores: a busy engine may evict it before the tail arrives.
             front_staged = replace(advice, tiers=advice.tiers[:front_chunks], first=0)
             front_params = self._cache_params(geometry, request.keys[:front_chunks], front_staged)
-            front_task = asyncio.ensure_future(compute_front(front_chunks * geometry.chunk_tokens, front_params))
+            # Without the tokens that its last hash covers, the front's last block could not be found again.
+            front_task = asyncio.ensure_future(compute_front(front_tokens + geometry.lookahead_tokens, front_params))
             self._front_tasks.append(front_task)
-            front = await front_task
+            computed = await front_task
             tail = await tail_task
         except BaseException:
             self._abandon(tail_task)
             raise
-        return _Restore(self._cache_params(geometry, request.keys, tail), front)
+        return _Restore(self._cache_params(geometry, request.keys, tail), range(computed.start, front_tokens))
 
     def _cache_params(self, geometry: Geometry, keys: list[bytes], staged: Staged | None) -> CacheParams:
         return CacheParams(
@@ -173,7 +180,7 @@ class Admission:
             keys=keys,
             staged=staged,
             prefill=self._cost_to_beat,
-            stores=self._stores,
+            stores=self.stores,
         )
 
     def _begin_staging(self, keys: list[bytes], tokens: int, *, may_hit: bool, may_split: bool) -> _Staging:
@@ -199,7 +206,7 @@ class Admission:
         """Gives up a lease that the engine never saw. If the task is cancelled in time, the link releases the lease."""
 
         def release_if_staged(_: object) -> None:
-            if not staging_task.cancelled():
+            if not staging_task.cancelled() and staging_task.exception() is None:
                 self._cache.release(staging_task.result(), reached_engine=False)
 
         staging_task.cancel()
@@ -208,6 +215,9 @@ class Admission:
     def _on_prefilled(self, prompt: AdmittedPrompt) -> None:
         if not prompt.samples_waiting:
             self._release(prompt)
+        if self._routing_keys:
+            self._cache.assume_held(self._routing_keys)
+            self._routing_keys = []
         self._on_first_token()
 
     def _release(self, prompt: AdmittedPrompt) -> None:
@@ -218,9 +228,9 @@ class Admission:
 
 def _has_same_length(request: Stage, prompt: IncomingPrompt, geometry: Geometry) -> bool:
     """The keys themselves need no check here, since the engine trusts a slot only under a key that it derived."""
-    chunks = prompt.tokens // geometry.chunk_tokens
-    limit = geometry.groups.restorable(prompt.tokens, geometry.chunk_tokens)
-    return geometry.groups.depths_in(request.keys) == chunks and request.limit == limit
+    depths = geometry.keyed_depths(prompt.tokens)
+    limit = geometry.restorable_depths(prompt.tokens)
+    return geometry.groups.depths_in(request.keys) == depths and request.limit == limit
 
 
 current_admission: ContextVar[Admission | None] = ContextVar("kvgrid_admission", default=None)

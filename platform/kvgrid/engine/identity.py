@@ -9,21 +9,27 @@ import json
 
 from vllm.config import ModelConfig, VllmConfig
 from vllm.platforms import current_platform
+from vllm.v1.worker.gpu.spec_decode.speculator_config import DraftModelSpeculatorConfig
 
-from kvgrid.engine.connector.options import KvLayout
+from kvgrid.engine.connector.options import KvLayout, hashed_layout
 from kvgrid.engine.environment import SUPPORTED_VLLM
 
 _MEDIA_SETTINGS = ("mm_processor_kwargs", "media_io_kwargs", "video_pruning_rate", "language_model_only")
 _ROPE_WITH_FIXED_FREQUENCIES = (None, "default", "linear", "llama3")
 _IGNORED_CONFIG_KEYS = ("_name_or_path", "_commit_hash", "transformers_version")
 """These say where a model's config came from, which differs between nodes."""
+_TEMPERATURE_TUNING = "attn_temperature_tuning"
+_MAX_UNTUNED_LENGTH = 32768
+_AUTO_FIT = -1
+"""This `max_model_len` loads the model for its greatest length, and shortens that once the KV cache's size is known."""
 
 
-def cache_identity(config: VllmConfig, layout: KvLayout, weights: dict[str, str]) -> dict[str, object]:
-    """`weights` has the digests of the weight files. Only a draft model enters the identity by its name."""
+def cache_identity(
+    config: VllmConfig, layout: KvLayout, weights: dict[str, str], draft_weights: dict[str, str] | None = None
+) -> dict[str, object]:
+    """`weights` has the digests of the model's weight files, and `draft_weights` those of a draft model's own."""
     model = config.model_config
     cache = config.cache_config
-    drafts = config.speculative_config
     identity = {
         "weights": weights,
         "model": {key: value for key, value in model.hf_config.to_dict().items() if key not in _IGNORED_CONFIG_KEYS},
@@ -35,14 +41,63 @@ def cache_identity(config: VllmConfig, layout: KvLayout, weights: dict[str, str]
         "tensor_parallel_size": config.parallel_config.tensor_parallel_size,
         "device": current_platform.device_type,
         "vllm": SUPPORTED_VLLM,
-        "layout": layout,
+        "layout": hashed_layout(layout),
         "state": [cache.mamba_cache_dtype, cache.mamba_ssm_cache_dtype, cache.kv_cache_dtype_skip_layers],
         "shared_kv": cache.kv_sharing_fast_prefill,
         "media": [getattr(model.multimodal_config, setting, None) for setting in _MEDIA_SETTINGS],
-        "drafts": drafts and [drafts.method, drafts.model, drafts.num_speculative_tokens],
+        "drafts": _drafter_identity(config, draft_weights or {}),
     }
+    if model.hf_text_config.model_type == "llama4_text":
+        identity[_TEMPERATURE_TUNING] = _tunes_temperature(model)
     as_json: dict[str, object] = json.loads(json.dumps(identity, default=str))  # a dtype, say, becomes its name
     return as_json
+
+
+def draft_model(config: VllmConfig) -> ModelConfig | None:
+    """The model that drafts tokens. None without speculative decoding, and for methods such as n-gram that run none."""
+    drafts = config.speculative_config
+    if drafts is None or not isinstance(drafts.speculator_config, DraftModelSpeculatorConfig):
+        return None
+    return drafts.draft_model_config
+
+
+def _drafter_identity(config: VllmConfig, weights: dict[str, str]) -> object:
+    """A draft model's KV lies in the same chunks as the target's."""
+    drafts = config.speculative_config
+    if drafts is None:
+        return None
+    model = draft_model(config)
+    if model is None:
+        return [drafts.method, drafts.model, drafts.num_speculative_tokens]  # `model` only repeats the method
+    load_format = (drafts.draft_load_config or config.load_config).load_format
+    return {
+        "method": [drafts.method, drafts.custom_method, drafts.parallel_drafting, drafts.prefill_context_kv_only],
+        "tokens": drafts.num_speculative_tokens,
+        "weights": weights,
+        "model": _without_origin(model.hf_config.to_dict()),
+        "dtype": model.dtype,
+        "quantization": [model.quantization, getattr(model, "quantization_config", None)],
+        "max_model_len": model.max_model_len if _rope_depends_on_length(model) else None,
+        "dummy_seed": model.seed if load_format == "dummy" else None,
+        "tensor_parallel_size": drafts.draft_tensor_parallel_size,
+        "kv": [drafts.kv_cache_dtype, drafts.attention_backend],
+    }
+
+
+def _tunes_temperature(model: ModelConfig) -> bool:
+    """Llama 4 can scale its queries by position. Its worker decides that anew, whatever the model's config says."""
+    length = model.max_model_len
+    if model.original_max_model_len == _AUTO_FIT:
+        length = model.get_and_verify_max_len(_AUTO_FIT)
+    generation = model.try_get_generation_config() | model.override_generation_config
+    return bool(generation.get(_TEMPERATURE_TUNING, length > _MAX_UNTUNED_LENGTH))
+
+
+def _without_origin(value: object) -> object:
+    """The config of an EAGLE head holds the checkpoint's own config, so these keys can occur at any depth."""
+    if not isinstance(value, dict):
+        return value
+    return {key: _without_origin(member) for key, member in value.items() if key not in _IGNORED_CONFIG_KEYS}
 
 
 def _rope_depends_on_length(model: ModelConfig) -> bool:

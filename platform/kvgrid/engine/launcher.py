@@ -9,27 +9,41 @@ from typing import NamedTuple
 
 from fastapi import FastAPI
 from vllm import AsyncEngineArgs
+from vllm.config import VllmConfig
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.app import build_app
 from vllm.usage.usage_lib import UsageContext
 
 from kvgrid.config.settings import CacheSettings, ModelSettings
 from kvgrid.engine.adapters import copy_adapters
-from kvgrid.engine.arguments import parse_arguments
+from kvgrid.engine.arguments import parse_arguments, resolve_model
 from kvgrid.engine.bypass import engine_bypass, layout_bypass
 from kvgrid.engine.cached_llm import CachedLLM
-from kvgrid.engine.connector.options import ConnectorOptions, SlotLayout
+from kvgrid.engine.checkpoints import EngineWeights
+from kvgrid.engine.connector.options import ConnectorOptions, KvLayout, SlotLayout, groups_of
 from kvgrid.engine.connector.transfer_config import allow_expandable_segments, transfer_config
 from kvgrid.engine.identity import cache_identity
+from kvgrid.engine.own_connector import adopt_own_connector
 from kvgrid.engine.stat_logger import StatLogger
-from kvgrid.messages import Geometry
-from kvgrid.weights import digest_files, file_stamp, model_files
-from kvgrid_cache.types.groups import Groups
+from kvgrid.messages import Geometry, settings_digest
+from kvgrid.weights import UnknownWeights, hub_token
 from kvgrid_cache.types.keys import namespace_digest
 
 _DEFAULT_TOKENS_PER_STEP = 8192
 _MIN_DRAM_DEPTHS = 2
 """The DRAM budget must hold so many chunks of each KV group."""
+_ROUTING_BLOCK_TOKENS = 16
+_MAX_ROUTED_CHUNKS = 65536
+"""An engine with vLLM's own connector is taken to hold this many chunks, since vLLM does not say how many it holds."""
+
+
+class Routing(NamedTuple):
+    """Lets gateways route by prefix to an engine that bypasses kvgrid's tiers."""
+
+    geometry: Geometry
+    """Its keys name no stored chunk, and need not be the engine's."""
+    capacity: int
+    """About how many chunks the engine's own cache holds."""
 
 
 class RunningEngine(NamedTuple):
@@ -42,15 +56,10 @@ class RunningEngine(NamedTuple):
     """Why there is no geometry."""
     resources: AsyncExitStack
     """The replica closes this to stop the application and the engine."""
-
-    @property
-    def hbm_bytes(self) -> int | None:
-        """The size of the engine's own KV cache, over all ranks. None if the engine bypasses kvgrid's tiers."""
-        if self.geometry is None:
-            return None
-        blocks: int = self.llm.vllm_config.cache_config.num_gpu_blocks
-        blocks_per_chunk = self.geometry.chunk_tokens // self.geometry.block_tokens
-        return blocks * self.geometry.chunk_bytes // blocks_per_chunk
+    hbm_bytes: int | None
+    """The size of the engine's own KV cache, over all workers. None if the engine bypasses kvgrid's tiers."""
+    routing: Routing | None
+    """Set if the engine has no geometry, but reuses prefixes by itself."""
 
 
 class _MustBypass(Exception):
@@ -59,11 +68,17 @@ class _MustBypass(Exception):
 
 async def launch(model: ModelSettings, cache: CacheSettings, address: str, engine: int) -> RunningEngine:
     """`address` is the socket of the node's shard, and `engine` the number by which the shard will know this engine."""
+    with hub_token(model):
+        return await _launch(model, cache, address, engine)
+
+
+async def _launch(model: ModelSettings, cache: CacheSettings, address: str, engine: int) -> RunningEngine:
     arguments = parse_arguments(model)
     engine_arguments = AsyncEngineArgs.from_cli_args(arguments)
     if engine_arguments.distributed_executor_backend is None and model.flags.gpus > 1:
         engine_arguments.distributed_executor_backend = "mp"  # Serve has given this replica all its GPUs
-    bypass = engine_bypass(engine_arguments, engine_arguments.create_model_config(), model.caching)
+    own_connector = adopt_own_connector(engine_arguments)
+    bypass = engine_bypass(engine_arguments, resolve_model(engine_arguments), model.caching) or own_connector
     if bypass is None:
         options = ConnectorOptions(
             address=address,
@@ -78,7 +93,7 @@ async def launch(model: ModelSettings, cache: CacheSettings, address: str, engin
     else:  # only keys need `sha256_cbor`, and vLLM's default is quicker
         engine_arguments.prefix_caching_hash_algo = AsyncEngineArgs.prefix_caching_hash_algo
     config = engine_arguments.create_engine_config(usage_context=UsageContext.OPENAI_API_SERVER)
-    stamps_before_load = _stamps(model_files(model))
+    weights = await asyncio.to_thread(EngineWeights, config) if bypass is None else None
 
     async with AsyncExitStack() as resources:
         llm = CachedLLM.from_vllm_config(
@@ -90,18 +105,40 @@ async def launch(model: ModelSettings, cache: CacheSettings, address: str, engin
         )
         resources.callback(llm.shutdown)
         llm.caching = model.caching
+        llm.has_own_connector = own_connector is not None
         if bypass is None and config.lora_config is not None:
             modules = arguments.lora_modules or []
             copies = resources.enter_context(ExitStack())
             llm.adapters = await asyncio.to_thread(copy_adapters, modules, config.lora_config, copies)
         app = await _start_app(llm, arguments, resources)
         geometry = None
-        if bypass is None:
+        hbm_bytes = None
+        if weights is not None:
+            layout = await llm.control.layout()
             try:
-                geometry = await _geometry(llm, model, cache, stamps_before_load)
-            except _MustBypass as reason:
+                geometry = await _geometry(llm, layout, model, cache, weights)
+                hbm_bytes = llm.vllm_config.cache_config.num_gpu_blocks * SlotLayout(*layout["slot"]).engine_block_bytes
+            except (_MustBypass, UnknownWeights) as reason:
                 bypass = str(reason)
-        return RunningEngine(llm, app, geometry, bypass, resources.pop_all())
+        routing = None if geometry else _routing(llm.vllm_config, model, cache, llm.has_own_connector)
+        return RunningEngine(llm, app, geometry, bypass, resources.pop_all(), hbm_bytes, routing)
+
+
+def _routing(config: VllmConfig, model: ModelSettings, cache: CacheSettings, has_own_connector: bool) -> Routing | None:
+    """None if the engine reuses no prefixes, or if the gateway's token ids could not stand for its prompts."""
+    model_config = config.model_config
+    if model_config.runner_type != "generate" or model_config.is_encoder_decoder or model_config.is_diffusion:
+        return None
+    hbm = config.cache_config
+    if has_own_connector:
+        capacity = _MAX_ROUTED_CHUNKS
+    elif hbm.enable_prefix_caching:
+        tokens_per_rank = hbm.kv_cache_size_tokens or 0
+        capacity = tokens_per_rank * config.parallel_config.data_parallel_size // cache.chunk_tokens
+    else:
+        return None
+    namespace = namespace_digest({"routing": settings_digest(model)})
+    return Routing(Geometry(namespace, _ROUTING_BLOCK_TOKENS, cache.chunk_tokens, chunk_bytes=0), capacity)
 
 
 async def _start_app(llm: CachedLLM, arguments: Namespace, resources: AsyncExitStack) -> FastAPI:
@@ -114,42 +151,23 @@ async def _start_app(llm: CachedLLM, arguments: Namespace, resources: AsyncExitS
 
 
 async def _geometry(
-    llm: CachedLLM, model: ModelSettings, cache: CacheSettings, stamps_before_load: dict[Path, str]
+    llm: CachedLLM, layout: KvLayout, model: ModelSettings, cache: CacheSettings, weights: EngineWeights
 ) -> Geometry:
-    layout = await llm.control.layout()
     if reason := layout_bypass(layout, model.caching):
         raise _MustBypass(reason)
     slot = SlotLayout(*layout["slot"])
-    groups = Groups(tuple(layout["windows"]))
+    groups = groups_of(layout)
     min_chunks = groups.chunks_in(_MIN_DRAM_DEPTHS)
     if cache.dram is not None and slot.chunk_bytes * min_chunks > cache.dram:
         chunk_mib = slot.chunk_bytes / 2**20
         raise _MustBypass(f"cache.dram must hold at least {min_chunks} chunks, and one takes {chunk_mib:.1f} MiB")
-    weights = await _digest_weights(model, cache, stamps_before_load)
+    memo_directory = Path(cache.dirs[0]).expanduser() if cache.uses_disk else None
+    digests = await asyncio.to_thread(weights.digests, memo_directory)
     return Geometry(
-        namespace=namespace_digest(cache_identity(llm.vllm_config, layout, weights)),
+        namespace=namespace_digest(cache_identity(llm.vllm_config, layout, digests.target, digests.draft)),
         block_tokens=slot.block_tokens,
         chunk_tokens=slot.chunk_tokens,
         chunk_bytes=slot.chunk_bytes,
         groups=groups,
+        lookahead_tokens=llm.vllm_config.num_hash_lookahead_tokens,
     )
-
-
-async def _digest_weights(
-    model: ModelSettings, cache: CacheSettings, stamps_before_load: dict[Path, str]
-) -> dict[str, str]:
-    if model.flags.load_format == "dummy":
-        return {}
-    files = model_files(model)
-    if not files:
-        raise _MustBypass("the model's weight files cannot be found, so their content cannot be part of the key")
-    memo_directory = Path(cache.dirs[0]).expanduser() if cache.uses_disk else None
-    weights = await asyncio.to_thread(digest_files, files, memo_directory)
-    # There are no earlier stamps if the engine itself downloaded the files.
-    if stamps_before_load and stamps_before_load != _stamps(files):
-        raise _MustBypass("the weight files changed while the engine was loading them")
-    return weights
-
-
-def _stamps(files: list[Path]) -> dict[Path, str]:
-    return {path: file_stamp(path) for path in files}

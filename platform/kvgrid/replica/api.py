@@ -17,6 +17,8 @@ class ReplicaMetadata(TypedDict, total=False):
 
     geometry: Geometry | None
     """None if the engine bypasses the cache."""
+    routing_geometry: Geometry | None
+    """Set if the engine bypasses the cache, but reuses prefixes by itself. Its keys serve routing alone."""
     adapters: dict[str, str | None]
     """The content digest of each LoRA adapter, by name. None for an adapter that bypasses the cache."""
     endpoint: Endpoint

@@ -8,6 +8,7 @@ import pytest
 from kvgrid.engine.admission import current_admission
 from kvgrid.engine.connector.options import ADAPTER_FIELD, PARAMS_FIELD
 from kvgrid.engine.prompts import AdmittedPrompt
+from kvgrid.messages import Geometry
 from kvgrid_cache.client.params import CacheParams
 from kvgrid_cache.types.keys import engine_salt
 
@@ -37,7 +38,7 @@ def add_request(portable_cpu, monkeypatch):
     monkeypatch.setattr(AsyncLLM, "__del__", lambda _: None)
     monkeypatch.setattr(AsyncLLM, "add_request", echo)
 
-    async def add_request(lora=None, extra_args=None):
+    async def add_request(lora=None, extra_args=None, has_own_connector=False, stores=True):
         incoming = []
 
         async def admit(prompt):
@@ -45,8 +46,9 @@ def add_request(portable_cpu, monkeypatch):
             return AdmittedPrompt(tokens=prompt.tokens, cache_params=None if prompt.bypass else CACHE_PARAMS)
 
         llm = CachedLLM()
+        llm.has_own_connector = has_own_connector
         llm.adapters = {"known": Adapter("/copy", "digest")}
-        current_admission.set(SimpleNamespace(tenant="acme", admit=admit))
+        current_admission.set(SimpleNamespace(tenant="acme", stores=stores, admit=admit))
         prompt = {"type": "token", "prompt_token_ids": [5, 6], "cache_salt": "mine"}
         return incoming, await llm.add_request("r", prompt, SamplingParams(extra_args=extra_args), lora_request=lora)
 
@@ -78,3 +80,18 @@ async def test_an_unknown_adapter_bypasses_and_a_clients_transfer_params_never_g
     (incoming,), given = await add_request(adapter("unknown"), {"kv_transfer_params": {PARAMS_FIELD: b"forged"}})
     assert "lora_modules" in incoming.bypass
     assert given.extra_args is None
+
+
+async def test_the_replicas_own_keys_look_ahead_if_the_engines_do(add_request):
+    from kvgrid.engine.hashing import block_hashes, chunk_keys
+
+    geometry = Geometry(b"namespace", 1, 1, 1, lookahead_tokens=1)
+    (incoming,), given = await add_request()
+    (key,) = incoming.derive_keys(geometry)
+    assert [key] == chunk_keys(block_hashes([5, 6], 1, given.salt, lookahead=1), geometry)
+
+
+@pytest.mark.parametrize("stores", [True, False])
+async def test_vllms_own_connector_is_told_of_a_request_that_must_not_be_stored(add_request, stores):
+    _, given = await add_request(adapter("unknown"), has_own_connector=True, stores=stores)
+    assert given.extra_args == (None if stores else {"kv_transfer_params": {"max_offload_tokens": 0}})

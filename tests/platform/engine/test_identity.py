@@ -1,5 +1,6 @@
 """What changes a model's namespace, and what turns the cache off, judged on vLLM's own resolved config."""
 
+import copy
 import shutil
 
 import pytest
@@ -21,6 +22,11 @@ def model(tmp_path_factory):
         patch.setenv("KVGRID_PORTABLE_CPU", "1")
         prepare_process(on_gpu=False)
         yield make_tiny_llama(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def long_llama(model):
+    return engine_arguments(model, {"hf_overrides": {"max_position_embeddings": 65536}}).create_engine_config()
 
 
 def engine_arguments(folder, flags):
@@ -69,12 +75,37 @@ def test_a_path_a_name_and_scheduling_flags_do_not(model, tmp_path):
 def test_what_is_not_proved_bypasses_the_cache(model, tmp_path):
     assert bypass(model) is bypass(model, tensor_parallel_size=2) is None
     assert bypass(make_tiny_llama(tmp_path, **SLIDING)) is None
-    assert "quantised KV" in bypass(model, kv_cache_dtype="fp8")
-    assert "parallelism" in bypass(model, pipeline_parallel_size=2)
-    assert "speculative" in bypass(model, speculative_config={"method": "ngram", "num_speculative_tokens": 2})
+    assert "quantised KV" in bypass(model, kv_cache_dtype="fp8_per_token_head")
+    assert "parallelism" in bypass(model, data_parallel_size=2)
+    assert "speculative" in bypass(model, speculative_config={"method": "ngram_gpu", "num_speculative_tokens": 2})
 
 
 def test_the_user_may_opt_in_to_what_is_unproved_but_not_to_what_cannot_work(model):
-    assert bypass(model, "unproved", kv_cache_dtype="fp8") is None
-    assert "cannot cache" in bypass(model, "unproved", pipeline_parallel_size=2)
+    assert bypass(model, "unproved", kv_cache_dtype="fp8_per_token_head") is None
+    assert "cannot cache" in bypass(model, "unproved", data_parallel_size=2)
     assert "`caching` is none" in bypass(model, "none")
+
+
+@pytest.mark.parametrize(
+    ("asked_length", "generation", "is_tuned"),
+    [
+        (65536, {}, True),
+        (32768, {}, False),
+        (-1, {}, True),
+        (32768, {"attn_temperature_tuning": True}, True),
+        (65536, {"attn_temperature_tuning": False}, False),
+    ],
+)
+def test_llama_4_is_keyed_by_the_temperature_tuning_that_its_worker_chooses(
+    long_llama, asked_length, generation, is_tuned
+):
+    from kvgrid.engine.identity import cache_identity
+
+    config = copy.deepcopy(long_llama)
+    model = config.model_config
+    model.hf_text_config.model_type = "llama4_text"
+    model.hf_text_config.attn_temperature_tuning = True
+    model.override_generation_config = generation
+    model.original_max_model_len = asked_length
+    model.max_model_len = 4096 if asked_length == -1 else asked_length  # as vLLM fits it to the KV cache
+    assert cache_identity(config, LAYOUT, {})["attn_temperature_tuning"] is is_tuned

@@ -1,5 +1,6 @@
-"""Causal paged attention, full or sliding-window, over a cache of [block, head, token, key + value]."""
+"""Causal paged attention, full, chunked or sliding-window, over a cache of [block, head, token, key + value]."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ from vllm.v1.attention.backend import (
 )
 from vllm.v1.kv_cache_interface import KVCacheLayout, KVCacheSpec
 
+from kvgrid.engine.portable_cpu import fp8
+
 BLOCK_SIZE = 16
 QUERY_TILE = 256
 """Queries that need a mask go this many at a time, which keeps the mask small and skips most keys it would hide."""
@@ -26,6 +29,7 @@ class PagedBackend(AttentionBackend):
 
     forward_includes_kv_cache_update = False
     supported_dtypes = (torch.float32, torch.bfloat16, torch.float16)
+    supported_kv_cache_dtypes = ("auto", "bfloat16", "float16", *fp8.FORMATS)
 
     @staticmethod
     def get_name() -> str:
@@ -49,20 +53,30 @@ class PagedBackend(AttentionBackend):
         return PagedAttention
 
     @staticmethod
-    def get_builder_cls() -> type["PassThroughBuilder"]:
-        return PassThroughBuilder
+    def get_builder_cls() -> type["BatchBuilder"]:
+        return BatchBuilder
 
 
-class PassThroughBuilder(AttentionMetadataBuilder):
-    """Hands vLLM's common metadata to `PagedAttention` unchanged."""
+@dataclass
+class Batch:
+    """The sequences of one step. It has no slots, because vLLM's chunked attention adds a member to it."""
+
+    query_starts: Tensor
+    lengths: Tensor
+    block_tables: Tensor
+
+
+class BatchBuilder(AttentionMetadataBuilder):
+    """Picks what `PagedAttention` needs from vLLM's common metadata."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:  # Abstract in the base class.
         super().__init__(*args, **kwargs)
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
-    ) -> CommonAttentionMetadata:
-        return common_attn_metadata
+    ) -> Batch:
+        common = common_attn_metadata
+        return Batch(common.query_start_loc, common.seq_lens[: common.num_reqs], common.block_table_tensor)
 
 
 class PagedAttention(AttentionImpl):
@@ -92,6 +106,7 @@ class PagedAttention(AttentionImpl):
         self.head_size = head_size
         self.scale = scale
         self.window = sliding_window
+        self._codec = fp8.Fp8Codec(kv_cache_dtype) if kv_cache_dtype in fp8.FORMATS else None
 
     def do_kv_cache_update(
         self, layer: AttentionLayer, key: Tensor, value: Tensor, cache: Tensor, slots: Tensor
@@ -100,7 +115,10 @@ class PagedAttention(AttentionImpl):
             return
         block_size = cache.shape[2]
         slots = slots.clamp_min(0)  # Padding has slot -1. Send it to the null block, which no sequence reads.
-        cache[slots // block_size, :, slots % block_size] = torch.cat([key, value], -1)[: len(slots)]
+        tokens = torch.cat([key, value], -1)[: len(slots)]
+        if self._codec is not None:
+            tokens = self._codec.encode(layer, tokens)
+        cache[slots // block_size, :, slots % block_size] = tokens
 
     def forward(
         self,
@@ -109,22 +127,24 @@ class PagedAttention(AttentionImpl):
         key: Tensor,
         value: Tensor,
         cache: Tensor,
-        metadata: CommonAttentionMetadata | None,
+        batch: Batch | None,
         output: Tensor,
         output_scale: Tensor | None = None,
         output_block_scale: Tensor | None = None,
     ) -> Tensor:
-        if metadata is None:
+        if batch is None:
             return output.zero_()
-        starts = metadata.query_start_loc.tolist()
-        for row, length in enumerate(metadata.seq_lens[: metadata.num_reqs].tolist()):
+        starts = batch.query_starts.tolist()
+        for row, length in enumerate(batch.lengths.tolist()):
             start = starts[row]
             end = starts[row + 1]
             window = self.window or length
             # Blocks behind the window may already be freed, so they are never read.
             first_query = length - (end - start)
             first = max(0, first_query - window + 1)
-            cached = _read(cache, metadata.block_table_tensor[row], first, length)
+            cached = _read(cache, batch.block_tables[row], first, length)
+            if self._codec is not None:
+                cached = self._codec.decode(layer, cached, query.dtype)
             keys, values = cached.split(self.head_size, -1)
             queries = query[start:end].transpose(0, 1)[None]
             output[start:end] = self._attend(queries, keys, values, window)[0].transpose(0, 1)

@@ -16,6 +16,13 @@ class CurvePoint(TypedDict):
     """Only with `--model`."""
 
 
+class GuessSection(TypedDict):
+    """Says why the model's KV size is a guess. `Guess` explains the members."""
+
+    reason: str
+    unknown_keys: list[str]
+
+
 class ModelSection(TypedDict):
     """The size of the model's KV. `KvShape` explains the members."""
 
@@ -26,8 +33,11 @@ class ModelSection(TypedDict):
     full_bytes_per_token: int
     window_bytes_per_token: int
     window_tokens: int | None
+    state_bytes: int
     bypassed: bool
+    bypass: str | None
     notes: list[str]
+    guess: GuessSection | None
 
 
 class PrefillPoint(TypedDict):

@@ -86,7 +86,8 @@ def test_window_layers_count_only_near_the_ends_of_prompts(plan, tmp_path):
 
 
 def test_a_model_that_bypasses_the_cache_gains_nothing(plan, tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(CONFIG | {"attention_chunk_size": 512}))
+    nvfp4_kv = {"quantization_config": {"kv_cache_quant_algo": "NVFP4"}}
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG | nvfp4_kv))
     advice = plan("--model", ".")["advice"]
     assert not advice["offloading_pays"] and "without its tiers" in advice["verdict"]
 
@@ -151,6 +152,11 @@ def test_256_nodes_can_be_simulated(plan):
         (("--capacity-tokens", "lots"), "capacity_tokens.0: Input should be a valid integer"),
         (("--capacity-tokens", "1,000,000"), "write 1000000"),
         (("--dram", "1GB"), "--dram is for the simulation"),
+        (("--", "-pp", "2"), "the flags after -- go to vLLM"),
+        (("--model", ".", "--guess", "--", "-pp", "2"), "cannot go with --guess"),
+        (("--model", ".", "--", "--trust_remote_code"), "never runs a model's own code"),
+        (("--model", ".", "--", "-tp=2"), "give --tensor-parallel before the --"),
+        (("--guess",), "--guess is for the size of the model's KV, and needs --model"),
         (("--nodes", "257"), "less than or equal to 256"),
         (("--nodes", "2"), "need --model"),
         (("--model", ".", "--measure"), "--measure goes with"),
