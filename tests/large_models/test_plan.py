@@ -39,8 +39,8 @@ def assert_sizes_are_the_stored_ones(plan, trip):
     model = plan["model"]
     chunk_tokens = trip.report["chunk_tokens"]
     last_depth = trip.stored_bytes[-1]
-    # The plan rounds its bytes per token up to whole numbers.
-    assert 0 <= model["bytes_per_token"] - (sum(last_depth.values()) - model["state_bytes"]) / chunk_tokens < 1
+    # The plan rounds up twice: the bytes per token of full attention, and those of the windows.
+    assert 0 <= model["bytes_per_token"] - (sum(last_depth.values()) - model["state_bytes"]) / chunk_tokens < 2
     whole_prompt = sum(sum(depth.values()) for depth in trip.stored_bytes)
     assert 0 <= plan["working_set_bytes"] - whole_prompt < trip.stored_tokens
 
