@@ -1,5 +1,6 @@
 import os
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
@@ -10,6 +11,11 @@ from tests.support import RedisServer, open_store
 os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
 # UCX's InfiniBand module can load the system's libnl beside the wheel's own, and the process then crashes at exit.
 os.environ.update(UCX_TLS="tcp", UCX_NET_DEVICES="lo", UCX_MODULES="^ib,rdmacm")
+
+
+def pytest_collection_finish():
+    if "vllm" in sys.modules:
+        pytest.exit("A test file imports vLLM at its top, so vLLM has picked no platform. See `portable_cpu`.", 1)
 
 
 @pytest.fixture
