@@ -190,6 +190,10 @@ def test_under_load_and_faults_every_request_succeeds_and_hits_return(pool, plai
             if fault.name in (*brief, "Redis emptied", "drive full"):
                 pool.clear("hbm", "dram", *["disk"] * (fault.name == "drive full"))  # so that the drives have work
                 chaos.suffer(fault, at_least_s=1)
+            # A cancelled request can be the only one to meet the corrupt chunks, and it reports nothing.
+            while fault.name == "drive corrupt" and not chaos.tokens["corrupt"] and chaos.faults[fault.name] < 5:
+                pool.clear("hbm", "dram")
+                chaos.suffer(fault, at_least_s=2)
     chaos.assert_unharmed()
     assert len(chaos.faults) == 6
     assert min(chaos.counts["right"], chaos.counts["cancelled"], chaos.tokens["remote"], chaos.tokens["corrupt"]) > 0
