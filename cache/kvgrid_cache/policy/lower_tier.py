@@ -14,12 +14,14 @@ only to the drives. A tier that keeps chunks across restarts must obey the clear
 The shard's event loop calls every method but `close`, so none of the others may block.
 """
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from kvgrid_cache.policy.slots import Slot
 from kvgrid_cache.types.chunk import Chunk, Tier
 from kvgrid_cache.types.epochs import Epochs
+from kvgrid_cache.types.protocol import Stage
 from kvgrid_cache.types.rates import Meter
 
 
@@ -55,15 +57,27 @@ It is not async, so that the stager can choose a source and take a slot with no 
 """
 
 
+@dataclass(frozen=True, slots=True)
+class MissingKeys:
+    """What a tier is asked to look up. Iterating gives, lazily, those of `keys` that no nearer tier holds."""
+
+    keys: Sequence[bytes]
+    is_missing: Callable[[bytes], bool]
+    request: Stage | None
+    """Tells where each key stands in its prefix. None if a peer is asking, which can reach far tiers by itself."""
+
+    def __iter__(self) -> Iterator[bytes]:
+        return filter(self.is_missing, self.keys)
+
+
 class LowerTier(Protocol):
     """Somewhere that keeps chunks after the arena has evicted them."""
 
-    async def lookup(self, keys: Iterable[bytes]) -> Locator:
+    async def lookup(self, keys: MissingKeys) -> Locator:
         """Called for each Stage, survey and peer's fetch, before any slot is taken. It reserves nothing.
 
-        `keys` lazily gives the request's keys that no nearer tier holds. A tier whose index is in memory ignores them
-        and returns at once. One that needs I/O asks for them all together, bounds its wait, and takes a failure as a
-        miss. The call can be cancelled.
+        A tier whose index is in memory ignores `keys` and returns at once. One that needs I/O bounds its wait, and
+        takes a failure as a miss. The call can be cancelled.
         """
 
     def touch(self, key: bytes, used_at: int) -> object:

@@ -1,11 +1,13 @@
 """All of a shard's tiers below DRAM, as one."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Sequence
+from functools import partial
 
 from kvgrid_cache.dram.tier import DramTier
-from kvgrid_cache.policy.lower_tier import Locator, LowerTier, Source
+from kvgrid_cache.policy.lower_tier import Locator, LowerTier, MissingKeys, Source
 from kvgrid_cache.policy.slots import Slot
 from kvgrid_cache.types.epochs import Epochs
+from kvgrid_cache.types.protocol import Stage
 
 
 class LowerTiers:
@@ -19,11 +21,15 @@ class LowerTiers:
         self._dram = dram
         self._tiers = nearest_first
 
-    async def lookup(self, keys: Sequence[bytes]) -> Locator:
-        """A tier may wait for I/O here. So the caller must look at the arena after this call, and not before it."""
+    async def lookup(self, keys: Sequence[bytes], request: Stage | None = None) -> Locator:
+        """A tier may wait for I/O here. So the caller must look at the arena after this call, and not before it.
+
+        `request` is what the keys come from, unless a peer asks for them.
+        """
         locators: list[Locator] = []
         for tier in self._tiers:
-            locators.append(await tier.lookup(self._missing(keys, locators)))
+            is_missing = partial(self._is_missing, tuple(locators))
+            locators.append(await tier.lookup(MissingKeys(keys, is_missing, request)))
         return _first_of(locators)
 
     def touch(self, key: bytes, used_at: int) -> None:
@@ -56,10 +62,8 @@ class LowerTiers:
         for tier in self._tiers:
             tier.close()
 
-    def _missing(self, keys: Iterable[bytes], nearer: Sequence[Locator]) -> Iterator[bytes]:
-        for key in keys:
-            if key not in self._dram.published and not any(locate(key, ()) for locate in nearer):
-                yield key
+    def _is_missing(self, nearer: Sequence[Locator], key: bytes) -> bool:
+        return key not in self._dram.published and not any(locate(key, ()) for locate in nearer)
 
 
 def _first_of(locators: Sequence[Locator]) -> Locator:
