@@ -8,7 +8,7 @@ from cachetools import FIFOCache
 
 from kvgrid_cache.client.params import CacheParams, Shape
 from kvgrid_cache.client.session import Session
-from kvgrid_cache.types.protocol import ID_BITS, Release, Stage, Staged
+from kvgrid_cache.types.protocol import ID_BITS, Offset, Release, Stage, Staged
 
 _MAX_REMEMBERED_ENDS = 4096
 
@@ -19,7 +19,7 @@ class Lease:
 
     number: int
     arena: int = 0
-    offsets: dict[bytes, int] = field(default_factory=dict)
+    offsets: dict[bytes, Offset] = field(default_factory=dict)
     """By key."""
     pending: bool = False
     """Whether the shard has yet to answer."""

@@ -2,12 +2,12 @@
 
 import asyncio
 import itertools
-import socket
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from kvgrid_cache.client.bridge import ShardAddress, connect_to_shard
 from kvgrid_cache.types import protocol
 from kvgrid_cache.types.protocol import ArenaRef, Hello, Message, Ping, Release, Stage, Staged, Welcome
 
@@ -28,7 +28,9 @@ def start_loop_thread(name: str) -> asyncio.AbstractEventLoop:
 class ShardLink:
     """Sends messages to the shard, and reconnects when it restarts. Only the event loop that runs `run` may call it."""
 
-    def __init__(self, address: str, engine: int, on_arena: Callable[[ArenaRef | None], None] | None = None) -> None:
+    def __init__(
+        self, address: ShardAddress, engine: int, on_arena: Callable[[ArenaRef | None], None] | None = None
+    ) -> None:
         """That loop calls `on_arena` with each new arena, and with None when the shard cannot be reached."""
         self._address = address
         self._engine = engine
@@ -117,11 +119,7 @@ class ShardLink:
             call.cancel()
 
     async def _connect_and_receive(self) -> None:
-        with socket.socket(socket.AF_UNIX) as connection:  # by hand, because uvloop cannot dial an abstract address
-            connection.setblocking(False)
-            connection.connect(self._address)
-            reader, self._writer = await asyncio.open_unix_connection(sock=connection.dup())
-        protocol.require_same_user(self._writer)
+        reader, self._writer = await connect_to_shard(self._address)
         protocol.send(self._writer, _UNNUMBERED, Hello(self._engine))
         while True:
             number, message = await protocol.receive(reader)

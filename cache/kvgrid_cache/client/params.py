@@ -5,7 +5,7 @@ from typing import NamedTuple
 import msgspec
 
 from kvgrid_cache.types.groups import Groups
-from kvgrid_cache.types.protocol import Staged
+from kvgrid_cache.types.protocol import Offset, Staged
 from kvgrid_cache.types.rates import PrefillCost
 
 
@@ -35,4 +35,4 @@ class Places(NamedTuple):
     """Where the chunks of one copy lie: an arena's id, and an offset in it for each chunk."""
 
     arena: int
-    offsets: list[int]
+    offsets: list[Offset]

@@ -9,7 +9,7 @@ from kvgrid_cache.client.params import CacheParams, Places
 from kvgrid_cache.client.write_slots import WriteSlotPool
 from kvgrid_cache.types.chunk import Chunk, Tier
 from kvgrid_cache.types.keys import NO_PARENT, model_tag
-from kvgrid_cache.types.protocol import Staged
+from kvgrid_cache.types.protocol import Offset, Staged
 
 _NO_ARENA = 0
 
@@ -27,7 +27,7 @@ class StorePlan(NamedTuple):
     """Which chunks the workers are to copy into the arena, and to which offsets."""
 
     positions: list[int]
-    offsets: list[int]
+    offsets: list[Offset]
     deferred: list[int]
     """Positions to offer again, because the slots ran out."""
 

@@ -2,25 +2,26 @@
 
 import asyncio
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from kvgrid_cache.client.link import ShardLink, start_loop_thread
+from kvgrid_cache.client.link import start_loop_thread
+from kvgrid_cache.client.spanned_link import Part, make_link
 from kvgrid_cache.types.protocol import ArenaRef, Message
 
 T = TypeVar("T")
 
 
 class Session:
-    """Runs a ShardLink on a thread of its own, so that the scheduler never waits for the shard.
+    """Runs a link on a thread of its own, so that the scheduler never waits for the shard.
 
     `lock` guards all of the scheduler's cache state. The link's thread takes it before it touches any.
     """
 
-    def __init__(self, address: str, engine: int) -> None:
+    def __init__(self, parts: Sequence[Part], engine: int) -> None:
         self.lock = threading.RLock()
-        self.link = ShardLink(address, engine, self._set_arena)
+        self.link = make_link(parts, engine, self._set_arena)
         self.arena: ArenaRef | None = None
         self._listeners: list[Callable[[], None]] = []
         self._loop = start_loop_thread("kvgrid-shard-link")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from kvgrid_cache.client.session import Session
 from kvgrid_cache.types.chunk import Chunk, page_aligned
-from kvgrid_cache.types.protocol import Commit, Grant, Granted, Ping, Stored
+from kvgrid_cache.types.protocol import Commit, Grant, Granted, Offset, Ping, Stored
 
 _MAX_REMEMBERED_STORES = 16384
 _FLUSH_TIMEOUT_S = 30.0
@@ -38,7 +38,8 @@ class WriteSlotPool:
         self._session = session
         self._chunk_bytes = chunk_bytes
         self._chunks_per_step = chunks_per_step
-        self._free: list[int] = []
+        self._free: list[Offset] = []
+        self._arena_of_free = 0
         self._reserve = 0
         """How many slots to hold when no request has anything to store."""
         self._max_free = 0
@@ -65,7 +66,7 @@ class WriteSlotPool:
         """Whether this engine stored `key` after the shard answered a request, which therefore does not know."""
         return key in self.storing or self._stored_at.get(key, 0) > used_at
 
-    def begin(self, chunk: Chunk, used_at: int, is_urgent: bool) -> int | None:
+    def begin(self, chunk: Chunk, used_at: int, is_urgent: bool) -> Offset | None:
         """An offset in the current arena, or None if no slot is at hand. The caller gives it back with `end`."""
         set_aside = 0 if is_urgent else self.deferred
         if len(self._free) <= set_aside or self._session.arena is None:
@@ -114,7 +115,10 @@ class WriteSlotPool:
         self._reserve = min(step, max(1, arena_slots // _RESERVE_DIVISOR), arena_slots // 2)
         backlog = min(_MAX_STEPS_AHEAD * step, arena_slots // _BACKLOG_DIVISOR)
         self._max_free = min(arena_slots, max(step, backlog))
-        self._free.clear()
+        if self._free:  # of an engine that spans nodes, the shards that have not restarted take these back
+            self._session.send(self._arena_of_free, Commit(unused=self._free))
+        self._free = []
+        self._arena_of_free = arena.id if arena else 0
         self._stored_at.clear()
         self._refill()
 

@@ -9,7 +9,7 @@ from kvgrid_cache.policy.slots import Slot
 from kvgrid_cache.shard.store import Store
 from kvgrid_cache.tasks import Background
 from kvgrid_cache.types import protocol
-from kvgrid_cache.types.protocol import Commit, Grant, Granted, Hello, Message, Ping, Release, Stage, Welcome
+from kvgrid_cache.types.protocol import Commit, Grant, Granted, Hello, Message, Offset, Ping, Release, Stage, Welcome
 from kvgrid_cache.types.status import EnginesStatus
 
 _QUARANTINE_AFTER_S = 300.0
@@ -30,7 +30,7 @@ class _Engine:
 
     connections: int = 0
     leases: dict[int, _Lease] = field(default_factory=dict)
-    grants: dict[int, Slot] = field(default_factory=dict)
+    grants: dict[Offset, Slot] = field(default_factory=dict)
     """The write slots, by offset."""
 
 

@@ -25,7 +25,7 @@ from kvgrid_cache.tasks import Background
 from kvgrid_cache.types.chunk import Chunk, Tier, page_aligned
 from kvgrid_cache.types.epochs import Epochs, cleared_by, newer_epochs
 from kvgrid_cache.types.keys import twin_key
-from kvgrid_cache.types.protocol import Grant, Shortfall, Split, Stage, Staged
+from kvgrid_cache.types.protocol import Grant, Offset, Shortfall, Split, Stage, Staged
 
 _GRANT_WAIT_S = 0.25
 _BEYOND_ANY_DEPTH = 1 << 32
@@ -96,7 +96,7 @@ class Store:
             shortfall = Shortfall.CHEAPER_TO_RECOMPUTE
         elif shortfall is None and end < staged.matched_length:
             shortfall = Shortfall.ARENA_FULL
-        offsets = [slot.offset for slot in slots]
+        offsets: list[Offset] = [slot.offset for slot in slots]
         staged = replace(staged, positions=list(positions[: len(slots)]), offsets=offsets, shortfall=shortfall)
         return StageResult(staged, slots)
 

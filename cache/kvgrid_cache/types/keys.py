@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping
+from functools import cache
 
 KEY_FORMAT = 1
 KEY_BYTES = 32
@@ -33,6 +34,16 @@ def twin_key(key: bytes) -> bytes:
     The two differ in size, so they must not share a key. They share its start, by which a pin is named.
     """
     return key[:-1] + bytes([key[-1] ^ 0xFF])
+
+
+def part_key(key: bytes, part: int) -> bytes:
+    """The key of one node's part of a chunk, for an engine that spans nodes. Part 0 has the chunk's own key."""
+    return (int.from_bytes(key) ^ _part_mask(part)).to_bytes(KEY_BYTES)
+
+
+@cache
+def _part_mask(part: int) -> int:
+    return int.from_bytes(_digest(["part", part])) if part else 0
 
 
 def engine_salt(tenant: str, client_salt: str | None, adapter: str | None = None) -> str:

@@ -21,6 +21,9 @@ _ADDRESS_DIGITS = 32
 _CREDENTIALS = struct.Struct("iII")
 """Linux's `struct ucred`: pid, uid and gid."""
 
+Offset = int | tuple[tuple[int, int], ...]
+"""Where a slot lies. A shard gives a number. A `SpannedLink` gives an arena's id and a number for each node."""
+
 
 class Shortfall(StrEnum):
     """Why a request got fewer chunks than the cache held for it."""
@@ -106,7 +109,7 @@ class Staged(_Message, frozen=True):
     """How many depths after the held ones the cache once had."""
     positions: list[int] = []
     """The positions of the keys whose chunks are leased."""
-    offsets: list[int] = []
+    offsets: list[Offset] = []
     """Where in the arena each of those chunks lies."""
     shortfall: Shortfall | None = None
     split: Split | None = None
@@ -131,13 +134,13 @@ class Grant(_Message, frozen=True):
 class Granted(_Message, frozen=True):
     """Slots that the engine holds until it hands them back with Commit."""
 
-    offsets: list[int]
+    offsets: list[Offset]
 
 
 class Stored(msgspec.Struct, frozen=True, array_like=True):
     """A granted slot, and the chunk that the engine has copied into it."""
 
-    offset: int
+    offset: Offset
     chunk: Chunk
     used_at: int
 
@@ -146,7 +149,7 @@ class Commit(_Message, frozen=True):
     """Hands granted slots back, filled by every rank or unused."""
 
     stored: list[Stored] = []
-    unused: list[int] = []
+    unused: list[Offset] = []
 
 
 class Ping(_Message, frozen=True):

@@ -13,7 +13,7 @@ from kvgrid.engine.connector.control import ControlClient
 from kvgrid.engine.prefill_meter import PrefillMeter
 from kvgrid.engine.recent_prefixes import RecentPrefixes
 from kvgrid.messages import Geometry
-from kvgrid_cache.client.link import ShardLink
+from kvgrid_cache.client.spanned_link import Link
 from kvgrid_cache.index.feed import Feed, ReplicaInfo
 from kvgrid_cache.index.publisher import Publisher
 from kvgrid_cache.tasks import Background
@@ -25,7 +25,7 @@ _LEASE_ID_BITS = 62
 
 
 class Engine(Protocol):
-    """What the cache client needs of `CachedLLM`. It uses these on the replica's event loop."""
+    """What the cache client needs of an `EngineRank`. It uses these on the replica's event loop."""
 
     prefill_meter: PrefillMeter
     keeps_prefixes: bool
@@ -34,10 +34,10 @@ class Engine(Protocol):
 
 
 class CacheClient:
-    """Connects one replica to its node's shard and to the index.
+    """Connects one data-parallel rank of a replica to its node's shard and to the index.
 
-    The replica makes one and closes it. All its admissions share it, on the replica's event loop. Whoever gets a
-    `Staged` from it must pass that to `release`.
+    The replica makes one for each rank, and closes it. The rank's admissions share it, on the replica's event loop.
+    Whoever gets a `Staged` from it must pass that to `release`.
     """
 
     def __init__(
@@ -46,7 +46,7 @@ class CacheClient:
         engine: Engine,
         geometry: Geometry | None,
         settings: CacheSettings,
-        link: ShardLink,
+        link: Link,
         feed: Feed,
         on_waited: Callable[[float], None],
         assumed_chunks: int = 0,

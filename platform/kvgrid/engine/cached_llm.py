@@ -45,7 +45,7 @@ class CachedLLM(AsyncLLM):
         self.caching = "proved"
         self.adapters: dict[str, Adapter] = {}
         self.has_own_connector = False
-        self._prefill_watcher = PrefillWatcher(self.prefill_meter)
+        self._prefill_watcher = PrefillWatcher([self.prefill_meter])
         watch_outputs(self.output_processor, self._prefill_watcher.on_request, self._prefill_watcher.on_outputs)
         name_media_by_content(self.renderer, _current_tenant)
 

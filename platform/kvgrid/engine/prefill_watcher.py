@@ -1,5 +1,6 @@
 """Matches the engine's first tokens with the prompts that were admitted."""
 
+from collections.abc import Sequence
 from contextvars import ContextVar
 
 from vllm.v1.engine import EngineCoreOutput
@@ -10,26 +11,32 @@ from kvgrid.engine.prompts import AdmittedPrompt, Hits
 
 current_prompt: ContextVar[AdmittedPrompt | None] = ContextVar("kvgrid_prompt", default=None)
 """The prompt that this task is adding to the engine."""
+current_rank: ContextVar[int | None] = ContextVar("kvgrid_rank", default=None)
+"""The data-parallel rank that serves this task's call. None if the engine has one rank, or if vLLM chooses."""
 
 
 class PrefillWatcher:
     """Tells each admitted prompt what it hit, and the meter how long it took. It runs on the replica's event loop."""
 
-    def __init__(self, meter: PrefillMeter) -> None:
-        self._meter = meter
+    def __init__(self, meters: Sequence[PrefillMeter]) -> None:
+        """`meters` has one for each data-parallel rank."""
+        self._meters = meters
         self._waiting: dict[str, AdmittedPrompt] = {}
         """By the engine's request id. An entry goes at its first token, or by `forget`."""
 
     def on_request(self, request_id: str) -> None:
         prompt = current_prompt.get()
         if prompt is not None:
+            prompt.rank = current_rank.get() or 0
             prompt.request_ids.append(request_id)
             self._waiting[request_id] = prompt
 
     def on_outputs(self, outputs: list[EngineCoreOutput]) -> None:
+        """vLLM passes the outputs of one step of one rank."""
         if not self._waiting:
             return
         prefills = []
+        rank = 0
         for output in outputs:
             stats = output.prefill_stats
             if not stats:
@@ -37,11 +44,12 @@ class PrefillWatcher:
             prompt = self._waiting.pop(output.request_id, None)
             if prompt is None:
                 continue
+            rank = prompt.rank
             prompt.prefilled(Hits(hbm=stats.num_local_cached_tokens, loaded=stats.num_external_cached_tokens))
             prefills.append(Prefill(prompt.submitted_at, stats.num_cached_tokens, stats.num_prompt_tokens))
             _count_front_as_computed(prompt, stats)
         if prefills:
-            self._meter.observe(prefills)
+            self._meters[rank].observe(prefills)
 
     def forget(self, request_id: str) -> None:
         self._waiting.pop(request_id, None)

@@ -60,6 +60,8 @@ class AdmittedPrompt:
     submitted_at: float = field(default_factory=time.monotonic)
     request_ids: list[str] = field(default_factory=list)
     """The engine's id for each sample."""
+    rank: int = 0
+    """The data-parallel rank that has those requests."""
     hits: Hits | None = None
     """None before the first token."""
     is_released: bool = False

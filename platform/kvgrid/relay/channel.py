@@ -5,26 +5,20 @@ is an 8-byte length and a MessagePack list of messages.
 """
 
 import asyncio
-import hmac
-import os
-import secrets
 import socket
-import ssl
 from typing import Generic, NamedTuple, TypeVar
 
 import msgspec
 
 from kvgrid.messages import Call, Head
+from kvgrid_cache.types.handshake import authenticate, read_exactly
 
 WINDOW_BYTES = 256 << 10
 """A replica stops sending a stream once this much of it has not been passed on to the client."""
 HEARTBEAT_S = 2.0
 SILENCE_S = 30.0
 """After this long without a sign of the other end, the connection is closed. Serve's health check waits as long."""
-HANDSHAKE_S = 10.0
 READ_BUFFER_BYTES = 1 << 20
-_NONCE_BYTES = 32
-_PROOF_BYTES = 32
 _LENGTH_BYTES = 8
 
 
@@ -109,18 +103,8 @@ class Channel(Generic[Incoming]):
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(SILENCE_S * 1000))
 
     async def authenticate(self, secret: bytes, own_role: bytes, other_role: bytes) -> None:
-        """Raises PermissionError unless the other end knows `secret`.
-
-        Each proof names its sender's role, so that a stranger cannot send this end's own proof back to it.
-        """
-        own_nonce = secrets.token_bytes(_NONCE_BYTES)
-        self._writer.write(own_nonce)
-        other_nonce = await self._read(_NONCE_BYTES)
-        self._writer.write(hmac.digest(secret, own_role + other_nonce + own_nonce, "sha256"))
-        expected = hmac.digest(secret, other_role + own_nonce + other_nonce, "sha256")
-        proof = await self._read(_PROOF_BYTES)
-        if not hmac.compare_digest(proof, expected):
-            raise PermissionError("the other end does not know the replica's secret")
+        """Raises PermissionError unless the other end knows `secret`."""
+        await authenticate(self._reader, self._writer, secret, own_role, other_role)
 
     def send(self, message: Message) -> None:
         """Never waits. All that is sent in one turn of the event loop, such as one engine step, goes in one write."""
@@ -137,8 +121,8 @@ class Channel(Generic[Incoming]):
 
     async def receive(self) -> list[Incoming]:
         """Waits for the next frame. Raises OSError once the connection has ended."""
-        length = int.from_bytes(await self._read(_LENGTH_BYTES), "big")
-        return self._decoder.decode(await self._read(length))
+        length = int.from_bytes(await read_exactly(self._reader, _LENGTH_BYTES), "big")
+        return self._decoder.decode(await read_exactly(self._reader, length))
 
     async def close(self) -> None:
         """Delivers what has been sent, and then closes."""
@@ -153,20 +137,3 @@ class Channel(Generic[Incoming]):
     def _flush_if_any(self) -> None:
         if self._outbox:
             self.flush()
-
-    async def _read(self, size: int) -> bytes:
-        try:
-            return await self._reader.readexactly(size)
-        except asyncio.IncompleteReadError:
-            raise ConnectionResetError("the other end closed the connection") from None
-
-
-def tls_context(purpose: ssl.Purpose) -> ssl.SSLContext | None:
-    """A cluster that encrypts Ray's connections gets this one encrypted too, with the same certificates."""
-    if os.environ.get("RAY_USE_TLS", "0").lower() not in ("1", "true"):
-        return None
-    context = ssl.create_default_context(purpose, cafile=os.environ["RAY_TLS_CA_CERT"])
-    context.load_cert_chain(os.environ["RAY_TLS_SERVER_CERT"], os.environ["RAY_TLS_SERVER_KEY"])
-    context.verify_mode = ssl.CERT_REQUIRED
-    context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # Python 3.13 would refuse certificates that Ray accepts
-    return context

@@ -12,6 +12,7 @@ from kvgrid.messages import Call, Head
 from kvgrid.relay import channel as wire
 from kvgrid.relay.channel import Cancel, Channel, Credit, Data, Endpoint, FirstToken, Open, Start, ToGateway
 from kvgrid_cache.tasks import Background
+from kvgrid_cache.types import handshake
 
 _decoder = msgspec.msgpack.Decoder(list[ToGateway])
 
@@ -159,7 +160,7 @@ class RelayClient:
     def __init__(self) -> None:
         self._links: dict[Endpoint, asyncio.Task[_Link | OSError]] = {}
         self._background = Background()
-        self._tls = wire.tls_context(ssl.Purpose.SERVER_AUTH)
+        self._tls = handshake.tls_context(ssl.Purpose.SERVER_AUTH)
 
     async def open(self, endpoint: Endpoint, call: Call, on_first_token: Callable[[], None]) -> Reply:
         """Sends a request. Raises OSError if the replica cannot be reached. The caller must close the reply.
@@ -180,7 +181,7 @@ class RelayClient:
         """Returns the error in place of raising it, because the task would log it as its own failure."""
         writer = None
         try:
-            async with asyncio.timeout(wire.HANDSHAKE_S):
+            async with asyncio.timeout(handshake.HANDSHAKE_S):
                 reader, writer = await asyncio.open_connection(
                     endpoint.host, endpoint.port, limit=wire.READ_BUFFER_BYTES, ssl=self._tls
                 )

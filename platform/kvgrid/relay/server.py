@@ -12,8 +12,8 @@ from kvgrid.messages import Call, Head
 from kvgrid.relay import channel as wire
 from kvgrid.relay.channel import Channel, Credit, Data, End, Endpoint, FirstToken, Open, Start, ToReplica
 from kvgrid_cache.tasks import Background, Signal
+from kvgrid_cache.types import handshake
 
-_SECRET_BYTES = 32
 _decoder = msgspec.msgpack.Decoder(list[ToReplica])
 
 
@@ -72,7 +72,7 @@ class RelayServer:
 
     def __init__(self, handler: Callable[[Call, Answer], Coroutine[object, object, None]]) -> None:
         self._handler = handler
-        self._secret = secrets.token_bytes(_SECRET_BYTES)
+        self._secret = secrets.token_bytes(handshake.SECRET_BYTES)
         self._channels: set[Channel[ToReplica]] = set()
         self._background = Background()
         self._request_ended = Signal()
@@ -81,7 +81,7 @@ class RelayServer:
 
     async def start(self, host: str) -> Endpoint:
         """Listens on a free port of `host`."""
-        tls = wire.tls_context(ssl.Purpose.CLIENT_AUTH)
+        tls = handshake.tls_context(ssl.Purpose.CLIENT_AUTH)
         self._server = await asyncio.start_server(self._accept, host, 0, limit=wire.READ_BUFFER_BYTES, ssl=tls)
         self._background.spawn(self._send_heartbeats())
         port = self._server.sockets[0].getsockname()[1]
@@ -102,7 +102,7 @@ class RelayServer:
         answers: dict[int, Answer] = {}
         try:
             with suppress(OSError):
-                async with asyncio.timeout(wire.HANDSHAKE_S):
+                async with asyncio.timeout(handshake.HANDSHAKE_S):
                     await channel.authenticate(self._secret, b"replica", b"gateway")
                 self._channels.add(channel)
                 while True:

@@ -13,6 +13,7 @@ from kvgrid_cache.client.link import ShardLink
 from kvgrid_cache.client.params import CacheParams, Shape
 from kvgrid_cache.client.request_state import Answer, RequestState
 from kvgrid_cache.client.session import Session
+from kvgrid_cache.client.spanned_link import Part
 from kvgrid_cache.client.write_slots import WriteSlotPool
 from kvgrid_cache.dram.arena import Arena
 from kvgrid_cache.index.embedded_feed import EmbeddedFeed
@@ -33,7 +34,7 @@ class Node:
         address, self.number = socket_address(self.config.app, "node"), secrets.randbits(62)
         self.frontend = ShardLink(address, self.number)
         self.running = asyncio.create_task(self.frontend.run())
-        self.session = Session(address, self.number)
+        self.session = Session([Part(address, 0)], self.number)
         self.leases = LeaseTable(self.session, Shape(SIZE, 256), deadline_s=5)
         self.write_slots = WriteSlotPool(self.session, SIZE, chunks_per_step=8)
         await eventually(lambda: self.frontend.usable and self.status("write_slots") == 2)

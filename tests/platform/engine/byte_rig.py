@@ -123,7 +123,10 @@ class ByteRig(SchedulerRig):
         if drafts:
             config.speculative_config = SpeculativeConfig(method="ngram", num_speculative_tokens=drafts)
         worker_configs = _plan_kv_caches(config, groups, ranks, has_shared_kv)
-        self._workers = [_Worker(config, kv_config, number) for number, kv_config in enumerate(worker_configs)]
+        self._workers = [
+            _Worker(self._config_of(number, config), kv_config, number)
+            for number, kv_config in enumerate(worker_configs)
+        ]
         self._start_scheduler(config, kv_cache_utils.generate_scheduler_kv_cache_config(worker_configs))
         await self._shake_hands(self.page_formats())
         await until(lambda: all(worker.connector.connector_worker.worker._arena for worker in self._workers))
@@ -188,6 +191,9 @@ class ByteRig(SchedulerRig):
         for worker in self._workers:
             for pages in worker.pages.values():
                 pages[:] = 0
+
+    def _config_of(self, worker, config):
+        return config
 
     def _forward(self, step, name):
         """Returns the sampled tokens."""

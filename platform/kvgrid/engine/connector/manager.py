@@ -10,7 +10,8 @@ from vllm.v1.kv_offload import base
 from vllm.v1.request import Request
 
 from kvgrid.engine.connector.hbm import HbmTracker
-from kvgrid.engine.connector.options import PARAMS_FIELD, ConnectorOptions, SlotLayout
+from kvgrid.engine.connector.node_parts import NodeParts, shard_parts
+from kvgrid.engine.connector.options import PARAMS_FIELD, ConnectorOptions
 from kvgrid.engine.connector.subgroups import Subgroups
 from kvgrid.engine.patches.scheduler import block_ids
 from kvgrid_cache.client.leases import LeaseTable
@@ -57,12 +58,15 @@ class ArenaManager(base.OffloadingManager):
     position, and derives kvgrid's own keys. The replica ends the lease that a request arrives with, through `Control`.
     """
 
-    def __init__(self, options: ConnectorOptions, layout: SlotLayout, subgroups: Subgroups) -> None:
+    def __init__(self, options: ConnectorOptions, node_parts: NodeParts, subgroups: Subgroups) -> None:
+        self.node_parts = node_parts
+        layout = node_parts.layout
         self.layout = layout
         self.subgroups = subgroups
         groups = subgroups.groups
         self.groups = groups
-        self.session = Session(options.address, options.engine)
+        parts = shard_parts([options.address, *options.bridges], layout.chunk_bytes, node_parts.sizes)
+        self.session = Session(parts, options.engine)
         shape = Shape(layout.chunk_bytes, layout.chunk_tokens, groups)
         self.leases = LeaseTable(self.session, shape, options.deadline_s)
         depths_per_step = math.ceil(options.tokens_per_step / layout.chunk_tokens)

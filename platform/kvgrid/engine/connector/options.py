@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple, NotRequired, TypedDict
 
+from kvgrid_cache.client.bridge import BridgeAddress
 from kvgrid_cache.types.groups import Groups
 
 OPTIONS_FIELD = "kvgrid"
@@ -21,7 +22,7 @@ class ConnectorOptions(NamedTuple):
     address: str
     """The socket of the node's shard."""
     engine: int
-    """The number by which the shard knows this engine."""
+    """The number by which the shard knows this engine. Each data-parallel rank adds its own number to it."""
     deadline_s: float
     """How long the shard may take to stage a prefix."""
     chunk_tokens: int
@@ -29,6 +30,8 @@ class ConnectorOptions(NamedTuple):
     tokens_per_step: int
     arena_wait_s: float
     """Pinning hundreds of GiB for a GPU takes minutes. After this long the engine serves meanwhile, and misses."""
+    bridges: tuple[BridgeAddress, ...] = ()
+    """To the shards of the other nodes on which this node's scheduler has workers."""
 
 
 class SlotPart(NamedTuple):
@@ -124,6 +127,8 @@ class KvLayout(TypedDict):
     """The attention backends' names, and the shape, strides and dtype of their pages."""
     stages: NotRequired[list[StageLayout]]
     """Only with pipeline parallelism."""
+    parts: NotRequired[list[int]]
+    """The bytes of a chunk that each node stores. Only if a scheduler's workers have different KV on several nodes."""
 
 
 def groups_of(layout: KvLayout) -> Groups:

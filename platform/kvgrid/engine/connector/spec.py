@@ -19,6 +19,7 @@ from vllm.v1.request import Request
 
 from kvgrid.engine.connector.control import Control
 from kvgrid.engine.connector.manager import ArenaManager
+from kvgrid.engine.connector.node_parts import NodeParts
 from kvgrid.engine.connector.options import (
     ADAPTER_FIELD,
     CONTROL_METHOD,
@@ -45,24 +46,28 @@ class ArenaSpec(OffloadingSpec):
 
     def __init__(self, config: OffloadingConfig) -> None:
         super().__init__(config)
-        self._options = ConnectorOptions(*self.extra_config[OPTIONS_FIELD])
-        self.replicated_layout = config.replicated_layout  # vLLM then gives stores to the first rank alone
-        self._stage_block_bytes = self.extra_config[_STAGE_BYTES_FIELD] or [config.worker_kv_bytes_per_block]
+        options = ConnectorOptions(*self.extra_config[OPTIONS_FIELD])
+        self._options = options._replace(engine=options.engine + config.parallel.data_parallel_index)
+        self.replicated_layout = config.replicated_layout  # vLLM then gives stores to each node's first rank alone
+        stage_block_bytes = self.extra_config[_STAGE_BYTES_FIELD] or [config.worker_kv_bytes_per_block]
         self.layout = SlotLayout(
             block_tokens=self.tokens_per_hash,
             blocks_per_chunk=self.blocks_per_chunk,
-            block_bytes=sum(self._stage_block_bytes),
-            ranks=config.parallel.world_size // len(self._stage_block_bytes),
+            block_bytes=sum(stage_block_bytes),
+            ranks=config.parallel.world_size // len(stage_block_bytes),
             hashes_per_block=math.lcm(*self.tokens_per_block) // self.tokens_per_hash,
             shared_by=config.parallel.tp_size if self.replicated_layout else 1,
         )
+        self.node_parts = NodeParts(self.layout, stage_block_bytes, config.parallel.local_world_size)
 
     def get_manager(self) -> ArenaManager:
-        return ArenaManager(self._options, self.layout, Subgroups(self.config.groups, self.layout))
+        return ArenaManager(self._options, self.node_parts, Subgroups(self.config.groups, self.layout))
 
     def get_worker(self, kv_caches: CanonicalKVCaches) -> ArenaWorker:
-        part = self.layout.part(self.config.parallel.rank, self._stage_block_bytes)
-        return ArenaWorker(self._options, self.blocks_per_chunk, part, kv_caches, paced_copier())
+        worker = self.config.parallel.rank
+        part = self.node_parts.part(worker)
+        node = self.node_parts.node_of(worker) if self.node_parts.nodes > 1 else None
+        return ArenaWorker(self._options, self.blocks_per_chunk, part, kv_caches, paced_copier(), node)
 
 
 @dataclass
@@ -170,7 +175,7 @@ class ArenaConnector(OffloadingConnector):
             if rank == 0
         ]
         layout = KvLayout(
-            regular=self._offers_whole_blocks() and self._fill_each_slot(workers.values()),
+            regular=self._offers_whole_blocks() and self._fill_each_slot(workers),
             kinds=sorted(kinds),
             slot=slot.as_list(),
             windows=list(self._manager.groups.windows),
@@ -181,6 +186,8 @@ class ArenaConnector(OffloadingConnector):
         )
         if len(stages) > 1:
             layout["stages"] = stages
+        if sizes := self._manager.node_parts.sizes:
+            layout["parts"] = sizes
         return layout
 
     def _offers_whole_blocks(self) -> bool:
@@ -191,18 +198,32 @@ class ArenaConnector(OffloadingConnector):
         # vLLM hands a recurrent state over at the ends of its own blocks, and only once.
         return self._manager.layout.hashes_per_block == 1 or not any(is_mamba_group(group) for group in groups)
 
-    def _fill_each_slot(self, workers: Collection[_PageFormat]) -> bool:
-        """Whether all workers agree on the slot, and their parts cover it exactly."""
-        slot = self._manager.layout
-        parts = {worker.part for worker in workers}
-        if len(parts) * slot.shared_by != len(workers):
-            return False
-        covered_bytes = 0
-        for part in sorted(parts):
-            if part.start != covered_bytes:
+    def _fill_each_slot(self, workers: dict[tuple[int, int], _PageFormat]) -> bool:
+        """Whether all workers agree on the slot, and the parts of each node's workers cover its slot exactly."""
+        node_parts = self._manager.node_parts
+        slot = node_parts.layout
+        parts_by_node: list[list[SlotPart]] = [[] for _ in range(node_parts.nodes)]
+        for (stage, rank), worker in workers.items():
+            if not worker.usable or worker.slot != slot:
                 return False
-            covered_bytes += part.size
-        return covered_bytes == slot.chunk_bytes and all(worker.usable and worker.slot == slot for worker in workers)
+            # The layout describes each stage's first rank, and another node's GPUs may be of another kind.
+            if node_parts.nodes > 1 and worker.description != workers[stage, 0].description:
+                return False
+            parts_by_node[node_parts.node_of(stage * slot.ranks + rank)].append(worker.part)
+        sizes = node_parts.sizes or [slot.chunk_bytes] * node_parts.nodes
+        copies = slot.shared_by // node_parts.nodes or 1
+        return all(_cover(parts, size, copies) for parts, size in zip(parts_by_node, sizes, strict=True))
+
+
+def _cover(parts: Collection[SlotPart], size: int, copies: int) -> bool:
+    """Whether `parts` fill `size` bytes with no gap and no overlap, if each is given `copies` times."""
+    distinct_parts = set(parts)
+    covered_bytes = 0
+    for part in sorted(distinct_parts):
+        if part.start != covered_bytes:
+            return False
+        covered_bytes += part.size
+    return covered_bytes == size and len(distinct_parts) * copies == len(parts)
 
 
 def _blocks_per_chunk(chunk_tokens: int, kv_cache_config: KVCacheConfig) -> int:

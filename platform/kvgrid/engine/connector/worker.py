@@ -4,7 +4,7 @@ import asyncio
 import ctypes
 import logging
 import threading
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
 from vllm.v1.kv_offload.base import CanonicalKVCaches, DevicePointers, OffloadingWorker, TransferResult
@@ -14,6 +14,8 @@ from kvgrid.engine.connector.copiers import Completion, Copier, CpuCopier, CudaC
 from kvgrid.engine.connector.copy_plan import CopyPlan, join_plans, plan_copies, split_at_pieces
 from kvgrid.engine.connector.options import ConnectorOptions, SlotPart
 from kvgrid_cache.client.link import ShardLink, start_loop_thread
+from kvgrid_cache.client.params import Places
+from kvgrid_cache.client.spanned_link import place_on
 from kvgrid_cache.dram.arena import Arena
 from kvgrid_cache.types.protocol import ArenaRef
 
@@ -48,7 +50,10 @@ class ArenaWorker(OffloadingWorker):
         part: SlotPart,
         kv_caches: CanonicalKVCaches,
         copier: Copier | None = None,
+        node: int | None = None,
     ) -> None:
+        """`node` says which of its scheduler's nodes this worker is on. It is None if there is only one."""
+        self._node = node
         self._engine = options.engine
         self._blocks_per_chunk = blocks_per_chunk
         self.part = part
@@ -97,16 +102,26 @@ class ArenaWorker(OffloadingWorker):
     def _start(self, pointers: DevicePointers, spec: "ArenaPlaces", load: bool) -> _Job:
         with self._arena_lock:
             arena = self._arena
-            if arena is None or arena.ref.id != spec.places.arena:
+            offsets = None if arena is None else self._offsets_in(arena.ref.id, spec.places)
+            if arena is None or offsets is None:
                 return _Job(completion=None, success=False)
             part_start = arena.address + self.part.start
-            slices = [part_start + offset for offset in spec.places.offsets]
+            slices = [part_start + offset for offset in offsets]
             plans = self._plan(pointers, slices, load)
             if not plans:
                 return _Job(completion=None, success=True)
             plan = split_at_pieces(join_plans(plans), arena.address)
             completion, accepted = self._copier.copy(plan, load)
             return _Job(completion, accepted, plan)
+
+    def _offsets_in(self, arena: int, places: Places) -> list[int] | None:
+        """None unless all the slots lie in this arena."""
+        if self._node is None:
+            return cast(list[int], places.offsets) if places.arena == arena else None
+        own_places = [place_on(self._node, offset) for offset in places.offsets]
+        if {slot_arena for slot_arena, _ in own_places} != {arena}:
+            return None
+        return [offset for _, offset in own_places]
 
     def _plan(self, pointers: DevicePointers, slices: list[int], load: bool) -> list[CopyPlan]:
         """`slices` has the address of this rank's part of each slot. It is ordered by KV group, as the pointers are."""

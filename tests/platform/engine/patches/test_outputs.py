@@ -13,7 +13,7 @@ def test_the_watcher_sees_each_first_token_before_vllm_counts_its_hits(portable_
     from kvgrid.engine.prompts import AdmittedPrompt, Hits
 
     meter = PrefillMeter(hidden_size=64)
-    watcher = PrefillWatcher(meter)
+    watcher = PrefillWatcher([meter])
     processor = OutputProcessor(None, collect_stats=False)
     watch_outputs(processor, watcher.on_request, watcher.on_outputs)
     prompt = AdmittedPrompt(tokens=600, front=range(100, 300))
