@@ -13,6 +13,8 @@ HEARTBEAT_S = 1.0
 OWNER_LIFETIME_S = 15
 """How long a feed keeps changes, and the entries of an owner that has fallen silent."""
 READ_WAIT_S = 0.5
+SHARED = "shared"
+"""The name of the shared tier among a shard's rates."""
 _SHARD_PREFIX = "shard:"
 
 
@@ -24,7 +26,9 @@ class ShardInfo(msgspec.Struct, frozen=True, tag="shard"):
     disk_bytes: Annotated[int, msgspec.Meta(ge=0)]
     """The shard's weight when chunks are placed: zero while it drains."""
     rates: dict[str, Annotated[float, msgspec.Meta(gt=0)]] = {}
-    """Bytes per second into its arena, from `disk` and from `remote` shards."""
+    """Bytes per second into its arena, from `disk`, from `remote` shards and from the `shared` tier."""
+    shared: bool = False
+    """Whether it has a shared tier that works. The index does not list that tier's keys."""
 
 
 class ReplicaInfo(msgspec.Struct, frozen=True, tag="replica"):
