@@ -5,7 +5,7 @@ import os
 import secrets
 import time
 from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 from unittest.mock import patch
@@ -14,13 +14,26 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from kvgrid_cache.client.link import ShardLink
+from kvgrid_cache.dram.arena import Arena
 from kvgrid_cache.index.address import IndexAddress
 from kvgrid_cache.named_actor import NAMESPACE
 from kvgrid_cache.shard.actor import CacheShard
 from kvgrid_cache.shard.api import ShardApi, shard_actor
 from kvgrid_cache.shard.node import ShardConfig
 from kvgrid_cache.types.chunk import Tier
-from kvgrid_cache.types.protocol import ID_BITS, Commit, Grant, Granted, Release, Stage, Stored, socket_address
+from kvgrid_cache.types.protocol import (
+    ID_BITS,
+    Commit,
+    Grant,
+    Granted,
+    Offset,
+    Ping,
+    Release,
+    Stage,
+    Staged,
+    Stored,
+    socket_address,
+)
 from tests.e2e.ray_cluster import RayCluster
 from tests.support import chunk_of, eventually, keys_of, open_store
 
@@ -33,10 +46,16 @@ class Reader(NamedTuple):
     """Restores and stores chunks over a shard's socket, as an engine does."""
 
     link: ShardLink
+    arena: Arena
     chunk_bytes: int
 
-    async def restore(self, keys: Sequence[bytes], tier: Tier) -> int:
-        """Stages a whole prefix and releases it. Returns the bytes that came from `tier`."""
+    def view(self, offset: Offset) -> memoryview:
+        assert isinstance(offset, int)
+        return self.arena.view(offset, self.chunk_bytes)
+
+    @asynccontextmanager
+    async def leased(self, keys: Sequence[bytes]) -> AsyncIterator[Staged]:
+        """Stages a whole prefix, and holds it until the context ends."""
         request = Stage(
             lease=secrets.randbits(ID_BITS),
             keys=list(keys),
@@ -48,24 +67,32 @@ class Reader(NamedTuple):
         staged = await self.link.stage(request)
         if staged is None or len(staged.offsets) < len(keys):
             raise RuntimeError(f"a prefix was not restored: {staged and staged.shortfall}")
+        yield staged
         self.link.send(staged.arena, Release(staged.lease))
-        return staged.tiers.count(tier) * self.chunk_bytes
 
-    async def store(self, keys: Sequence[bytes]) -> None:
-        """Commits slots with whatever they hold, since filling them is the engine's work."""
-        assert self.link.arena is not None
+    async def restore(self, keys: Sequence[bytes], tier: Tier) -> int:
+        """Stages a whole prefix and releases it. Returns the bytes that came from `tier`."""
+        async with self.leased(keys) as staged:
+            return staged.tiers.count(tier) * self.chunk_bytes
+
+    async def store(self, keys: Sequence[bytes], payloads: Sequence[memoryview] = ()) -> None:
+        """Without `payloads` it commits slots with whatever they hold, since filling them is the engine's work."""
         used_at = time.time_ns()
         done = 0
         while done < len(keys):
             missing = len(keys) - done
             granted = await self.link.call(Grant(missing, self.chunk_bytes, needed=missing, used_at=used_at))
             assert isinstance(granted, Granted)
+            for offset, payload in zip(granted.offsets, payloads[done:], strict=False):
+                self.view(offset)[:] = payload
             stored = [
                 Stored(offset, chunk_of(keys, depth, self.chunk_bytes), used_at)
                 for depth, offset in enumerate(granted.offsets, start=done)
             ]
-            self.link.send(self.link.arena.id, Commit(stored))
+            self.link.send(self.arena.ref.id, Commit(stored))
             done += len(stored)
+        if payloads:
+            await self.link.call(Ping())  # its answer shows that the shard has taken the commits
 
 
 async def fill_directory(directory: Path, budget: int, names: range, chunks: int, size: int) -> list[list[bytes]]:
@@ -114,6 +141,12 @@ def driving(head: str, *workers: str) -> Iterator[RayCluster]:
         cluster.close()
 
 
+def node_id(name: str) -> str:
+    """Ray's id of the node that was added to the cluster under this name."""
+    nodes: dict[str, str] = {node["Labels"]["kvgrid/subdir"]: node["NodeID"] for node in ray.nodes() if node["Alive"]}
+    return nodes[name]
+
+
 @asynccontextmanager
 async def running_shard(
     config: ShardConfig, redis_url: str, opened_in: list[float] | None = None
@@ -140,10 +173,13 @@ async def running_shard(
 
 @asynccontextmanager
 async def reading_from(config: ShardConfig, chunk_bytes: int) -> AsyncIterator[Reader]:
-    link = ShardLink(socket_address(config.app, config.node), engine=secrets.randbits(ID_BITS))
+    engine = secrets.randbits(ID_BITS)
+    link = ShardLink(socket_address(config.app, config.node), engine)
     running = asyncio.create_task(link.run())
     try:
         await eventually(lambda: link.usable)
-        yield Reader(link, chunk_bytes)
+        assert link.arena is not None
+        with closing(Arena.attach(link.arena, engine)) as arena:
+            yield Reader(link, arena, chunk_bytes)
     finally:
         running.cancel()

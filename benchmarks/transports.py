@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 
 import ray
 
-from benchmarks.shards import IO_THREADS, driving, fill_directory, reading_from, running_shard
+from benchmarks.shards import IO_THREADS, driving, fill_directory, node_id, reading_from, running_shard
 from kvgrid.units import parse_size
 from kvgrid_cache.shard.node import ShardConfig
 from kvgrid_cache.shard.pool_member import PoolConfig
@@ -52,7 +52,6 @@ async def measure(
     cluster: RayCluster, holder_name: str, transport: Literal["ray", "nixl"], prefix: int, chunk: int
 ) -> dict[str, Transfer]:
     """Fetches prefixes of `prefix` bytes from the holder to this node. Prints and returns the rates on each link."""
-    nodes = {node["Labels"]["kvgrid/subdir"]: node["NodeID"] for node in ray.nodes() if node["Alive"]}
     own_node = ray.get_runtime_context().get_node_id()
     holder = cluster.hosts[holder_name]
     directory = cluster.directory / transport
@@ -65,7 +64,7 @@ async def measure(
     )
     holding = ShardConfig(
         transport,
-        nodes[holder_name],
+        node_id(holder_name),
         directories=(str(directory),),
         dram_bytes=room,
         disk_bytes=room,

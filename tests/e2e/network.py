@@ -4,6 +4,7 @@ import ctypes
 import os
 import shutil
 import subprocess
+import sys
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -69,6 +70,20 @@ class Host:
             yield
         finally:
             self.run("tc qdisc del dev eth0 root")
+
+    @contextmanager
+    def delaying(self, other, seconds):
+        """Adds `seconds` to each round trip with `other`, all of it on the way there.
+
+        A Python process carries that direction, which suits requests and acknowledgements. The way back is as fast.
+        """
+        command = [sys.executable, Path(__file__).with_name("delay_line.py"), self.address, other.address, seconds]
+        with self.start(command, stdout=subprocess.PIPE) as line:
+            try:
+                assert line.stdout.readline(), "the delay line did not start: it needs /dev/net/tun"
+                yield
+            finally:
+                line.kill()
 
     def processes(self):
         found, inode = [], os.fstat(self._fd).st_ino

@@ -5,7 +5,9 @@ import shutil
 
 import pytest
 
-from benchmarks import shard_reads, shard_scale, transports
+from benchmarks import peers, shard_reads, shard_scale, transports
+from benchmarks.race.prefix import random_prefix
+from benchmarks.race.rounds import report
 from benchmarks.shards import attached
 from tests.support import MIB
 
@@ -50,3 +52,16 @@ def test_benchmark_transports(driver, transport):
         assert transfer.peer["transport"] == transport
         assert min(transfer.rate, transfer.tcp_rate) > 0
     assert links["1 Gbit/s"].peer["bytes_fetched"] == 3 * 5 * MIB
+
+
+def test_benchmark_peers(driver, tmp_path):
+    """The peers are not installed, so kvgrid races raw TCP and raw reads. Each fetch's bytes are checked."""
+    options = peers.Options(["kvgrid", "raw"], rounds=1)
+    with random_prefix(8, CHUNK_BYTES) as prefix:
+        results = asyncio.run(peers.race_between_nodes(driver, "b", prefix, ["network", "delay"], options))
+        results["disk"] = asyncio.run(peers.race_from_disk(tmp_path, prefix, options))
+    for race in results.values():
+        assert {result.system for result in race} == {"kvgrid", "raw"}
+        assert min(result.bytes_per_s for result in race) > 0
+    judged = {name: len(report(name, race, peers.TARGETS[name])) for name, race in results.items()}
+    assert judged == {"network": 0, "delay": 1, "disk": 0}
