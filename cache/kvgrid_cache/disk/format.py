@@ -3,11 +3,14 @@
 import os
 import secrets
 import struct
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
+import numpy as np
 import xxhash
+from numpy.typing import NDArray
 
 from kvgrid_cache.types.chunk import PAGE_BYTES, Chunk, page_aligned
 from kvgrid_cache.types.epochs import Epochs
@@ -23,6 +26,20 @@ _FILE_HEADER = struct.Struct("<8sI")
 _RECORD = struct.Struct("<32s32sIQ8s8sQQQQ")
 _CHECKSUM_BYTES = 8
 _SALT_BITS = 63
+RECORD_BYTES = _RECORD.size + _CHECKSUM_BYTES
+RECORD_ARRAY = np.dtype(
+    [
+        ("key", "V32"),
+        ("parent", "V32"),
+        ("depth", "<u4"),
+        ("traits", "V32"),  # size, tenant, model and epoch
+        ("sequence", "<u8"),
+        ("used_at", "<u8"),
+        ("checksum", "<u8"),
+        ("trailing_checksum", ">u8"),
+    ]
+)
+"""The same layout, for many records at once."""
 
 
 class Record(NamedTuple):
@@ -47,6 +64,8 @@ class Manifest(msgspec.Struct, frozen=True):
     """Start, slot size and slot count."""
     erased: int = 0
     """The sum of the tenants' clear epochs when the free space was last erased."""
+    forgotten: list[bytes] = []
+    """Keys that were evicted for good while the drive was reopening, and whose records may not be erased yet."""
 
     @classmethod
     def fresh(cls) -> "Manifest":
@@ -94,10 +113,27 @@ def pack_record(record: Record, salt: int, offset: int) -> bytes:
 
 
 def unpack_record(header: memoryview, salt: int, offset: int) -> Record | None:
-    body = _verified(bytes(header[: _RECORD.size + _CHECKSUM_BYTES]), seed=salt ^ offset)
-    if body is None:
-        return None
-    *chunk_fields, sequence, used_at, checksum = _RECORD.unpack(body)
+    body = _verified(bytes(header[:RECORD_BYTES]), seed=salt ^ offset)
+    return None if body is None else _record_of(body)
+
+
+def verify_records(headers: bytes, salt: int, offsets: Sequence[int]) -> list[bool]:
+    """Tells which of the concatenated headers, read from these offsets, pass their trailing checksum."""
+    stored = np.frombuffer(headers, RECORD_ARRAY)["trailing_checksum"].tolist()
+    starts = range(0, len(headers), RECORD_BYTES)
+    return [
+        xxhash.xxh3_64_intdigest(headers[start : start + _RECORD.size], salt ^ offset) == checksum
+        for start, offset, checksum in zip(starts, offsets, stored, strict=True)
+    ]
+
+
+def record_at(records: NDArray[Any], position: int) -> Record:
+    """One of an array of RECORD_ARRAY."""
+    return _record_of(records[position].tobytes())
+
+
+def _record_of(header: bytes) -> Record:
+    *chunk_fields, sequence, used_at, checksum = _RECORD.unpack_from(header)
     return Record(Chunk(*chunk_fields), sequence, used_at, checksum)
 
 

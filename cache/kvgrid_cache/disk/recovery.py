@@ -1,59 +1,98 @@
-"""Rebuilds a drive's slot table from its record headers. Payloads are verified later, when they are read."""
+"""Reads the record headers of an earlier run. Payloads are verified later, when they are read."""
 
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice
+from typing import Any, NamedTuple
 
-from kvgrid_cache.disk.format import Manifest, Record, slot_bytes_for, unpack_record
+import numpy as np
+from numpy.typing import NDArray
+
+from kvgrid_cache.disk.format import RECORD_ARRAY, record_at, slot_bytes_for, verify_records
 from kvgrid_cache.disk.slot_file import SlotFile
 from kvgrid_cache.policy.extents import Extent
-from kvgrid_cache.policy.slots import Slot, SlotTable
-from kvgrid_cache.types.chunk import Tier
-from kvgrid_cache.types.epochs import cleared_by
+from kvgrid_cache.types.chunk import Chunk
+
+_SLOTS_PER_BATCH = 512
 
 
-def recover(file: SlotFile, manifest: Manifest, table: SlotTable, threads: int) -> int:
-    """Fills `table`, and returns the highest sequence number seen."""
-    is_cleared = cleared_by(manifest.epochs, Tier.DISK)
+class Headers(NamedTuple):
+    """The record headers of some extents, one for each slot, as they lie in the file."""
 
-    def records_by_offset(extent: Extent) -> dict[int, Record]:
-        records = {}
-        for offset in extent.offsets:
-            try:
-                record = unpack_record(file.read_header(offset), manifest.salt, offset)
-            except OSError:
+    extents: list[Extent]
+    offsets: list[int]
+    content: bytes
+
+    def parse(self, salt: int, is_cleared: Callable[[Chunk], bool]) -> tuple[NDArray[Any], NDArray[np.bool_]]:
+        """Returns the records, and which of them describe a chunk that is still wanted."""
+        records = np.frombuffer(self.content, RECORD_ARRAY)
+        slot_sizes = np.repeat(
+            [extent.slot_bytes for extent in self.extents], [extent.count for extent in self.extents]
+        ).tolist()
+        traits = records["traits"].tolist()
+        wanted_size: dict[bytes, int | None] = {}
+        is_valid = verify_records(self.content, salt, self.offsets)
+        for position, is_intact in enumerate(is_valid):
+            if not is_intact:
                 continue
-            if record is None or is_cleared(record.chunk):
-                continue
+            own = traits[position]
+            if own not in wanted_size:
+                chunk = record_at(records, position).chunk
+                wanted_size[own] = None if is_cleared(chunk) else slot_bytes_for(chunk)
             # A header can be left over from when this place belonged to another slot size.
-            if slot_bytes_for(record.chunk) == extent.slot_bytes:
-                records[offset] = record
-        return records
-
-    extents = []
-    for start, slot_bytes, count in manifest.extents:
-        if extent := table.extents.restore(start, slot_bytes, count):
-            extents.append(extent)
-
-    found: list[tuple[Record, Slot]] = []
-    with ThreadPoolExecutor(threads) as pool:
-        for extent, records in zip(extents, pool.map(records_by_offset, extents), strict=True):
-            for offset, slot in table.restore(extent, set(records)).items():
-                found.append((records[offset], slot))
-
-    # Prefer the newest copy: a chunk is rewritten when its older copy was corrupt.
-    found.sort(key=lambda pair: pair[0].sequence, reverse=True)
-    for record, slot in found:
-        slot.checksum = record.checksum
-        table.publish(slot, record.chunk, record.used_at)
-    for _, slot in found:
-        table.release(slot)
-    return max((record.sequence for record, _ in found), default=0)
+            is_valid[position] = wanted_size[own] == slot_sizes[position]
+        return records, np.array(is_valid, bool)
 
 
-def promote_ancestors(tables: list[SlotTable]) -> None:
-    """Hits are not written to disk, so a recovered chunk takes the last use of its newest descendant."""
-    slots = [slot for table in tables for slot in table.published.values()]
-    slots.sort(key=lambda slot: slot.chunk.depth if slot.chunk else 0, reverse=True)
-    for slot in slots:
-        assert slot.chunk is not None
-        for table in tables:
-            table.touch(slot.chunk.parent, slot.used_at)
+class Recovery:
+    """Reads a drive's headers in batches, a few batches ahead of its caller.
+
+    It has threads of its own, so that no request's read waits in a queue behind it.
+    """
+
+    def __init__(self, file: SlotFile, extents: Sequence[Extent], threads: int) -> None:
+        self.unread_slots = sum(extent.count for extent in extents)
+        self._file = file
+        self._batches = _batches_of(extents)
+        self._threads = ThreadPoolExecutor(threads, thread_name_prefix="kvgrid-reopen")
+        self._reads: deque[Future[Headers]] = deque()
+        self._read_ahead(threads)
+
+    @property
+    def next_read(self) -> Future[Headers] | None:
+        return self._reads[0] if self._reads else None
+
+    def take(self) -> Headers:
+        """Blocks until `next_read` is done."""
+        headers = self._reads.popleft().result()
+        self.unread_slots -= len(headers.offsets)
+        self._read_ahead(1)
+        if not self._reads:
+            self._threads.shutdown(wait=False)
+        return headers
+
+    def close(self) -> None:
+        self._threads.shutdown(cancel_futures=True)
+
+    def _read_ahead(self, batches: int) -> None:
+        for extents in islice(self._batches, batches):
+            self._reads.append(self._threads.submit(self._read, extents))
+
+    def _read(self, extents: list[Extent]) -> Headers:
+        offsets = [offset for extent in extents for offset in extent.offsets]
+        return Headers(extents, offsets, self._file.read_headers(offsets))
+
+
+def _batches_of(extents: Sequence[Extent]) -> Iterator[list[Extent]]:
+    batch: list[Extent] = []
+    slots = 0
+    for extent in extents:
+        batch.append(extent)
+        slots += extent.count
+        if slots >= _SLOTS_PER_BATCH:
+            yield batch
+            batch = []
+            slots = 0
+    if batch:
+        yield batch

@@ -6,9 +6,10 @@ import fcntl
 import mmap
 import os
 import threading
+from collections.abc import Iterable
 from pathlib import Path
 
-from kvgrid_cache.disk.format import SLOT_FILE, check_file_header, file_header
+from kvgrid_cache.disk.format import RECORD_BYTES, SLOT_FILE, check_file_header, file_header
 from kvgrid_cache.types.chunk import PAGE_BYTES
 from kvgrid_cache.types.errors import SetupError
 
@@ -77,11 +78,17 @@ class SlotFile:
             return False
         return True
 
-    def read_header(self, offset: int) -> memoryview:
-        """Valid until this thread's next call. Past the end of the file it reads as zeros."""
+    def read_headers(self, offsets: Iterable[int]) -> bytes:
+        """The slots' record headers, concatenated. One that cannot be read, or lies past the file's end, is zeros."""
         page = _page()
-        os.preadv(self._fd, [page], offset)
-        return page
+        headers = []
+        for offset in offsets:
+            try:
+                was_read = os.preadv(self._fd, [page], offset) >= RECORD_BYTES
+            except OSError:
+                was_read = False
+            headers.append(bytes(page[:RECORD_BYTES]) if was_read else bytes(RECORD_BYTES))
+        return b"".join(headers)
 
     def read_payload(self, offset: int, buffer: memoryview) -> None:
         if os.preadv(self._fd, [buffer], offset + PAGE_BYTES) != len(buffer):
@@ -99,13 +106,16 @@ class SlotFile:
 
     def erase(self, start: int, end: int) -> None:
         """Makes a range read as zeros."""
-        end = min(end, os.fstat(self._fd).st_size)
+        end = min(end, self.size())
         if start >= end:
             return
         hole_punched = _fallocate(self._fd, _PUNCH_HOLE_KEEPING_SIZE, start, end - start) == 0
         if not hole_punched:
             for offset in range(start, end, PAGE_BYTES):
                 os.pwritev(self._fd, [_page()], offset)
+
+    def size(self) -> int:
+        return os.fstat(self._fd).st_size
 
     def sync(self) -> None:
         os.fdatasync(self._fd)

@@ -1,7 +1,9 @@
 """The eviction order. Free of I/O and clocks, so a simulator can run it."""
 
 import heapq
+from typing import Generic, TypeVar
 
+Key = TypeVar("Key", bytes, int)
 Rank = int
 PINNED: Rank = 1 << 100
 """Added to the rank of a pinned prefix's chunks, which then go only when nothing else can."""
@@ -19,19 +21,19 @@ def rank_of(used_at: int, depth: int) -> Rank:
     return (used_at << _DEPTH_BITS) - depth
 
 
-class EvictionQueue:
+class EvictionQueue(Generic[Key]):
     """Evictable keys, lowest rank first.
 
     A hit costs no heap work: a key whose rank has risen is moved only when its old entry reaches the top.
     """
 
     def __init__(self) -> None:
-        self._ranks: dict[bytes, Rank] = {}
-        self._queued_ranks: dict[bytes, Rank] = {}
+        self._ranks: dict[Key, Rank] = {}
+        self._queued_ranks: dict[Key, Rank] = {}
         """The rank of each key's lowest entry in the heap."""
-        self._heap: list[tuple[Rank, bytes]] = []
+        self._heap: list[tuple[Rank, Key]] = []
 
-    def put(self, key: bytes, rank: Rank) -> None:
+    def put(self, key: Key, rank: Rank) -> None:
         self._ranks[key] = rank
         queued_rank = self._queued_ranks.get(key)
         if queued_rank is None or rank < queued_rank:
@@ -40,10 +42,10 @@ class EvictionQueue:
             if len(self._heap) > 2 * len(self._ranks) + _STALE_ENTRIES_ALLOWED:
                 self._rebuild()
 
-    def remove(self, key: bytes) -> None:
+    def remove(self, key: Key) -> None:
         self._ranks.pop(key, None)
 
-    def lowest(self) -> bytes | None:
+    def lowest(self) -> Key | None:
         """The key to evict next. It stays in the queue."""
         while self._heap:
             queued_rank, key = self._heap[0]

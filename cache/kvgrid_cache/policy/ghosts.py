@@ -3,6 +3,10 @@
 from array import array
 from collections.abc import Iterable
 
+import numpy as np
+
+from kvgrid_cache.types.keys import KEY_BYTES
+
 _BUCKETS = 1 << 21
 _FINGERPRINT_BITS = 32
 _HASH_BYTES = 8
@@ -18,6 +22,11 @@ class Ghosts:
         for key in keys:
             bucket, fingerprint = _bucket_and_fingerprint(key)
             self._fingerprints[bucket] = fingerprint
+
+    def add_joined(self, keys: bytes) -> None:
+        """Does what `add` does for keys that are concatenated, many times faster."""
+        numbers = np.frombuffer(keys, ">u8")[:: KEY_BYTES // _HASH_BYTES]
+        np.frombuffer(self._fingerprints, np.uint32)[numbers % _BUCKETS] = (numbers >> _FINGERPRINT_BITS) | 1
 
     def __contains__(self, key: bytes) -> bool:
         bucket, fingerprint = _bucket_and_fingerprint(key)

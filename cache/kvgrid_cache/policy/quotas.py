@@ -1,9 +1,7 @@
-"""What each tenant holds of one byte budget, and which of its chunks goes first when that is too much."""
+"""What each tenant holds of one byte budget, and how much it may hold."""
 
 from collections import Counter
 from typing import NamedTuple
-
-from kvgrid_cache.policy.eviction import EvictionQueue
 
 
 class Quota(NamedTuple):
@@ -19,12 +17,6 @@ class Ledger:
     def __init__(self) -> None:
         self.held: Counter[bytes] = Counter()
         self.limits: dict[bytes, int] = {}
-        self.evictable: dict[bytes, EvictionQueue] = {}
-        """Only for the tenants that have a limit."""
-
-    def set_limits(self, limits: dict[bytes, int]) -> None:
-        self.limits = limits
-        self.evictable = {tenant: EvictionQueue() for tenant in limits}
 
     def allows(self, tenant: bytes, size: int) -> bool:
         return tenant not in self.limits or self.held[tenant] + size <= self.limits[tenant]

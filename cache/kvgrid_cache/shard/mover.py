@@ -2,8 +2,12 @@
 
 import asyncio
 import time
-from typing import NamedTuple
+from array import array
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 
+from kvgrid_cache.disk.passes import hottest_first
+from kvgrid_cache.disk.table import DriveTable
 from kvgrid_cache.policy.slots import Slot
 from kvgrid_cache.pool.peer import AVOID_PEER_S
 from kvgrid_cache.pool.peer_table import PeerTable
@@ -21,11 +25,12 @@ _TRIES = 3
 _WATCH_S = 1.0
 
 
-class _SendOutcome(NamedTuple):
-    """Of the chunks that lacked a copy, those that got one and those that did not."""
+@dataclass(slots=True)
+class _SendOutcome:
+    """Of a drive's chunks that lacked a copy, how many got one, and the rows of those that did not."""
 
-    sent: list[Slot]
-    failed: list[Slot]
+    sent: int = 0
+    failed: "array[int]" = field(default_factory=lambda: array("I"))
 
 
 class Mover:
@@ -44,17 +49,20 @@ class Mover:
 
     async def spread(self) -> SpreadCounts:
         """Sends away every chunk on this disk that has too few copies on the disks that are not draining."""
-        slots = [slot for drive in self._store.disk.drives for slot in drive.table.published.values()]
-        slots.sort(key=lambda slot: slot.rank, reverse=True)
+        disk = self._store.disk
+        await disk.reopened.wait()
+        queues = [await hottest_first(drive.table) for drive in disk.drives]
         moved = 0
         for tries_left in reversed(range(_TRIES)):
-            outcome = await self._send_all(slots)
-            moved += len(outcome.sent)
-            slots = outcome.failed
-            if not slots or not tries_left:
+            sends = [self._send_all(drive.table, rows) for drive, rows in zip(disk.drives, queues, strict=True)]
+            outcomes = await asyncio.gather(*sends)
+            moved += sum(outcome.sent for outcome in outcomes)
+            not_moved = sum(len(outcome.failed) for outcome in outcomes)
+            if not not_moved or not tries_left:
                 break
+            queues = [iter(outcome.failed) for outcome in outcomes]
             await asyncio.sleep(AVOID_PEER_S)
-        return {"moved": moved, "not_moved": len(slots)}
+        return {"moved": moved, "not_moved": not_moved}
 
     async def maintain_copies(self) -> None:
         """Runs for ever, and spreads again REPAIR_AFTER_S after a disk has left or joined the pool."""
@@ -66,26 +74,24 @@ class Mover:
                 known_nodes = self._pool.home_nodes
                 await self.spread()
 
-    async def _send_all(self, slots: list[Slot]) -> _SendOutcome:
-        queue = iter(slots)
-        outcome = _SendOutcome(sent=[], failed=[])
+    async def _send_all(self, table: DriveTable, rows: Iterator[int]) -> _SendOutcome:
+        outcome = _SendOutcome()
 
         async def work() -> None:
-            for slot in queue:
-                assert slot.chunk is not None
-                if self._lacks_a_copy(slot.chunk.key):
+            for row in rows:
+                slot = table.slot_in(row)
+                if slot and slot.chunk and self._lacks_a_copy(slot.chunk.key):
                     if await self._pool.replicate(slot.chunk, slot.used_at):
-                        outcome.sent.append(slot)
+                        outcome.sent += 1
                     else:
-                        outcome.failed.append(slot)
+                        outcome.failed.append(row)
                 await asyncio.sleep(0)
 
-        await asyncio.gather(*(work() for _ in range(_PARALLEL_MOVES)))
+        workers = max(1, _PARALLEL_MOVES // len(self._store.disk.drives))
+        await asyncio.gather(*(work() for _ in range(workers)))
         return outcome
 
     def _lacks_a_copy(self, key: bytes) -> bool:
-        if key not in self._store.disk:
-            return False
         return self._pool.needs_write(key) or not self._pool.is_on_a_disk(key)
 
     async def _adopt(self, origin: str, chunk: Chunk, used_at: int) -> bool:
@@ -101,7 +107,7 @@ class Mover:
         dram.unwritten += 1
         try:
             found = await self._peers.peer(origin).read(chunk.key, chunk.size, dram.buffer(slot))
-            return found is not None and await disk.write(chunk, used_at, dram.buffer(slot))
+            return found is not None and await disk.write(chunk, used_at, dram.buffer(slot), found.checksum)
         except OSError:
             return False
         finally:

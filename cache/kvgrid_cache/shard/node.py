@@ -15,6 +15,7 @@ from kvgrid_cache.dram.arena import Arena
 from kvgrid_cache.dram.tier import DramTier
 from kvgrid_cache.index.feed import Feed, ShardInfo, shard_owner
 from kvgrid_cache.index.publisher import FeedMark, Publisher
+from kvgrid_cache.policy.allocator import Chore
 from kvgrid_cache.policy.ghosts import Ghosts
 from kvgrid_cache.policy.lower_tier import LowerTier
 from kvgrid_cache.pool.peer_table import Connect
@@ -27,10 +28,12 @@ from kvgrid_cache.shard.results import FlushResult, ForgetResult, PinResult
 from kvgrid_cache.shard.server import EngineServer
 from kvgrid_cache.shard.store import Store
 from kvgrid_cache.shard.tier_status import disk_status, tier_status
+from kvgrid_cache.shard.upkeep import Upkeep
 from kvgrid_cache.tasks import Background
 from kvgrid_cache.types.chunk import Tier
 from kvgrid_cache.types.epochs import Epochs
 from kvgrid_cache.types.errors import SetupError
+from kvgrid_cache.types.keys import split_keys
 from kvgrid_cache.types.protocol import socket_address
 from kvgrid_cache.types.status import CacheStatus, SpreadCounts
 
@@ -67,7 +70,7 @@ class Shard:
     """
 
     def __init__(self, config: ShardConfig, feed: Feed, connect: Connect, hints: SizingHints | None = None) -> None:
-        """Blocks while it reserves the arena and reads the drives' headers."""
+        """Blocks while it reserves the arena and opens the drives."""
         self.config = config
         self._ghosts = Ghosts()
         self._publisher = Publisher(feed, shard_owner(config.node), self._info, self._holdings)
@@ -100,6 +103,7 @@ class Shard:
         self.mover = Mover(self.store, self.pool.tier, self.pool.peers)
         tables = [dram, *(drive.table for drive in disk.drives)]
         self.pins = Pins(tables, directory=disk.drives[0].directory if disk.drives else None)
+        self._upkeep = Upkeep(tables, self._pause)
         self._saving_pins = asyncio.Lock()
         self._engine_server = EngineServer(self.store)
         self._background = Background()
@@ -109,6 +113,8 @@ class Shard:
         self.store.advance_epochs(epochs)
         await self._engine_server.listen(socket_address(self.config.app, self.config.node))
         self._background.spawn(self._publisher.run())
+        self._background.spawn(self.store.disk.reopen(self._pause))
+        self._background.spawn(self._upkeep.run())
         self._background.spawn(self._run_housekeeping())
         if self.config.pool is not None:
             self.pool.join()
@@ -119,6 +125,7 @@ class Shard:
         """Raises OSError, and tries again next time, if a drive cannot record the clears."""
         self.store.advance_epochs(epochs)
         await asyncio.gather(*(drive.save_clears() for drive in self.store.disk.drives))
+        await self._upkeep.finish(Chore.SWEEP)
         return await self._publisher.sync()
 
     async def forget(self, keys: list[bytes]) -> ForgetResult:
@@ -129,6 +136,7 @@ class Shard:
         previous = self.pins.set(name, pin)
         async with self._saving_pins:
             await asyncio.to_thread(self.pins.save)
+        await self._upkeep.finish(Chore.PIN)
         keys = pin.keys if pin else []
         return PinResult(previous, pinned=[self.pins.is_pinned(key) for key in keys])
 
@@ -193,6 +201,7 @@ class Shard:
             budget,
             threads=self.config.io_threads,
             on_change=partial(self._on_change, Tier.DISK),
+            on_changes=self._on_disk_changes,
             daily_writes=self.config.daily_writes,
             simulated_read_rate=self.config.simulated_read_rate,
         )
@@ -209,6 +218,15 @@ class Shard:
         self._publisher.note(tier, key, held)
         if not held:
             self._ghosts.add([key])
+
+    def _on_disk_changes(self, keys: bytes, held: bool) -> None:
+        for key in split_keys(keys):
+            self._publisher.note(Tier.DISK, key, held)
+        if not held:
+            self._ghosts.add_joined(keys)
+
+    async def _pause(self) -> None:
+        await asyncio.sleep(0)
 
     def _info(self) -> ShardInfo:
         meters = {Tier.DISK: self.store.disk.meter, Tier.REMOTE: self.pool.inbound}

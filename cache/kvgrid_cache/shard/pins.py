@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from kvgrid_cache.disk.format import replace_file
-from kvgrid_cache.policy.slots import SlotTable
+from kvgrid_cache.policy.allocator import Allocator
 
 PINS_FILE = "pins-1.json"
 logger = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ class Pins:
     """Applies the pins to a node's slot tables, and saves them in its first cache directory."""
 
     def __init__(
-        self, tables: Sequence[SlotTable], directory: Path | None, clock: Callable[[], float] = time.time
+        self, tables: Sequence[Allocator], directory: Path | None, clock: Callable[[], float] = time.time
     ) -> None:
         self._tables = tables
         self._file = directory / PINS_FILE if directory else None
@@ -56,8 +56,7 @@ class Pins:
             self._apply()
 
     def is_pinned(self, key: bytes) -> bool:
-        slots = [table.published.get(key) for table in self._tables]
-        return any(slot.pinned for slot in slots if slot)
+        return any(table.is_pinned(key) for table in self._tables)
 
     def save(self) -> None:
         """Blocks. If the drive refuses, the pins last only until the shard restarts."""

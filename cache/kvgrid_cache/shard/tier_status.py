@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Sequence
 
 from kvgrid_cache.disk.tier import DiskTier
-from kvgrid_cache.policy.slots import SlotTable
+from kvgrid_cache.policy.allocator import Allocator
 from kvgrid_cache.types.status import DiskStatus, TierStatus
 
 
-def tier_status(tables: Sequence[SlotTable]) -> TierStatus:
+def tier_status(tables: Sequence[Allocator]) -> TierStatus:
     bytes_by_tenant: Counter[bytes] = Counter()
     for table in tables:
         bytes_by_tenant += table.ledger.held
@@ -26,6 +26,7 @@ def disk_status(disk: DiskTier) -> DiskStatus:
     last_corrupt_at = max((drive.corrupt_at for drive in disk.drives), default=0.0)
     return {
         **tier_status([drive.table for drive in disk.drives]),
+        "unread_slots": disk.unread_slots,
         "direct_io": all(drive.file.direct for drive in disk.drives),
         "corrupt_chunks": sum(drive.corrupt for drive in disk.drives),
         "last_corrupt_at": last_corrupt_at or None,

@@ -19,6 +19,8 @@ class TierStatus(TypedDict):
 class DiskStatus(TierStatus):
     """How full and how healthy a node's drives are."""
 
+    unread_slots: int
+    """Slots of an earlier run that the drives have yet to read. Their chunks are misses until then."""
     direct_io: bool
     corrupt_chunks: int
     last_corrupt_at: float | None
