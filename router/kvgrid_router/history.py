@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import OrderedDict, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
 from kvgrid_router.cost import Prompt
@@ -13,6 +13,8 @@ _SEARCHED_BLOCKS = 256
 """The turn before ended near the end of the cached prefix: within this many blocks to either side."""
 _MAX_CONTINUATIONS = 3
 """A prompt may be continued this often, as retries do. After that it counts as a preamble that many requests share."""
+_LANDMARK_CHUNKS = 32
+"""Of the chunks that were routed, one in so many is remembered, and each prompt's last."""
 
 Value = TypeVar("Value")
 Placement = tuple[bytes, str]
@@ -47,6 +49,8 @@ class History:
         """By session, or by a prompt's last block: its replica, and how often the prompt was continued."""
         self._branches: OrderedDict[bytes, int] = OrderedDict()
         """By the key of a prefix's last chunk: how many unrelated requests have started with that prefix."""
+        self._landmarks: OrderedDict[bytes, None] = OrderedDict()
+        """Keys of chunks that were sent to be computed. They tell what the shared tier is likely to hold."""
         self._unpublished: deque[Placement] = deque(maxlen=_MAX_UNPUBLISHED)
 
     def previous_turn(self, prompt: Prompt, cached_chunks: int, counts: bool = True) -> PreviousTurn | None:
@@ -76,6 +80,16 @@ class History:
             placements.append((_session_key(prompt.session), replica))
         self.learn(placements)
         self._unpublished.extend(placements)
+
+    def record_chunks(self, keys: Sequence[bytes]) -> None:
+        """Remembers that these chunks, the end of a prompt, were sent to be computed."""
+        for key in keys[::-_LANDMARK_CHUNKS]:
+            _remember(self._landmarks, key, None)
+
+    def routed_chunks(self, keys: Sequence[bytes]) -> int:
+        """How many leading keys are known to have been routed before."""
+        last = next(filter(self._landmarks.__contains__, reversed(keys)), None)
+        return 0 if last is None else keys.index(last) + 1
 
     def take_unpublished(self) -> list[Placement]:
         """What was recorded since the last call, for other gateways to `learn`."""

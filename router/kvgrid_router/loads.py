@@ -1,10 +1,11 @@
-"""The work a gateway has sent to each replica, counted at dispatch and added to what other gateways report."""
+"""The work that a gateway has sent to each replica and to each node's shard, counted at dispatch."""
 
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from kvgrid_cache.index.feed import Load
+from kvgrid_cache.index.feed import Load, ReadTimes
 
 _RECENT_HALF_LIFE_S = 30.0
 _RECENT_REQUESTS = 4
@@ -14,6 +15,7 @@ With a longer memory, a replica that was idle or is new would win every tie unti
 """
 _FADE_INTERVAL_S = 1
 _NEGLIGIBLE_REQUESTS = 0.01
+NO_READS: ReadTimes = (0.0, 0.0, 0.0)
 
 
 @dataclass(slots=True, eq=False)
@@ -22,9 +24,12 @@ class Booking:
 
     replica: str
     work_s: float
-    """The predicted work before its first token. 0 once it has that token."""
+    """The engine's predicted work before its first token. 0 once it has that token."""
     keys: Sequence[bytes]
     """The chunks that nobody held, which the replica is about to compute."""
+    node: str
+    reads_s: ReadTimes
+    """Its predicted restore, which delays those of all replicas on the node."""
 
 
 class LoadBook:
@@ -39,6 +44,9 @@ class LoadBook:
         self._faded_at = clock()
         self.computing: dict[bytes, str] = {}
         """The replica that is about to compute each chunk. The index cannot show these chunks yet."""
+        self.reads: dict[str, ReadTimes] = {}
+        """By node: the sum of its bookings' `reads_s`."""
+        self._restores_by_node: Counter[str] = Counter()
 
     def own(self) -> dict[str, Load]:
         """This gateway's load on each replica. The caller must not change it."""
@@ -51,19 +59,9 @@ class LoadBook:
                     del self._loads[replica]
         return self._loads
 
-    def total(self, others: Iterable[dict[str, Load]]) -> dict[str, Load]:
-        """The sum of this gateway's loads and those of the `others`."""
-        total = self.own()
-        for loads in others:
-            total = dict(total)  # a gateway that is alone copies nothing
-            for replica, load in loads.items():
-                known = total.get(replica) or Load()
-                total[replica] = Load(
-                    known.queued_s + load.queued_s, known.active + load.active, known.recent + load.recent
-                )
-        return total
-
-    def book(self, replica: str, work_s: float, keys: Sequence[bytes]) -> Booking:
+    def book(
+        self, replica: str, work_s: float, keys: Sequence[bytes], node: str = "", reads_s: ReadTimes = NO_READS
+    ) -> Booking:
         load = self.own().setdefault(replica, Load())
         decay = 1 - 1 / (_RECENT_REQUESTS * len(self._loads))
         for other in self._loads.values():
@@ -72,8 +70,9 @@ class LoadBook:
         load.active += 1
         load.recent += 1
         self.computing.update(dict.fromkeys(keys, replica))
+        self._count_restore(node, reads_s, 1)
         self._on_change()
-        return Booking(replica, work_s, keys)
+        return Booking(replica, work_s, keys, node, reads_s)
 
     def prefilled(self, booking: Booking) -> None:
         """The request has its first token, and no longer delays other requests' by much."""
@@ -81,6 +80,8 @@ class LoadBook:
         load.queued_s = max(0.0, load.queued_s - booking.work_s)
         for key in booking.keys:
             self.computing.pop(key, None)
+        self._count_restore(booking.node, booking.reads_s, -1)
+        booking.reads_s = NO_READS
         booking.work_s = 0.0
         booking.keys = ()
         self._on_change()
@@ -91,3 +92,15 @@ class LoadBook:
         load.active -= 1
         if not load.active:
             load.queued_s = 0.0  # so that no rounding error outlives the replica's requests
+
+    def _count_restore(self, node: str, reads_s: ReadTimes, change: int) -> None:
+        if reads_s == NO_READS:
+            return
+        self._restores_by_node[node] += change
+        if not self._restores_by_node[node]:
+            del self._restores_by_node[node]
+            del self.reads[node]
+            return
+        before_s = self.reads.get(node, NO_READS)
+        disk_s, remote_s, shared_s = (total + change * part for total, part in zip(before_s, reads_s, strict=True))
+        self.reads[node] = (disk_s, remote_s, shared_s)

@@ -38,7 +38,7 @@ class Routers:
             placements = router.history.take_unpublished()
             if placements:
                 placements_by_deployment[deployment] = placements
-        return GatewayInfo(self._loads.own(), placements_by_deployment)
+        return GatewayInfo(self._loads.own(), placements_by_deployment, self._loads.reads)
 
     def _tell_others(self) -> None:
         """Publishes a change of load at once. A lone gateway does not, since each update wakes every mirror."""

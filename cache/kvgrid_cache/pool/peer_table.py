@@ -3,7 +3,8 @@
 from collections.abc import Callable, Collection, Iterator
 
 from kvgrid_cache.index.feed import ShardInfo
-from kvgrid_cache.index.mirror import Mirror, bits_of
+from kvgrid_cache.index.holder_table import bits_of
+from kvgrid_cache.index.mirror import Mirror
 from kvgrid_cache.named_actor import Remote
 from kvgrid_cache.pool.messages import PeerApi
 from kvgrid_cache.pool.peer import LocalEnd, Peer
@@ -26,6 +27,10 @@ class PeerTable:
     @property
     def index_is_down(self) -> bool:
         return self._mirror.error is not None
+
+    async def wait_for_index(self) -> None:
+        """Waits until the mirror has the keys that it is loading. Until then, chunks seem to lack their copies."""
+        await self._mirror.wait_until_loaded()
 
     def peer(self, node: str) -> Peer:
         if node not in self._peers:
@@ -71,6 +76,10 @@ class PeerTable:
             for shard, tier in self._holders(key)
             if tier is Tier.DISK and shard.disk_bytes and not self.peer(shard.node).failing
         }
+
+    def arena_count(self, key: bytes) -> int:
+        """How many other nodes have `key` in DRAM."""
+        return sum(tier is Tier.DRAM for _, tier in self._holders(key))
 
     def status(self) -> list[PeerStatus]:
         return [peer.status() for peer in self._peers.values()]

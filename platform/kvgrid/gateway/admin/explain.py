@@ -6,7 +6,9 @@ from typing import NamedTuple
 from kvgrid.gateway.admin.answers import Holder, Route, RouteCandidate, Stretch
 from kvgrid.gateway.backend import Backend
 from kvgrid.messages import Geometry
-from kvgrid_cache.index.mirror import Mirror, bits_of
+from kvgrid_cache.index.feed import SHARED
+from kvgrid_cache.index.holder_table import bits_of
+from kvgrid_cache.index.mirror import Mirror
 from kvgrid_cache.shard.results import SurveyResult
 from kvgrid_cache.types.chunk import Tier
 from kvgrid_router.cost import Prompt
@@ -18,11 +20,18 @@ class Place(NamedTuple):
 
     tier: Tier
     name: str
-    """The replica's id for HBM, and otherwise the node's."""
+    """The replica's id for HBM, and the node's for DRAM and disk."""
+
+
+_SHARED_TIER = Place(Tier.REMOTE, SHARED)
 
 
 def locate_chunks(keys: list[bytes], mirror: Mirror, surveys: list[SurveyResult]) -> list[list[Place]]:
-    """The places of each key: the replicas that the index names, and each node's nearest tier as its shard says."""
+    """The places of each key: the replicas that the index names, and each node's nearest tier as its shard says.
+
+    A chunk that some shard can fetch, though the index and the shards know of no node that holds it, is in the shared
+    tier.
+    """
     places = []
     for position, key in enumerate(keys):
         indexed = [mirror.by_bit[bit] for bit in bits_of(mirror.holders(key))]
@@ -32,6 +41,9 @@ def locate_chunks(keys: list[bytes], mirror: Mirror, surveys: list[SurveyResult]
             tier = survey.staged.tiers[position]
             if tier is Tier.DRAM or tier is Tier.DISK:
                 on_nodes.append(Place(tier, survey.node))
+        is_on_a_node = bool(on_nodes) or len(indexed) > len(in_engines)
+        if not is_on_a_node and any(survey.staged.tiers[position] is Tier.REMOTE for survey in surveys):
+            on_nodes.append(_SHARED_TIER)
         places.append(sorted(in_engines) + sorted(on_nodes))
     return places
 
@@ -50,12 +62,11 @@ def stretches(places: list[list[Place]], geometry: Geometry) -> list[Stretch]:
 def preview_route(backend: Backend, prompt: Prompt) -> Route:
     """What the router would decide. It leaves no trace in later decisions."""
     running = backend.replicas.running
-    nodes = {candidate.replica: candidate.node for candidate in running}
     decision = backend.router.decide(prompt, backend.router.heard_from(running), counts=False)
     candidates = [
         RouteCandidate(
             replica=estimate.replica,
-            node=nodes[estimate.replica],
+            node=estimate.node,
             hbm_tokens=estimate.hbm_chunks * prompt.chunk_tokens,
             queue_s=decision.queued_s(estimate.replica),
             restore_s=estimate.restore_s,
@@ -74,4 +85,6 @@ def preview_route(backend: Backend, prompt: Prompt) -> Route:
 def _holder(place: Place) -> Holder:
     if place.tier is Tier.HBM:
         return Holder(tier=place.tier, replica=place.name)
+    if place == _SHARED_TIER:
+        return Holder(tier=place.tier)
     return Holder(tier=place.tier, node=place.name)
