@@ -1,4 +1,4 @@
-"""Which shards' disks a chunk belongs on. Free of I/O, so a simulator can run it."""
+"""Which of some shards' disks a chunk belongs on. `runs.py` chooses those shards."""
 
 import heapq
 import math

@@ -4,12 +4,14 @@ import asyncio
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable
+from functools import partial
 from typing import NamedTuple
 
 from kvgrid_cache.disk.tier import DiskTier
 from kvgrid_cache.index.mirror import SILENCE_S
-from kvgrid_cache.policy.homes import Home, choose_homes
+from kvgrid_cache.policy.homes import Home
 from kvgrid_cache.policy.lower_tier import Locator, Source
+from kvgrid_cache.policy.runs import Runs, Stripes, Whereabouts
 from kvgrid_cache.policy.slots import Slot
 from kvgrid_cache.pool.peer_table import PeerTable
 from kvgrid_cache.types.chunk import Chunk
@@ -38,7 +40,8 @@ class PooledTier:
         self._shard = shard
         self._copies = copies
         self._epochs = epochs
-        self._homes: list[Home] = []
+        self._stripes = Stripes([])
+        self._runs = Runs(self._whereabouts)
         self._just_sent: OrderedDict[bytes, _Sent] = OrderedDict()
         """Chunks that a peer has confirmed, and that the index may not show yet. The oldest comes first."""
         self.draining = False
@@ -52,13 +55,13 @@ class PooledTier:
     @property
     def home_nodes(self) -> set[str]:
         """The nodes whose disks take new chunks."""
-        return {home.node for home in self._homes}
+        return set(self._stripes.by_node)
 
     def refresh(self) -> None:
         """Takes in the shards that have come and gone."""
         homes = [Home(shard.node, shard.shard, shard.disk_bytes) for shard in self._peers.refresh()]
         homes.append(Home(self._node, self._shard, self.weight))
-        self._homes = [home for home in homes if home.weight]
+        self._stripes = Stripes(homes)
         cutoff = time.monotonic() - SILENCE_S
         while self._just_sent and next(iter(self._just_sent.values())).at < cutoff:
             self._just_sent.popitem(last=False)
@@ -73,7 +76,7 @@ class PooledTier:
     def needs_write(self, key: bytes) -> bool:
         if self._was_just_sent(key):
             return False
-        return len(self._disk_holders(key)) < min(self._copies, len(self._homes))
+        return len(self._disk_holders(key)) < min(self._copies, len(self._stripes.by_node))
 
     async def persist(self, slot: Slot, buffer: memoryview) -> bool:
         chunk = slot.chunk
@@ -81,7 +84,10 @@ class PooledTier:
         # Without the index, a chunk on another node's disk could not be found again.
         if self._peers.index_is_down:
             return await self._disk.persist(slot, buffer)
-        homes = self._new_homes(chunk.key)
+        holders = self._disk_holders(chunk.key)
+        missing_copies = self._copies - len(holders)
+        is_usable = partial(self._can_take, holders)
+        homes = self._runs.place(self._stripes, chunk.key, chunk.parent, slot.used_at, missing_copies, is_usable)
         if homes == [self._node]:
             return await self._disk.persist(slot, buffer) or self.is_on_a_disk(chunk.key)
 
@@ -112,9 +118,20 @@ class PooledTier:
 
     async def replicate(self, chunk: Chunk, used_at: int) -> bool:
         """Gives a chunk on this shard's disk the copies it lacks elsewhere. False if none of those was made."""
-        sends = [self._send(node, chunk, used_at) for node in self._new_homes(chunk.key)]
-        results = await asyncio.gather(*sends, return_exceptions=True)
-        return True in results
+        await self._peers.wait_for_index()
+        return await self._add_copies(chunk, used_at, self._disk_holders(chunk.key))
+
+    async def confirm(self, chunk: Chunk, used_at: int) -> bool:
+        """Makes sure that the nodes which the index names hold a chunk, since the index may be wrong.
+
+        A node that lacks it fetches it. False if the chunk is on no other disk afterwards.
+        """
+        if self._was_just_sent(chunk.key):
+            return True
+        named = self._disk_holders(chunk.key)
+        if await self._send_to_all(named, chunk, used_at):
+            return True
+        return await self._add_copies(chunk, used_at, holders=set(), refusing=named)
 
     def _locate(self, key: bytes, tried: Collection[str]) -> Source | None:
         source = self._disk.locate(key, tried)
@@ -132,14 +149,25 @@ class PooledTier:
             nodes.add(self._node)
         return nodes
 
-    def _new_homes(self, key: bytes) -> list[str]:
-        """The nodes that should get the copies that `key` lacks."""
-        holders = self._disk_holders(key)
-        candidates = [home for home in self._homes if home.node not in holders and self._answers(home.node)]
-        return choose_homes(key, candidates, self._copies - len(holders))
+    def _whereabouts(self, key: bytes) -> Whereabouts:
+        return Whereabouts(self._disk_holders(key), self._peers.arena_count(key))
 
-    def _answers(self, node: str) -> bool:
-        return node == self._node or self._peers.peer(node).answers
+    def _can_take(self, excluded: Collection[str], node: str) -> bool:
+        return node not in excluded and (node == self._node or self._peers.peer(node).answers)
+
+    async def _add_copies(self, chunk: Chunk, used_at: int, holders: set[str], refusing: Collection[str] = ()) -> bool:
+        """The chunks of one prefix move to one stripe, but not to their own, which would have to take all of a disk."""
+        missing_copies = self._copies - len(holders)
+        if missing_copies <= 0:
+            return await self.confirm(chunk, used_at)
+        is_usable = partial(self._can_take, {*holders, *refusing})
+        nodes = self._stripes.choose(chunk.key, self._stripes.for_request(used_at), missing_copies, is_usable)
+        return await self._send_to_all(nodes, chunk, used_at)
+
+    async def _send_to_all(self, nodes: Iterable[str], chunk: Chunk, used_at: int) -> bool:
+        """Whether any of them has the chunk afterwards."""
+        sends = [self._send(node, chunk, used_at) for node in nodes if node != self._node]
+        return True in await asyncio.gather(*sends, return_exceptions=True)
 
     async def _send(self, node: str, chunk: Chunk, used_at: int) -> bool:
         epochs = self._epochs()

@@ -35,6 +35,8 @@ def plan(
     dram: Annotated[str | None, option("Of each simulated node. [default: as advised]")] = None,
     disk: Annotated[str | None, option("Likewise.")] = None,
     network_rate: Annotated[str | None, option("Into each simulated node, per second. [default: 10GB]")] = None,
+    shared: Annotated[str | None, option("The size of a simulated shared tier. [default: none]")] = None,
+    shared_rate: Annotated[str | None, option("From there into each node, per second. [default: 2GB]")] = None,
     routing: Annotated[str | None, option("Any of the config's routing values, with commas.")] = None,
 ) -> None:
     """Size the cache for a trace: the hit rate at each capacity, and what to buy.

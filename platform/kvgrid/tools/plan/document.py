@@ -88,7 +88,9 @@ class SimulationResult(TypedDict):
 
     hit_rate: float
     hit_rate_by_tier: dict[str, float]
-    """It has a member for each `Tier`."""
+    """It has a member for each `Tier`. The shared tier counts as `remote`."""
+    split_rate: float
+    """The part of `hit_rate` that split restores compute anyway."""
     ttft_s: TtftPercentiles
     prefill_load: float | None
     """The replicas' prefill time over the time that they had for it. None if all requests arrived at time 0."""
@@ -108,6 +110,8 @@ class SimulatedRun(SimulationResult):
     disk_bytes: int
     disk_bytes_per_s: float
     network_bytes_per_s: float
+    shared_bytes: int
+    shared_bytes_per_s: float
     load_bytes_per_s: float
     prefill_tokens_per_s: float
 

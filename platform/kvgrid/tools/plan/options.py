@@ -10,7 +10,7 @@ from kvgrid_router.router import Policy
 Rate = Annotated[Size, Field(gt=0)]
 NodeCount = Annotated[int, Field(ge=1, le=256)]
 
-_SIMULATION_OPTIONS = {"dram", "disk", "network_rate", "routing"}
+_SIMULATION_OPTIONS = {"dram", "disk", "network_rate", "shared", "shared_rate", "routing"}
 _ADVICE_OPTIONS = {"hbm_tokens", "disk_rate", "prefill_tokens_per_s"}
 _OWN_OPTION_BY_FLAG = {
     "--tensor-parallel-size": "--tensor-parallel",
@@ -53,6 +53,8 @@ class PlanOptions(Section):
     dram: Size | None = None
     disk: Size | None = None
     network_rate: Rate = 10**10
+    shared: Size = 0
+    shared_rate: Rate = 2 * 10**9
     routing: Annotated[list[Policy], Commas] = Field(["cache_aware"])
 
     @model_validator(mode="after")
@@ -67,6 +69,8 @@ class PlanOptions(Section):
             raise ValueError("--nodes needs --hbm-tokens, which vLLM logs at start as its KV cache size")
         if not self.nodes:
             self._refuse_any_of(_SIMULATION_OPTIONS, "is for the simulation, and needs --nodes")
+        if not self.shared:
+            self._refuse_any_of({"shared_rate"}, "is for the shared tier, and needs --shared")
         if not self.model:
             self._refuse_any_of(_ADVICE_OPTIONS, "is for the advice, and needs --model")
             self._refuse_any_of({"guess"}, "is for the size of the model's KV, and needs --model")

@@ -196,6 +196,9 @@ class Planner:
             network_bytes_per_s=options.network_rate,
             load_bytes_per_s=_ASSUMED_LOAD_BYTES_PER_S * options.tensor_parallel,
             prefill=speeds.prefill or PrefillCost.of(1 / _ASSUMED_PREFILL_TOKENS_PER_S, shape.hidden_size),
+            shared_bytes=options.shared,
+            shared_bytes_per_s=options.shared_rate,
+            may_split=not (shape.windows or shape.states),
         )
 
     def _simulate(self, cluster: Cluster, policy: Policy) -> SimulatedRun:
@@ -213,6 +216,8 @@ class Planner:
             "disk_bytes": cluster.disk_bytes,
             "disk_bytes_per_s": cluster.disk_bytes_per_s,
             "network_bytes_per_s": cluster.network_bytes_per_s,
+            "shared_bytes": cluster.shared_bytes,
+            "shared_bytes_per_s": cluster.shared_bytes_per_s,
             "load_bytes_per_s": cluster.load_bytes_per_s,
             "prefill_tokens_per_s": 1 / cluster.prefill.seconds_per_token,
             **result,

@@ -133,7 +133,12 @@ def _print_simulations(runs: Sequence[SimulatedRun], console: Console) -> None:
         f"{number(first['prefill_tokens_per_s'])} tokens/s, drives at {size(first['disk_bytes_per_s'])}/s and "
         f"links at {size(first['network_bytes_per_s'])}/s. Above 100% load, queues grow without end."
     )
-    headings = ["Nodes", "Routing", "DRAM", "Disk", "Hits", "in HBM", "TTFT p50", "p95", "Load"]
+    if first["shared_bytes"]:
+        console.print(
+            f"The shared tier holds {size(first['shared_bytes'])}, and gives each node "
+            f"{size(first['shared_bytes_per_s'])}/s."
+        )
+    headings = ["Nodes", "Routing", "DRAM", "Disk", "Hits", "in HBM", "Split", "TTFT p50", "p95", "Load"]
     console.print(_table(headings, map(_simulation_row, runs)))
 
 
@@ -145,6 +150,7 @@ def _simulation_row(run: SimulatedRun) -> list[str]:
         size(run["disk_bytes"]),
         percent(run["hit_rate"]),
         percent(run["hit_rate_by_tier"][Tier.HBM]),
+        percent(run["split_rate"]),
         seconds(run["ttft_s"]["p50"]),
         seconds(run["ttft_s"]["p95"]),
         "-" if run["prefill_load"] is None else f"{run['prefill_load']:.0%}",

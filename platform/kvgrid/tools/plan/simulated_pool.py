@@ -6,10 +6,11 @@ from functools import partial
 from typing import NamedTuple
 
 from kvgrid_cache.index.embedded_feed import EmbeddedFeed
-from kvgrid_cache.index.feed import Info, ReplicaInfo, ShardInfo, Update, shard_owner
+from kvgrid_cache.index.feed import SHARED, Info, ReplicaInfo, ShardInfo, Update, shard_owner
 from kvgrid_cache.index.mirror import Mirror
 from kvgrid_cache.policy.eviction import rank_of
-from kvgrid_cache.policy.homes import Home, choose_homes
+from kvgrid_cache.policy.homes import Home
+from kvgrid_cache.policy.runs import Runs, Stripes, Whereabouts
 from kvgrid_cache.policy.slots import SlotTable
 from kvgrid_cache.types.chunk import Chunk, Tier
 from kvgrid_cache.types.keys import NO_PARENT
@@ -46,6 +47,18 @@ class Cluster(NamedTuple):
     load_bytes_per_s: float
     """From the arena into one replica's engine."""
     prefill: PrefillCost
+    shared_bytes: int = 0
+    """Of the shared tier, which all nodes use."""
+    shared_bytes_per_s: float = 0.0
+    """From there into one node."""
+    may_split: bool = True
+    """False for a model whose prefixes are of use only as a whole."""
+
+    @property
+    def read_rates(self) -> dict[str, float]:
+        """Bytes per second into a node's arena, by source."""
+        rates = {Tier.DISK.value: self.disk_bytes_per_s, Tier.REMOTE.value: self.network_bytes_per_s}
+        return rates | {SHARED: self.shared_bytes_per_s} if self.shared_bytes else rates
 
 
 class SimulatedPool:
@@ -62,7 +75,7 @@ class SimulatedPool:
         hbm_chunks = cluster.hbm_tokens // cluster.chunk_tokens
         dram_chunks = cluster.dram_bytes // cluster.chunk_bytes
         disk_chunks = cluster.disk_bytes // cluster.chunk_bytes
-        rates = {Tier.DISK.value: cluster.disk_bytes_per_s, Tier.REMOTE.value: cluster.network_bytes_per_s}
+        rates = cluster.read_rates
         self._info_by_owner: dict[str, Info] = {}
         self._hbm: dict[str, SlotTable] = {}
         self._dram: dict[str, SlotTable] = {}
@@ -70,28 +83,27 @@ class SimulatedPool:
         for node in nodes:
             owner = shard_owner(node)
             self._info_by_owner[owner] = ShardInfo(node=node, shard=node, disk_bytes=cluster.disk_bytes, rates=rates)
-            self._dram[node] = self._new_table(owner, Tier.DRAM, dram_chunks)
-            self._disk[node] = self._new_table(owner, Tier.DISK, disk_chunks)
+            self._dram[node] = SlotTable(0, dram_chunks, partial(self._on_dram_change, node))
+            self._disk[node] = SlotTable(0, disk_chunks, partial(self._on_disk_change, node))
         for candidate in self.replicas:
             self._info_by_owner[candidate.replica] = ReplicaInfo(cluster.prefill, cluster.load_bytes_per_s)
-            self._hbm[candidate.replica] = self._new_table(candidate.replica, Tier.HBM, hbm_chunks)
-        self._homes = [Home(node=node, shard=node, weight=disk_chunks) for node in nodes]
+            self._hbm[candidate.replica] = SlotTable(0, hbm_chunks, partial(self._on_hbm_change, candidate.replica))
+        self._shared = SlotTable(0, cluster.shared_bytes // cluster.chunk_bytes, lambda _key, _held: None)
+        self._stripes = Stripes(Home(node=node, shard=node, weight=disk_chunks) for node in nodes)
+        self._runs = {node: Runs(partial(self._whereabouts, node)) for node in nodes}
         self._writes_to_disk = dram_chunks > 0 and disk_chunks > 0
         """Chunks pass through DRAM on their way to a disk."""
-        self._disk_by_key: dict[bytes, SlotTable] = {}
+        self.disk_node: dict[bytes, str] = {}
+        self.dram_nodes: dict[bytes, list[str]] = {}
+        """This and `disk_node` say where each key is."""
 
         # Each owner starts with an entry, so that the first `publish` introduces all of them to the mirror.
         self._unpublished: defaultdict[str, _Changes] = defaultdict(dict, {owner: {} for owner in self._info_by_owner})
-        self._shard_bits = 0
-        """The bits of the mirror's masks that stand for a shard's DRAM or disk."""
 
     async def publish(self) -> None:
         """Brings the mirror up to date. The real index lags by some milliseconds, and this one does not."""
-        for owner, changes in self._unpublished.items():
-            await self.mirror.apply(self._update_of(owner, changes))
+        await self.mirror.apply(*(self._update_of(owner, changes) for owner, changes in self._unpublished.items()))
         self._unpublished.clear()
-        if not self._shard_bits:
-            self._shard_bits = sum(bit for bit, (_, tier) in self.mirror.by_bit.items() if tier is not Tier.HBM)
 
     def hbm_chunks(self, replica: str, keys: Sequence[bytes]) -> int:
         """The number of leading keys that the replica's HBM holds."""
@@ -99,21 +111,22 @@ class SimulatedPool:
         missing_depths = (depth for depth, key in enumerate(keys) if key not in held)
         return next(missing_depths, len(keys))
 
-    def locate(self, node: str, keys: Sequence[bytes]) -> list[Tier]:
-        """The tier of each leading key that the node could restore, for as many as its DRAM could stage."""
+    def locate(self, node: str, keys: Sequence[bytes]) -> list[str]:
+        """The source of each leading key that the node could restore: a tier, or `SHARED`."""
         dram = self._dram[node]
-        disk = self._disk[node]
-        tiers = []
-        for key in keys[: dram.capacity]:
+        sources: list[str] = []
+        for key in keys if dram.capacity else ():
             if key in dram.published:
-                tiers.append(Tier.DRAM)
-            elif key in disk.published:
-                tiers.append(Tier.DISK)
-            elif self.mirror.holders(key) & self._shard_bits:
-                tiers.append(Tier.REMOTE)
+                sources.append(Tier.DRAM)
+            elif self.disk_node.get(key) == node:
+                sources.append(Tier.DISK)
+            elif key in self.disk_node or key in self.dram_nodes:
+                sources.append(Tier.REMOTE)
+            elif key in self._shared.published:
+                sources.append(SHARED)
             else:
                 break
-        return tiers
+        return sources
 
     def use(self, replica: Candidate, keys: Sequence[bytes], hbm_hit_chunks: int, used_at: int) -> None:
         """Changes the tiers as a request with these keys would. Chunks that hit in HBM do not come back to DRAM."""
@@ -125,30 +138,45 @@ class SimulatedPool:
             if depth >= hbm_hit_chunks:
                 keep(dram, keys[depth], depth, used_at)
         if self._writes_to_disk:
-            self._use_disks(keys, used_at)
+            self._use_disks(replica.node, keys, used_at)
+        if dram.capacity and self._shared.capacity:
+            for depth in _touch_all(self._shared, keys, used_at):
+                keep(self._shared, keys[depth], depth, used_at)
 
-    def _use_disks(self, keys: Sequence[bytes], used_at: int) -> None:
+    def _use_disks(self, writer: str, keys: Sequence[bytes], used_at: int) -> None:
         missing_depths = []
         for depth, key in enumerate(keys):
-            disk = self._disk_by_key.get(key)
-            if disk is None or not disk.touch(key, used_at):
+            node = self.disk_node.get(key)
+            if node is None or not self._disk[node].touch(key, used_at):
                 missing_depths.append(depth)
         for depth in missing_depths:
             key = keys[depth]
-            node = choose_homes(key, self._homes, _DISK_COPIES)[0]
-            disk = self._disk[node]
-            if keep(disk, key, depth, used_at):
-                self._disk_by_key[key] = disk
-                self.written_chunks += 1
+            parent = keys[depth - 1] if depth else NO_PARENT
+            (node,) = self._runs[writer].place(self._stripes, key, parent, used_at, _DISK_COPIES, lambda _: True)
+            self.written_chunks += keep(self._disk[node], key, depth, used_at)
 
-    def _new_table(self, owner: str, tier: Tier, chunks: int) -> SlotTable:
-        return SlotTable(0, chunks, partial(self._on_change, owner, tier))
+    def _whereabouts(self, asking_node: str, key: bytes) -> Whereabouts:
+        disk_nodes = [self.disk_node[key]] if key in self.disk_node else []
+        return Whereabouts(disk_nodes, sum(node != asking_node for node in self.dram_nodes.get(key, ())))
 
-    def _on_change(self, owner: str, tier: Tier, key: bytes, held: bool) -> None:
-        """A tier's table calls this when it has published or evicted a key."""
-        self._unpublished[owner][tier, key] = held
-        if tier is Tier.DISK and not held:
-            del self._disk_by_key[key]
+    def _on_hbm_change(self, replica: str, key: bytes, held: bool) -> None:
+        self._unpublished[replica][Tier.HBM, key] = held
+
+    def _on_dram_change(self, node: str, key: bytes, held: bool) -> None:
+        self._unpublished[shard_owner(node)][Tier.DRAM, key] = held
+        if held:
+            self.dram_nodes.setdefault(key, []).append(node)
+        elif len(self.dram_nodes[key]) > 1:
+            self.dram_nodes[key].remove(node)
+        else:
+            del self.dram_nodes[key]
+
+    def _on_disk_change(self, node: str, key: bytes, held: bool) -> None:
+        self._unpublished[shard_owner(node)][Tier.DISK, key] = held
+        if held:
+            self.disk_node[key] = node
+        else:
+            del self.disk_node[key]
 
     def _update_of(self, owner: str, changes: _Changes) -> Update:
         added: defaultdict[Tier, list[bytes]] = defaultdict(list)

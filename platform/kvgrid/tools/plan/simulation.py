@@ -1,6 +1,7 @@
-"""Plays traffic through a simulated cluster, with the real router and the real choice to restore or recompute.
+"""Plays traffic through a simulated cluster, with the real router and the real plan of each restore.
 
-A replica computes one prompt at a time, and decoding does not slow it. A node's drives and its link are one queue each.
+A replica computes one prompt at a time, and decoding does not slow it.
+A node has one queue each for its drives, its link to the other nodes, and its link to the shared tier.
 """
 
 import heapq
@@ -17,6 +18,8 @@ from kvgrid.tools.plan.document import SimulationResult, TtftPercentiles
 from kvgrid.tools.plan.simulated_affinity import SimulatedAffinity
 from kvgrid.tools.plan.simulated_pool import Cluster, SimulatedPool
 from kvgrid.tools.traces.request import Request
+from kvgrid_cache.index.feed import SHARED
+from kvgrid_cache.policy.restore_costs import split_overhead_s
 from kvgrid_cache.policy.restore_plan import plan_restore
 from kvgrid_cache.types.chunk import Tier
 from kvgrid_cache.types.keys import KEY_BYTES, split_keys
@@ -31,7 +34,7 @@ _BLOCK_ID_BYTES = 8
 
 
 class _Channel(Meter):
-    """Simulates a node's drives or its link: a queue of transfers that are served at a fixed rate."""
+    """Simulates a node's drives or one of its links: a queue of transfers that are served at a fixed rate."""
 
     def __init__(self, bytes_per_s: float) -> None:
         super().__init__()
@@ -59,8 +62,12 @@ class _Job:
     booking: Booking
     hbm_chunks: int
     """The leading chunks that the replica's HBM held on arrival."""
-    restored: list[Tier]
-    """The tier of each chunk that is restored after those."""
+    sources: list[str]
+    """Of each chunk that hits after those."""
+    front_chunks: int
+    """How many of these a split computes while the rest arrives."""
+    restored_at: float
+    is_front_computed: bool = False
 
 
 _Handler = Callable[[_Job], None]
@@ -71,7 +78,8 @@ _Event = tuple[float, int, _Handler, _Job]
 class Simulation:
     """Runs one discrete-event simulation.
 
-    A request passes through `_arrive`, `_enqueue`, `_prefill`, `_first_token` and `_finish`, in this order.
+    A request passes through `_arrive`, `_enqueue`, `_prefill`, `_first_token` and `_finish`, in this order. The
+    front of a split first takes a turn of its own, through `_enqueue`, `_prefill` and `_front_computed`.
     """
 
     def __init__(self, cluster: Cluster, policy: Policy) -> None:
@@ -90,11 +98,11 @@ class Simulation:
         self._channels_by_node: dict[str, dict[str, _Channel]] = {}
         for candidate in self._pool.replicas:
             self._channels_by_node[candidate.node] = {
-                Tier.DISK: _Channel(cluster.disk_bytes_per_s),
-                Tier.REMOTE: _Channel(cluster.network_bytes_per_s),
+                source: _Channel(rate) for source, rate in cluster.read_rates.items()
             }
 
         self._hit_tokens: Counter[Tier] = Counter()
+        self._front_tokens = 0
         self._prompt_tokens = 0
         self._prefill_s = 0.0
         self._ttfts = array("d")
@@ -115,6 +123,7 @@ class Simulation:
         return SimulationResult(
             hit_rate=self._hit_tokens.total() / prompt_tokens,
             hit_rate_by_tier={tier.value: self._hit_tokens[tier] / prompt_tokens for tier in Tier},
+            split_rate=self._front_tokens / prompt_tokens,
             ttft_s=TtftPercentiles(p50=p50, p95=p95, p99=p99),
             prefill_load=self._prefill_s / available_s if available_s else None,
             written_bytes=self._pool.written_chunks * self._cluster.chunk_bytes,
@@ -132,7 +141,7 @@ class Simulation:
         """Routes the request, and starts its restore."""
         chunk_tokens = self._cluster.chunk_tokens
         chunk_bytes = self._cluster.chunk_bytes
-        keys = _chunk_keys(request, chunk_tokens)
+        keys = chunk_keys(request, chunk_tokens)
         prompt = Prompt(
             tokens=request.prompt_tokens,
             keys=keys,
@@ -140,26 +149,26 @@ class Simulation:
             chunk_bytes=chunk_bytes,
             block_hashes=keys,
             block_tokens=chunk_tokens,
+            may_split=self._cluster.may_split,
         )
         decision = self._router.decide(prompt, self._pool.replicas)
         # With `prefix_affinity` the router ranks nothing, and leaves the choice to Ray.
         name = decision.ranking[0] if decision.ranking else self._affinity.choose(keys)
         replica = self._replicas[name]
         hbm_chunks = self._pool.hbm_chunks(name, keys)
-        restored = self._choose_restore(replica, keys, hbm_chunks)
+        front_chunks, sources = self._choose_restore(replica, keys, hbm_chunks)
+        restored = sources[front_chunks:]
         booking = self._router.book(prompt, decision, name)
-        job = _Job(request, keys, replica, booking, hbm_chunks=hbm_chunks, restored=restored)
 
-        chunks_by_tier: Counter[str] = Counter(restored)
-        staged_at = self._now
-        for tier, channel in self._channels_by_node[replica.node].items():
-            arrived_at = channel.enqueue(chunks_by_tier[tier] * chunk_bytes, self._now)
-            staged_at = max(staged_at, arrived_at)
-        load_s = len(restored) * chunk_bytes / self._cluster.load_bytes_per_s
-        self._schedule(staged_at + load_s, self._enqueue, job)
+        chunks_by_source = Counter(restored)
+        restored_at = self._now + len(restored) * chunk_bytes / self._cluster.load_bytes_per_s
+        for source, channel in self._channels_by_node[replica.node].items():  # these and the copy overlap
+            restored_at = max(restored_at, channel.enqueue(chunks_by_source[source] * chunk_bytes, self._now))
+        job = _Job(request, keys, replica, booking, hbm_chunks, sources, front_chunks, restored_at)
+        self._schedule(self._now if front_chunks else restored_at, self._enqueue, job)
 
-    def _choose_restore(self, replica: Candidate, keys: list[bytes], hbm_chunks: int) -> list[Tier]:
-        """The tier of each chunk after the HBM hit that a shard would restore, and not leave to be recomputed."""
+    def _choose_restore(self, replica: Candidate, keys: list[bytes], hbm_chunks: int) -> tuple[int, list[str]]:
+        """The front of a split, in chunks, and the source of each chunk after the HBM hit that a shard would use."""
         chunk_tokens = self._cluster.chunk_tokens
         chunk_bytes = self._cluster.chunk_bytes
         prefill = self._cluster.prefill
@@ -170,11 +179,14 @@ class Simulation:
         def compute_s(chunks: int) -> float:
             return prefill.seconds(hbm_chunks * chunk_tokens, (hbm_chunks + chunks) * chunk_tokens)
 
-        tiers = self._pool.locate(replica.node, keys[hbm_chunks:])
-        origins = [None if tier is Tier.DRAM else (tier.value, chunk_bytes) for tier in tiers]
+        sources = self._pool.locate(replica.node, keys[hbm_chunks:])
+        origins = [None if source is Tier.DRAM else (source, chunk_bytes) for source in sources]
+        if not any(origins):
+            return 0, sources
         load = self._router.loads.own().get(replica.replica)
-        plan = plan_restore(origins, channels, compute_s, concurrent_requests=load.active if load else 0)
-        return tiers[: plan.end]
+        split_costs_s = split_overhead_s(prefill) if self._cluster.may_split else None
+        plan = plan_restore(origins, channels, compute_s, load.active if load else 0, split_costs_s)
+        return plan.start, sources[: plan.end]
 
     def _enqueue(self, job: _Job) -> None:
         queue = self._prefill_queues[job.replica.replica]
@@ -184,17 +196,35 @@ class Simulation:
 
     def _prefill(self, job: _Job) -> None:
         chunk_tokens = self._cluster.chunk_tokens
+        if job.front_chunks and not job.is_front_computed:
+            self._compute_front(job)
+            return
+
         # An earlier request in the queue may have computed more of the prefix since this one arrived.
         hbm_chunks_now = self._pool.hbm_chunks(job.replica.replica, job.keys)
-        cached_chunks = max(job.hbm_chunks + len(job.restored), hbm_chunks_now)
-        self._hit_tokens[Tier.HBM] += (cached_chunks - len(job.restored)) * chunk_tokens
-        for tier, chunks in Counter(job.restored).items():
-            self._hit_tokens[tier] += chunks * chunk_tokens
+        cached_chunks = max(job.hbm_chunks + len(job.sources), hbm_chunks_now)
+        self._hit_tokens[Tier.HBM] += (cached_chunks - len(job.sources)) * chunk_tokens
+        self._front_tokens += job.front_chunks * chunk_tokens
+        for source, chunks in Counter(job.sources).items():
+            self._hit_tokens[Tier.REMOTE if source == SHARED else Tier(source)] += chunks * chunk_tokens
         self._prompt_tokens += job.request.prompt_tokens
 
         took_s = self._cluster.prefill.seconds(cached_chunks * chunk_tokens, job.request.prompt_tokens)
         self._prefill_s += took_s
         self._schedule(self._now + took_s, self._first_token, job)
+
+    def _compute_front(self, job: _Job) -> None:
+        prefill = self._cluster.prefill
+        start = job.hbm_chunks * self._cluster.chunk_tokens
+        end = start + job.front_chunks * self._cluster.chunk_tokens
+        took_s = prefill.seconds(start, end) + split_overhead_s(prefill)
+        self._prefill_s += took_s
+        self._schedule(self._now + took_s, self._front_computed, job)
+
+    def _front_computed(self, job: _Job) -> None:
+        job.is_front_computed = True
+        self._schedule(max(self._now, job.restored_at), self._enqueue, job)
+        self._start_next(job.replica)
 
     def _first_token(self, job: _Job) -> None:
         self._ttfts.append(self._now - job.request.at_s)
@@ -202,8 +232,10 @@ class Simulation:
         self._router.loads.prefilled(job.booking)
         decode_s = job.request.output_tokens * _DECODE_S_PER_TOKEN
         self._schedule(self._now + decode_s, self._finish, job)
+        self._start_next(job.replica)
 
-        queue = self._prefill_queues[job.replica.replica]
+    def _start_next(self, replica: Candidate) -> None:
+        queue = self._prefill_queues[replica.replica]
         queue.popleft()
         if queue:
             self._prefill(queue[0])
@@ -212,7 +244,7 @@ class Simulation:
         self._router.loads.finished(job.booking)
 
 
-def _chunk_keys(request: Request, chunk_tokens: int) -> list[bytes]:
+def chunk_keys(request: Request, chunk_tokens: int) -> list[bytes]:
     """A key for each whole chunk, which is its block's id, repeated to the length of a key."""
     ids = request.blocks[: request.prompt_tokens // chunk_tokens]
     return split_keys(np.repeat(ids, KEY_BYTES // _BLOCK_ID_BYTES).tobytes())
