@@ -77,14 +77,20 @@ class Mover:
     async def _send_all(self, table: DriveTable, rows: Iterator[int]) -> _SendOutcome:
         outcome = _SendOutcome()
 
+        async def send(row: int, chunk: Chunk, used_at: int) -> None:
+            if self._lacks_a_copy(chunk.key):
+                if await self._pool.replicate(chunk, used_at):
+                    outcome.sent += 1
+                else:
+                    outcome.failed.append(row)
+            elif self._pool.draining and not await self._pool.confirm(chunk, used_at):  # the index may be wrong
+                outcome.failed.append(row)
+
         async def work() -> None:
             for row in rows:
                 slot = table.slot_in(row)
-                if slot and slot.chunk and self._lacks_a_copy(slot.chunk.key):
-                    if await self._pool.replicate(slot.chunk, slot.used_at):
-                        outcome.sent += 1
-                    else:
-                        outcome.failed.append(row)
+                if slot and slot.chunk:
+                    await send(row, slot.chunk, slot.used_at)
                 await asyncio.sleep(0)
 
         workers = max(1, _PARALLEL_MOVES // len(self._store.disk.drives))

@@ -33,7 +33,6 @@ from kvgrid_cache.tasks import Background
 from kvgrid_cache.types.chunk import Tier
 from kvgrid_cache.types.epochs import Epochs
 from kvgrid_cache.types.errors import SetupError
-from kvgrid_cache.types.keys import split_keys
 from kvgrid_cache.types.protocol import socket_address
 from kvgrid_cache.types.status import CacheStatus, SpreadCounts
 
@@ -220,12 +219,12 @@ class Shard:
             self._ghosts.add([key])
 
     def _on_disk_changes(self, keys: bytes, held: bool) -> None:
-        for key in split_keys(keys):
-            self._publisher.note(Tier.DISK, key, held)
+        self._publisher.note_many(Tier.DISK, keys, held)
         if not held:
             self._ghosts.add_joined(keys)
 
     async def _pause(self) -> None:
+        await self._publisher.wait_for_room()
         await asyncio.sleep(0)
 
     def _info(self) -> ShardInfo:
@@ -237,7 +236,7 @@ class Shard:
         return ShardInfo(self.config.node, self.id, disk_bytes=self.pool.tier.weight, rates=rates)
 
     def _holdings(self) -> dict[Tier, Iterable[bytes]]:
-        return {Tier.DRAM: self.store.dram.published, Tier.DISK: self.store.disk}
+        return {Tier.DRAM: self.store.dram.published, Tier.DISK: self.store.disk.key_batches()}
 
     async def _run_housekeeping(self) -> None:
         while True:
