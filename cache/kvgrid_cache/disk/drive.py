@@ -12,8 +12,9 @@ import numpy as np
 from msgspec.structs import replace
 
 from kvgrid_cache.disk import format as disk_format
-from kvgrid_cache.disk.format import Manifest, Record, pack_record, payload_checksum
+from kvgrid_cache.disk.format import Manifest, Record, pack_record
 from kvgrid_cache.disk.io_queue import IoQueue
+from kvgrid_cache.disk.payload_reader import PayloadReader
 from kvgrid_cache.disk.recovery import Recovery
 from kvgrid_cache.disk.slot_file import SlotFile, claim_directory
 from kvgrid_cache.disk.table import DriveTable, OnChanges
@@ -81,6 +82,8 @@ class Drive:
             self.manifest = replace(self.manifest, extents=[])  # the table has them from now on
             self._recovery = Recovery(self.file, extents, threads)
             resources.callback(self._recovery.close)
+            self._reader = PayloadReader(self.file, threads)
+            resources.callback(self._reader.close)
             self._io = IoQueue(threads)
             resources.callback(self._io.close)
             self._resources = resources.pop_all()
@@ -138,10 +141,9 @@ class Drive:
 
         def read_and_checksum() -> int | None:
             try:
-                self.file.read_payload(slot.offset, buffer)
+                return self._reader.read(slot.offset, buffer, chunk.size)
             except OSError:
                 return None
-            return payload_checksum(buffer[: chunk.size])
 
         self.table.acquire(slot)
         try:

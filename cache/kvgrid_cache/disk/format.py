@@ -81,6 +81,11 @@ def payload_checksum(payload: memoryview) -> int:
     return xxhash.xxh3_64_intdigest(payload)
 
 
+def payload_hasher() -> xxhash.xxh3_64:
+    """Computes `payload_checksum` piece by piece."""
+    return xxhash.xxh3_64()
+
+
 def _with_checksum(body: bytes, seed: int = 0) -> bytes:
     return body + xxhash.xxh3_64_digest(body, seed)
 
