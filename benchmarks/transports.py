@@ -8,12 +8,13 @@ import threading
 import time
 from contextlib import nullcontext
 from statistics import median
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import ray
 
 from benchmarks.shards import IO_THREADS, driving, fill_directory, node_id, reading_from, running_shard
 from kvgrid.units import parse_size
+from kvgrid_cache.pool.transport_choice import TransportSetting
 from kvgrid_cache.shard.node import ShardConfig
 from kvgrid_cache.shard.pool_member import PoolConfig
 from kvgrid_cache.types.chunk import Tier
@@ -24,6 +25,7 @@ from tests.e2e.ray_cluster import RayCluster
 _PREFIXES = 3
 _UNSHAPED_PASSES = 3
 _INDEX_TIMEOUT_S = 30
+_TRANSPORTS: tuple[TransportSetting, ...] = ("tcp", "ray", "nixl")
 _LINKS = {"unshaped": None, "1 Gbit/s": 10**9}
 
 
@@ -49,7 +51,7 @@ def tcp_rate(sender: Host, source: bytes, target: bytearray) -> float:
 
 
 async def measure(
-    cluster: RayCluster, holder_name: str, transport: Literal["ray", "nixl"], prefix: int, chunk: int
+    cluster: RayCluster, holder_name: str, transport: TransportSetting, prefix: int, chunk: int
 ) -> dict[str, Transfer]:
     """Fetches prefixes of `prefix` bytes from the holder to this node. Prints and returns the rates on each link."""
     own_node = ray.get_runtime_context().get_node_id()
@@ -111,8 +113,8 @@ def main() -> None:
     parser.add_argument("--prefix", type=parse_size, default="512MiB")
     options = parser.parse_args()
     with driving("reader", "holder") as cluster:
-        asyncio.run(measure(cluster, "holder", "ray", options.prefix, options.chunk))
-        asyncio.run(measure(cluster, "holder", "nixl", options.prefix, options.chunk))
+        for transport in _TRANSPORTS:
+            asyncio.run(measure(cluster, "holder", transport, options.prefix, options.chunk))
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -32,6 +33,15 @@ class ByteBudget:
         self._freed.fire()
 
 
+async def take_from_all(budgets: Sequence[ByteBudget], size: int) -> None:
+    """If it is cancelled, it has taken nothing."""
+    with ExitStack() as on_cancel:
+        for budget in budgets:
+            await budget.take(size)
+            on_cancel.callback(budget.give, size)
+        on_cancel.pop_all()
+
+
 @dataclass(eq=False)
 class BatchItem:
     """One chunk's share of a call."""
@@ -41,6 +51,8 @@ class BatchItem:
     abandoned: bool = field(default=False, init=False)
     """Whether its submitter was cancelled."""
     claimed: bool = field(default=False, init=False)
+    on_abandoned: Callable[[], None] | None = field(default=None, init=False)
+    """Whoever has claimed it may set this, to stop early."""
 
     def claim(self) -> bool:
         """Call it before touching the submitter's buffer. After True, a cancelled submitter waits for the batch."""
@@ -79,6 +91,8 @@ class Batcher(Generic[Item, Result]):
             return await asyncio.shield(result)
         except asyncio.CancelledError:
             item.abandoned = True
+            if item.on_abandoned is not None:
+                item.on_abandoned()
             if item.claimed:
                 await outlast(result)
             else:
@@ -89,8 +103,7 @@ class Batcher(Generic[Item, Result]):
         while self._queue:
             batch = self._next_batch()
             size = sum(item.size for item in batch)
-            for budget in self._budgets:
-                await budget.take(size)
+            await take_from_all(self._budgets, size)
             self._background.spawn(self._dispatch(batch, size))
         self._is_batching = False
 

@@ -13,9 +13,11 @@ from kvgrid_cache.pool.transport import Fetch, SourceChunk, TransportError
 from kvgrid_cache.tasks import outlast
 
 T = TypeVar("T")
+UCX_TUNING = {"UCX_TCP_TX_SEG_SIZE": "256k", "UCX_TCP_RX_SEG_SIZE": "256k"}
+"""Over TCP, UCX copies a read through buffers of this size. Larger ones overflow a core's cache."""
 _MIN_POLL_S = 0.002
 _MAX_POLL_S = 0.05
-_POLL_GROWTH = 1.1
+_POLL_GROWTH = 1.02
 _PROGRESS_SLEEP_US = 10_000
 """Traffic wakes the thread sooner."""
 _DEVICE = 0
@@ -40,8 +42,8 @@ class _Offer(NamedTuple):
 
 
 def _start_agent(name: str) -> Any:
-    for direction in ("TX", "RX"):  # over TCP, UCX emulates a read with messages of this size; the default is 8 KiB
-        os.environ.setdefault(f"UCX_TCP_{direction}_SEG_SIZE", "2m")
+    for variable, value in UCX_TUNING.items():
+        os.environ.setdefault(variable, value)
     import nixl
 
     agent = nixl.nixl_agent(name, nixl.nixl_agent_config(backends=[]))

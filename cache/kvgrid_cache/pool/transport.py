@@ -1,4 +1,4 @@
-"""How a chunk's bytes get from one shard's arena into another's, and the default way: as Ray objects."""
+"""How a chunk's bytes get from one shard's arena into another's, and the way that always works: as Ray objects."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -55,7 +55,10 @@ class Transport(Protocol):
     async def receive(
         self, node: str, offer: Any, chunks: Sequence[SourceChunk | None], fetches: Sequence[Fetch]
     ) -> None:
-        """Fills the buffer of each fetch that it can claim. Ends only when nothing can write to them."""
+        """Fills the buffer of each fetch that it can claim, unless that fetch is abandoned meanwhile.
+
+        Even if it fails or is cancelled, it ends only when nothing can write to those buffers.
+        """
 
     def close(self) -> None:
         """The shard calls it last, once its fetches have ended."""

@@ -79,6 +79,7 @@ class CacheShard:
             if self._running is None:
                 connect = partial(shard_actor, config.app)
                 shard = await asyncio.to_thread(Shard, config, index.open(), connect, hints)
+                gc.freeze()  # or each full collection, which Ray asks for at times, would scan all that was imported
                 self._running = shard
                 self._started_as = identity
                 try:

@@ -9,15 +9,17 @@ from typing import NamedTuple
 from kvgrid_cache.disk.format import payload_checksum
 from kvgrid_cache.policy.lower_tier import Locator
 from kvgrid_cache.policy.slots import Slot
-from kvgrid_cache.pool.batching import ByteBudget
+from kvgrid_cache.pool.batching import ByteBudget, take_from_all
 from kvgrid_cache.pool.messages import PEER_TIMEOUT_S, FetchReply, FetchRequest
-from kvgrid_cache.pool.transport import SourceChunk, Transport
+from kvgrid_cache.pool.transport import RayTransport, SourceChunk, Transport
 from kvgrid_cache.shard.staging import StagingOptions
 from kvgrid_cache.shard.store import Store
 from kvgrid_cache.tasks import in_thread
 from kvgrid_cache.types.protocol import Shortfall
 
 _ROOM_TIMEOUT_S = 10.0
+_HELD_SHARE_DIVISOR = 2
+"""Other shards hold at most 1/2 of the arena, so that this node's own engines find room."""
 _NO_ROOM = (Shortfall.ARENA_FULL, Shortfall.QUOTA)
 
 
@@ -26,6 +28,7 @@ class _OpenFetch(NamedTuple):
 
     slots: list[Slot]
     size: int
+    budgets: list[ByteBudget]
     since: float
 
 
@@ -35,10 +38,11 @@ class FetchServer:
     Unlike an engine's lease, a fetch may time out, because a reader that copies a reused slot fails its checksum.
     """
 
-    def __init__(self, store: Store, transports: Mapping[str, Transport], in_flight_bytes: int) -> None:
+    def __init__(self, store: Store, transports: Mapping[str, Transport], ray_object_bytes: int) -> None:
         self._store = store
         self._transports = transports
-        self._budget = ByteBudget(in_flight_bytes)
+        self._arena_budget = ByteBudget(store.dram.arena.ref.size // _HELD_SHARE_DIVISOR)
+        self._ray_budget = ByteBudget(ray_object_bytes)
         self._open: dict[int, _OpenFetch] = {}
         # The start is random, so that a late `finish` cannot end a fetch of a later boot.
         self._numbers = itertools.count(store.dram.arena.ref.id)
@@ -55,7 +59,9 @@ class FetchServer:
         self._store.advance_epochs(request.epochs)  # the reader may know of a clear that has not got here yet
         locate = await self._store.lower_tiers.lookup([key for key, _ in request.chunks])
         total_bytes = sum(size for _, size in request.chunks)
-        await self._budget.take(total_bytes)
+        budgets = [self._ray_budget] if transport.name == RayTransport.name else []
+        budgets.append(self._arena_budget)
+        await take_from_all(budgets, total_bytes)
         number = next(self._numbers)
         held: list[Slot] = []
         try:
@@ -69,7 +75,7 @@ class FetchServer:
             if without_checksum:
                 await in_thread(lambda: self._add_checksums(without_checksum))
         finally:
-            self._open[number] = _OpenFetch(held, total_bytes, since=time.monotonic())
+            self._open[number] = _OpenFetch(held, total_bytes, budgets, since=time.monotonic())
         chunks = [_describe(outcome) for outcome in outcomes]
         return FetchReply(
             number,
@@ -83,7 +89,8 @@ class FetchServer:
         for number in numbers:
             if fetch := self._open.pop(number, None):
                 self._store.stager.release(fetch.slots)
-                self._budget.give(fetch.size)
+                for budget in fetch.budgets:
+                    budget.give(fetch.size)
 
     def expire(self) -> None:
         cutoff = time.monotonic() - PEER_TIMEOUT_S

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 import msgspec
+import ray
 
 from kvgrid_cache.disk.tier import DiskTier
 from kvgrid_cache.dram.arena import Arena
@@ -19,16 +20,20 @@ from kvgrid_cache.tasks import Background
 from kvgrid_cache.types.epochs import Epochs
 from kvgrid_cache.types.rates import Meter
 
-MAX_BYTES_IN_FLIGHT = 128 << 20
+_WINDOW_SHARE_DIVISOR = 4
+"""One link has at most 1/4 of the arena in flight. Peers may hold 1/2, so a frozen one leaves room for the others."""
 
 
 class PoolConfig(msgspec.Struct, frozen=True):
     """How a shard works with the others. Running shards unpickle it, so it stays in this module."""
 
     copies: int = 1
-    transport: TransportSetting = "ray"
-    in_flight_bytes: int = MAX_BYTES_IN_FLIGHT
-    """Bounds what this shard is fetching, and separately what others are fetching from it."""
+    transport: TransportSetting = "tcp"
+    in_flight_bytes: int = 128 << 20
+    """Bounds the Ray objects that this shard is fetching, and separately those that others are fetching from it.
+
+    The supervisor sets it from the size of the node's object store. The other transports do not use it.
+    """
 
 
 class PoolMember:
@@ -52,14 +57,15 @@ class PoolMember:
         self._background = Background()
         self._mirror = Mirror(feed, follow=lambda update: self._is_peer(update.owner))
         self._mirror.on_removed = ghosts.add
-        self.transports = Transports(config.transport, arena)
+        self.transports = Transports(config.transport, arena, _node_address(), self._background)
         self.inbound = Meter()
         """Measures the fetches from all peers together."""
         local = LocalEnd(
             node=node,
             transports=self.transports.for_fetching,
             epochs=epochs,
-            in_flight=ByteBudget(config.in_flight_bytes),
+            max_window_bytes=arena.ref.size // _WINDOW_SHARE_DIVISOR,
+            ray_objects=ByteBudget(config.in_flight_bytes),
             inbound=self.inbound,
             background=self._background,
         )
@@ -82,3 +88,8 @@ class PoolMember:
 
     def _is_peer(self, owner: str) -> bool:
         return is_shard_owner(owner) and owner != self._own_name
+
+
+def _node_address() -> str:
+    """The address that Ray's own ports are reached at. Outside a cluster, Ray would guess one."""
+    return str(ray.util.get_node_ip_address()) if ray.is_initialized() else "127.0.0.1"

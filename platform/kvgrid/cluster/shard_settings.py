@@ -9,12 +9,12 @@ from kvgrid.config.settings import DISK_LABEL, DRAM_LABEL, SUBDIR_LABEL, Setting
 from kvgrid.units import parse_size
 from kvgrid_cache.policy.quotas import Quota
 from kvgrid_cache.shard.node import ShardConfig
-from kvgrid_cache.shard.pool_member import MAX_BYTES_IN_FLIGHT, PoolConfig
+from kvgrid_cache.shard.pool_member import PoolConfig
 from kvgrid_cache.types.errors import SetupError
 from kvgrid_cache.types.keys import tenant_tag
 
 _OBJECT_STORE_SHARE = 1 / 8
-"""A shard's transfers may fill this much of Ray's object store in each direction, so that Ray never has to spill."""
+"""A shard's Ray objects may fill this much of Ray's object store in each direction, so that Ray never has to spill."""
 
 
 def shard_config(deployed: Deployed, node: RayNode) -> ShardConfig:
@@ -28,7 +28,7 @@ def shard_config(deployed: Deployed, node: RayNode) -> ShardConfig:
         raise SetupError(f"Node {node['NodeID']} has a bad {DRAM_LABEL} or {DISK_LABEL} label: {error}.") from None
     subdirectory = labels.get(SUBDIR_LABEL, "")
     object_store_bytes = int(node["Resources"]["object_store_memory"] * _OBJECT_STORE_SHARE)
-    pool = PoolConfig(cache.copies, cache.transport, min(MAX_BYTES_IN_FLIGHT, object_store_bytes))
+    pool = PoolConfig(cache.copies, cache.transport, object_store_bytes)
     return ShardConfig(
         app=deployed.index.app,
         node=node["NodeID"],

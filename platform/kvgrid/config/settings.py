@@ -95,7 +95,7 @@ class CacheSettings(Section):
     arena_wait_s: float = Field(10.0, ge=0, le=3600)
     io_threads: int = Field(8, ge=1, le=256)
     copies: int = Field(1, ge=1, le=3)
-    transport: Literal["ray", "nixl", "auto"] = "ray"
+    transport: Literal["tcp", "ray", "nixl", "auto"] = "tcp"
     simulated_read_rate: Size | None = Field(None, gt=0)
     node_selector: dict[str, str] = Field({})
 

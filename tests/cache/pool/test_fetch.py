@@ -27,7 +27,7 @@ async def held_by_others(pool, holders=("a",), **options):
     return reader
 
 
-@pytest.mark.parametrize("transport", ["ray", "nixl"])
+@pytest.mark.parametrize("transport", ["tcp", "ray", "nixl"])
 @pytest.mark.parametrize("source", ["dram", "disk"])
 async def test_a_prefix_is_fetched_from_several_peers_and_not_written_again(pool, transport, source):
     a, _ = await pool.start("a", "b", transport=transport)
@@ -53,8 +53,8 @@ async def test_requests_for_the_same_chunks_share_one_fetch(pool):
     assert peers(pool, "reader")["a"]["bytes_fetched"] == 24 * SIZE
 
 
-async def test_bytes_in_flight_are_bounded(pool, monkeypatch):
-    reader = await held_by_others(pool, in_flight_bytes=8 * SIZE)
+async def test_ray_objects_in_flight_are_bounded(pool, monkeypatch):
+    reader = await held_by_others(pool, transport="ray", in_flight_bytes=8 * SIZE)
     receive, chunks = RayTransport.receive, []
 
     async def watch(*arguments):
@@ -68,7 +68,7 @@ async def test_bytes_in_flight_are_bounded(pool, monkeypatch):
 
 
 async def test_bytes_damaged_on_the_way_are_a_miss(pool, monkeypatch):
-    reader = await held_by_others(pool)
+    reader = await held_by_others(pool, transport="ray")
     receive = RayTransport.receive
 
     async def damage(transport, node, offer, chunks, fetches):
@@ -162,7 +162,7 @@ async def test_auto_falls_back_when_nixl_fails_and_says_so(pool, monkeypatch):
     monkeypatch.setattr(NixlTransport, "receive", fail)
     assert len((await get(reader, KEYS)).offsets) == 24
     peer = peers(pool, "reader")["a"]
-    assert (peer["transport"], peer["transport_error"]) == ("ray", "no route")
+    assert (peer["transport"], peer["transport_error"]) == ("tcp", "no route")
 
 
 async def test_nixl_reconnects_to_a_restarted_peer(pool):
@@ -173,9 +173,9 @@ async def test_nixl_reconnects_to_a_restarted_peer(pool):
     assert len((await get(reader, KEYS)).offsets) == 24
 
 
-async def test_without_nixl_auto_uses_ray_and_nixl_is_an_error(pool, monkeypatch):
+async def test_without_nixl_auto_uses_tcp_and_nixl_is_an_error(pool, monkeypatch):
     monkeypatch.setitem(sys.modules, "nixl", None)
     with pytest.raises(SetupError, match="`rdma` extra"):
         await pool.start("a", transport="nixl", disk=MIB)
     await pool.start("a", transport="auto")
-    assert pool.shards["a"].status()["transports"] == ["ray"]
+    assert pool.shards["a"].status()["transports"] == ["tcp", "ray"]

@@ -43,7 +43,7 @@ def test_benchmark_shard_scale(driver, tmp_path):
     assert reopened.chunks == 500
 
 
-@pytest.mark.parametrize("transport", ["ray", "nixl"])
+@pytest.mark.parametrize("transport", ["tcp", "ray", "nixl"])
 def test_benchmark_transports(driver, transport):
     """Three prefixes cross the link once to warm the holder, three times unshaped and once shaped."""
     links = asyncio.run(transports.measure(driver, "b", transport, prefix=MIB, chunk=CHUNK_BYTES))

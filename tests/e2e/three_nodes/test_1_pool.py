@@ -48,7 +48,7 @@ def test_a_prefix_computed_on_one_node_is_restored_on_another(pool, replicas, pl
     pool.flush()
     shards = by_node(pool, "shards")
     assert {node: shard["disk"]["chunks"] for node, shard in shards.items()} == stored
-    assert {peer["transport"] for peer in shards["b"]["peers"] if peer["bytes_fetched"]} == {"ray"}
+    assert {peer["transport"] for peer in shards["b"]["peers"] if peer["bytes_fetched"]} == {"tcp"}
 
 
 @pytest.mark.parametrize("at_once", [1, 8], ids=["paced", "saturated"])
