@@ -9,6 +9,7 @@ from kvgrid.config.settings import Settings
 from kvgrid.gateway.access import Access
 from kvgrid.tools.doctor import drives, hardware, versions
 from kvgrid.tools.doctor.findings import Finding, failure, ok, warning
+from kvgrid.tools.doctor.network import check_network
 from kvgrid.tools.doctor.proxy_check import check_proxy
 from kvgrid.tools.doctor.redis_check import check_redis
 from kvgrid.tools.up.config_file import ConfigFile, read_config
@@ -47,7 +48,7 @@ def _check_settings(settings: Settings, config: Path | None) -> Iterator[Finding
     yield from hardware.check_gpu_software(settings)
     shard_running = any(drives.in_use(directory) for directory in directories)
     yield from hardware.check_memory(settings.cache, shard_running)
-    yield hardware.check_rdma(settings)
+    yield from check_network(settings)
     yield from drives.check_drives(directories, settings.cache.disk)
     if settings.record_dir:
         yield drives.check_record_directory(Path(settings.record_dir))

@@ -1,16 +1,16 @@
-"""Checks the GPUs, the memory and the RDMA devices."""
+"""Checks the GPUs and the memory."""
 
 import os
 import re
 import resource
 import shutil
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 
 from kvgrid.cluster.gpus import visible_gpus
 from kvgrid.config.settings import CacheSettings, Settings
 from kvgrid.tools.doctor.findings import Finding, failure, ok, warning
+from kvgrid.tools.doctor.network import active_rdma_ports, uses_nixl
 from kvgrid.tools.up.cuda_driver import DriverError, require_driver
 from kvgrid.tools.up.preflight import gpus_wanted
 from kvgrid.units import size
@@ -18,7 +18,6 @@ from kvgrid_cache.dram.arena import SHARED_MEMORY_DIR, require_shared_memory
 from kvgrid_cache.shard.default_budgets import default_dram, usable_memory
 from kvgrid_cache.types.errors import SetupError
 
-RDMA_DEVICES = Path("/sys/class/infiniband")
 PROCESS_STATUS = Path("/proc/self/status")
 _CAP_IPC_LOCK = 1 << 14
 """The capability that lifts the limit on locked memory, as a bit of `CapEff`."""
@@ -107,38 +106,13 @@ def _check_locked_memory(dram: int, transport: str) -> Finding:
     limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
     if limit == resource.RLIM_INFINITY or _may_lock_any_amount():
         return ok("memlock", "No limit applies.")
-    if transport == "ray" or not _active_rdma_ports():
+    if not uses_nixl(transport) or not active_rdma_ports():
         return ok("memlock", f"The limit is {size(limit)}, which matters only with RDMA.")
     message = f"The limit is {size(limit)}, and RDMA locks all {size(dram)} of cache.dram."
     if limit > dram:
         return ok("memlock", message)
     fix = "Run `ulimit -l unlimited` before Ray starts (LimitMEMLOCK=infinity in systemd, IPC_LOCK in a container)."
     return warning("memlock", message, fix)
-
-
-def check_rdma(settings: Settings) -> Finding:
-    ports = ", ".join(_active_rdma_ports())
-    transport = settings.cache.transport
-    if ports and transport == "ray" and settings.redis_url:
-        return warning("rdma", f"Active, but not used by `transport: ray`: {ports}.", "Set cache.transport to auto.")
-    if ports:
-        return ok("rdma", f"Active: {ports}.")
-    devices = ", ".join(sorted(device.name for device in RDMA_DEVICES.glob("*")))
-    found = f"No port of {devices} is active" if devices else "No device"
-    if transport == "ray":
-        return ok("rdma", f"{found}; `transport: ray` needs none.")
-    fix = "Bring a link up; `rdma link` lists them" if devices else "Load the adapter's RDMA driver"
-    return warning("rdma", f"{found}, so NIXL would use TCP.", f"{fix}. With no fabric, nothing needs to change.")
-
-
-def _active_rdma_ports() -> list[str]:
-    ports = []
-    for state in sorted(RDMA_DEVICES.glob("*/ports/*/state")):
-        with suppress(OSError):
-            if state.read_text().strip().endswith(" ACTIVE"):
-                device, _, port, _ = state.relative_to(RDMA_DEVICES).parts
-                ports.append(f"{device}:{port}")
-    return ports
 
 
 def _may_lock_any_amount() -> bool:

@@ -9,6 +9,7 @@ from packaging.specifiers import SpecifierSet
 
 from kvgrid.engine.environment import check_vllm_version
 from kvgrid.tools.doctor.findings import Finding, failure, ok, warning
+from kvgrid.tools.doctor.network import uses_nixl
 from kvgrid_cache.types.errors import SetupError
 
 
@@ -36,8 +37,8 @@ def check_nixl(transport: str) -> Finding:
     if _is_supported("nixl"):
         return ok("nixl", version("nixl"))
     found = _installed("nixl")
-    if transport == "ray":
-        return ok("nixl", f"{found or 'Not installed'}; `transport: ray` does not use it.")
+    if not uses_nixl(transport):
+        return ok("nixl", f"{found or 'Not installed'}; `transport: {transport}` does not use it.")
     if transport == "nixl" and not found:
         return _report_mismatch("nixl", failure)
     return _report_mismatch("nixl", warning)

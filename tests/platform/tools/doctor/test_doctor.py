@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 from redis import Redis
 
-from kvgrid.tools.doctor import hardware, proxy_check, redis_check
+from kvgrid.tools.doctor import hardware, network, proxy_check, redis_check
 from kvgrid.tools.examples import configs_directory
 from kvgrid.tools.up import cuda_driver
 from kvgrid.tools.up.processes import free_port
@@ -35,7 +35,10 @@ def no_ray_cluster(monkeypatch, tmp_path):
 @pytest.fixture
 def doctor(kvgrid, monkeypatch, tmp_path):
     """Returns each check's last finding as one line. It first asserts what must be true of every report."""
-    monkeypatch.setattr(hardware, "RDMA_DEVICES", tmp_path / "infiniband")
+    monkeypatch.setattr(network, "RDMA_DEVICES", tmp_path / "infiniband")
+    monkeypatch.setattr(network, "VERBS_DEVICES", tmp_path)
+    for variable in ("UCX_TLS", "UCX_NET_DEVICES"):
+        monkeypatch.delenv(variable, raising=False)
 
     def run(*options, **config):
         if config:
@@ -61,6 +64,7 @@ def rdma_port(tmp_path):
     def add(state):
         (tmp_path / "infiniband/mlx5_0/ports/1").mkdir(parents=True, exist_ok=True)
         (tmp_path / "infiniband/mlx5_0/ports/1/state").write_text(f"{state}\n")
+        (tmp_path / "uverbs0").touch()
 
     return add
 
@@ -122,6 +126,7 @@ def test_a_record_directory_is_tried(doctor):
         ("vllm", None, "ray", "failure: Not installed"),
         ("ray", "2.9.0", "ray", "failure: 2.9.0 is not supported. pip install 'ray[serve]"),
         ("nixl", None, "ray", "ok"),
+        ("nixl", None, "tcp", "ok"),
         ("nixl", None, "auto", "warning"),
         ("nixl", None, "nixl", "failure: Not installed. pip install 'nixl=="),
         ("nixl", "0.1", "nixl", "warning"),
@@ -274,11 +279,58 @@ def test_rdma_ports_matter_only_to_nixl(doctor, rdma_port):
     assert doctor(cache={"transport": "nixl"})["rdma"].startswith("ok: Active: mlx5_0:1")
 
 
+def rdma_finding(transport):
+    settings = SimpleNamespace(cache=SimpleNamespace(transport=transport), redis_url="redis://localhost")
+    *_, finding = network.check_network(settings)
+    return f"{finding.status}: {finding.message}"
+
+
+@pytest.mark.parametrize(("driver", "works"), [("mlx5_core", True), ("bnxt_en", False), ("ice", False)])
+def test_nixl_would_use_tcp_on_an_adapter_that_its_wheel_cannot_drive(doctor, rdma_port, tmp_path, driver, works):
+    rdma_port("4: ACTIVE")
+    (tmp_path / driver).mkdir()
+    (tmp_path / "infiniband/mlx5_0/device").mkdir()
+    (tmp_path / "infiniband/mlx5_0/device/driver").symlink_to(tmp_path / driver)
+    assert re.match("ok" if works else f"warning: .*{driver}, so NIXL would use TCP", rdma_finding("auto"))
+    assert rdma_finding("tcp").startswith("warning: Active, but not used" if works else "ok")
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "works"),
+    [
+        ("UCX_TLS", "tcp,sm", False),
+        ("UCX_TLS", "^ib", False),
+        ("UCX_TLS", "rc_x,tcp", True),
+        ("UCX_TLS", "^tcp", True),
+        ("UCX_NET_DEVICES", "eth0", False),
+        ("UCX_NET_DEVICES", "^mlx5_0:1", False),
+        ("UCX_NET_DEVICES", "eth0,mlx5_0:1", True),
+    ],
+)
+def test_nixl_would_use_tcp_if_ucx_is_told_to(doctor, rdma_port, monkeypatch, variable, value, works):
+    rdma_port("4: ACTIVE")
+    monkeypatch.setenv(variable, value)
+    assert rdma_finding("nixl").startswith("ok" if works else f"warning: {variable} leaves out")
+
+
+def test_nixl_would_use_tcp_in_a_container_without_the_device_files(doctor, rdma_port, tmp_path):
+    rdma_port("4: ACTIVE")
+    (tmp_path / "uverbs0").unlink()
+    assert re.match("warning: .* can be opened, so NIXL would use TCP", rdma_finding("nixl"))
+
+
+def test_tls_rules_out_the_tcp_transport(doctor, monkeypatch):
+    monkeypatch.setenv("RAY_USE_TLS", "1")
+    assert rdma_finding("tcp").startswith("warning: With RAY_USE_TLS, chunks move as Ray objects")
+    assert rdma_finding("ray").startswith("ok")
+
+
 @pytest.mark.parametrize(
     ("limit", "capabilities", "transport", "status"),
     [
         (MIB, "0", "auto", "warning"),
         (MIB, "0", "ray", "ok"),
+        (MIB, "0", "tcp", "ok"),
         (MIB, "4000", "auto", "ok"),
         (GIB, "0", "auto", "ok"),
         (-1, "0", "auto", "ok"),
