@@ -6,6 +6,7 @@ Each fetch is checked, and only kvgrid's time includes checksums. The exit statu
 
 import argparse
 import asyncio
+import signal
 import sys
 import tempfile
 from collections.abc import Collection, Sequence
@@ -26,7 +27,7 @@ from tests.e2e.network import Host, can_make_hosts
 from tests.e2e.ray_cluster import RayCluster
 
 _TRANSPORTS: dict[str, TransportSetting] = {"kvgrid": PoolConfig().transport, "kvgrid-nixl": "nixl"}
-_SYSTEMS = list(dict.fromkeys([*_TRANSPORTS, *others.BETWEEN_NODES, *others.FROM_DISK]))
+_SYSTEMS = list(dict.fromkeys([*_TRANSPORTS, *(each.name for each in others.BETWEEN_NODES + others.FROM_DISK)]))
 _DELAY_S = 0.002
 TARGETS = {
     "network": [Target("kvgrid", 1.2, ("mooncake", "lmcache")), Target("kvgrid-nixl", 1.0, ("lmcache",))],
@@ -57,9 +58,9 @@ async def race_between_nodes(
             for name, transport in _TRANSPORTS.items()
             if name in options.systems
         ]
-        for name, system in others.BETWEEN_NODES.items():
-            if name in options.systems:
-                contestants += await others.start(name, system, setup, cluster.head, holder, stack)
+        for system in others.BETWEEN_NODES:
+            if system.name in options.systems:
+                contestants += await others.start(system, setup, cluster.head, holder, stack)
         for race in races:
             with ExitStack() as shaping:
                 if race == "delay":
@@ -77,9 +78,9 @@ async def race_from_disk(directory: Path, prefix: Prefix, options: Options) -> l
         contestants = []
         if "kvgrid" in options.systems:
             contestants.append(await ours.start_from_disk("kvgrid", prefix, Path(scratch), stack))
-        for name, system in others.FROM_DISK.items():
-            if name in options.systems:
-                contestants += await others.start(name, system, setup, host, host, stack)
+        for system in others.FROM_DISK:
+            if system.name in options.systems:
+                contestants += await others.start(system, setup, host, host, stack)
         return await take_turns(contestants, prefix, options.rounds, bytes_read_from_drives)
 
 
@@ -108,6 +109,7 @@ def _parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     arguments = _parse_arguments()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the hosts' processes are ended
     peers = str(arguments.peers.resolve()) if arguments.peers else None
     options = Options(arguments.systems, arguments.rounds, peers, round(arguments.shaped_gbits * 1e9))
     titles = {

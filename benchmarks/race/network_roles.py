@@ -3,6 +3,7 @@
 import ctypes
 import importlib
 import mmap
+import os
 import socket
 import subprocess
 import threading
@@ -15,10 +16,12 @@ from typing import Any
 from benchmarks.race.prefix import Buffer
 from benchmarks.race.worker import Ready, Setup
 from kvgrid.tools.up.processes import free_port
+from kvgrid_cache.pool.nixl_transport import UCX_TUNING
 
 RAW_TCP_STREAMS = (1, 2, 8)
 MOONCAKE_TUNING = {"MC_FORCE_TCP": "1", "MC_TCP_SLICE_SIZE": str(4 << 20), "MC_TCP_ENABLE_CONNECTION_POOL": "1"}
-LMCACHE_TUNING = {"UCX_TCP_TX_SEG_SIZE": "2m", "UCX_TCP_RX_SEG_SIZE": "2m"}
+LMCACHE_TUNINGS = (UCX_TUNING, dict.fromkeys(UCX_TUNING, "2m"))
+"""UCX's segments as kvgrid sets them, and larger ones. Which is faster depends on the machine."""
 _LMCACHE_POLL_S = 0.005
 """LMCache's own adapter polls its channel at this interval."""
 _MOONCAKE_LOCAL_BUFFER_BYTES = 16 << 20
@@ -124,7 +127,7 @@ def lmcache_holder(setup: Setup) -> Ready:
 
 
 def lmcache_reader(setup: Setup) -> Ready:
-    """Drives LMCache's NIXL channel alone, with none of the lookups and locks that a real fetch adds."""
+    """Drives LMCache's NIXL channel alone, with a page for each chunk, and no lookups or locks."""
     prefix = setup.prefix
     target = prefix.target()
     channel = _lmcache_channel(setup, target)
@@ -137,7 +140,7 @@ def lmcache_reader(setup: Setup) -> Ready:
         while not client.query_read_status(task).finished:
             time.sleep(_LMCACHE_POLL_S)
 
-    return Ready({"NIXL, a page per chunk": fetch}, keep_alive=target)
+    return Ready({f"NIXL with {os.environ['UCX_TCP_TX_SEG_SIZE']} segments": fetch}, keep_alive=target)
 
 
 def _lmcache_channel(setup: Setup, buffer: Buffer) -> Any:

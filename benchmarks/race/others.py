@@ -1,9 +1,9 @@
 """The contestants other than kvgrid, each in worker processes."""
 
+import tempfile
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -17,6 +17,7 @@ from tests.e2e.network import Host
 class System(NamedTuple):
     """How to start a contestant."""
 
+    name: str
     reader: Callable[[Setup], Ready]
     holder: Callable[[Setup], Ready] | None = None
     environment: Mapping[str, str] = {}
@@ -24,28 +25,27 @@ class System(NamedTuple):
     """Whether it keeps a core busy while idle. It is then paused during the others' turns."""
 
 
-BETWEEN_NODES = {
-    "raw": System(network_roles.raw_tcp_reader, network_roles.raw_tcp_holder),
-    "mooncake": System(network_roles.mooncake_reader, network_roles.mooncake_holder, network_roles.MOONCAKE_TUNING),
-    "lmcache": System(
-        network_roles.lmcache_reader, network_roles.lmcache_holder, network_roles.LMCACHE_TUNING, spins=True
+BETWEEN_NODES = [
+    System("raw", network_roles.raw_tcp_reader, network_roles.raw_tcp_holder),
+    System("mooncake", network_roles.mooncake_reader, network_roles.mooncake_holder, network_roles.MOONCAKE_TUNING),
+    *(
+        System("lmcache", network_roles.lmcache_reader, network_roles.lmcache_holder, tuning, spins=True)
+        for tuning in network_roles.LMCACHE_TUNINGS
     ),
-}
-FROM_DISK = {
-    "raw": System(disk_roles.raw_disk),
-    "lmcache": System(disk_roles.lmcache_disk),
-    "vllm": System(disk_roles.vllm_disk),
-}
+]
+FROM_DISK = [
+    System("raw", disk_roles.raw_disk),
+    System("lmcache", disk_roles.lmcache_disk),
+    System("vllm", disk_roles.vllm_disk),
+]
 INSTALLED_APART = ("mooncake", "lmcache")
 
 
 async def start(
-    name: str, system: System, setup: Setup, reader_host: Host, holder_host: Host, stack: AsyncExitStack
+    system: System, setup: Setup, reader_host: Host, holder_host: Host, stack: AsyncExitStack
 ) -> list[Contestant]:
     """Its processes end with `stack`."""
-    directory = Path(setup.directory, name)
-    directory.mkdir()
-    setup = replace(setup, directory=str(directory))
+    setup = replace(setup, directory=tempfile.mkdtemp(dir=setup.directory))
     workers: list[Worker] = []
 
     def start_worker(role: Callable[[Setup], Ready], host: Host) -> Worker:
@@ -73,4 +73,4 @@ async def start(
             seconds = await reader.fetch(way)
         yield Fetched(seconds, target.chunks)
 
-    return [Contestant(name, way, partial(fetch, way)) for way in ways]
+    return [Contestant(system.name, way, partial(fetch, way)) for way in ways]
