@@ -1,6 +1,7 @@
 """The interface of a tier below DRAM.
 
 `DiskTier` implements it for a node's own drives, and `PooledTier` for those together with the other nodes' shards.
+`SharedTier` implements it for a folder or a bucket that many clusters use.
 
 To add a tier:
 
@@ -9,7 +10,7 @@ To add a tier:
 3. Pass its settings from `kvgrid/config/settings.py` through `kvgrid/cluster/shard_settings.py` into `ShardConfig`.
 
 It then stores and restores. The router sees only what the index lists, and tenants' quotas and a flush's fsync apply
-only to the drives. A tier that keeps chunks across restarts must obey the clears of `Tier.DISK`.
+only to the drives. A tier that keeps chunks across restarts must be emptied by an operator's clear of `Tier.DISK`.
 
 The shard's event loop calls every method but `close`, so none of the others may block.
 """

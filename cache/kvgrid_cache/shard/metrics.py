@@ -6,7 +6,7 @@ from ray.util.metrics import Counter, Gauge
 
 from kvgrid_cache.shard.counters import add
 from kvgrid_cache.types.chunk import Tier
-from kvgrid_cache.types.status import CacheStatus, TierStatus, TransferTotals
+from kvgrid_cache.types.status import CacheStatus, SharedStatus, TierStatus, TransferTotals
 
 _NODE_ID_CHARACTERS = 12
 
@@ -51,6 +51,11 @@ class ShardMetrics:
         self._io_seconds = counter("io_seconds", "The time that those chunks took, queueing included.", "op")
         self._dropped = counter("dropped_writes", "Chunks that reached no disk.")
         self._corrupt = counter("corrupt_chunks", "Chunks that failed their checksum.")
+        # Every shard reports the whole shared tier's sizes, so they must not be summed as those of its own tiers are.
+        self._shared_capacity = gauge("shared_capacity_bytes", "The shared tier's cap, for all its clusters together.")
+        self._shared_used = gauge("shared_used_bytes", "Bytes of chunks in the shared tier, at most.")
+        self._shared_available = gauge("shared_available", "1 while the shard looks chunks up in the shared tier.")
+        self._shared_dropped = counter("shared_dropped_writes", "New chunks that did not reach the shared tier.")
 
     def record(self, status: CacheStatus) -> None:
         self._problems.set(len(status["problems"]), self._tags)
@@ -62,7 +67,20 @@ class ShardMetrics:
         self._record_io("remote_read", status["io"]["remote_read"])
         self._dropped.set(status["writes"]["dropped"], self._tags)
         corrupt_from_peers = sum(peer["corrupt_chunks"] for peer in status["peers"])
-        self._corrupt.set(status["disk"]["corrupt_chunks"] + corrupt_from_peers, self._tags)
+        corrupt = status["disk"]["corrupt_chunks"] + corrupt_from_peers
+        if "shared" in status:
+            self._record_shared(status["shared"])
+            corrupt += status["shared"]["corrupt_chunks"]
+        self._corrupt.set(corrupt, self._tags)
+
+    def _record_shared(self, status: SharedStatus) -> None:
+        self._shared_capacity.set(status["capacity_bytes"], self._tags)
+        self._shared_used.set(status["used_bytes"], self._tags)
+        self._shared_available.set(int(status["available"]), self._tags)
+        self._shared_dropped.set(status["writes"]["dropped"], self._tags)
+        self._evictions.set(status["evictions"], self._tags | {"tier": "shared"})
+        self._record_io("shared_read", status["read"])
+        self._record_io("shared_write", status["write"])
 
     def _record_tier(self, tier: Tier, status: TierStatus) -> None:
         tags = self._tags | {"tier": tier.value}

@@ -10,10 +10,11 @@ from pathlib import Path
 import msgspec
 
 from kvgrid_cache.disk.format import SHARD_ID_BYTES
+from kvgrid_cache.disk.simulated_speed import SimulatedSpeed
 from kvgrid_cache.disk.tier import DiskTier
 from kvgrid_cache.dram.arena import Arena
 from kvgrid_cache.dram.tier import DramTier
-from kvgrid_cache.index.feed import Feed, ShardInfo, shard_owner
+from kvgrid_cache.index.feed import SHARED, Feed, ShardInfo, shard_owner
 from kvgrid_cache.index.publisher import FeedMark, Publisher
 from kvgrid_cache.policy.allocator import Chore
 from kvgrid_cache.policy.ghosts import Ghosts
@@ -21,6 +22,7 @@ from kvgrid_cache.policy.lower_tier import LowerTier
 from kvgrid_cache.pool.peer_table import Connect
 from kvgrid_cache.shard.default_budgets import default_disk, default_dram
 from kvgrid_cache.shard.fetch_server import FetchServer
+from kvgrid_cache.shard.local_chunks import LocalChunks
 from kvgrid_cache.shard.mover import Mover
 from kvgrid_cache.shard.pins import Pin, Pins
 from kvgrid_cache.shard.pool_member import PoolConfig, PoolMember
@@ -29,6 +31,7 @@ from kvgrid_cache.shard.server import EngineServer
 from kvgrid_cache.shard.store import Store
 from kvgrid_cache.shard.tier_status import disk_status, tier_status
 from kvgrid_cache.shard.upkeep import Upkeep
+from kvgrid_cache.shared.tier import SharedConfig, SharedTier
 from kvgrid_cache.tasks import Background
 from kvgrid_cache.types.chunk import Tier
 from kvgrid_cache.types.epochs import Epochs
@@ -53,6 +56,7 @@ class ShardConfig(msgspec.Struct, frozen=True):
     """None where there is no Redis, and so no other node."""
     daily_writes: int | None = None
     simulated_read_rate: int | None = None
+    shared: SharedConfig | None = None
 
 
 class SizingHints(msgspec.Struct, frozen=True):
@@ -77,6 +81,8 @@ class Shard:
         dram_bytes = config.dram_bytes
         if dram_bytes is None:
             dram_bytes = default_dram(hints.shards_on_machine, hints.last_arena_bytes)
+        local_chunks = LocalChunks()
+        self.shared = self._open_shared(local_chunks)
         disk = self._open_disk(hints)
         self.id = disk.drives[0].manifest.shard if disk.drives else secrets.token_hex(SHARD_ID_BYTES)
         with ExitStack() as on_failure:
@@ -96,7 +102,10 @@ class Shard:
                 connect=connect,
             )
             lower_tiers: list[LowerTier] = [self.pool.tier]  # nearest first
+            if self.shared is not None:
+                lower_tiers.append(self.shared)
             self.store: Store = Store(dram, disk, lower_tiers, self._ghosts)
+            local_chunks.store = self.store
             on_failure.pop_all()
         self.fetch_server = FetchServer(self.store, self.pool.transports.by_name, self.pool.config.in_flight_bytes)
         self.mover = Mover(self.store, self.pool.tier, self.pool.peers)
@@ -115,16 +124,20 @@ class Shard:
         self._background.spawn(self.store.disk.reopen(self._pause))
         self._background.spawn(self._upkeep.run())
         self._background.spawn(self._run_housekeeping())
+        if self.shared is not None:
+            self.shared.start()
         if self.config.pool is not None:
             self.pool.join()
             if self.config.pool.copies > 1:
                 self._background.spawn(self.mover.maintain_copies())
 
     async def catch_up(self, epochs: Epochs) -> FeedMark | None:
-        """Raises OSError, and tries again next time, if a drive cannot record the clears."""
+        """Raises OSError, and tries again next time, if a drive or the shared tier cannot record the clears."""
         self.store.advance_epochs(epochs)
         await asyncio.gather(*(drive.save_clears() for drive in self.store.disk.drives))
         await self._upkeep.finish(Chore.SWEEP)
+        if self.shared is not None:
+            await self.shared.save_clears()
         return await self._publisher.sync()
 
     async def forget(self, keys: list[bytes]) -> ForgetResult:
@@ -141,6 +154,8 @@ class Shard:
 
     async def flush(self) -> FlushResult:
         await self.store.flush()
+        if self.shared is not None:
+            await self.shared.flush()
         return FlushResult(self.store.writes.dropped, mark=await self._publisher.sync())
 
     async def set_draining(self, draining: bool) -> FeedMark | None:
@@ -160,7 +175,7 @@ class Shard:
     def status(self) -> CacheStatus:
         store = self.store
         engines = self._engine_server.status()
-        return {
+        status: CacheStatus = {
             "id": self.id,
             "node": self.config.node,
             "problems": self._problems(),
@@ -175,19 +190,24 @@ class Shard:
             "writes": {"done": store.writes.written, "pending": store.dram.unwritten, "dropped": store.writes.dropped},
             "reads_in_flight": len(store.stager),
             "pinned_slots": store.dram.in_use - engines["write_slots"],
-            **engines,
+            **engines,  # type: ignore[typeddict-item]  # mypy looks for `shared` in it
             "draining": self.pool.tier.draining,
             "loans": len(self.fetch_server),
             "transports": list(self.pool.transports.by_name),
             "nixl_error": self.pool.transports.nixl_error,
             "peers": self.pool.peers.status(),
         }
+        if self.shared is not None:
+            status["shared"] = self.shared.status()
+        return status
 
     async def close(self) -> None:
         await self._engine_server.close()
         await self._background.close()
         await self._publisher.leave()
         await self.pool.close()
+        if self.shared is not None:
+            await self.shared.stop()
         await self.store.close()
 
     def _open_disk(self, hints: SizingHints) -> DiskTier:
@@ -205,12 +225,22 @@ class Shard:
             simulated_read_rate=self.config.simulated_read_rate,
         )
 
+    def _open_shared(self, local_chunks: LocalChunks) -> SharedTier | None:
+        """Does no I/O, so a mount that hangs does not delay the start."""
+        config = self.config
+        if config.shared is None:
+            return None
+        throttle = SimulatedSpeed(config.simulated_read_rate).read if config.simulated_read_rate else None
+        return SharedTier(config.shared, local_chunks, config.io_threads, throttle)
+
     def _problems(self) -> list[str]:
         problems = [f"{drive.directory}: {drive.error}" for drive in self.store.disk.drives if drive.error]
         if self._publisher.error:
             problems.append(f"index: {self._publisher.error}")
         if self.store.writes.is_behind:
             problems.append("writes are falling behind: a drive or a link is slow")
+        if self.shared is not None:
+            problems += self.shared.problems()
         return problems
 
     def _on_change(self, tier: Tier, key: bytes, held: bool) -> None:
@@ -233,6 +263,8 @@ class Shard:
         for tier, meter in meters.items():
             if rate := meter.rate:
                 rates[tier.value] = rate
+        if self.shared is not None and (rate := self.shared.rate):
+            rates[SHARED] = rate
         return ShardInfo(self.config.node, self.id, disk_bytes=self.pool.tier.weight, rates=rates)
 
     def _holdings(self) -> dict[Tier, Iterable[bytes]]:

@@ -54,7 +54,7 @@ class Store:
         self._planner = RestorePlanner(dram, self.stager, self._background)
         self.epochs: Epochs = {}
         self._is_cleared = cleared_by(self.epochs, Tier.DRAM)
-        self._dram_only_tenants: set[bytes] = set()
+        self.dram_only_tenants: set[bytes] = set()
         self._last_used_at = 0
         saved_epochs = [drive.manifest.epochs for drive in disk.drives]  # read first, as advancing overwrites them
         for epochs in saved_epochs:
@@ -132,7 +132,7 @@ class Store:
             await self.disk.sync()
 
     def set_quotas(self, quotas: dict[bytes, Quota]) -> None:
-        self._dram_only_tenants = {tenant for tenant, quota in quotas.items() if quota.disk == 0}
+        self.dram_only_tenants = {tenant for tenant, quota in quotas.items() if quota.disk == 0}
         self.dram.set_quotas({tenant: quota.dram for tenant, quota in quotas.items() if quota.dram is not None})
         self.disk.set_quotas({tenant: quota.disk for tenant, quota in quotas.items() if quota.disk is not None})
 
@@ -169,8 +169,8 @@ class Store:
     async def _lookup(self, request: Stage) -> Locator:
         ranks = request.groups.shared_by
         if ranks == 1:
-            return await self.lower_tiers.lookup(request.keys)
-        locate = await self.lower_tiers.lookup([*request.keys, *map(twin_key, request.keys)])
+            return await self.lower_tiers.lookup(request.keys, request)
+        locate = await self.lower_tiers.lookup([*request.keys, *map(twin_key, request.keys)], request)
         return self._every_rank_chunks.extend(locate, ranks)
 
     def _write_copies_from_twins(self, slots: Sequence[Slot]) -> None:
@@ -180,7 +180,7 @@ class Store:
                 self.writes.add(slot)
 
     def _needs_write(self, chunk: Chunk) -> bool:
-        return chunk.tenant not in self._dram_only_tenants and self.lower_tiers.needs_write(chunk.key)
+        return chunk.tenant not in self.dram_only_tenants and self.lower_tiers.needs_write(chunk.key)
 
     def _survey(self, request: Stage, epoch: int, locate: Locator) -> Staged:
         groups = request.groups

@@ -1,6 +1,6 @@
 """What a shard reports about itself. These members appear under the same names in the answer of /cache/status."""
 
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 
 class TierStatus(TypedDict):
@@ -53,6 +53,26 @@ class WriteStatus(TypedDict):
     dropped: int
 
 
+class SharedStatus(TypedDict):
+    """One shard's view of the shared tier. The sizes are the whole tier's, and the counts are this shard's."""
+
+    location: str
+    available: bool
+    """Whether requests look chunks up in it."""
+    capacity_bytes: int
+    """0 until the tier has answered."""
+    used_bytes: int
+    """An upper bound."""
+    erasing: bool
+    """Whether chunks that an operator has removed may still lie in it. They do not hit."""
+    evictions: int
+    corrupt_chunks: int
+    read_bytes_per_s: float | None
+    read: TransferTotals
+    write: TransferTotals
+    writes: WriteStatus
+
+
 class PeerStatus(TypedDict):
     """How a shard's fetches from one other shard have gone."""
 
@@ -83,6 +103,8 @@ class CacheStatus(EnginesStatus):
     problems: list[str]
     dram: TierStatus
     disk: DiskStatus
+    shared: NotRequired[SharedStatus]
+    """Only with `cache.shared`."""
     io: IoStatus
     pins: dict[str, float]
     """When each of the operator's pins ends, in seconds since 1970."""

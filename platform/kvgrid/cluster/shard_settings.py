@@ -10,6 +10,7 @@ from kvgrid.units import parse_size
 from kvgrid_cache.policy.quotas import Quota
 from kvgrid_cache.shard.node import ShardConfig
 from kvgrid_cache.shard.pool_member import PoolConfig
+from kvgrid_cache.shared.tier import SharedConfig
 from kvgrid_cache.types.errors import SetupError
 from kvgrid_cache.types.keys import tenant_tag
 
@@ -39,6 +40,7 @@ def shard_config(deployed: Deployed, node: RayNode) -> ShardConfig:
         pool=pool if deployed.index.redis_url else None,
         daily_writes=cache.daily_writes,
         simulated_read_rate=cache.simulated_read_rate,
+        shared=SharedConfig(cache.shared, cache.shared_size) if cache.shared else None,
     )
 
 

@@ -1,12 +1,14 @@
 """The application's arguments, as docs/configuration.md describes them. Released keys must keep working."""
 
+import re
 from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from kvgrid.config.engine_flags import EngineFlags, check_flags, to_flags
 from kvgrid.config.section import Key, Section, Size, as_list, suggest
+from kvgrid_cache.shared.storage import S3_SCHEME
 from kvgrid_cache.types.chunk import Tier
 from kvgrid_cache.types.json import JsonObject
 from kvgrid_cache.types.keys import DEFAULT_TENANT
@@ -31,6 +33,17 @@ _TenantName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]+$")]
 def _require_a_mebibyte(key: str, size: int | None) -> None:
     if size is not None and size < _MIB:
         raise ValueError(f"{key} is {size} bytes, and must be at least 1MiB; is its unit missing?")
+
+
+def _check_shared_location(location: str) -> str:
+    """The message leaves the location out, in case it holds a password."""
+    is_url = re.match(r"\w+:/", location)
+    if is_url and not re.fullmatch(rf"{S3_SCHEME}[\w.-]+(/[^?#]*)?", location):
+        raise ValueError("must be a folder or s3://BUCKET/PREFIX; an S3 server's address goes in AWS_ENDPOINT_URL")
+    return location
+
+
+SharedLocation = Annotated[_Directory, AfterValidator(_check_shared_location)]
 
 
 class ModelSettings(Section):
@@ -89,6 +102,10 @@ class CacheSettings(Section):
     disk: Size | None = None
     """If None, each shard chooses a budget from its drives' free space. 0 turns the disk tier off."""
     daily_writes: Size | None = None
+    shared: SharedLocation | None = None
+    """A folder or `s3://BUCKET/PREFIX` that all nodes, and other clusters, use at once."""
+    shared_size: Size | None = None
+    """The cap of all its users together. If None, the cap that the tier has recorded holds, or a new tier's default."""
     chunk_tokens: int = Field(256, ge=16, multiple_of=16)
     restore: Restore = "auto"
     restore_deadline_s: float = Field(10.0, gt=0)
@@ -109,6 +126,9 @@ class CacheSettings(Section):
         if self.disk and self.disk < _MIB * len(self.dirs):
             raise ValueError(f"disk is {self.disk} bytes, and must be 0 or 1MiB per directory; is its unit missing?")
         _require_a_mebibyte("daily_writes", self.daily_writes)
+        _require_a_mebibyte("shared_size", self.shared_size)
+        if self.shared_size is not None and self.shared is None:
+            raise ValueError("shared_size is the cap of the shared tier, so it needs shared (--shared-dir)")
         if len(set(self.dirs)) < len(self.dirs):
             raise ValueError("dirs names a directory twice")
         return self

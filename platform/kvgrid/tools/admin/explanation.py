@@ -36,6 +36,8 @@ def _token_range(start: int, end: int, where: str) -> str:
 
 
 def _describe_holder(holder: Holder) -> str:
+    if holder["tier"] == "remote":
+        return "the shared tier"
     name = holder.get("replica") or short_node_id(holder["node"])
     return f"{holder['tier']} of {name}"
 

@@ -17,7 +17,7 @@ from kvgrid.tools.admin.names import short_node_id
 from kvgrid.units import number, percent, size
 from kvgrid_cache.types.chunk import Tier
 from kvgrid_cache.types.errors import SetupError
-from kvgrid_cache.types.status import TierStatus
+from kvgrid_cache.types.status import SharedStatus, TierStatus
 
 _SOURCES = (*Tier, COMPUTED)
 """Where a prompt token's KV can come from."""
@@ -54,6 +54,12 @@ def follow(polls: Iterable[StatusAnswer | SetupError]) -> None:
     with Live("Asking the server…", console=console, screen=True, auto_refresh=False) as live:
         for frame in _frames(polls):
             live.update(frame, refresh=True)
+
+
+def shared_tier_of(shards: list[ShardEntry]) -> SharedStatus | None:
+    """Every shard describes the whole tier. One that it answers is preferred."""
+    views = [shard["shared"] for shard in shards if "dram" in shard and "shared" in shard]
+    return max(views, key=lambda view: view["available"], default=None)
 
 
 def _frames(polls: Iterable[StatusAnswer | SetupError]) -> Iterator[Group]:
@@ -100,6 +106,10 @@ def _nodes(shards: list[ShardEntry]) -> Iterator[RenderableType]:
     for shard in shards:
         if shard.get("draining"):
             yield _plain(f"{short_node_id(shard['node'])} is draining.", "yellow")
+    if shared := shared_tier_of(shards):
+        state = _fill(shared) if shared["available"] and shared["capacity_bytes"] else "no answer"
+        erasing = ", erasing" if shared["erasing"] else ""
+        yield from _table([_Column("Shared tier"), _Column("")], [[shared["location"], state + erasing]])
 
 
 def _node_row(shard: ShardEntry) -> _Row:
@@ -109,7 +119,7 @@ def _node_row(shard: ShardEntry) -> _Row:
     return [node, shard["address"], _fill(shard["dram"]), _fill(shard["disk"])]
 
 
-def _fill(tier: TierStatus) -> str:
+def _fill(tier: TierStatus | SharedStatus) -> str:
     if not tier["capacity_bytes"]:
         return "none"
     share = tier["used_bytes"] / tier["capacity_bytes"]

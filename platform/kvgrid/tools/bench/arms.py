@@ -6,9 +6,8 @@ import secrets
 import shutil
 import signal
 import sys
-import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -22,6 +21,7 @@ from kvgrid.paced.catalogue import named_pace
 from kvgrid.paced.folder import write_model
 from kvgrid.paced.steps import STEPS_FOLDER
 from kvgrid.tools.bench.client import UNKNOWN_TIER, Target
+from kvgrid.tools.bench.empty_places import empty_folder, empty_shared_tier
 from kvgrid.tools.bench.study import ArmName, Study
 from kvgrid.tools.up.overrides import override
 from kvgrid.tools.up.preflight import check_machine
@@ -39,7 +39,7 @@ _ARENA_WAIT_S = 1800.0
 """vLLM's own tiers pin their memory before they serve, so kvgrid's arms do too."""
 _PLAIN_ARMS = ("hbm", "vllm-dram", "vllm-fs")
 """These run `vllm serve`, with no kvgrid."""
-_ONE_NODE_ARMS = ("dram", "nvme")
+_ONE_NODE_ARMS = ("dram", "nvme", "shared")
 _ROUTER_ARMS = ("round-robin", "least-loaded", "prefix-affinity")
 _PACED_TIERS_MODULE = "kvgrid.engine.paced.vllm_tiers"
 
@@ -83,9 +83,11 @@ class Arms:
         """
         with ExitStack() as cleanup:
             directories = cleanup.enter_context(self._empty_directories())
+            shared = cleanup.enter_context(self._empty_shared_tier(arm))
             processes = Processes(logs)
             try:
-                launches = self.plain(arm, directories) if arm in _PLAIN_ARMS else [self._kvgrid(arm, directories)]
+                is_plain = arm in _PLAIN_ARMS
+                launches = self.plain(arm, directories) if is_plain else [self._kvgrid(arm, directories, shared)]
                 urls = _start_servers(arm, launches, processes, logs)
                 yield Target(
                     arm=arm,
@@ -103,18 +105,20 @@ class Arms:
                         leftover.unlink(missing_ok=True)
                     cleanup.close()
 
-    def settings(self, arm: ArmName, directories: Sequence[str]) -> Settings:
+    def settings(self, arm: ArmName, directories: Sequence[str], shared: str | None = None) -> Settings:
         """The config of an arm that runs kvgrid.
 
         The study's budgets are the whole machine's, so the nodes divide them. `kvgrid up` scales them for a paced
-        model.
+        model. A `shared` tier takes the place of the drives, and gets their budget.
         """
         study = self._study
         nodes = self._nodes(arm)
         cache = {
             "dirs": directories,
             "dram": study.dram // nodes,
-            "disk": 0 if arm == "dram" else study.disk // nodes,
+            "disk": 0 if arm == "dram" or shared else study.disk // nodes,
+            "shared": shared,
+            "shared_size": study.disk if shared else None,
             "chunk_tokens": study.chunk_tokens,
             "arena_wait_s": _ARENA_WAIT_S,
             "simulated_read_rate": None if study.drive_rate is None else study.drive_rate // nodes,
@@ -169,9 +173,9 @@ class Arms:
             raise SetupError(f"The {arm} arm has nothing to choose between: use --replicas 2 or more.")
         if self._nodes(arm) > 1 and not shutil.which("redis-server"):
             raise SetupError(f"The {arm} arm has several nodes, which need redis-server on PATH.")
-        with self._empty_directories() as directories:
+        with self._empty_directories() as directories, self._empty_shared_tier(arm) as shared:
             # With nothing to override, this gives the settings as `kvgrid up` will serve them.
-            as_served = override(self.settings(arm, directories).model_dump(), {}, {}, {}, [])
+            as_served = override(self.settings(arm, directories, shared).model_dump(), {}, {}, {}, [])
             check_machine(as_served, "127.0.0.1", free_port(), self._nodes(arm))
 
     def _plain_environment(self, replica: int) -> dict[str, str]:
@@ -202,9 +206,9 @@ class Arms:
             tiers["secondary_tiers"] = [file_tier]
         return tiers
 
-    def _kvgrid(self, arm: ArmName, directories: Sequence[str]) -> Launch:
+    def _kvgrid(self, arm: ArmName, directories: Sequence[str], shared: str | None) -> Launch:
         config = Path(directories[0], "config.json")
-        config.write_text(self.settings(arm, directories).model_dump_json())
+        config.write_text(self.settings(arm, directories, shared).model_dump_json())
         port = free_port()
         command = [sys.executable, "-m", "kvgrid", "up", str(config)]
         command += [f"--port={port}", "--no-dashboard", f"--nodes={self._nodes(arm)}"]
@@ -218,19 +222,17 @@ class Arms:
     def _nodes(self, arm: ArmName) -> int:
         return 1 if arm in _ONE_NODE_ARMS else self._study.nodes
 
+    def _empty_shared_tier(self, arm: ArmName) -> AbstractContextManager[str | None]:
+        if arm != "shared":
+            return nullcontext()
+        return empty_shared_tier(self._study.shared_dir or self._study.cache_dirs[0])
+
     @contextmanager
     def _empty_directories(self) -> Iterator[list[str]]:
         """Temporary folders within the study's, so that no file of the user's is touched. One gets the paced model."""
         with ExitStack() as cleanup:
-            directories = []
-            for name in self._study.cache_dirs:
-                parent = Path(name).expanduser().absolute()
-                try:
-                    parent.mkdir(parents=True, exist_ok=True)
-                    directory = tempfile.TemporaryDirectory(prefix="arm-", dir=parent)
-                except OSError as error:
-                    raise SetupError(f"Cannot use {parent} as a cache directory: {error.strerror}.") from None
-                directories.append(cleanup.enter_context(directory))
+            folders = [empty_folder(name, "a cache directory") for name in self._study.cache_dirs]
+            directories = [cleanup.enter_context(folder) for folder in folders]
             if self._pace:
                 write_model(self._pace, _paced_folder(directories))
                 (_paced_folder(directories) / STEPS_FOLDER).mkdir()

@@ -45,8 +45,8 @@ def bench(
     arms: Annotated[
         str | None,
         option(
-            "Set-ups to start in turn, with commas: hbm, vllm-dram, vllm-fs, dram, nvme, pooled, round-robin, "
-            "least-loaded, prefix-affinity."
+            "Set-ups to start in turn, with commas: hbm, vllm-dram, vllm-fs, dram, nvme, shared, pooled, "
+            "round-robin, least-loaded, prefix-affinity."
         ),
     ] = None,
     pace: Annotated[str | None, option("Run the arms on a simulated GPU and model, as in h200:llama-8b.")] = None,
@@ -59,6 +59,7 @@ def bench(
     cache_dirs: Annotated[
         list[str] | None, option("Repeat it per drive. [default: ~/.cache/kvgrid-bench]", "--cache-dir")
     ] = None,
+    shared_dir: Annotated[str | None, option("Of the shared arm: a folder or s3://. [default: --cache-dir]")] = None,
     chunk_tokens: Annotated[int | None, option("Of each arm. [default: 256]")] = None,
 ) -> None:
     """Send a workload to a server, or to several set-ups in turn, and report on it."""

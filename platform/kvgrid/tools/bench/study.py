@@ -10,16 +10,18 @@ from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_v
 
 from kvgrid.config.engine_flags import check_flags, to_flags
 from kvgrid.config.section import Commas, Key, Section, Size, as_list
+from kvgrid.config.settings import SharedLocation
 from kvgrid.config.yaml_file import read_yaml
 from kvgrid.paced.catalogue import named_pace
 from kvgrid.paced.settings import DEFAULT_DISK, DEFAULT_DRAM, DEFAULT_DRIVE_RATE, parse_drive_rate
+from kvgrid_cache.shared.storage import S3_SCHEME
 from kvgrid_cache.types.errors import SetupError
 from kvgrid_cache.types.json import JsonObject
 
 PRESETS = Path(__file__).parent / "presets"
 WorkloadName = Literal["agents", "trace", "documents", "chat", "unique"]
 ArmName = Literal[
-    "hbm", "vllm-dram", "vllm-fs", "dram", "nvme", "pooled", "round-robin", "least-loaded", "prefix-affinity"
+    "hbm", "vllm-dram", "vllm-fs", "dram", "nvme", "shared", "pooled", "round-robin", "least-loaded", "prefix-affinity"
 ]
 _MIN_SCALE = 1e-6
 _MAX_SCALE = 16
@@ -98,6 +100,7 @@ class Study(Section):
     dram: Size = 2 << 30
     disk: Size = 20 << 30
     cache_dirs: Annotated[list[str], BeforeValidator(as_list)] = Field(["~/.cache/kvgrid-bench"], min_length=1)
+    shared_dir: SharedLocation | None = None
     chunk_tokens: int = Field(256, ge=16, multiple_of=16)
     engine_args: Annotated[list[str], BeforeValidator(to_flags)] = Field([])
 
@@ -108,6 +111,8 @@ class Study(Section):
             raise ValueError("give either url, for a running server, or arms, to start servers")
         if len(set(self.arms)) < len(self.arms):
             raise ValueError("arms names a set-up twice")
+        if self.shared_dir and "shared" not in self.arms:
+            raise ValueError("shared_dir is for the shared arm, which arms does not name")
         if self.trace and self.workload not in ("agents", "trace"):
             raise ValueError(f"the {self.workload} workload reads no trace; agents and trace do")
         if self.workload == "agents" and (self.back_to_back or 0) > min(self.concurrency):
@@ -127,6 +132,8 @@ class Study(Section):
             return self
         if not self.arms:
             raise ValueError("pace is for arms; to measure a running server, start it with `kvgrid up --pace`")
+        if self.shared_dir and self.shared_dir.startswith(S3_SCHEME):
+            raise ValueError("with pace the shared tier's speed is simulated, so shared_dir must be a folder")
         if self.model is not None:
             raise ValueError("give either model or pace, which brings a model of its own")
         named_pace(self.pace)
@@ -162,7 +169,7 @@ def load_study(preset: str | None, options: JsonObject) -> Study:
         raise SetupError("Name a workload (agents, trace, documents, chat or unique), or a --preset.")
     # A study measures either a running server or arms. The options' choice replaces the preset's.
     if "url" in options:
-        for key in ("arms", "pace", "drive_rate"):
+        for key in ("arms", "pace", "drive_rate", "shared_dir"):
             preset_keys.pop(key, None)
     if "arms" in options:
         preset_keys.pop("url", None)

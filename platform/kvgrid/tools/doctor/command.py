@@ -12,6 +12,7 @@ def doctor(
     cache_dir: Annotated[list[str] | None, typer.Option(help="Repeat it per drive. [default: ~/.cache/kvgrid]")] = None,
     dram: Annotated[str | None, typer.Option(help="DRAM budget. [default: from the memory]")] = None,
     disk: Annotated[str | None, typer.Option(help="Disk budget; 0 for none. [default: half the free space]")] = None,
+    shared_dir: Annotated[str | None, typer.Option(help="A folder or s3://BUCKET/PREFIX that clusters share.")] = None,
     redis_url: Annotated[str | None, typer.Option(help="[default: look for redis-server]")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
 ) -> None:
@@ -22,7 +23,7 @@ def doctor(
     findings = examine(
         config,
         top={"redis_url": redis_url},
-        cache={"dirs": cache_dir, "dram": dram, "disk": disk},
+        cache={"dirs": cache_dir, "dram": dram, "disk": disk, "shared": shared_dir},
         model={"model": model},
     )
     typer.echo(to_json(findings) if as_json else to_text(findings))

@@ -12,6 +12,7 @@ from kvgrid.tools.doctor.findings import Finding, failure, ok, warning
 from kvgrid.tools.doctor.network import check_network
 from kvgrid.tools.doctor.proxy_check import check_proxy
 from kvgrid.tools.doctor.redis_check import check_redis
+from kvgrid.tools.doctor.shared_check import check_shared
 from kvgrid.tools.up.config_file import ConfigFile, read_config
 from kvgrid.tools.up.overrides import override
 from kvgrid.tools.up.preflight import selects_nodes
@@ -50,6 +51,8 @@ def _check_settings(settings: Settings, config: Path | None) -> Iterator[Finding
     yield from hardware.check_memory(settings.cache, shard_running)
     yield from check_network(settings)
     yield from drives.check_drives(directories, settings.cache.disk)
+    if settings.cache.shared:
+        yield check_shared(settings.cache.shared, settings.cache.shared_size)
     if settings.record_dir:
         yield drives.check_record_directory(Path(settings.record_dir))
     yield check_redis(settings.redis_url)

@@ -11,7 +11,9 @@ from kvgrid.gateway.access import is_loopback
 from kvgrid.gateway.admin.answers import StatusAnswer
 from kvgrid.paced.pace import Pace
 from kvgrid.paced.settings import describe_simulation
+from kvgrid.tools.admin.status_view import shared_tier_of
 from kvgrid.tools.up.listen import Listen
+from kvgrid.units import size
 
 
 def print_warning(console: Console, message: str) -> None:
@@ -28,6 +30,15 @@ def status_warnings(status: StatusAnswer) -> list[str]:
         if reason := replica.get("bypass"):
             warnings.add(f"{replica['model']} bypasses the cache: {reason}")
     return sorted(warnings)
+
+
+def describe_shared_tier(status: StatusAnswer) -> str | None:
+    """None if there is none, or it has not answered."""
+    shared = shared_tier_of(status["shards"])
+    if shared is None or not shared["capacity_bytes"]:
+        return None
+    used = size(shared["used_bytes"])
+    return f"The shared tier at {shared['location']} holds {used} of {size(shared['capacity_bytes'])}."
 
 
 def print_banner(console: Console, settings: Settings, listen: Listen, pace: Pace | None) -> None:

@@ -23,7 +23,7 @@ from kvgrid.gateway.access import Access, is_loopback
 from kvgrid.gateway.admin.answers import StatusAnswer
 from kvgrid.paced.pace import read_pace
 from kvgrid.paced.steps import STEPS_FOLDER, STEPS_VARIABLE, read_steps
-from kvgrid.tools.up.banner import print_banner, print_warning, status_warnings
+from kvgrid.tools.up.banner import describe_shared_tier, print_banner, print_warning, status_warnings
 from kvgrid.tools.up.failure import failure_cause
 from kvgrid.tools.up.haproxy import connection_limit_warning
 from kvgrid.tools.up.listen import Listen
@@ -170,6 +170,8 @@ class LocalCluster:
             status: StatusAnswer = response.raise_for_status().json()
             for warning in status_warnings(status):
                 print_warning(self._console, warning)
+            if shared_tier := describe_shared_tier(status):
+                self._console.print(shared_tier)
         print_banner(self._console, self._settings, self._listen, self._pace)
         if self._made_admin_key:
             key_file = directory / "admin-key"

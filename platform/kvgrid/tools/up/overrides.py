@@ -4,9 +4,13 @@ import os
 from pathlib import Path
 
 from kvgrid.config.settings import DEFAULT_MODEL, MAX_REPLICAS_PER_NODE, Settings
+from kvgrid.paced.pace import Pace
 from kvgrid.paced.settings import apply_pace, common_pace, parse_drive_rate
+from kvgrid.units import size
 from kvgrid_cache.types.errors import SetupError
 from kvgrid_cache.types.json import JsonObject
+
+_MIB = 1 << 20
 
 
 def override(
@@ -44,8 +48,11 @@ def override(
         given_cache = _without_none(dict(arguments.get("cache", {})) | cache)
         merged = Settings.parse(merged).model_dump()  # turns sizes into numbers
         apply_pace(merged, pace, given_cache.keys())
+        _pace_shared_tier(merged["cache"], pace)
 
     merged["cache"]["dirs"] = [_absolute(name) for name in merged["cache"]["dirs"]]
+    if shared := merged["cache"]["shared"]:
+        merged["cache"]["shared"] = _absolute_without_io(shared)
     if merged["record_dir"]:
         merged["record_dir"] = _absolute(merged["record_dir"])
 
@@ -61,6 +68,19 @@ def override(
 
 def _without_none(options: JsonObject) -> JsonObject:
     return {key: value for key, value in options.items() if value is not None}
+
+
+def _pace_shared_tier(cache: JsonObject, pace: Pace) -> None:
+    """A real model's chunks may lie in the given tier, and the divided cap would evict them."""
+    if cache["shared"]:
+        cache["shared"] = f"{cache['shared'].rstrip('/')}/paced"
+    if cache["shared_size"]:
+        cache["shared_size"] = pace.shrink(cache["shared_size"])
+        if cache["shared_size"] < _MIB:
+            raise SetupError(
+                f"At the pace {pace.name}, cache.shared_size counts the real model's bytes, "
+                f"and must be at least {size(_MIB * pace.scale)}."
+            )
 
 
 def _make_model_path_absolute(entry: JsonObject) -> None:
@@ -90,6 +110,11 @@ def _absolute(name: str) -> str:
         return str(Path(name).expanduser().resolve())
     except RuntimeError as error:
         raise SetupError(f"Cannot use {name}: {error}") from None
+
+
+def _absolute_without_io(name: str) -> str:
+    """It follows no link, since the mount may hang. A URL stays as it is."""
+    return name if ":/" in name else str(Path(_expand_home(name)).absolute())
 
 
 def _parse_rate(rate: str) -> int:

@@ -13,6 +13,7 @@ from kvgrid_cache.disk.format import load_manifest
 from kvgrid_cache.disk.slot_file import claim_directory
 from kvgrid_cache.dram.arena import require_shared_memory
 from kvgrid_cache.shard.default_budgets import default_dram
+from kvgrid_cache.shared.tier import open_storage
 from kvgrid_cache.types.errors import SetupError
 
 
@@ -41,6 +42,8 @@ def check_machine(settings: Settings, host: str, port: int, nodes: int) -> None:
         for directory in settings.cache.dirs:
             for node in range(nodes):
                 _check_cache_directory(Path(directory, subdirectory(node)))
+    if settings.cache.shared:
+        open_storage(settings.cache.shared)  # raises if its client is missing, and touches no mount
     if settings.record_dir:
         make_record_directory(Path(settings.record_dir))
     _check_gpus(settings)

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from kvgrid.tools.up.banner import describe_shared_tier
 from tests.status_server import MARKUP, StatusServer, degraded, healthy, idle
 
 
@@ -54,6 +55,18 @@ def test_a_healthy_server_is_shown_in_80_columns(kvgrid, server):
         "9c41d7e0 in 3 h",
     } <= set(lines_of(text))
     assert text.index("new") < text.index("evicted") < text.index("deadline")
+
+
+def test_the_shared_tier_is_shown_once_as_a_shard_that_reaches_it_sees_it(kvgrid, server):
+    view = {"location": "s3://kv/a", "available": False, "capacity_bytes": 0, "used_bytes": 0, "erasing": False}
+    shard = server.status["shards"][0]
+    server.status["shards"] = [shard | {"shared": view}]
+    assert "s3://kv/a no answer" in lines_of(kvgrid("status")[1])
+    assert describe_shared_tier(server.status) is None
+    view = view | {"available": True, "capacity_bytes": 4 << 40, "used_bytes": 2 << 40, "erasing": True}
+    server.status["shards"].append(shard | {"shared": view})
+    assert lines_of(kvgrid("status")[1]).count("s3://kv/a ███░░░ 50% of 4 TiB, erasing") == 1
+    assert describe_shared_tier(server.status) == "The shared tier at s3://kv/a holds 2 TiB of 4 TiB."
 
 
 def test_problems_come_first_word_for_word_and_the_exit_status_is_1(kvgrid, server):

@@ -29,6 +29,17 @@ def test_all_arms_get_the_same_budgets_and_engine_flags(monkeypatch):
     assert (tiers["cpu_bytes_to_use"], tiers["secondary_tiers"]) == (4 << 30, [{"type": "fs", "root_dir": "d"}])
 
 
+def test_the_shared_arm_has_a_shared_tier_in_place_of_drives(tmp_path):
+    setups = arms(arms="shared", shared_dir=str(tmp_path))
+    with setups._empty_shared_tier("shared") as shared:
+        cache = setups.settings("shared", ["d"], shared).cache
+        assert (cache.dram >> 30, cache.disk, cache.shared_size >> 30) == (8, 0, 64)
+        assert [str(path) for path in tmp_path.iterdir()] == [cache.shared]
+    assert not list(tmp_path.iterdir())
+    with pytest.raises(SetupError, match="shared_dir is for the shared arm"):
+        arms(arms="nvme", shared_dir=str(tmp_path))
+
+
 @pytest.mark.parametrize(
     ("names", "message"),
     [("hbm,vllm-fs", "needs a GPU"), ("hbm,round-robin", "--replicas 2"), ("hbm,nvm", "arms.1: Input should be")],

@@ -1,6 +1,7 @@
 import pytest
 
 from kvgrid.tools.up.overrides import override
+from kvgrid_cache.types.errors import SetupError
 
 
 def test_options_override_the_file_and_paths_become_absolute(tmp_path, monkeypatch):
@@ -13,6 +14,30 @@ def test_options_override_the_file_and_paths_become_absolute(tmp_path, monkeypat
     assert (model.model, model.names, model.autoscaling) == (str(tmp_path / "weights"), ["weights"], None)
     assert model.engine_args[-2:] == ["--seed=1", "--seed=2"]
     assert (settings.cache.dirs, settings.cache.disk) == ([str(tmp_path / "c")], 1 << 30)
+
+
+def test_a_shared_folder_becomes_absolute_and_a_bucket_stays_as_it_is(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert override({}, {}, {"shared": "mount"}, {}, []).cache.shared == str(tmp_path / "mount")
+    cache = override({}, {}, {"shared": "s3://kv/a", "shared_size": "2TB"}, {}, []).cache
+    assert (cache.shared, cache.shared_size) == ("s3://kv/a", 2 * 10**12)
+
+
+@pytest.mark.parametrize(
+    ("cache", "message"),
+    [
+        ({"shared": "gs://kv"}, "must be a folder or s3://BUCKET/PREFIX"),
+        ({"shared": "s3://"}, "must be a folder or s3://BUCKET/PREFIX"),
+        ({"shared": "s3://me:hunter2@kv"}, "goes in AWS_ENDPOINT_URL"),
+        ({"shared": ""}, "cache.shared: String should have at least 1"),
+        ({"shared": "mount", "shared_size": "100"}, "is its unit missing"),
+        ({"shared_size": "1TB"}, "it needs shared"),
+    ],
+)
+def test_a_shared_tier_that_cannot_work_is_refused(cache, message):
+    with pytest.raises(SetupError, match=message) as refusal:
+        override({}, {}, cache, {}, [])
+    assert "hunter2" not in str(refusal.value)
 
 
 @pytest.mark.parametrize(
