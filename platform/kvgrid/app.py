@@ -1,5 +1,6 @@
 """The Ray Serve application: `import_path: kvgrid.app:build`."""
 
+import logging
 import os
 import re
 import time
@@ -9,9 +10,10 @@ from pydantic import ValidationError
 from ray import serve
 from ray.serve.config import AutoscalingConfig, RequestRouterConfig
 
-from kvgrid.cluster.devices import expects_gpus
+from kvgrid.cluster.devices import expects_gpus, gpus_per_node
 from kvgrid.cluster.ray_compat import haproxy_http_options, head_node_resources
 from kvgrid.cluster.serve_proxy import HAPROXY_HOSTS, HAPROXY_VARIABLE
+from kvgrid.config.engine_flags import check_flags
 from kvgrid.config.section import suggest
 from kvgrid.config.settings import ModelSettings, Settings
 from kvgrid.engine.environment import QUIET_SERVE
@@ -48,6 +50,9 @@ CHECKED_VARIABLES = {"OMP_NUM_THREADS", *_REQUIRED_VARIABLES}
 """Those of the application's `env_vars` that `build` acts on."""
 _GPU_VARIABLES = {"RAY_NUM_THREADS_ENV_VARS": ""}
 """Stops Ray from setting OMP_NUM_THREADS=1. vLLM then loads weights on many threads, and serves on one."""
+_CPU_BUNDLE = {"CPU": 0.001}
+"""Ray refuses an empty bundle."""
+logger = logging.getLogger("ray.serve")
 
 
 def build(args: JsonObject) -> serve.Application:
@@ -55,12 +60,16 @@ def build(args: JsonObject) -> serve.Application:
     settings = _with_threads(Settings.parse(args))
     generation = time.time_ns()
     replicas: dict[str, serve.Application] = {}
-    for position, model in enumerate(settings.models):
+    on_gpus = [expects_gpus() if model.device == "auto" else model.device == "cuda" for model in settings.models]
+    given_models = settings.models
+    settings = settings.model_copy(update={"models": list(map(_fitted_to_nodes, given_models, on_gpus))})
+    for position, (model, on_gpu) in enumerate(zip(settings.models, on_gpus, strict=True)):
         name = _deployment_name(model)
         if name in replicas:
             name += f"-{position}"
-        on_gpu = expects_gpus() if model.device == "auto" else model.device == "cuda"
-        deployment = _replica_deployment(name, model, on_gpu, settings.routing)
+        # A count of nodes that kvgrid has chosen may be too high, and the replica must then still start.
+        strategy = "STRICT_SPREAD" if given_models[position].flags.nnodes else "PACK"
+        deployment = _replica_deployment(name, model, on_gpu, settings.routing, strategy)
         replicas[name] = deployment.bind(settings, generation, position, on_gpu)
     return _gateway_deployment(settings).bind(settings, generation, replicas, key_variables(os.environ))
 
@@ -86,10 +95,51 @@ def _gateway_deployment(settings: Settings) -> serve.Deployment:
     )
 
 
-def _replica_deployment(name: str, model: ModelSettings, on_gpu: bool, routing: Policy) -> serve.Deployment:
+def _fitted_to_nodes(model: ModelSettings, on_gpu: bool) -> ModelSettings:
+    """Gives `--nnodes` to a model that lacks it, and needs more GPUs than any node has."""
+    flags = model.flags
+    if not on_gpu or flags.nnodes is not None or flags.gpus < 2:
+        return model
+    topology = flags.topology.spread(gpus_per_node(flags.gpus, model.node_selector))
+    if topology.nodes == 1:
+        return model
+    logger.warning(
+        "Each replica of %s takes %d GPUs on each of %d nodes. To choose otherwise, set engine_args.nnodes.",
+        model.names[0],
+        topology.workers_per_node,
+        topology.nodes,
+    )
+    try:
+        engine_args = check_flags([*model.engine_args, f"--nnodes={topology.nodes}"], allow_connector=True)
+    except ValueError as error:
+        raise SetupError(f"Invalid configuration: {model.names[0]} needs {topology.nodes} nodes: {error}") from None
+    return model.model_copy(update={"engine_args": engine_args})
+
+
+def _placement_group(model: ModelSettings, on_gpu: bool, strategy: str) -> dict[str, object]:
+    """The options of a deployment whose replicas span nodes: one bundle for each node."""
+    topology = model.flags.topology
+    if model.max_replicas_per_node is not None:
+        raise SetupError(
+            f"Invalid configuration: {model.names[0]} spans {topology.nodes} nodes, "
+            "and Serve then allows no max_replicas_per_node."
+        )
+    bundle = {"GPU": topology.workers_per_node} if on_gpu else _CPU_BUNDLE
+    return {
+        "placement_group_bundles": [dict(bundle) for _ in range(topology.nodes)],
+        "placement_group_strategy": strategy,
+        "placement_group_bundle_label_selector": [model.node_selector] if model.node_selector else None,
+    }
+
+
+def _replica_deployment(
+    name: str, model: ModelSettings, on_gpu: bool, routing: Policy, strategy: str
+) -> serve.Deployment:
     options = _actor_options(default_variables=_GPU_VARIABLES if on_gpu else {})
-    options["num_gpus"] = model.flags.gpus if on_gpu else 0
-    if model.node_selector:
+    topology = model.flags.topology
+    options["num_gpus"] = topology.workers_per_node if on_gpu else 0
+    placement = _placement_group(model, on_gpu, strategy) if topology.nodes > 1 else {}
+    if model.node_selector and not placement:
         options["label_selector"] = model.node_selector
     router_class = _AFFINITY_ROUTER if routing == "prefix_affinity" else _RANKED_ROUTER
     router = RequestRouterConfig(request_router_class=router_class, request_router_kwargs={"deployment": name})
@@ -104,6 +154,7 @@ def _replica_deployment(name: str, model: ModelSettings, on_gpu: bool, routing: 
         ray_actor_options=options,
         request_router_config=router,
         logging_config={"enable_access_log": False},
+        **placement,
         **_scaling_options(model),
     )
 

@@ -12,10 +12,14 @@ from typing import NamedTuple
 from kvgrid.config.engine_flags import without_token
 from kvgrid.config.settings import ModelSettings, Restore
 from kvgrid_cache.types.groups import Groups
+from kvgrid_cache.types.keys import part_key
 from kvgrid_cache.types.protocol import Stage
 
 TOKEN_IDS_KEY = "kvgrid.token_ids"
 """The key under which an ASGI scope holds `TokenisedPrompt.token_ids`."""
+RANK_HEADER = b"x-data-parallel-rank"
+"""vLLM's header for a request that one data-parallel rank must serve."""
+_RANK_SEPARATOR = "."
 _STAGE_ID_BITS = 62
 
 
@@ -29,6 +33,16 @@ class Geometry(NamedTuple):
     groups: Groups = Groups()
     lookahead_tokens: int = 0
     """How many of the tokens after a block its hash covers. The KV of an MTP or EAGLE drafter depends on them."""
+    parts: int = 1
+    """Under how many keys a chunk is stored. An engine that spans nodes may store a part for each node."""
+
+    def keys_by_part(self, keys: Sequence[bytes]) -> list[list[bytes]]:
+        """For each part, the keys under which shards hold it."""
+        return [[part_key(key, part) for key in keys] for part in range(self.parts)]
+
+    def stored_keys(self, keys: Sequence[bytes]) -> list[bytes]:
+        """The keys of all parts, with each chunk's together."""
+        return [part_key(key, part) for key in keys for part in range(self.parts)]
 
     def keyed_depths(self, tokens: int) -> int:
         """How many depths of a prompt of so many tokens have keys."""
@@ -97,6 +111,32 @@ class Head(NamedTuple):
 
     status: int
     headers: list[tuple[bytes, bytes]]
+
+
+def rank_name(replica: str, rank: int | None) -> str:
+    """What the router and the index call one data-parallel rank. A replica with only one keeps its own id."""
+    return replica if rank is None else f"{replica}{_RANK_SEPARATOR}{rank}"
+
+
+def split_rank_name(name: str) -> tuple[str, int | None]:
+    """The inverse of `rank_name`."""
+    replica, _, rank = name.partition(_RANK_SEPARATOR)
+    return replica, int(rank) if rank else None
+
+
+def asked_rank(call: Call, ranks: int) -> int | None:
+    """The rank that a call's header names, if it has one. Raises ValueError if there is no such rank."""
+    value = dict(call.headers).get(RANK_HEADER)
+    if value is None:
+        return None
+    if value not in {b"%d" % rank for rank in range(ranks)}:
+        raise ValueError(f"{RANK_HEADER.decode()} must be a number from 0 to {ranks - 1}.")
+    return int(value)
+
+
+def to_rank(call: Call, rank: int) -> Call:
+    others = [header for header in call.headers if header[0] != RANK_HEADER]
+    return call._replace(headers=[*others, (RANK_HEADER, b"%d" % rank)])
 
 
 def settings_digest(settings: ModelSettings) -> str:

@@ -157,3 +157,51 @@ def test_a_nodes_label_wins_and_a_budget_that_nobody_gives_is_left_to_its_shard(
     node = {"NodeID": "n", "Labels": {"kvgrid/disk": "1GiB"}, "Resources": {"object_store_memory": 1 << 30}}
     config = shard_config(Deployed(settings, 0, IndexAddress("app", "cluster", None)), node)
     assert (config.dram_bytes, config.disk_bytes) == (None, 1 << 30)
+
+
+KUBERAY = {"ray.io/node-group": "workers"}
+
+
+@pytest.mark.parametrize(
+    ("cluster", "flags", "bundles"),
+    [
+        ({"resources": {"GPU": 8}}, {"tensor_parallel_size": 8}, None),
+        ({"resources": {"GPU": 16}}, {"tensor_parallel_size": 16}, None),
+        ({"resources": {"GPU": 8}}, {"tensor_parallel_size": 8, "pipeline_parallel_size": 2}, [8, 8]),
+        ({"resources": {"GPU": 8}}, {"data_parallel_size": 12}, [6, 6]),
+        ({"resources": {"GPU": 4}}, {"data_parallel_size": 2, "tensor_parallel_size": 8}, [4] * 4),
+        ({"labels": KUBERAY}, {"tensor_parallel_size": 16}, [8, 8]),
+        ({"resources": {"GPU": 1}, "labels": KUBERAY}, {"tensor_parallel_size": 8}, None),
+        ({"resources": {"GPU": 8}}, {"tensor_parallel_size": 16, "nnodes": 1}, None),
+    ],
+)
+def test_a_replica_that_fits_no_node_gets_a_bundle_on_each_of_the_fewest(deployments, cluster, flags, bundles):
+    built = deployments(**cluster, engine_args=flags)
+    replica = built["Replica-m"]
+    assert replica._replica_config.placement_group_bundles == (bundles and [{"GPU": count} for count in bundles])
+    for deployment in built.values():
+        topology = deployment.init_args[0].models[0].flags.topology
+        assert (topology.nodes, topology.workers_per_node) == (len(bundles or [1]), gpus(built))
+
+
+def test_the_nodes_that_a_user_asks_for_are_distinct_and_obey_the_selector(deployments):
+    flags = {"pipeline_parallel_size": 2, "nnodes": 2}
+    config = deployments(engine_args=flags, node_selector={"role": "engine"})["Replica-m"]._replica_config
+    assert config.placement_group_strategy == "STRICT_SPREAD"
+    assert config.placement_group_bundle_label_selector == [{"role": "engine"}] * 2
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        ({"engine_args": {"nnodes": 2}}, "--nnodes 2 cannot share out 1 data-parallel rank"),
+        ({"engine_args": {"nnodes": 0}}, "--nnodes 0 cannot"),
+        ({"engine_args": {"nnodes": 2, "data_parallel_size": 3, "tensor_parallel_size": 2}}, "whole ranks"),
+        ({"engine_args": {"nnodes": 2, "data_parallel_size": 2, "node_rank": 1}}, "--node-rank cannot be passed"),
+        ({"engine_args": {"data_parallel_size": 16, "master_addr": "a"}, "device": "cuda"}, "m needs 2 nodes"),
+        ({"engine_args": {"nnodes": 2, "data_parallel_size": 2}, "max_replicas_per_node": 1}, "max_replicas_per_node"),
+    ],
+)
+def test_settings_that_cannot_span_nodes_are_refused(deployments, model, message):
+    with pytest.raises(SetupError, match=message):
+        deployments(**model)

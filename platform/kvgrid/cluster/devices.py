@@ -1,6 +1,7 @@
-"""Decides what `device: auto` means on this cluster, whose GPU nodes may not have started yet."""
+"""Asks which GPUs this cluster has or can get. Its GPU nodes may not have started yet."""
 
 import logging
+from collections.abc import Mapping
 from pathlib import Path
 
 import ray
@@ -8,9 +9,11 @@ import yaml
 
 from kvgrid.cluster.gpus import visible_gpus
 from kvgrid.cluster.ray_compat import autoscaler_config_file
+from kvgrid_cache.types.json import JsonObject
 
 _NODE_GROUP_LABEL = "ray.io/node-group"
 """KubeRay and Ray's autoscaler give this label to the nodes that they start."""
+_USUAL_GPUS_PER_NODE = 8
 logger = logging.getLogger("ray.serve")
 
 
@@ -23,7 +26,7 @@ def expects_gpus() -> bool:
         return True
     config_file = autoscaler_config_file(ray.get_runtime_context().gcs_address)
     if config_file is not None:
-        return _can_launch_gpus(config_file)
+        return any(map(_gpus_of, _node_types(config_file)))
     # KubeRay deploys as soon as the head is up, and does not tell Ray which workers will follow.
     if any(_NODE_GROUP_LABEL in node["Labels"] for node in nodes):
         logger.warning("No node has a GPU yet, so `device: auto` waits for one. To use the CPU, set `device: cpu`.")
@@ -31,9 +34,25 @@ def expects_gpus() -> bool:
     return False
 
 
-def _can_launch_gpus(config_file: Path) -> bool:
+def gpus_per_node(wanted: int, selector: Mapping[str, str]) -> int:
+    """The most GPUs on any node that `selector` allows, for a replica that needs `wanted` in all."""
+    if not ray.is_initialized():
+        return max(len(visible_gpus()), _USUAL_GPUS_PER_NODE)
+    nodes = [node for node in ray.nodes() if node["Alive"]]
+    counts = [int(node["Resources"].get("GPU", 0)) for node in nodes if selector.items() <= node["Labels"].items()]
+    config_file = autoscaler_config_file(ray.get_runtime_context().gcs_address)
+    if config_file is not None:
+        counts += map(_gpus_of, _node_types(config_file))
+    elif wanted <= _USUAL_GPUS_PER_NODE and any(_NODE_GROUP_LABEL in node["Labels"] for node in nodes):
+        counts.append(_USUAL_GPUS_PER_NODE)  # KubeRay may yet start a node that is larger than those it has
+    return max(counts, default=0) or _USUAL_GPUS_PER_NODE
+
+
+def _node_types(config_file: Path) -> list[JsonObject]:
+    """Those that the autoscaler may start."""
     node_types = yaml.safe_load(config_file.read_text()).get("available_node_types", {})
-    return any(
-        node_type.get("resources", {}).get("GPU") and node_type.get("max_workers") != 0
-        for node_type in node_types.values()
-    )
+    return [node_type for node_type in node_types.values() if node_type.get("max_workers") != 0]
+
+
+def _gpus_of(node_type: JsonObject) -> int:
+    return int(node_type.get("resources", {}).get("GPU", 0))

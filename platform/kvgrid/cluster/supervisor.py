@@ -38,6 +38,7 @@ async def ensure_supervisor(deployed: Deployed) -> Remote[SupervisorApi]:
     actor_class = ray.remote(
         num_cpus=0,
         resources=head_node_resources(),
+        scheduling_strategy="DEFAULT",  # and not the placement group of a replica that spans nodes
         name=name,
         namespace=NAMESPACE,
         lifetime="detached",

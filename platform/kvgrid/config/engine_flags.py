@@ -5,6 +5,8 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from kvgrid.config.topology import Topology
+
 _TOKEN_FLAG = "--hf-token"
 _RESERVED = {
     "--model": "use the `model` key (--model before the --)",
@@ -19,6 +21,10 @@ _CONNECTOR_FLAGS = {
     "--kv-offloading-size": "kvgrid is the engine's KV connector; size it with cache.dram",
 }
 """The flags that turn kvgrid's tiers off."""
+_NODE_FLAGS = dict.fromkeys(
+    ("--node-rank", "-r", "--master-addr", "--headless", "--data-parallel-address", "-dpa"),
+    "with --nnodes, kvgrid starts vLLM on each node itself",
+)
 
 
 def to_flags(arguments: object) -> object:
@@ -55,12 +61,19 @@ def _dashed(flag: str) -> str:
 def check_flags(flags: list[str], allow_connector: bool = False) -> list[str]:
     """Returns the flags unchanged. Raises `ValueError` if one is reserved, or `EngineFlags` cannot read it."""
     reserved = _RESERVED if allow_connector else _RESERVED | _CONNECTOR_FLAGS
+    topology = EngineFlags.read(flags).topology
+    if topology.nodes > 1:
+        reserved = reserved | _NODE_FLAGS
     for flag in flags:
         name = _dashed(flag).partition("=")[0]
         name = name.partition(".")[0]  # vLLM takes one member of a JSON flag as `--flag.member`
         if name in reserved:
             raise ValueError(f"{name} cannot be passed to vLLM: {reserved[name]}")
-    EngineFlags.read(flags)
+    if not topology.is_even:
+        raise ValueError(
+            f"--nnodes {topology.nodes} cannot share out {topology.ranks} data-parallel rank(s) of "
+            f"{topology.workers_per_rank} worker(s): each node must have whole ranks, or an equal part of one"
+        )
     return flags
 
 
@@ -85,6 +98,7 @@ class EngineFlags:
     tensor_parallel_size: int
     pipeline_parallel_size: int
     data_parallel_size: int
+    nnodes: int | None
     revision: str | None
     download_dir: str | None
     load_format: str
@@ -95,6 +109,11 @@ class EngineFlags:
         """How many GPUs one replica needs."""
         return self.tensor_parallel_size * self.pipeline_parallel_size * self.data_parallel_size
 
+    @property
+    def topology(self) -> Topology:
+        nodes = 1 if self.nnodes is None else self.nnodes
+        return Topology(nodes, self.data_parallel_size, self.tensor_parallel_size * self.pipeline_parallel_size)
+
     @classmethod
     def read(cls, flags: list[str]) -> "EngineFlags":
         parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
@@ -102,6 +121,7 @@ class EngineFlags:
         parser.add_argument("--tensor-parallel-size", "-tp", type=int, default=1)
         parser.add_argument("--pipeline-parallel-size", "-pp", type=int, default=1)
         parser.add_argument("--data-parallel-size", "-dp", type=int, default=1)
+        parser.add_argument("--nnodes", "-n", type=int)
         parser.add_argument("--revision")
         parser.add_argument("--download-dir")
         parser.add_argument("--load-format", default="auto")

@@ -42,6 +42,12 @@ def parse_arguments(settings: ModelSettings) -> Namespace:
     return arguments
 
 
+def use_own_workers(arguments: AsyncEngineArgs, settings: ModelSettings) -> None:
+    """Serve has given the replica all its GPUs, so vLLM must not ask Ray for more."""
+    if arguments.distributed_executor_backend is None and settings.flags.gpus > 1:
+        arguments.distributed_executor_backend = "mp"
+
+
 def resolve_model(arguments: AsyncEngineArgs) -> ModelConfig:
     """The config of the model that an engine with these arguments serves. It may download that model's small files.
 

@@ -50,7 +50,7 @@ _PROVED_DRAFTERS = (
 """vLLM's classes, since a method's name is not enough: `mtp` also names drafters that keep their KV in other ways."""
 _PROVED_LOAD_FORMATS = ("auto", "hf", "safetensors", "pt", "dummy", "runai_streamer")
 _PROVED_MEDIA = ("image",)
-_ONE_NODE_EXECUTORS = (None, "mp", "uni")
+_EXECUTORS = (None, "mp", "uni")
 
 _Features = Mapping[str, object]
 """Maps a feature, in the words that the user sees, to a value that is true if the feature is present."""
@@ -66,7 +66,9 @@ def engine_bypass(arguments: AsyncEngineArgs, model: ModelConfig, caching: str) 
     impossible = {
         "models that do not generate text left to right": not generates_text,
         "recurrent layers without vLLM's own prefix caching": is_recurrent and not _caches_prefixes(arguments, model),
-        "parallelism other than tensor and pipeline parallelism on one node": _has_other_parallelism(arguments),
+        "context parallelism": max(arguments.decode_context_parallel_size, arguments.prefill_context_parallel_size) > 1,
+        "an engine whose workers vLLM places itself": arguments.distributed_executor_backend not in _EXECUTORS,
+        "data parallelism that is elastic, or placed or balanced by other means": not has_plain_ranks(arguments),
     }
     unproved = {
         f"a quantised KV cache in {arguments.kv_cache_dtype}": arguments.kv_cache_dtype not in _PROVED_KV_DTYPES,
@@ -97,6 +99,20 @@ def prompt_bypass(prompt: EngineInput, caching: str) -> str | None:
     return _first_reason(impossible, unproved, caching)
 
 
+def has_plain_ranks(arguments: AsyncEngineArgs) -> bool:
+    """Whether the replica has all the data-parallel ranks for good, and they lie as `Topology` says."""
+    ranks_per_node = max(1, arguments.data_parallel_size // arguments.nnodes)
+    return arguments.data_parallel_size == 1 or not (
+        arguments.data_parallel_backend != "mp"
+        or arguments.data_parallel_size_local not in (None, ranks_per_node)
+        or arguments.data_parallel_rank is not None
+        or arguments.data_parallel_start_rank is not None
+        or arguments.data_parallel_external_lb
+        or arguments.data_parallel_hybrid_lb
+        or arguments.enable_elastic_ep
+    )
+
+
 def _unproved_drafting(drafts: SpeculativeConfig, is_recurrent: bool) -> _Features:
     drafter = type(drafts.speculator_config).__name__
     kv_dtype = drafts.kv_cache_dtype or "auto"
@@ -116,16 +132,6 @@ def _caches_prefixes(arguments: AsyncEngineArgs, model: ModelConfig) -> bool:
     if arguments.enable_prefix_caching is None:
         return bool(model.is_prefix_caching_supported)
     return bool(arguments.enable_prefix_caching)
-
-
-def _has_other_parallelism(arguments: AsyncEngineArgs) -> bool:
-    sizes = (
-        arguments.data_parallel_size,
-        arguments.decode_context_parallel_size,
-        arguments.prefill_context_parallel_size,
-        arguments.nnodes,
-    )
-    return max(sizes) > 1 or arguments.distributed_executor_backend not in _ONE_NODE_EXECUTORS
 
 
 def _first_reason(impossible: _Features, unproved: _Features, caching: str) -> str | None:

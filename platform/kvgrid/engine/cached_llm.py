@@ -18,15 +18,18 @@ from kvgrid.engine.connector.options import ADAPTER_FIELD, PARAMS_FIELD
 from kvgrid.engine.hashing import Media, block_hashes, chunk_keys
 from kvgrid.engine.patches.media import name_in_block_hashes, name_media_by_content
 from kvgrid.engine.patches.outputs import watch_outputs
+from kvgrid.engine.patches.ranks import utility_caller
 from kvgrid.engine.prefill_meter import PrefillMeter
 from kvgrid.engine.prefill_watcher import PrefillWatcher, current_prompt
 from kvgrid.engine.prompts import AdmittedPrompt, IncomingPrompt
+from kvgrid.engine.rank import EngineRank, current_rank
 from kvgrid.messages import Geometry
 from kvgrid.paced.pace import read_pace
 from kvgrid_cache.client.params import CacheParams
 from kvgrid_cache.types.keys import engine_salt
 
 _UNKNOWN_ADAPTER = "kvgrid caches only the adapters that lora_modules names"
+_ADAPTER_ON_NODES = "kvgrid cannot cache adapters in an engine that spans nodes"
 
 
 class CachedLLM(AsyncLLM):
@@ -39,17 +42,24 @@ class CachedLLM(AsyncLLM):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         pace = read_pace(self.model_config.model)  # a paced engine prefills as the model that it stands for does
-        self.prefill_meter = PrefillMeter(pace.hidden_size if pace else self.model_config.get_hidden_size())
-        self.keeps_prefixes = bool(self.vllm_config.cache_config.enable_prefix_caching)
-        self.control = ControlClient(self.engine_core.call_utility_async)
+        hidden_size = pace.hidden_size if pace else self.model_config.get_hidden_size()
+        keeps_prefixes = bool(self.vllm_config.cache_config.enable_prefix_caching)
+        self.ranks = [
+            EngineRank(ControlClient(utility_caller(self.engine_core, rank)), PrefillMeter(hidden_size), keeps_prefixes)
+            for rank in range(len(self.engine_core.get_engine_ranks()))
+        ]
+        spans_nodes = self.vllm_config.parallel_config.nnodes > 1
+        self._adapter_bypass = _ADAPTER_ON_NODES if spans_nodes else _UNKNOWN_ADAPTER
         self.caching = "proved"
         self.adapters: dict[str, Adapter] = {}
         self.has_own_connector = False
-        self._prefill_watcher = PrefillWatcher([self.prefill_meter])
+        self._prefill_watcher = PrefillWatcher([rank.prefill_meter for rank in self.ranks])
         watch_outputs(self.output_processor, self._prefill_watcher.on_request, self._prefill_watcher.on_outputs)
         name_media_by_content(self.renderer, _current_tenant)
 
     async def add_request(self, request_id: str, prompt: Any, params: Any, *args: Any, **kwargs: Any) -> Any:
+        if (rank := current_rank.get()) is not None:  # no other rank may get this rank's lease
+            kwargs["data_parallel_rank"] = rank
         admission = current_admission.get()
         if admission is None or not isinstance(prompt, dict) or not isinstance(params, SamplingParams):
             return await super().add_request(request_id, prompt, params, *args, **kwargs)
@@ -80,7 +90,7 @@ class CachedLLM(AsyncLLM):
             tokens=len(token_ids),
             max_output_tokens=params.max_tokens or self.model_config.max_model_len,
             samples=params.n,
-            bypass=_UNKNOWN_ADAPTER if has_unknown_adapter else prompt_bypass(prompt, self.caching),
+            bypass=self._adapter_bypass if has_unknown_adapter else prompt_bypass(prompt, self.caching),
             may_hit=not params.skip_reading_prefix_cache,
             derive_keys=derive_keys,
             compute_front=None if lora or media else compute_front,

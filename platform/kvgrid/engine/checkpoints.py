@@ -1,12 +1,14 @@
 """Identifies the weights that an engine loads, as vLLM's resolved config names them."""
 
+import hashlib
+import json
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from vllm.config import LoadConfig, ModelConfig, VllmConfig
 from vllm.transformers_utils.runai_utils import is_runai_obj_uri
 
-from kvgrid.engine.identity import draft_model
+from kvgrid.engine.identity import draft_model, model_members
 from kvgrid.engine.weight_objects import list_weights
 from kvgrid.weights import UnknownWeights, companions_in, digest_files, file_stamp, find_files, uses_modelscope
 
@@ -34,6 +36,7 @@ class EngineWeights:
     """Make it before the engine loads its weights, and call `digests` afterwards. Both calls block."""
 
     def __init__(self, config: VllmConfig) -> None:
+        self._model = json.dumps(model_members(config.model_config), sort_keys=True, default=str)
         self._target = _checkpoint(config.model_config, config.load_config)
         self._draft: _Checkpoint = _NoFiles()
         draft = draft_model(config)
@@ -51,6 +54,11 @@ class EngineWeights:
             return WeightDigests(target, self._draft.digests(memo_directory))
         except UnknownWeights as reason:
             raise UnknownWeights(f"for the draft model, {reason}") from None
+
+    def model_digest(self, digests: WeightDigests) -> str:
+        """Equal on two nodes that have loaded the same weights with the same config."""
+        identity = json.dumps([self._model, digests], sort_keys=True)
+        return hashlib.sha256(identity.encode()).hexdigest()
 
 
 class _Source(NamedTuple):

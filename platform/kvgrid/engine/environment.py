@@ -10,6 +10,8 @@ from importlib.metadata import version
 from multiprocessing import resource_tracker
 from pathlib import Path
 
+import psutil
+
 from kvgrid_cache.types.errors import SetupError
 
 SUPPORTED_VLLM = "0.35"
@@ -33,18 +35,24 @@ def check_vllm_version() -> None:
 
 
 def prepare_process(
-    on_gpu: bool, threads: int | None = None, environment: MutableMapping[str, str] = os.environ
+    on_gpu: bool,
+    threads: int | None = None,
+    environment: MutableMapping[str, str] = os.environ,
+    host: str | None = None,
 ) -> None:
-    """Sets the environment, by default this process's, which the engine's processes inherit."""
+    """Sets the environment, by default this process's, which the engine's processes inherit.
+
+    `host` is this node's address, if the engine has processes on other nodes. Otherwise they need only loopback.
+    """
     check_vllm_version()
     environment.pop("PYTHONHASHSEED", None)  # vLLM would seed its block hashes with it
     environment.pop("VLLM_API_KEY", None)  # the gateway checks keys, and passes none on
     environment.pop("VLLM_ENABLE_RESPONSES_API_STORE", None)  # that store knows no tenants, and lives in one replica
     environment.setdefault("VLLM_NO_USAGE_STATS", "1")
     environment.setdefault("VLLM_MEDIA_URL_ALLOW_REDIRECTS", "0")  # a redirect could leave the allowed hosts
-    # An engine's processes share a node, so they need no other interface.
-    environment.setdefault("VLLM_HOST_IP", "127.0.0.1")
-    environment.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    environment.setdefault("VLLM_HOST_IP", host or "127.0.0.1")
+    if "GLOO_SOCKET_IFNAME" not in environment:
+        environment["GLOO_SOCKET_IFNAME"] = _interface_with(environment["VLLM_HOST_IP"]) if host else "lo"
     environment["KVGRID_PORTABLE_CPU"] = "0" if on_gpu else "1"
     _add_programs_to_path(environment)
     _separate_vllm_caches(on_gpu, environment)
@@ -56,6 +64,14 @@ def prepare_process(
         environment["OMP_NUM_THREADS"] = str(threads)
     elif on_gpu:
         _drop_launcher_thread_limit(environment)
+
+
+def _interface_with(host: str) -> str:
+    """Gloo would otherwise listen on the address of the host's name, which is often a loopback one."""
+    for interface, addresses in psutil.net_if_addrs().items():
+        if any(address.address == host for address in addresses):
+            return interface
+    raise SetupError(f"No network interface has this node's address, {host}. Set GLOO_SOCKET_IFNAME.")
 
 
 def _add_programs_to_path(environment: MutableMapping[str, str]) -> None:

@@ -32,7 +32,7 @@ def cache_identity(
     cache = config.cache_config
     identity = {
         "weights": weights,
-        "model": {key: value for key, value in model.hf_config.to_dict().items() if key not in _IGNORED_CONFIG_KEYS},
+        "model": model_members(model),
         "dtype": model.dtype,
         "quantization": [model.quantization, getattr(model, "quantization_config", None)],
         "implementation": [model.model_impl, model.disable_sliding_window],
@@ -51,6 +51,11 @@ def cache_identity(
         identity[_TEMPERATURE_TUNING] = _tunes_temperature(model)
     as_json: dict[str, object] = json.loads(json.dumps(identity, default=str))  # a dtype, say, becomes its name
     return as_json
+
+
+def model_members(model: ModelConfig) -> dict[str, object]:
+    """The model's own config, as vLLM has resolved it, without what differs between nodes."""
+    return {key: value for key, value in model.hf_config.to_dict().items() if key not in _IGNORED_CONFIG_KEYS}
 
 
 def draft_model(config: VllmConfig) -> ModelConfig | None:

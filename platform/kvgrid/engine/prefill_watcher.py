@@ -8,11 +8,10 @@ from vllm.v1.metrics.stats import PrefillStats
 
 from kvgrid.engine.prefill_meter import Prefill, PrefillMeter
 from kvgrid.engine.prompts import AdmittedPrompt, Hits
+from kvgrid.engine.rank import current_rank
 
 current_prompt: ContextVar[AdmittedPrompt | None] = ContextVar("kvgrid_prompt", default=None)
 """The prompt that this task is adding to the engine."""
-current_rank: ContextVar[int | None] = ContextVar("kvgrid_rank", default=None)
-"""The data-parallel rank that serves this task's call. None if the engine has one rank, or if vLLM chooses."""
 
 
 class PrefillWatcher:

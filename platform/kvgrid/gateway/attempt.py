@@ -14,21 +14,16 @@ logger = logging.getLogger("ray.serve")
 class Attempt:
     """One try at a request. It counts as load on its replica until the caller calls `finished`."""
 
-    def __init__(
-        self, router: Router, prompt: Prompt, running: Sequence[Candidate], failed: set[str], only: str | None
-    ) -> None:
-        """Ranks the `running` replicas that have not `failed` this request. With `only`, no other will do."""
+    def __init__(self, router: Router, prompt: Prompt, candidates: Sequence[Candidate], only: str | None) -> None:
+        """Orders the `candidates`. With `only`, they are that replica's ranks, and Serve may choose no other."""
         self._router = router
         self._prompt = prompt
-        candidates = [
-            candidate for candidate in running if candidate.replica not in failed and only in (None, candidate.replica)
-        ]
         try:
             self.decision = router.decide(prompt, router.heard_from(candidates))
         except Exception:
             logger.exception("The router failed, so Serve picks the replica")
             self.decision = NO_DECISION
-        ranking = [only] if only else self.decision.ranking
+        ranking = self.decision.ranking or ([only] if only else [])
         self.preference = Preference(ranking, strict=only is not None)
         self._booking = router.book(prompt, self.decision, ranking[0]) if ranking else None
         self._began = time.monotonic()

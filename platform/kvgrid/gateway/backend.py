@@ -19,10 +19,10 @@ from kvgrid.gateway.recorder import Recorder
 from kvgrid.gateway.rendering import CallRenderer
 from kvgrid.gateway.replica_set import ReplicaSet
 from kvgrid.gateway.waiting_room import Permit
-from kvgrid.messages import Call, Head, settings_digest
+from kvgrid.messages import Call, Head, asked_rank, settings_digest, split_rank_name, to_rank
 from kvgrid.relay.client import RelayClient, Reply
 from kvgrid.replica.api import Identity
-from kvgrid_router.cost import Prompt
+from kvgrid_router.cost import Candidate, Prompt
 from kvgrid_router.router import Router
 from kvgrid_router.serve_adapter import Preference
 
@@ -59,6 +59,7 @@ class Backend:
         self.recorder = recorder
         self._metrics = metrics
         self._settings_digest = settings_digest(settings)
+        self._data_parallel_size = settings.flags.data_parallel_size
         self._relay = RelayClient()
 
     def serves(self, model: str | None) -> bool:
@@ -69,14 +70,14 @@ class Backend:
     ) -> AsyncGenerator[Head | bytes, None]:
         """Yields the answer's head and then its body. If a replica fails before its first byte, another one answers.
 
-        With `only`, no other replica is tried. `permit` is released at the first token, or else when the generator
-        ends. The caller must close the generator, which stops the request.
+        With `only`, no other replica or rank is tried. `permit` is released at the first token, or else when the
+        generator ends. The caller must close the generator, which stops the request.
         """
         failed: set[str] = set()
         tries_left = 1 if only else _MAX_TRIES
         try:
             while tries_left:
-                attempt = Attempt(self.router, prompt, self.replicas.running, failed, only)
+                attempt = Attempt(self.router, prompt, self._candidates(call, failed, only), only)
                 reply = None
                 head = None
                 try:
@@ -92,11 +93,12 @@ class Backend:
                     if head is not None:
                         raise
                     # A lost node leaves all its replicas on the roster for a few seconds. Passing one costs no try.
-                    found_dead = reply is None and attempt.replica is not None and attempt.replica not in failed
+                    replica = split_rank_name(attempt.replica)[0] if attempt.replica else None
+                    found_dead = reply is None and replica is not None and replica not in failed
                     if only or not found_dead:
                         tries_left -= 1
-                    if attempt.replica is not None:
-                        failed.add(attempt.replica)
+                    if replica is not None:
+                        failed.add(replica)
                 finally:
                     attempt.finished()
             raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, f"No replica of {self.name} could answer. Try again.")
@@ -110,9 +112,28 @@ class Backend:
         assert isinstance(head, Head)
         return WholeAnswer(head, b"".join(piece for piece in pieces if isinstance(piece, bytes)))
 
+    def _candidates(self, call: Call, failed: set[str], only: str | None) -> list[Candidate]:
+        """The ranks that may get this call. A replica's ranks fail together."""
+        try:
+            asked = asked_rank(call, self._data_parallel_size) if self._data_parallel_size > 1 else None
+        except ValueError as error:
+            raise Refusal(HTTPStatus.BAD_REQUEST, str(error)) from None
+        if not failed and only is None and asked is None:
+            return self.replicas.ranks
+        candidates = []
+        for candidate in self.replicas.ranks:
+            replica, rank = split_rank_name(candidate.replica)
+            is_wanted = only in (None, replica, candidate.replica) and (asked is None or rank in (None, asked))
+            if is_wanted and replica not in failed:
+                candidates.append(candidate)
+        return candidates
+
     async def _send(self, call: Call, attempt: Attempt, permit: Permit | None) -> Reply:
         replica, metadata = await self._choose(call, attempt.preference)
         attempt.sent_to(replica)
+        _, rank = split_rank_name(replica)
+        if rank is not None:
+            call = to_rank(call, rank)
         if "endpoint" not in metadata:
             raise ConnectionError(f"replica {replica} runs an older kvgrid, and is about to be replaced")
         tokenised = call.tokenised
@@ -128,11 +149,11 @@ class Backend:
         if not preference.ranking:
             body = call.body if self.router.policy == "prefix_affinity" else b""  # only Ray's own router reads it
             return await self.replicas.let_serve_choose(call._replace(body=body, tokenised=None), preference)
-        replica = preference.ranking[0]
+        replica, _ = split_rank_name(preference.ranking[0])
         metadata = self.replicas.roster.metadata
         if replica not in metadata:
             raise ConnectionError(f"replica {replica} has stopped")
-        return Identity(replica, metadata[replica])
+        return Identity(preference.ranking[0], metadata[replica])
 
     def _on_first_token(self, attempt: Attempt, permit: Permit | None) -> None:
         if not attempt.queued:  # each of a request's prompts and samples has a first token

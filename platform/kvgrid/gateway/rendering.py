@@ -59,15 +59,20 @@ class CallRenderer:
 
 
 def _routing_prompt(tokenised: TokenisedPrompt, geometry: Geometry, session: str | None) -> Prompt:
-    """The router sees one key for each depth, which stands for the chunks of all full-attention groups."""
+    """The router sees one key for each depth, which stands for the chunks of all full-attention groups.
+
+    Of an engine that spans nodes it sees the first node's part. The other nodes restore theirs at the same time.
+    """
+    is_cached = geometry.chunk_bytes > 0
     return Prompt(
         tokens=tokenised.tokens,
         keys=geometry.groups.routing_keys(tokenised.keys),
         chunk_tokens=geometry.chunk_tokens,
-        chunk_bytes=geometry.chunk_bytes * geometry.groups.full_attention_count,
+        chunk_bytes=geometry.chunk_bytes * geometry.groups.full_attention_count // geometry.parts,
         block_hashes=tokenised.block_hashes,
         session=session,
         block_tokens=geometry.block_tokens,
+        may_split=is_cached and geometry.groups.is_single and geometry.parts == 1 and tokenised.adapter is None,
     )
 
 

@@ -5,7 +5,7 @@ from contextvars import Context
 
 from ray.serve.handle import DeploymentHandle
 
-from kvgrid.messages import Call, Geometry
+from kvgrid.messages import Call, Geometry, rank_name
 from kvgrid.replica.api import Identity, ReplicaApi, ReplicaMetadata
 from kvgrid_cache.named_actor import proxy
 from kvgrid_router.cost import Candidate
@@ -20,6 +20,8 @@ class ReplicaSet:
         self._deployment = deployment
         self._handle = handle
         handle.options()  # this starts the handle's router, which keeps the roster
+        self._ranks_of: Roster[ReplicaMetadata] | None = None
+        self._ranks: list[Candidate] = []
 
     @property
     def roster(self) -> Roster[ReplicaMetadata]:
@@ -28,6 +30,15 @@ class ReplicaSet:
     @property
     def running(self) -> list[Candidate]:
         return self.roster.candidates
+
+    @property
+    def ranks(self) -> list[Candidate]:
+        """What the router chooses among: each data-parallel rank, by its `rank_name`."""
+        roster = self.roster
+        if roster is not self._ranks_of:  # Serve's router replaces the roster when anything changes
+            self._ranks_of = roster
+            self._ranks = [rank for replica in roster.candidates for rank in _ranks(replica, roster)]
+        return self._ranks
 
     @property
     def geometries(self) -> list[Geometry]:
@@ -58,6 +69,10 @@ class ReplicaSet:
             adapters.update(metadata.get("adapters", {}))
         return adapters
 
+    def has(self, name: str) -> bool:
+        """Whether a replica or a rank of this name is running."""
+        return any(candidate.replica == name for candidate in (*self.running, *self.ranks))
+
     def replica(self, replica: str, timeout_s: float) -> ReplicaApi:
         """The methods of one replica. A call raises TimeoutError after `timeout_s`, or else any error of Serve's."""
         return self._api(Preference([replica], strict=True), timeout_s)
@@ -80,3 +95,8 @@ class ReplicaSet:
                     raise
 
         return proxy(ReplicaApi, send)
+
+
+def _ranks(replica: Candidate, roster: Roster[ReplicaMetadata]) -> list[Candidate]:
+    nodes = roster.metadata.get(replica.replica, {}).get("rank_nodes", [])
+    return [Candidate(rank_name(replica.replica, rank), node) for rank, node in enumerate(nodes)] or [replica]

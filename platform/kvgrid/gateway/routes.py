@@ -113,7 +113,7 @@ class ModelRoutes:
         content = await read_body(request, self._limits.body)
         body = inspect_body(content, self._limits.json_depth)
         backend = self._fleet.backend_for(body.model)
-        if only is not None and all(only != candidate.replica for candidate in backend.replicas.running):
+        if only is not None and not backend.replicas.has(only):
             raise Refusal(HTTPStatus.NOT_FOUND, f"{backend.name} has no replica {only!r}. See /cache/status.")
 
         call = _new_call(request, body.content, cache_owner)

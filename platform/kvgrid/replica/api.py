@@ -6,7 +6,6 @@ from kvgrid.messages import Call, Geometry
 from kvgrid.relay.channel import Endpoint
 from kvgrid.replica.status import ReplicaStatus
 from kvgrid_cache.index.publisher import FeedMark
-from kvgrid_cache.shard.results import FlushResult
 
 
 class ReplicaMetadata(TypedDict, total=False):
@@ -23,6 +22,20 @@ class ReplicaMetadata(TypedDict, total=False):
     """The content digest of each LoRA adapter, by name. None for an adapter that bypasses the cache."""
     endpoint: Endpoint
     settings_digest: str
+    rank_nodes: list[str]
+    """The node of each data-parallel rank. Empty unless gateways choose among the ranks."""
+
+
+Marks = list[FeedMark | None]
+"""For each rank, how far a mirror must get to show a call's effect. A mark is None if the index is down."""
+
+
+class Flushed(NamedTuple):
+    """What became of a replica's stores."""
+
+    dropped: int
+    """Since the replica started."""
+    marks: Marks
 
 
 class Identity(NamedTuple):
@@ -36,7 +49,6 @@ class ReplicaApi(Protocol):
     """The methods that gateways call. All run on the replica's event loop, and leave nothing to release.
 
     Each call also carries the keyword `prefer` for Serve's router. The replica must accept it, and ignores it.
-    A returned FeedMark says how far a mirror must get to show the call's effect. It is None if the index is down.
     """
 
     async def ping(self) -> None:
@@ -47,11 +59,11 @@ class ReplicaApi(Protocol):
 
     async def status(self) -> ReplicaStatus: ...
 
-    async def flush(self) -> FlushResult:
-        """Waits until the shard has all stores that were not dropped. `dropped` counts since the replica started."""
+    async def flush(self) -> Flushed:
+        """Waits until the shard has all stores that were not dropped."""
 
-    async def clear_hbm(self) -> FeedMark | None:
+    async def clear_hbm(self) -> Marks:
         """Empties the engine's own cache. Running requests are preempted, and carry on."""
 
-    async def evict(self, block_hashes: list[bytes]) -> FeedMark | None:
+    async def evict(self, block_hashes: list[bytes]) -> Marks:
         """Removes these blocks from the engine's own cache."""

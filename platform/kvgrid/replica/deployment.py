@@ -6,29 +6,30 @@ import os
 import secrets
 import time
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import ray
 from ray import serve
+from ray.exceptions import RayError
 
 from kvgrid.cluster.deployed import Deployed
 from kvgrid.cluster.ray_compat import RUNNING_REQUESTS_METRIC, keep_serve_port_local
 from kvgrid.cluster.supervisor import ensure_supervisor
 from kvgrid.config.settings import ModelSettings, Settings
 from kvgrid.engine.admission import Admission, current_admission
-from kvgrid.engine.cache_client import CacheClient
 from kvgrid.engine.environment import cpu_threads, detach_resource_tracker, prepare_process
+from kvgrid.engine.rank import current_rank
 from kvgrid.messages import Call, TokenisedPrompt, settings_digest
 from kvgrid.relay.server import Answer, RelayServer
-from kvgrid.replica.api import Identity, ReplicaApi, ReplicaMetadata
+from kvgrid.replica.api import Flushed, Identity, Marks, ReplicaApi, ReplicaMetadata
 from kvgrid.replica.asgi_bridge import AsgiBridge
+from kvgrid.replica.followers import Followers
 from kvgrid.replica.metrics import ReplicaMetrics
+from kvgrid.replica.ranks import Ranks
 from kvgrid.replica.status import CachingReplicaStatus, ReplicaStatus
 from kvgrid.replica.usage import KvgridMember
 from kvgrid.weights import fetch_model
-from kvgrid_cache.client.link import ShardLink
-from kvgrid_cache.index.publisher import FeedMark
-from kvgrid_cache.shard.results import FlushResult
+from kvgrid_cache.tasks import Background
 from kvgrid_cache.types.errors import SetupError
 from kvgrid_cache.types.protocol import socket_address
 
@@ -45,7 +46,7 @@ def _thread_count(model: ModelSettings, on_gpu: bool) -> int | None:
     """None leaves the choice to vLLM."""
     if model.threads:
         return model.threads
-    return None if on_gpu else cpu_threads(model.replicas * model.flags.gpus)
+    return None if on_gpu else cpu_threads(model.replicas * model.flags.topology.workers_per_node)
 
 
 class Replica:
@@ -62,12 +63,18 @@ class Replica:
         self._on_gpu = on_gpu
         self._requests_served = 0
 
-        prepare_process(on_gpu, _thread_count(model, on_gpu))
+        host = ray.util.get_node_ip_address()
+        threads = _thread_count(model, on_gpu)
+        prepare_process(on_gpu, threads, host=host if model.flags.topology.nodes > 1 else None)
         detach_resource_tracker()
         keep_serve_port_local()
         await asyncio.to_thread(fetch_model, model, weights=False)
         supervisor = await ensure_supervisor(deployed)
-        await supervisor.within(None).wait_for_shards(self._node)  # if the shard has failed, every request misses
+        self._followers = Followers()
+        await self._followers.start(deployed.index.app, model, on_gpu, threads)
+        self._nodes = [self._node, *(follower.node for follower in self._followers.handles)]
+        for node in self._nodes:
+            await supervisor.within(None).wait_for_shards(node)  # if a shard has failed, every request misses
 
         from kvgrid.engine.launcher import launch
         from kvgrid.engine.patches.token_ids import accept_token_ids
@@ -75,32 +82,21 @@ class Replica:
         shard_address = socket_address(deployed.index.app, self._node)
         engine_id = secrets.randbits(_ENGINE_ID_BITS)
         try:
-            self._engine = await launch(model, settings.cache, shard_address, engine_id)
-        except (ValueError, OSError, RuntimeError) as error:
-            raise SetupError(f"vLLM cannot start {model.model}: {error}") from error
+            self._engine = await launch(model, settings.cache, shard_address, engine_id, self._followers.handles)
+        except (ValueError, OSError, RuntimeError, RayError) as error:
+            raise SetupError(f"vLLM cannot start {model.model}: {self._followers.failure or error}") from error
         if self._engine.bypass:
             logger.warning("%s bypasses the cache: %s", self._model, self._engine.bypass)
         self._engine_heard_at = time.monotonic()
 
-        link = ShardLink(shard_address, engine_id)
-        feed = deployed.index.open()
         self._metrics = ReplicaMetrics(deployed.index.app, self._model, self._id)
-        self._cache = CacheClient(
-            self._id,
-            self._engine.llm,
-            self._engine.geometry,
-            settings.cache,
-            link,
-            feed,
-            self._metrics.waited,
-            assumed_chunks=self._engine.routing.capacity if self._engine.routing else 0,
-        )
-        self._cache.background.spawn(link.run())
-        self._cache.background.spawn(self._ping_engine())
+        self._ranks = Ranks(self._id, self._engine, self._nodes, settings.cache, deployed.index, self._metrics.waited)
+        self._background = Background()
+        self._background.spawn(self._ping_engine())
 
         accept_token_ids(self._engine.app.state)
         self._server = RelayServer(self._answer)
-        self._endpoint = await self._server.start(ray.util.get_node_ip_address())
+        self._endpoint = await self._server.start(host)
 
     # Serve calls these.
 
@@ -115,6 +111,7 @@ class Replica:
             adapters=adapters,
             endpoint=self._endpoint,
             settings_digest=self._settings_digest,
+            rank_nodes=[rank.node for rank in self._ranks.all if rank.number is not None],
         )
 
     async def record_autoscaling_stats(self) -> dict[str, int]:
@@ -122,6 +119,8 @@ class Replica:
         return {RUNNING_REQUESTS_METRIC: self._server.running}
 
     async def check_health(self) -> None:
+        if self._followers.failure:
+            raise RuntimeError(self._followers.failure)
         await self._engine.llm.check_health()
         if time.monotonic() - self._engine_heard_at > _ENGINE_STALL_S:
             raise RuntimeError(f"the engine has not answered for {_ENGINE_STALL_S:g} s")
@@ -130,8 +129,11 @@ class Replica:
         """Serve awaits it when the replica stops, also if the constructor failed part of the way."""
         if hasattr(self, "_endpoint"):
             await self._server.drain()  # Serve bounds this wait by graceful_shutdown_timeout_s
-        if hasattr(self, "_cache"):
-            await self._cache.close()
+        if hasattr(self, "_followers"):
+            self._followers.stop_watching()
+        if hasattr(self, "_ranks"):
+            await self._background.close()
+            await self._ranks.close()
             await self._engine.resources.aclose()
 
     # Gateways call these. `ReplicaApi` describes them.
@@ -143,16 +145,18 @@ class Replica:
         return Identity(self._id, self.record_replica_metadata())
 
     async def status(self, prefer: object = None) -> ReplicaStatus:
-        prefill_cost = self._engine.llm.prefill_meter.cost
+        prefill_cost = next(filter(None, (rank.engine.prefill_meter.cost for rank in self._ranks.all)), None)
         status: ReplicaStatus = {
             "id": self._id,
             "node": self._node,
+            "nodes": self._nodes,
+            "ranks": len(self._ranks.all),
             "address": ray.util.get_node_ip_address(),
             "model": self._model,
             "pid": os.getpid(),
             "on_gpu": self._on_gpu,
             "hbm_bytes": self._engine.hbm_bytes,
-            "problems": self._problems(),
+            "problems": self._ranks.problems(),
             "bypass": self._engine.bypass,
             "requests_served": self._requests_served,
             "requests_running": self._engine.llm.get_num_unfinished_requests(),
@@ -167,44 +171,48 @@ class Replica:
             "namespace": geometry.namespace.hex(),
             "chunk_tokens": geometry.chunk_tokens,
             "chunk_bytes": geometry.chunk_bytes,
-            "hbm_chunks": len(self._cache.hbm),
-            **await self._engine.llm.control.status(),
+            "hbm_chunks": sum(len(rank.cache.hbm) for rank in self._ranks.all),
+            **await self._ranks.status(),
         }
         return caching_status
 
-    async def flush(self, prefer: object = None) -> FlushResult:
+    async def flush(self, prefer: object = None) -> Flushed:
         dropped = 0
         if self._engine.geometry is not None:
-            await self._engine.llm.control.flush()
-            engine_status = await self._engine.llm.control.status()
+            await self._ranks.flush()
+            engine_status = await self._ranks.status()
             dropped = engine_status["dropped_stores"]
-        return FlushResult(dropped, await self._cache.publisher.sync())
+        return Flushed(dropped, await self._ranks.sync())
 
-    async def clear_hbm(self, prefer: object = None) -> FeedMark | None:
+    async def clear_hbm(self, prefer: object = None) -> Marks:
         reset_connector = self._engine.llm.has_own_connector  # a purge must reach vLLM's own tiers too
         for _ in range(_RESET_TRIES):
             with suppress(Exception):  # vLLM refuses while a load is in flight
                 if await self._engine.llm.reset_prefix_cache(
                     reset_running_requests=True, reset_connector=reset_connector
                 ):
-                    await self._cache.forget_hbm()
-                    return await self._cache.publisher.sync()
+                    await self._ranks.forget_hbm()
+                    return await self._ranks.sync()
             await asyncio.sleep(_RESET_RETRY_S)
         raise RuntimeError("the engine kept loading, and would not reset its cache")
 
-    async def evict(self, block_hashes: list[bytes], prefer: object = None) -> FeedMark | None:
+    async def evict(self, block_hashes: list[bytes], prefer: object = None) -> Marks:
         if self._engine.geometry is not None:
-            await self._engine.llm.control.evict(block_hashes)
-            await self._engine.llm.control.flush()  # when this returns, the engine has reported the evictions
-        return await self._cache.publisher.sync()
+            await self._ranks.evict(block_hashes)
+        return await self._ranks.sync()
 
     async def _answer(self, call: Call, answer: Answer) -> None:
         """Answers one request as vLLM would. The relay's server runs it as a task of its own."""
-        admission = Admission(self._cache, call, self._engine.bypass, answer.first_token)
+        rank = self._ranks.choose(call)
+        current_rank.set(rank.number)
+        admission = Admission(rank.cache, call, self._engine.bypass, answer.first_token)
         current_admission.set(admission)
 
         def report() -> KvgridMember:
-            return {"replica": self._id, "node": self._node, **admission.report()}
+            member = cast(KvgridMember, {"replica": self._id, "node": rank.node, **admission.report()})
+            if rank.number is not None:
+                member["rank"] = rank.number
+            return member
 
         try:
             if call.tokenised is not None:
@@ -217,7 +225,7 @@ class Replica:
             admission.close()
             await self._engine.llm.dismiss(admission.prompts)
             for counts in admission.token_counts():
-                self._metrics.count(counts, self._engine.llm.prefill_meter.cost)
+                self._metrics.count(counts, rank.engine.prefill_meter.cost)
 
     def _use_keys(self, tokenised: TokenisedPrompt, admission: Admission) -> None:
         """In a rolling update the gateway may have derived them for another replica. They are then of no use."""
@@ -227,14 +235,6 @@ class Replica:
             admission.prefetch(tokenised.keys, tokenised.tokens, may_split=tokenised.adapter is None)
         elif routing and tokenised.namespace == routing.geometry.namespace:
             admission.publish_when_prefilled(tokenised.keys)
-
-    def _problems(self) -> list[str]:
-        problems = []
-        if self._engine.geometry is not None and not self._cache.link.usable:
-            problems.append("its node's shard does not answer")
-        if self._cache.publisher.error:
-            problems.append(f"index: {self._cache.publisher.error}")
-        return problems
 
     async def _ping_engine(self) -> None:
         while True:

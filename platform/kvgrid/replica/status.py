@@ -39,6 +39,10 @@ class ReplicaStatus(ReplicaTotals):
 
     id: str
     node: str
+    nodes: list[str]
+    """All nodes of its engine. The first is `node`."""
+    ranks: int
+    """The data-parallel ranks that gateways choose among. The counts below are sums over them."""
     address: str
     model: str
     pid: int

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from typing import NotRequired
 
 from kvgrid.engine.admission import CacheReport
 
@@ -16,6 +17,8 @@ class KvgridMember(CacheReport):
 
     replica: str
     node: str
+    rank: NotRequired[int]
+    """Only if the replica has several data-parallel ranks."""
 
 
 Report = Callable[[], KvgridMember]

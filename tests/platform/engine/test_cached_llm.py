@@ -1,6 +1,7 @@
 """What vLLM's own `add_request` is given once a prompt has passed its admission."""
 
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import msgspec
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from kvgrid.engine.admission import current_admission
 from kvgrid.engine.connector.options import ADAPTER_FIELD, PARAMS_FIELD
 from kvgrid.engine.prompts import AdmittedPrompt
+from kvgrid.engine.rank import current_rank
 from kvgrid.messages import Geometry
 from kvgrid_cache.client.params import CacheParams
 from kvgrid_cache.types.keys import engine_salt
@@ -26,19 +28,22 @@ def add_request(portable_cpu, monkeypatch):
 
     def start_no_engine(llm):
         llm.model_config = SimpleNamespace(model="none", max_model_len=64, get_hidden_size=lambda: 64)
-        llm.vllm_config = SimpleNamespace(cache_config=SimpleNamespace(enable_prefix_caching=True))
-        llm.engine_core = SimpleNamespace(call_utility_async=None)
+        llm.vllm_config = SimpleNamespace(
+            cache_config=SimpleNamespace(enable_prefix_caching=True), parallel_config=SimpleNamespace(nnodes=1)
+        )
+        llm.engine_core = Mock(core_engines=["only"], get_engine_ranks=lambda: [0])
         llm.output_processor = SimpleNamespace(add_request=None, process_outputs=None)
         llm.renderer = SimpleNamespace(_process_multimodal_async=None)
 
-    async def echo(llm, request_id, prompt, params, lora_request):
-        return SimpleNamespace(salt=prompt["cache_salt"], extra_args=params.extra_args, lora=lora_request)
+    async def echo(llm, request_id, prompt, params, lora_request, data_parallel_rank=None):
+        salt = prompt["cache_salt"]
+        return SimpleNamespace(salt=salt, extra_args=params.extra_args, lora=lora_request, rank=data_parallel_rank)
 
     monkeypatch.setattr(AsyncLLM, "__init__", start_no_engine)
     monkeypatch.setattr(AsyncLLM, "__del__", lambda _: None)
     monkeypatch.setattr(AsyncLLM, "add_request", echo)
 
-    async def add_request(lora=None, extra_args=None, has_own_connector=False, stores=True):
+    async def add_request(lora=None, extra_args=None, has_own_connector=False, stores=True, **options):
         incoming = []
 
         async def admit(prompt):
@@ -50,7 +55,8 @@ def add_request(portable_cpu, monkeypatch):
         llm.adapters = {"known": Adapter("/copy", "digest")}
         current_admission.set(SimpleNamespace(tenant="acme", stores=stores, admit=admit))
         prompt = {"type": "token", "prompt_token_ids": [5, 6], "cache_salt": "mine"}
-        return incoming, await llm.add_request("r", prompt, SamplingParams(extra_args=extra_args), lora_request=lora)
+        params = SamplingParams(extra_args=extra_args)
+        return incoming, await llm.add_request("r", prompt, params, lora_request=lora, **options)
 
     return add_request
 
@@ -67,6 +73,12 @@ async def test_a_prompt_gets_its_tenants_salt_and_its_cache_params(add_request):
     assert incoming.compute_front is not None
     transfer = {PARAMS_FIELD: msgspec.msgpack.encode(CACHE_PARAMS), ADAPTER_FIELD: False}
     assert given.extra_args == {"other": 1, "kv_transfer_params": transfer}
+
+
+async def test_a_prompt_goes_to_the_rank_that_has_its_lease_whatever_vllm_was_told(add_request):
+    assert (await add_request(data_parallel_rank=3))[1].rank == 3
+    current_rank.set(0)
+    assert (await add_request(data_parallel_rank=3))[1].rank == 0
 
 
 async def test_a_known_adapter_is_read_from_its_copy_and_enters_the_salt(add_request):

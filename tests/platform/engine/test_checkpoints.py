@@ -97,6 +97,7 @@ def in_store(portable_cpu, tmp_path, monkeypatch):
     def before_load(url="s3://bucket/model"):
         model = SimpleNamespace(model=str(tmp_path), model_weights=url, revision=None)
         load = SimpleNamespace(load_format="runai_streamer")
+        model.hf_config = SimpleNamespace(to_dict=dict)
         return EngineWeights(SimpleNamespace(model_config=model, load_config=load, speculative_config=None))
 
     return entry, before_load

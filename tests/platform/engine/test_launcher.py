@@ -1,3 +1,4 @@
+import shutil
 import traceback
 from types import SimpleNamespace
 from unittest.mock import AsyncMock, Mock
@@ -5,8 +6,11 @@ from unittest.mock import AsyncMock, Mock
 import pytest
 
 from kvgrid.config.settings import CacheSettings, ModelSettings
+from kvgrid.weights import UnknownWeights
+from kvgrid_cache.client.bridge import BridgeAddress
 from kvgrid_cache.types.errors import SetupError
 from kvgrid_cache.types.groups import Groups
+from tests.models import make_tiny_llama
 
 OWN_CONNECTOR = {"kv_connector": "OffloadingConnector", "kv_role": "kv_both"}
 
@@ -37,7 +41,8 @@ async def test_a_started_engine_gets_a_geometry_or_a_reason_to_bypass(
     from kvgrid.engine import launcher
 
     layout = {"regular": True, "kinds": [], "slot": [16, 16, 32, 2], "windows": [None, 1], "kv_dtype": "float32"}
-    llm = Mock(vllm_config=await engine_config(), control=Mock(layout=AsyncMock(return_value=layout | changes)))
+    rank = Mock(control=Mock(layout=AsyncMock(return_value=layout | changes)))
+    llm = Mock(vllm_config=await engine_config(), ranks=[rank])
     llm.vllm_config.cache_config.num_gpu_blocks = 300
     monkeypatch.setattr(launcher.CachedLLM, "from_vllm_config", lambda *_, **__: llm)
     monkeypatch.setattr(launcher, "_start_app", AsyncMock())
@@ -48,9 +53,84 @@ async def test_a_started_engine_gets_a_geometry_or_a_reason_to_bypass(
         assert engine.geometry is engine.hbm_bytes is None
     else:
         assert engine.bypass is None
-        assert engine.geometry[1:] == (16, 256, 1024, Groups((None, 1)), 0)
+        assert engine.geometry[1:] == (16, 256, 1024, Groups((None, 1)), 0, 1)
         assert engine.hbm_bytes == 300 * 32 * 2
     llm.shutdown.assert_not_called()
+
+
+@pytest.fixture
+def launch_on_two_nodes(portable_cpu, tiny_llama, monkeypatch):
+    """Runs `launch` with stand-ins for the engine and for its second node, whose model lies in `folder`."""
+    from vllm import AsyncEngineArgs
+
+    from kvgrid.engine import launcher
+    from kvgrid.engine.checkpoints import EngineWeights
+
+    layout = {"regular": True, "kinds": [], "slot": [16, 16, 32, 1], "windows": [None], "kv_dtype": "float32"}
+
+    async def launch(folder=tiny_llama, digest=None, second_layout=layout):
+        def start(config, **_):
+            config.cache_config.num_gpu_blocks = 300
+            ranks = [Mock(control=Mock(layout=AsyncMock(return_value=each))) for each in (layout, second_layout)]
+            return Mock(vllm_config=config, ranks=ranks)
+
+        weights = EngineWeights(AsyncEngineArgs(model=str(folder)).create_engine_config())
+        follower = AsyncMock(shard_socket="\0second", bridge=BridgeAddress("10.0.0.2", 1, b"secret"))
+        follower.model_digest.return_value = digest or weights.model_digest(weights.digests(None))
+        monkeypatch.setattr(launcher.CachedLLM, "from_vllm_config", start)
+        monkeypatch.setattr(launcher, "_start_app", AsyncMock())
+        model = ModelSettings(model=str(tiny_llama), engine_args={"data_parallel_size": 2, "nnodes": 2})
+        return await launcher.launch(model, CacheSettings(disk=0), "\0first", 5, [follower]), follower
+
+    return launch
+
+
+@pytest.mark.e2e
+async def test_each_rank_has_its_own_number_and_its_own_nodes_shard(launch_on_two_nodes, tiny_llama, tmp_path):
+    engine, follower = await launch_on_two_nodes(shutil.copytree(tiny_llama, tmp_path / "copy"))
+    assert engine.bypass is None
+    assert engine.places == [(0, 5, [("\0first", 512, 0)]), (1, 6, [(follower.bridge, 512, 0)])]
+    (order,) = follower.start.call_args.args
+    assert (order.options.address, order.arguments["node_rank"]) == ("\0second", 1)
+    assert order.arguments["master_port"] == engine.llm.vllm_config.parallel_config.master_port
+
+
+@pytest.mark.e2e
+async def test_nodes_that_differ_bypass_the_cache(launch_on_two_nodes, tiny_llama, tmp_path):
+    other = shutil.copytree(tiny_llama, tmp_path / "other")
+    weights = bytearray((other / "model.safetensors").read_bytes())
+    weights[-1] ^= 1
+    (other / "model.safetensors").write_bytes(weights)
+    other_config = make_tiny_llama(tmp_path / "config", rms_norm_eps=0.5)
+    for options, reason in [
+        ({"folder": other}, "different weights or configs"),
+        ({"folder": other_config}, "different weights or configs"),
+        ({"digest": UnknownWeights("no files")}, "on 10.0.0.2, no files"),
+        ({"second_layout": {}}, "laid out their KV caches differently"),
+    ]:
+        engine, _ = await launch_on_two_nodes(**options)
+        assert reason in engine.bypass
+        assert (engine.geometry, len(engine.places)) == (None, 2)
+
+
+@pytest.mark.parametrize(
+    ("flags", "is_plain"),
+    [
+        ({}, True),
+        ({"nnodes": 2, "data_parallel_size_local": 2}, True),
+        ({"data_parallel_size_local": 2}, False),
+        ({"data_parallel_backend": "ray"}, False),
+        ({"data_parallel_rank": 0}, False),
+        ({"data_parallel_hybrid_lb": True}, False),
+        ({"enable_elastic_ep": True}, False),
+    ],
+)
+def test_only_ranks_that_the_replica_has_for_good_are_routed_to(portable_cpu, tiny_llama, flags, is_plain):
+    from vllm import AsyncEngineArgs
+
+    from kvgrid.engine.bypass import has_plain_ranks
+
+    assert has_plain_ranks(AsyncEngineArgs(model=str(tiny_llama), data_parallel_size=4, **flags)) is is_plain
 
 
 async def test_the_geometry_has_vllms_lookahead_and_the_draft_weights(engine_config, tiny_llama, monkeypatch):

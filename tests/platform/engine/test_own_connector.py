@@ -8,7 +8,6 @@ from unittest.mock import AsyncMock, Mock
 import pytest
 
 from kvgrid.config.settings import CacheSettings, ModelSettings
-from kvgrid.engine.cache_client import CacheClient
 from kvgrid.engine.token_cache import TokenCache
 from kvgrid.gateway.body import inspect_body
 from kvgrid.gateway.rendering import CallRenderer
@@ -17,6 +16,7 @@ from kvgrid.messages import Call
 from kvgrid.paced.catalogue import named_pace
 from kvgrid.paced.folder import write_model
 from kvgrid.replica.deployment import Replica
+from kvgrid.replica.ranks import Ranks
 from kvgrid_cache.index.embedded_feed import EmbeddedFeed
 from kvgrid_router.roster import Roster, set_roster
 
@@ -45,15 +45,15 @@ async def served(portable_cpu, tmp_path, monkeypatch):
     engine = await launch(model, CacheSettings(), "\0none", 1)
     async with engine.resources:
         accept_token_ids(engine.app.state)
-        cache = CacheClient("r", engine.llm, None, CacheSettings(), None, EmbeddedFeed(), None, engine.routing.capacity)
+        ranks = Ranks("r", engine, ["n"], CacheSettings(), Mock(open=EmbeddedFeed), None)
         replica = object.__new__(Replica)  # its constructor needs Serve
-        vars(replica).update(_id="r", _node="n", _engine=engine, _cache=cache, _metrics=Mock(), _requests_served=0)
+        vars(replica).update(_id="r", _engine=engine, _ranks=ranks, _metrics=Mock(), _requests_served=0)
         vars(replica).update(_endpoint=None, _settings_digest="")
         monkeypatch.setattr(Replica, "__del__", lambda _: None)
         set_roster("own connector", Roster([], {"r": replica.record_replica_metadata()}))
         renderer = CallRenderer(await Renderer.start(model, TokenCache(0)), ReplicaSet("own connector", Mock()))
-        yield SimpleNamespace(replica=replica, renderer=renderer, llm=engine.llm, cache=cache)
-        await cache.close()
+        yield SimpleNamespace(replica=replica, renderer=renderer, llm=engine.llm, cache=ranks.all[0].cache)
+        await ranks.close()
 
 
 async def ask(served, stores=True):

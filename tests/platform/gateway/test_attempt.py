@@ -10,7 +10,7 @@ from kvgrid_router.serve_adapter import Preference
 def test_a_router_that_raises_leaves_the_choice_to_serve(monkeypatch):
     router = Router("cache_aware", Mirror(EmbeddedFeed()), LoadBook(), always_restore=False)
     monkeypatch.setattr(router, "decide", lambda *_: 1 / 0)
-    attempt = Attempt(router, Prompt(10), [Candidate("a", "A")], set(), None)
+    attempt = Attempt(router, Prompt(10), [Candidate("a", "A")], None)
     assert attempt.preference == Preference([], strict=False)
     attempt.sent_to("a")
     attempt.prefilled()

@@ -12,7 +12,7 @@ from kvgrid.gateway.backend import Backend
 from kvgrid.gateway.errors import Refusal
 from kvgrid.gateway.replica_set import ReplicaSet
 from kvgrid.gateway.waiting_room import WaitingRoom
-from kvgrid.messages import Call, Head, TokenisedPrompt, settings_digest
+from kvgrid.messages import RANK_HEADER, Call, Head, TokenisedPrompt, settings_digest
 from kvgrid.relay.server import RelayServer
 from kvgrid.replica.api import Identity
 from kvgrid_cache.index.embedded_feed import EmbeddedFeed
@@ -24,7 +24,7 @@ from kvgrid_router.router import Router
 
 CALL = Call("POST", "/v1/completions", [], b"{}", "acme")
 TOKENISED = TokenisedPrompt([b"ids"], b"short", b"namespace", 1, 10, [b"key"], None)
-MODEL = ModelSettings(model="m")
+MODEL = ModelSettings(model="m", engine_args={"data_parallel_size": 2})
 OK = Head(200, [])
 
 
@@ -39,13 +39,16 @@ class Model:
         router = Router("least_loaded", Mirror(EmbeddedFeed()), LoadBook(), always_restore=False)
         self.metrics = Mock()
         self.backend = Backend(MODEL, ReplicaSet("d", Mock()), Mock(), router, None, self.metrics)
-        self.roster = roster.Roster([], {})
         self.servers = []
         self.requests = []
         """Each request that a replica got."""
         self.requested = asyncio.Event()
 
-    async def add(self, *states):
+    @property
+    def roster(self):
+        return roster.get_roster("d")
+
+    async def add(self, *states, **metadata):
         for state in states:
             name = f"{len(self.servers):02}"
             server = RelayServer(lambda call, answer, state=state: self._answer(state, call, answer))
@@ -53,8 +56,9 @@ class Model:
             endpoint = await server.start("127.0.0.1")
             if state == "dead":
                 server._server.close()
-            self.roster.candidates.append(Candidate(name, "node"))
-            self.roster.metadata[name] = {"endpoint": endpoint, "settings_digest": settings_digest(MODEL)}
+            published = {name: {"endpoint": endpoint, "settings_digest": settings_digest(MODEL)} | metadata}
+            candidates = [*self.roster.candidates, Candidate(name, "node")]
+            roster.set_roster("d", roster.Roster(candidates, self.roster.metadata | published))
 
     async def fetch(self, call=CALL):
         return await self.backend.fetch(call, Prompt(10))
@@ -86,7 +90,7 @@ class Model:
 @pytest.fixture
 async def model(monkeypatch):
     model = Model()
-    monkeypatch.setitem(roster._rosters, "d", model.roster)
+    monkeypatch.setitem(roster._rosters, "d", roster.Roster([], {}))
     yield model
     await model.backend._relay.close()
     for server in model.servers:
@@ -105,6 +109,38 @@ async def test_a_request_that_breaks_replicas_reaches_only_four(model):
     with pytest.raises(Refusal, match="No replica of m could answer"):
         await model.fetch()
     assert len(model.reached) == 4
+
+
+def ranks_reached(model):
+    return [[value for name, value in request.call.headers if name == RANK_HEADER] for request in model.requests]
+
+
+async def test_each_rank_is_a_candidate_on_its_own_node_and_is_named_to_its_replica(model):
+    await model.add("well", rank_nodes=["a", "b"])
+    assert model.backend.replicas.ranks == [Candidate("00.0", "a"), Candidate("00.1", "b")]
+    assert [model.backend.replicas.has(name) for name in ("00", "00.1", "00.2")] == [True, True, False]
+    model.backend.router.policy = "round_robin"
+    for _ in range(3):
+        await model.fetch()
+    assert ranks_reached(model) == [[b"0"], [b"1"], [b"0"]]
+
+
+async def test_a_client_may_ask_for_a_rank_that_exists(model):
+    await model.add("well", rank_nodes=["a", "a"])
+    for _ in range(2):
+        await model.fetch(CALL._replace(headers=[(RANK_HEADER, b"1")]))
+    async with model.relay(only="00.1") as parts:
+        await anext(parts)
+    assert ranks_reached(model) == [[b"1"]] * 3
+    for value in (b"2", b"-1", b"one", b""):
+        with pytest.raises(Refusal, match="x-data-parallel-rank must be a number from 0 to 1"):
+            await model.fetch(CALL._replace(headers=[(RANK_HEADER, value)]))
+
+
+async def test_a_replicas_ranks_fail_together(model):
+    await model.add("failing", "well", rank_nodes=["a", "a"])
+    assert await model.fetch() == (OK, b"answer")
+    assert model.reached == ["failing", "well"]
 
 
 async def test_a_request_for_one_replica_goes_to_no_other(model):

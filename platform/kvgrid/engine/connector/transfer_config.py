@@ -2,16 +2,13 @@
 
 import logging
 import os
-from typing import TYPE_CHECKING
 
+from vllm import AsyncEngineArgs
 from vllm.config import KVTransferConfig
 
 from kvgrid.engine.connector.options import OPTIONS_FIELD, ConnectorOptions
 from kvgrid.engine.environment import ALLOCATOR_VARIABLE
 from kvgrid.engine.patches.config import leave_mm_embeds_to_the_user
-
-if TYPE_CHECKING:
-    from vllm import AsyncEngineArgs
 
 _CONNECTOR_MODULE = "kvgrid.engine.connector.spec"
 logger = logging.getLogger("vllm.kvgrid")
@@ -42,7 +39,16 @@ def transfer_config(options: ConnectorOptions) -> ArenaTransferConfig:
     )
 
 
-def allow_expandable_segments(engine_arguments: "AsyncEngineArgs", flags: list[str]) -> None:
+def set_connector(arguments: AsyncEngineArgs, options: ConnectorOptions | None, flags: list[str]) -> None:
+    """Gives the engine kvgrid's connector, unless `options` is None. `flags` are the user's."""
+    if options is None:  # only keys need `sha256_cbor`, and vLLM's default is quicker
+        arguments.prefix_caching_hash_algo = AsyncEngineArgs.prefix_caching_hash_algo
+        return
+    arguments.kv_transfer_config = transfer_config(options)
+    allow_expandable_segments(arguments, flags)
+
+
+def allow_expandable_segments(engine_arguments: AsyncEngineArgs, flags: list[str]) -> None:
     """With a connector, vLLM accepts PyTorch's expandable segments only if the KV cache has an allocator of its own."""
     if "expandable_segments:True" not in os.environ.get(ALLOCATOR_VARIABLE, ""):
         return

@@ -13,7 +13,7 @@ from vllm.v1.engine.core import EngineCore
 from vllm.v1.kv_cache_interface import KVCacheGroup
 
 from kvgrid.config.settings import ModelSettings
-from kvgrid.engine.arguments import parse_arguments, resolve_model
+from kvgrid.engine.arguments import parse_arguments, resolve_model, use_own_workers
 from kvgrid.engine.bypass import engine_bypass, layout_bypass
 from kvgrid.engine.connector.options import CONTROL_METHOD, ConnectorOptions, KvLayout, SlotLayout
 from kvgrid.engine.connector.transfer_config import transfer_config
@@ -37,8 +37,7 @@ def start_engine(
     """Needs only the model's config: a model that also takes images is built without its vision tower."""
     arguments = AsyncEngineArgs.from_cli_args(parse_arguments(model))
     _refuse_other_parallelism(arguments)
-    if arguments.distributed_executor_backend is None and model.flags.gpus > 1:
-        arguments.distributed_executor_backend = "mp"  # as a replica does
+    use_own_workers(arguments, model)
     arguments.skip_tokenizer_init = True
     arguments.language_model_only = True
     bypass = engine_bypass(arguments, resolve_model(arguments), model.caching)

@@ -82,7 +82,10 @@ class StatusAnswer(TypedDict):
 
 
 class Holder(TypedDict):
-    """One place where a chunk lies. It names a `replica` for the tier `hbm`, and otherwise a `node`."""
+    """One place where a chunk lies. It names a `replica` for `hbm`, and a `node` for `dram` and `disk`.
+
+    The shared tier is `remote`, and names neither.
+    """
 
     tier: str
     replica: NotRequired[str]
@@ -142,6 +145,7 @@ class WarmAnswer(TypedDict):
     prompt_tokens: int
     replica: str
     node: str
+    rank: NotRequired[int]
     cached: dict[str, int]
     missed: dict[str, int]
     bypass: NotRequired[str]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from http import HTTPStatus
+from itertools import chain
 
 from kvgrid.config.section import suggest
 from kvgrid.gateway.admin.answers import ClearAnswer, DrainAnswer, EvictAnswer, FlushAnswer, ShardEntry, Unreachable
@@ -42,10 +43,12 @@ class CacheControl:
         shards = await self._fleet.ask_shards(lambda shard: shard.flush(), WORK_TIMEOUT_S)
         if len(shards.answers) > 1:  # a shard that was done early may since have taken in another's chunks
             shards = await self._fleet.ask_shards(lambda shard: shard.flush(), WORK_TIMEOUT_S, shards.failures)
-        results = replicas.answers + shards.answers
+        marks = [mark for result in replicas.answers for mark in result.marks]
+        marks += [result.mark for result in shards.answers]
+        dropped = [result.dropped for result in replicas.answers] + [result.dropped for result in shards.answers]
         return FlushAnswer(
-            dropped=sum(result.dropped for result in results),
-            indexed=await self._fleet.wait_for([result.mark for result in results], shards.failures),
+            dropped=sum(dropped),
+            indexed=await self._fleet.wait_for(marks, shards.failures),
             unreachable=[*replicas.failures, *shards.failures],
         )
 
@@ -103,7 +106,7 @@ class CacheControl:
             unreachable += shards.failures
         if hbm:  # HBM comes last, or a request in between could load the cleared chunks back into it
             replicas = await self._fleet.ask_replicas(lambda replica: replica.clear_hbm(), WORK_TIMEOUT_S, of=of)
-            marks += replicas.answers
+            marks += chain.from_iterable(replicas.answers)
             unreachable += replicas.failures
         await self._fleet.wait_for(marks, unreachable)
         return unreachable

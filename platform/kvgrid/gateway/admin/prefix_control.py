@@ -1,9 +1,11 @@
 """Cache control that concerns one prompt's prefix: explain, warm, pin, unpin and evict."""
 
+import asyncio
 import json
 import time
 from collections.abc import Sequence
 from http import HTTPStatus
+from itertools import chain
 from typing import NamedTuple
 
 from kvgrid.gateway.admin.answers import (
@@ -16,7 +18,7 @@ from kvgrid.gateway.admin.answers import (
     WarmAnswer,
 )
 from kvgrid.gateway.admin.cache_control import CacheControl
-from kvgrid.gateway.admin.explain import locate_chunks, preview_route, stretches
+from kvgrid.gateway.admin.explain import Place, locate_chunks, preview_route, stretches
 from kvgrid.gateway.admin.fleet import QUERY_TIMEOUT_S, WORK_TIMEOUT_S, Fleet, Replies
 from kvgrid.gateway.backend import Backend
 from kvgrid.gateway.body import inspect_body
@@ -25,9 +27,10 @@ from kvgrid.gateway.rendering import RenderedCall
 from kvgrid.messages import Call, Geometry, TokenisedPrompt
 from kvgrid.replica.usage import KvgridMember
 from kvgrid_cache.shard.pins import Pin
-from kvgrid_cache.shard.results import PinResult
+from kvgrid_cache.shard.results import PinResult, SurveyResult
 from kvgrid_cache.types.chunk import Tier
 from kvgrid_cache.types.json import JsonObject
+from kvgrid_cache.types.protocol import Stage
 
 _OUTPUT_FIELDS = ("stream", "stream_options", "n", "min_tokens", "max_tokens", "max_completion_tokens")
 """These fields shape only the answer. They are replaced, so that warming a prompt generates as little as it can."""
@@ -59,10 +62,16 @@ class PrefixControl:
         backend = self._backend_for(request)
         rendered = await self._render(backend, request)
         tokenised, geometry = _single_prompt(backend, rendered)
-        stage = geometry.stage_request(tokenised.keys, tokenised.tokens)
-        shards = await self._fleet.ask_shards(lambda shard: shard.survey(stage), QUERY_TIMEOUT_S)
-        places = locate_chunks(tokenised.keys, self._fleet.mirror, shards.answers)
-        on_a_shard = [any(place.tier is not Tier.HBM for place in chunk_places) for chunk_places in places]
+        keys_by_part = geometry.keys_by_part(tokenised.keys)
+        stages = [geometry.stage_request(keys, tokenised.tokens) for keys in keys_by_part]
+        surveys = await asyncio.gather(*map(self._survey, stages))
+        shards = surveys[0]
+        mirror = self._fleet.mirror
+        by_part = [
+            locate_chunks(keys, mirror, found.answers) for keys, found in zip(keys_by_part, surveys, strict=True)
+        ]
+        places = [list(dict.fromkeys(chain(*of_parts))) for of_parts in zip(*by_part, strict=True)]
+        on_a_shard = [all(map(_is_on_a_shard, of_parts)) for of_parts in zip(*by_part, strict=True)]
         evicted_depths = max((survey.staged.evicted for survey in shards.answers), default=0)
         return ExplainAnswer(
             model=backend.name,
@@ -93,15 +102,17 @@ class PrefixControl:
         name = _pin_name(tokenised)
         # The pin is set before the prefix is computed, so that its chunks cannot be evicted meanwhile.
         warming_s = min(ttl_s + WORK_TIMEOUT_S, _MAX_WARMING_S)
-        before = await self._set_pin(name, Pin(tokenised.keys, time.time() + warming_s))
+        keys = geometry.stored_keys(tokenised.keys)
+        before = await self._set_pin(name, Pin(keys, time.time() + warming_s))
         try:
             warmed = await self.warm(request)
             if warmed.get("bypass"):
                 raise Refusal(HTTPStatus.CONFLICT, f"Nothing was pinned: {warmed['bypass']}")
             await self._cache.flush()
-            pin = Pin(tokenised.keys, time.time() + ttl_s)
+            pin = Pin(keys, time.time() + ttl_s)
             shards = await self._set_pin(name, pin, leave_out=before.failures)
-            pinned = [any(result.pinned[position] for result in shards.answers) for position in range(len(pin.keys))]
+            parts = [any(result.pinned[index] for result in shards.answers) for index in range(len(keys))]
+            pinned = [all(parts[first : first + geometry.parts]) for first in range(0, len(keys), geometry.parts)]
             pinned_tokens = _matched_tokens(pinned, tokenised, geometry)
             wanted_tokens = geometry.restorable_depths(tokenised.tokens) * geometry.chunk_tokens
             if pinned_tokens < wanted_tokens:
@@ -130,18 +141,22 @@ class PrefixControl:
     async def evict(self, request: ClientRequest) -> EvictAnswer:
         """Removes the prompt's pin, and its chunks from every tier."""
         backend = self._backend_for(request)
-        tokenised, _ = _single_prompt(backend, await self._render(backend, request))
+        tokenised, geometry = _single_prompt(backend, await self._render(backend, request))
+        keys = geometry.stored_keys(tokenised.keys)
         flushed = await self._cache.flush()
         away = flushed["unreachable"]
         if tokenised.keys:
             await self._set_pin(_pin_name(tokenised), None, leave_out=away)
-        shards = await self._fleet.ask_shards(lambda shard: shard.forget(tokenised.keys), WORK_TIMEOUT_S, away)
+        shards = await self._fleet.ask_shards(lambda shard: shard.forget(keys), WORK_TIMEOUT_S, away)
         block_hashes = list(tokenised.block_hashes)
         replicas = await self._fleet.ask_replicas(lambda replica: replica.evict(block_hashes), WORK_TIMEOUT_S, backend)
         unreachable: list[Unreachable] = [*shards.failures, *replicas.failures]
-        marks = [result.mark for result in shards.answers] + replicas.answers
+        marks = [*(result.mark for result in shards.answers), *chain.from_iterable(replicas.answers)]
         await self._fleet.wait_for(marks, unreachable)
         return EvictAnswer(chunks=sum(result.chunks for result in shards.answers), unreachable=unreachable)
+
+    async def _survey(self, stage: Stage) -> Replies[SurveyResult, UnreachableShard]:
+        return await self._fleet.ask_shards(lambda shard: shard.survey(stage), QUERY_TIMEOUT_S)
 
     async def _set_pin(
         self, name: str, pin: Pin | None, leave_out: Sequence[Unreachable] = ()
@@ -189,6 +204,10 @@ def _single_prompt(backend: Backend, rendered: RenderedCall) -> tuple[TokenisedP
     if tokenised.prompts > 1:
         raise Refusal(HTTPStatus.BAD_REQUEST, "The request has several prompts. Give one at a time.")
     return tokenised, geometry
+
+
+def _is_on_a_shard(places: list[Place]) -> bool:
+    return any(place.tier is not Tier.HBM for place in places)
 
 
 def _pin_name(tokenised: TokenisedPrompt) -> str:
