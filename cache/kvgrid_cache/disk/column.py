@@ -27,6 +27,10 @@ class Column:
         """For many cells at a time. Do not keep it or a slice of it, since the column cannot grow meanwhile."""
         return np.frombuffer(self.memory, self._dtype)
 
+    def zero(self) -> None:
+        """Gives the memory back."""
+        self.memory.madvise(mmap.MADV_DONTNEED)
+
     def reserve(self, count: int) -> None:
         size = count * self._dtype.itemsize
         if size <= len(self.memory):

@@ -18,7 +18,7 @@ from kvgrid_cache.disk.payload_reader import PayloadReader
 from kvgrid_cache.disk.recovery import Recovery
 from kvgrid_cache.disk.slot_file import SlotFile, claim_directory
 from kvgrid_cache.disk.table import DriveTable, OnChanges
-from kvgrid_cache.policy.allocator import CHUNKS_PER_STEP, OnChange, Slot
+from kvgrid_cache.policy.allocator import OnChange, Slot
 from kvgrid_cache.policy.eviction import rank_of
 from kvgrid_cache.policy.extents import ByteRange, Extent
 from kvgrid_cache.policy.lower_tier import VerifiedChunk
@@ -30,6 +30,7 @@ from kvgrid_cache.types.keys import KEY_BYTES
 Pause = Callable[[], Awaitable[None]]
 """Long work awaits it after each step. It lets the event loop run, and may wait until the index has caught up."""
 _POLL_S = 0.02
+_KEYS_PER_ERASE = 128
 _FIXED_OVERHEAD_BYTES = 8 * PAGE_BYTES
 _BYTES_PER_OVERHEAD_BYTE = 4096
 logger = logging.getLogger(__name__)
@@ -276,18 +277,22 @@ class Drive:
 
     async def _erase_chunks(self, keys: list[bytes]) -> None:
         """Even if the drive fails, the table forgets them all."""
-        slots = []
+        failure: OSError | None = None
         async with self._erasing:
-            try:
-                for count, key in enumerate(keys, 1):
+            for first in range(0, len(keys), _KEYS_PER_ERASE):
+                slots = []
+                for key in keys[first : first + _KEYS_PER_ERASE]:
                     if slot := self.table.published.get(key):
                         self.table.acquire(slot)
                         self.table.discard(slot)
                         slots.append(slot)
-                    if count % CHUNKS_PER_STEP == 0:
-                        await asyncio.sleep(0)
-            finally:
-                await self._erase_slots(slots)
+                try:
+                    await self._erase_slots(slots)
+                except OSError as error:
+                    failure = error
+                await asyncio.sleep(0)
+        if failure is not None:
+            raise failure
 
     async def _erase_slots(self, slots: list[Slot]) -> None:
         """Erases slots that the caller has acquired, and releases them.

@@ -14,6 +14,8 @@ from kvgrid_cache.policy.eviction import Rank, rank_of
 from kvgrid_cache.types.keys import KEY_BYTES
 
 NO_KIND = 0
+THIS_RUN = 0
+"""Stands for the sequence number of a chunk that this run has written, which is newer than any that it finds."""
 _ROWS_PER_SLICE = 4096
 
 
@@ -22,7 +24,7 @@ def _cell_of(row: int) -> slice:
 
 
 class Rows:
-    """One row of 112 bytes for each chunk. A chunk keeps its row until it is removed, and then another gets it."""
+    """One row of 104 bytes for each chunk. A chunk keeps its row until it is removed, and then another gets it."""
 
     def __init__(self) -> None:
         self.key = Column("B", KEY_BYTES)
@@ -31,6 +33,7 @@ class Rows:
         self.used_at = Column("Q")
         self.checksum = Column("Q")
         self.sequence = Column("Q")
+        """Needed only while the drive reopens. It is all zeros afterwards, and then takes no memory."""
         self.offset = Column("Q")
         self.kind = Column("I")
         """The number of the chunk's `Kind`. NO_KIND in a row that is free."""
@@ -73,7 +76,8 @@ class Rows:
         self.depth.cells[row] = chunk.depth
         self.used_at.cells[row] = record.used_at
         self.checksum.cells[row] = record.checksum
-        self.sequence.cells[row] = record.sequence
+        if self.sequence.cells[row] != record.sequence:
+            self.sequence.cells[row] = record.sequence
         self.offset.cells[row] = offset
         self.kind.cells[row] = kind
         self.index.add(row, chunk.key)

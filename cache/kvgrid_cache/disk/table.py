@@ -1,6 +1,5 @@
 """The slot table of a drive, which may have ten million chunks."""
 
-from array import array
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Set
 from typing import Any
@@ -11,7 +10,7 @@ from numpy.typing import NDArray
 from kvgrid_cache.disk.column import NO_ROW, RowArray
 from kvgrid_cache.disk.format import Record, record_at
 from kvgrid_cache.disk.kinds import Kind, Kinds
-from kvgrid_cache.disk.rows import Rows
+from kvgrid_cache.disk.rows import THIS_RUN, Rows
 from kvgrid_cache.policy.allocator import Allocator, Chore, OnChange, Slot
 from kvgrid_cache.policy.eviction import Rank
 from kvgrid_cache.policy.extents import Extent
@@ -20,8 +19,6 @@ from kvgrid_cache.types.keys import split_keys
 
 OnChanges = Callable[[bytes, bool], None]
 """Like `OnChange`, for many keys that are concatenated."""
-_NEWEST = 2**64 - 1
-"""The sequence number in the row of a chunk that this run has written."""
 _SLOTS_PER_SWEEP = 2048
 
 
@@ -32,7 +29,7 @@ class _Published(Mapping[bytes, Slot]):
         self._table = table
 
     def __getitem__(self, key: bytes) -> Slot:
-        slot = self._table.slot_in(self._table.row_of(key))
+        slot = self._table.slot_in(self._table.row_of(key), key)
         if slot is None:
             raise KeyError(key)
         return slot
@@ -61,7 +58,7 @@ class DriveTable(Allocator):
         self.chunks = 0
         self._on_changes = on_changes
         self._kinds = Kinds(self.rows)
-        self._rows_in: dict[Extent, array[int]] = {}
+        self._rows_in: dict[Extent, RowArray] = {}
         """The row of each of an extent's slots, or NO_ROW. An extent that is still to be read has no entry."""
         self._trims = True
 
@@ -72,8 +69,8 @@ class DriveTable(Allocator):
             return NO_ROW
         return row
 
-    def slot_in(self, row: int) -> Slot | None:
-        """None unless the row holds a published chunk."""
+    def slot_in(self, row: int, key: bytes | None = None) -> Slot | None:
+        """None unless the row holds a published chunk. Passing its `key` saves a copy of that."""
         rows = self.rows
         kind = self._kinds.by_number.get(rows.kind.cells[row])
         if kind is None or kind.cleared:
@@ -81,7 +78,7 @@ class DriveTable(Allocator):
         offset = rows.offset.cells[row]
         if slot := self._occupants.get(offset):
             return slot
-        key = rows.key_of(row)
+        key = key or rows.key_of(row)
         like = kind.example
         chunk = Chunk(key, rows.parent_of(row), rows.depth.cells[row], like.size, like.tenant, like.model, like.epoch)
         return Slot(
@@ -100,7 +97,7 @@ class DriveTable(Allocator):
         for rows in self.rows.slices():
             yield self.rows.key.array[rows[~self._are_cleared(rows)]].tobytes()
 
-    def publish(self, slot: Slot, chunk: Chunk, used_at: int, sequence: int = _NEWEST) -> bool:
+    def publish(self, slot: Slot, chunk: Chunk, used_at: int, sequence: int = THIS_RUN) -> bool:
         """Makes an acquired slot, with its checksum, findable by key, unless another already holds that key."""
         slot.chunk = chunk
         slot.used_at = used_at
@@ -110,7 +107,7 @@ class DriveTable(Allocator):
             self._sweep_extents([self._extent_of(cleared_row)])
         kind = self._kinds.join(chunk, slot.extent.slot_bytes)
         record = Record(chunk, sequence, used_at, slot.checksum or 0)
-        self._rows_in[slot.extent][_position_of(slot)] = self.rows.add(record, slot.offset, kind.number)
+        self._rows_in[slot.extent][slot.position] = self.rows.add(record, slot.offset, kind.number)
         self._count_published(kind, 1)
         self._charge(slot, chunk.tenant)
         if chunk.key in self._keys_to_pin:
@@ -165,7 +162,7 @@ class DriveTable(Allocator):
         self._count_published(kind, -1)
         self._kinds.leave(kind)
         self.rows.remove(row)
-        self._rows_in[slot.extent][_position_of(slot)] = NO_ROW
+        self._rows_in[slot.extent][slot.position] = NO_ROW
         self._on_change(slot.chunk.key, False)
         if slot.offset not in self._occupants:
             self._vacate(slot)
@@ -190,7 +187,7 @@ class DriveTable(Allocator):
         extent = self.extents.at(offset)
         if extent is None:
             extent = self.extents.cover_gap(offset)
-            self._rows_in[extent] = array("I", [NO_ROW])
+            self._rows_in[extent] = np.zeros(1, np.uint32)
             return [self._occupy(extent, offset)], extent.end
         self._sweep_extents([extent])
         in_use = [self._occupants[start] for start in extent.offsets if start in self._occupants]
@@ -200,9 +197,13 @@ class DriveTable(Allocator):
         free = [self._take_free(extent) for _ in range(len(extent.free))]
         return hidden + free, extent.end
 
-    def set_trimming(self, trims: bool) -> None:
-        """A drive that is reopening must not trim a tenant, since it does not know the tenant's coldest chunks yet."""
-        self._trims = trims
+    def begin_reopening(self) -> None:
+        """Until `end_reopening` it trims no tenant, since it does not know the tenant's coldest chunks."""
+        self._trims = False
+
+    def end_reopening(self) -> None:
+        self.rows.sequence.zero()
+        self._trims = True
         self._begin(Chore.TRIM, self._trim())
 
     def restore(
@@ -224,8 +225,8 @@ class DriveTable(Allocator):
         first = 0
         for extent in extents:
             own = slice(first, first + extent.count)
-            self._rows_in[extent] = array("I", rows[own].tobytes())
-            self._free_many(extent, offsets[own][~is_valid[own]])
+            self._rows_in[extent] = rows[own].copy()
+            self._free_many(extent, np.flatnonzero(~is_valid[own]))
             first = own.stop
 
         to_erase = []
@@ -270,7 +271,7 @@ class DriveTable(Allocator):
         replaced = []
         # Prefer the newest copy: a chunk is rewritten when its older copy was corrupt.
         row = self.row_of(record.chunk.key)
-        if self.rows.sequence.cells[row] < record.sequence and (older := self.slot_in(row)):
+        if THIS_RUN < self.rows.sequence.cells[row] < record.sequence and (older := self.slot_in(row)):
             self.acquire(older)
             self.discard(older)
             used_at = max(used_at, older.used_at)
@@ -308,8 +309,8 @@ class DriveTable(Allocator):
         first = 0
         for extent in extents:
             positions = np.flatnonzero(is_cleared[first : first + extent.count])
-            np.frombuffer(self._rows_in[extent], np.uint32)[positions] = NO_ROW
-            self._free_many(extent, extent.start + positions * extent.slot_bytes)
+            self._rows_in[extent][positions] = NO_ROW
+            self._free_many(extent, positions)
             first += extent.count
         for number, count in Counter(self.rows.kind.array[swept].tolist()).items():
             self._kinds.leave(self._kinds.by_number[number], count)
@@ -319,9 +320,9 @@ class DriveTable(Allocator):
         self.rows.remove_many(swept)
         self._on_changes(keys.tobytes(), False)
 
-    def _free_many(self, extent: Extent, offsets: NDArray[np.int64]) -> None:
-        if offsets.size:
-            extent.free.frombytes(offsets[::-1].tobytes())
+    def _free_many(self, extent: Extent, positions: NDArray[np.intp]) -> None:
+        if positions.size:
+            extent.free.frombytes(positions[::-1].astype(np.uint16).tobytes())
             self._offer(extent)
 
     def _are_cleared(self, rows: RowArray) -> NDArray[np.bool_]:
@@ -329,7 +330,7 @@ class DriveTable(Allocator):
 
     def _rows_of(self, extents: list[Extent]) -> RowArray:
         """One entry for each slot."""
-        return np.frombuffer(b"".join(self._rows_in[extent] for extent in extents), np.uint32)
+        return np.concatenate([self._rows_in[extent] for extent in extents] or [np.zeros(0, np.uint32)])
 
     def _extent_of(self, row: int) -> Extent:
         extent = self.extents.at(self.rows.offset.cells[row])
@@ -365,7 +366,7 @@ class DriveTable(Allocator):
     def _carve(self, slot_bytes: int) -> Extent | None:
         extent = super()._carve(slot_bytes)
         if extent is not None:
-            self._rows_in[extent] = array("I", [NO_ROW]) * extent.count
+            self._rows_in[extent] = np.zeros(extent.count, np.uint32)
         return extent
 
     def _release_extent(self, extent: Extent) -> None:
@@ -383,7 +384,7 @@ class DriveTable(Allocator):
         return self.slot_in(self._kinds.coldest_of(tenant))
 
     def _occupants_of(self, extent: Extent) -> list[Slot]:
-        return [slot for row in self._rows_in[extent] if (slot := self.slot_in(row))]
+        return [slot for row in self._rows_in[extent].tolist() if (slot := self.slot_in(row))]
 
     def _median_rank(self, extents: list[Extent]) -> Rank | None:
         if not all(extent in self._rows_in for extent in extents):
@@ -395,7 +396,3 @@ class DriveTable(Allocator):
         if not rows.size or rows.size != occupied:
             return None
         return self.rows.rank_of(int(self.rows.by_rank(rows)[(rows.size - 1) // 2]))
-
-
-def _position_of(slot: Slot) -> int:
-    return (slot.offset - slot.extent.start) // slot.extent.slot_bytes

@@ -74,10 +74,9 @@ class DiskTier:
                 drive = Drive(directory, budget // len(directories), threads, on_one, partial(self._note_many, number))
                 opened.callback(drive.close)
                 self.drives.append(drive)
+                drive.table.begin_reopening()
             if self.unread_slots <= _MAX_SLOTS_TO_WAIT_FOR:
                 self._reopen_now()
-            else:
-                self._set_trimming(False)
             self._opened = opened.pop_all()
         self.capacity = sum(drive.table.capacity for drive in self.drives)
 
@@ -104,8 +103,7 @@ class DiskTier:
         await asyncio.gather(*(drive.reopen(pause_in_turn) for drive in self.drives))
         for _ in promote_ancestors([drive.table for drive in self.drives]):
             await pause()
-        self._set_trimming(True)
-        self.reopened.set()
+        self._end_reopening()
 
     def key_batches(self) -> Iterator[bytes]:
         """The keys, concatenated, a few thousand at a time. The tier may change between two batches."""
@@ -202,11 +200,12 @@ class DiskTier:
             drive.reopen_now()
         for _ in promote_ancestors([drive.table for drive in self.drives]):
             pass
-        self.reopened.set()
+        self._end_reopening()
 
-    def _set_trimming(self, trims: bool) -> None:
+    def _end_reopening(self) -> None:
         for drive in self.drives:
-            drive.table.set_trimming(trims)
+            drive.table.end_reopening()
+        self.reopened.set()
 
     def _note_one(self, number: int, key: bytes, held: bool) -> None:
         if held and self._stripe_of(key) is not self.drives[number]:

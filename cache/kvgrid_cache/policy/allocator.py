@@ -3,9 +3,10 @@
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import islice
+
+import msgspec
 
 from kvgrid_cache.policy.eviction import PINNED, Rank, rank_of
 from kvgrid_cache.policy.extents import Extent, ExtentMap
@@ -21,11 +22,10 @@ OnChange = Callable[[bytes, bool], None]
 """A table calls it, on the caller's thread, with a key and whether the table holds that key now."""
 
 
-@dataclass(slots=True, eq=False)
-class Slot:
+class Slot(msgspec.Struct, eq=False, gc=False):
     """The room for one chunk, from its allocation until it is neither in use nor published.
 
-    The next allocation at the same offset makes a new Slot.
+    The next allocation at the same offset makes a new Slot. The garbage collector does not scan slots.
     """
 
     extent: Extent
@@ -39,6 +39,11 @@ class Slot:
     """Whose quota the slot counts against."""
     pinned: bool = False
     """Part of a prefix that an operator has pinned."""
+
+    @property
+    def position(self) -> int:
+        """Among its extent's slots."""
+        return (self.offset - self.extent.start) // self.extent.slot_bytes
 
     @property
     def rank(self) -> Rank:
@@ -119,7 +124,7 @@ class Allocator(ABC):
         self._begin(Chore.PIN, self._apply_pins())
 
     def is_pinned(self, key: bytes) -> bool:
-        return key in self._pinned and key in self.published
+        return key in self._pinned and (Chore.SWEEP not in self._chores or key in self.published)
 
     def work(self, chore: Chore) -> bool:
         """Does one step of a chore, if it is under way. Returns whether steps are left."""
@@ -179,7 +184,7 @@ class Allocator(ABC):
                 self._set_pinned(slot, False)
             if count % CHUNKS_PER_STEP == 0:
                 yield
-        for count, key in enumerate(keys, 1):
+        for count, key in enumerate(list(keys), 1):
             if key not in self._pinned and (slot := self.published.get(key)):
                 self._set_pinned(slot, True)
             if count % CHUNKS_PER_STEP == 0:
@@ -210,7 +215,7 @@ class Allocator(ABC):
         self.in_use_bytes += change * extent.slot_bytes
 
     def _take_free(self, extent: Extent) -> Slot:
-        offset = extent.free.pop()
+        offset = extent.start + extent.free.pop() * extent.slot_bytes
         self._empty.pop(extent, None)
         if not extent.free:
             del self._with_room[extent.slot_bytes][extent]
@@ -226,7 +231,7 @@ class Allocator(ABC):
         self._occupants.pop(slot.offset, None)
         if slot.tenant is not None:
             self.ledger.held[slot.tenant] -= slot.extent.slot_bytes
-        slot.extent.free.append(slot.offset)
+        slot.extent.free.append(slot.position)
         self._offer(slot.extent)
 
     def _offer(self, extent: Extent) -> None:

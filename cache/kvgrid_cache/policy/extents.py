@@ -3,9 +3,9 @@
 import bisect
 from array import array
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 _EXTENTS_PER_BUDGET = 64
@@ -25,8 +25,7 @@ class ByteRange(NamedTuple):
         return self.end - self.start
 
 
-@dataclass(slots=True, eq=False)
-class Extent:
+class Extent(msgspec.Struct, eq=False, gc=False):
     """A row of `count` slots of one size."""
 
     start: int
@@ -34,8 +33,8 @@ class Extent:
     count: int
     added_at: int
     """The map's count of changes before this extent was added."""
-    free: "array[int]" = field(default_factory=lambda: array("q"))
-    """The offsets of the free slots. The last is allocated next."""
+    free: "array[int]" = msgspec.field(default_factory=lambda: array("H"))
+    """The positions of the free slots. The last is allocated next."""
 
     @property
     def end(self) -> int:
@@ -109,7 +108,7 @@ class ExtentMap:
             # Next to the extent with the same slot size, so that no small gap is stranded between the two.
             start = gap.end - count * slot_bytes
         extent = self._add(start, slot_bytes, count)
-        extent.free.extend(reversed(extent.offsets))
+        extent.free.extend(reversed(range(count)))
         return extent
 
     def cover_gap(self, start: int) -> Extent:

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -37,6 +38,8 @@ class Pins:
                 self.by_name = msgspec.json.decode(self._file.read_bytes(), type=dict[str, Pin])
         except (OSError, ValueError, msgspec.DecodeError) as error:
             logger.warning("Cannot read %s, so nothing is pinned here: %s", self._file, error)
+        self._pins_by_key = Counter(key for pin in self.by_name.values() for key in pin.keys)
+        """How many pins name each key, in the order in which they were set."""
         self._apply()
 
     def set(self, name: str, pin: Pin | None) -> Pin | None:
@@ -47,6 +50,9 @@ class Pins:
             by_name.pop(name, None)
         else:
             by_name[name] = pin
+            self._pins_by_key.update(pin.keys)
+        if previous is not None:
+            self._subtract(previous)
         self.by_name = by_name
         self._apply()
         return previous
@@ -66,8 +72,17 @@ class Pins:
         except OSError as error:
             logger.warning("Cannot save %s: %s", self._file, error)
 
+    def _subtract(self, pin: Pin) -> None:
+        for key in pin.keys:
+            self._pins_by_key[key] -= 1
+            if not self._pins_by_key[key]:
+                self._pins_by_key.pop(key)
+
     def _apply(self) -> None:
-        self.by_name = {name: pin for name, pin in self.by_name.items() if pin.until > self._clock()}
-        keys = dict.fromkeys(key for pin in self.by_name.values() for key in pin.keys)
+        now = self._clock()
+        for pin in self.by_name.values():
+            if pin.until <= now:
+                self._subtract(pin)
+        self.by_name = {name: pin for name, pin in self.by_name.items() if pin.until > now}
         for table in self._tables:
-            table.pin(keys)
+            table.pin(self._pins_by_key)

@@ -200,7 +200,7 @@ def test_while_chores_are_under_way_no_cleared_chunk_is_found_and_no_slot_is_los
     finish(table, *Chore)
     assert listed == set(table.published)
     taken = [slot.offset for slot in table.published.values()]
-    free = [offset for extent in table.extents for offset in extent.free]
+    free = [extent.offsets[position] for extent in table.extents for position in extent.free]
     assert sorted(taken + free) == [offset for extent in table.extents for offset in extent.offsets]
     assert all(first.end <= second.start for first, second in itertools.pairwise(table.extents))
     assert table.used_bytes == table.ledger.held.total() == sum(slot.chunk.size for slot in table.published.values())
