@@ -1,23 +1,32 @@
-"""A shard actor's own work: chunks a second with next to no I/O, and the time to reopen a directory. Needs root."""
+"""A shard actor's own work: chunks a second with next to no I/O, and the time to reopen a directory. Needs root.
+
+With --large it needs neither root nor Ray, and judges a shard's memory, start and stalls with millions of chunks.
+"""
 
 import argparse
 import asyncio
+import sys
 import tempfile
 import time
+from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
 import ray
 
+from benchmarks import large_shard
+from benchmarks.made_up_drive import MadeUpDrive
 from benchmarks.shards import IO_THREADS, driving, fill_directory, reading_from, running_shard
 from kvgrid_cache.shard.node import ShardConfig
 from kvgrid_cache.types.chunk import PAGE_BYTES, Tier
 from kvgrid_cache.types.protocol import Ping
-from tests.support import keys_of
+from tests.support import RedisServer, keys_of
 
 _PREFIX_CHUNKS = 250
 _PREFIXES_PER_FLUSH = 8
 _DRAM = 16 * _PREFIX_CHUNKS * PAGE_BYTES
+_DRIVE_BYTES = 30 * 10**12
+_LARGE_CHUNKS = {"file": 1_000_000, "no-io": 10_000_000}
 
 
 class Timing(NamedTuple):
@@ -80,22 +89,46 @@ async def reopen_times(parent: Path, sizes: list[int], redis_url: str) -> list[T
             filled = names.stop
             opened_in: list[float] = []
             async with running_shard(config, redis_url, opened_in) as shard:
-                status = await shard.status()
+                serving_at = time.monotonic()
+                while (status := await shard.status())["disk"]["unread_slots"]:
+                    await asyncio.sleep(0.02)
+                await shard.flush()
+                seconds = opened_in[0] + time.monotonic() - serving_at
             found = status["disk"]["chunks"]
-            (seconds,) = opened_in
             print(f"reopened {found:,} chunks in {seconds:.2f} s, {seconds / found * 1e6:.0f} us each")
             timings.append(Timing(found, seconds))
     return timings
 
 
+def large(parent: Path, chunks: int, real_file: bool) -> large_shard.Figures:
+    """A real file has chunks of one page. Without I/O they are as large as they must be to fill 30 TB, up to 3 MB."""
+    pages = 1 if real_file else _DRIVE_BYTES // max(chunks, _LARGE_CHUNKS["no-io"]) // PAGE_BYTES
+    with ExitStack() as stack:
+        directory = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=parent)))
+        drive = MadeUpDrive(directory, chunks, pages * PAGE_BYTES)
+        drive.write_manifest()
+        if real_file:
+            drive.write_file()
+        else:
+            stack.enter_context(drive.without_io())
+        redis = RedisServer(Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        stack.callback(redis.stop)
+        return asyncio.run(large_shard.measure(drive, redis.url))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dir", type=Path, default=Path("/var/tmp"), help="on the drive to reopen")
-    parser.add_argument("--chunks", type=int, default=100_000)
+    parser.add_argument("--large", choices=_LARGE_CHUNKS, help="a real file, of 4 KB a chunk, or I/O taken out")
+    parser.add_argument("--chunks", type=int, help="[default: 100,000; 1 million in a file; 10 million with no I/O]")
     options = parser.parse_args()
+    if options.large:
+        figures = large(options.dir, options.chunks or _LARGE_CHUNKS[options.large], options.large == "file")
+        sys.exit(0 if all(figures.verdicts().values()) else 1)
+    chunks = options.chunks or 100_000
     with driving("node") as cluster:
-        asyncio.run(chunk_rates(options.chunks // 2, cluster.redis_url))
-        asyncio.run(reopen_times(options.dir, [options.chunks // part for part in (4, 2, 1)], cluster.redis_url))
+        asyncio.run(chunk_rates(chunks // 2, cluster.redis_url))
+        asyncio.run(reopen_times(options.dir, [chunks // part for part in (4, 2, 1)], cluster.redis_url))
 
 
 if __name__ == "__main__":
