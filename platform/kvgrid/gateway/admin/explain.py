@@ -61,8 +61,7 @@ def stretches(places: list[list[Place]], geometry: Geometry) -> list[Stretch]:
 
 def preview_route(backend: Backend, prompt: Prompt) -> Route:
     """What the router would decide. It leaves no trace in later decisions."""
-    running = backend.replicas.running
-    decision = backend.router.decide(prompt, backend.router.heard_from(running), counts=False)
+    decision = backend.router.decide(prompt, backend.router.heard_from(backend.replicas.ranks), counts=False)
     candidates = [
         RouteCandidate(
             replica=estimate.replica,

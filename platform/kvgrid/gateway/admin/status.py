@@ -21,7 +21,7 @@ from kvgrid.gateway.admin.answers import (
     TenantUsage,
 )
 from kvgrid.gateway.admin.fleet import QUERY_TIMEOUT_S, Fleet
-from kvgrid.gateway.admin.status_warnings import device_warnings, short_node_id, tier_warnings
+from kvgrid.gateway.admin.status_warnings import device_warnings, short_node_id, tier_warnings, transport_warnings
 from kvgrid.replica.metrics import current_step
 from kvgrid.replica.status import COMPUTED, HISTORY_STEP_S, HISTORY_STEPS, ReplicaStatus, TokenTotals
 from kvgrid_cache.index.feed import GatewayInfo
@@ -83,6 +83,7 @@ async def _warnings(
     replicas: list[ReplicaStatus], shards: list[ShardStatus], proxy: Proxy | None, settings: Settings
 ) -> list[str]:
     warnings = list(tier_warnings(replicas, shards, settings.cache.copies))
+    warnings += transport_warnings(shards)
     left_on_cpu = list(device_warnings(replicas, settings))
     if left_on_cpu and await _cluster_has_gpus():
         warnings += left_on_cpu

@@ -20,7 +20,9 @@ def tier_warnings(replicas: list[ReplicaStatus], shards: list[ShardStatus], copi
     """Every chunk is written through all tiers, so a tier that is no larger than one above it holds the same chunks."""
     hbm_by_node: Counter[str] = Counter()
     for replica in replicas:
-        hbm_by_node[replica["node"]] += replica.get("hbm_bytes") or 0
+        nodes = replica.get("nodes") or [replica["node"]]
+        for node in nodes:
+            hbm_by_node[node] += (replica.get("hbm_bytes") or 0) // len(nodes)
     for shard in shards:
         dram = shard["dram"]["capacity_bytes"]
         hbm = hbm_by_node[shard["node"]]
@@ -45,6 +47,17 @@ def tier_warnings(replicas: list[ReplicaStatus], shards: list[ShardStatus], copi
             f"The disk tier holds {size(disk)}, no more than {largest} ({size(above[largest])}), "
             "so it adds hits only after a restart. Raise cache.disk."
         )
+
+
+def transport_warnings(shards: list[ShardStatus]) -> Iterator[str]:
+    """One line for each shard that has had to fall back, however many of its peers that concerns."""
+    for shard in shards:
+        errors = [peer["transport_error"] for peer in shard["peers"] if peer["transport_error"]]
+        if errors:
+            yield (
+                f"Node {short_node_id(shard['node'])} cannot use its fastest transport to {len(errors)} other node(s): "
+                f"{errors[0]}. Open the nodes' ports to each other, or set cache.transport."
+            )
 
 
 def device_warnings(replicas: list[ReplicaStatus], settings: Settings) -> Iterator[str]:

@@ -7,7 +7,7 @@ from ray.exceptions import RayActorError
 from kvgrid.config.settings import Settings
 from kvgrid.gateway.admin import status
 from kvgrid.gateway.admin.fleet import Replies
-from kvgrid.gateway.admin.status_warnings import device_warnings, tier_warnings
+from kvgrid.gateway.admin.status_warnings import device_warnings, tier_warnings, transport_warnings
 
 GIB = 1 << 30
 
@@ -32,11 +32,19 @@ def replica(node, hbm):
         ([replica("a", 60)], [shard("a", 100, 1), shard("b", 1, 1000)], 1, []),
         ([], [shard("a", 100, 150), shard("b", 100, 150)], 2, ["holds 150 GiB"]),
         ([], [shard("a", 100, 150)], 3, []),
+        ([replica("a", 120) | {"nodes": ["a", "b"]}], [shard("a", 100, 0), shard("b", 50, 0)], 1, ["node b (50 GiB)"]),
     ],
 )
 def test_a_tier_that_is_no_larger_than_one_above_it_is_named(replicas, shards, copies, expected):
     for warning, words in zip(tier_warnings(replicas, shards, copies), expected, strict=True):
         assert words in warning
+
+
+def test_a_shard_that_has_fallen_back_to_a_slower_transport_is_named_once():
+    errors = {"a": ["refused", None, "timed out"], "b": [None]}
+    shards = [{"node": node, "peers": [{"transport_error": error} for error in errors[node]]} for node in errors]
+    (warning,) = transport_warnings(shards)
+    assert warning.startswith("Node a cannot use its fastest transport to 2 other node(s): refused.")
 
 
 def test_only_a_model_that_auto_left_on_the_cpu_is_named():
