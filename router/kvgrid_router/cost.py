@@ -12,7 +12,8 @@ import numpy as np
 from kvgrid_cache.index.feed import READ_SOURCES, ReadTimes
 from kvgrid_router.cached_prefix import CachedPrefix
 from kvgrid_router.lineup import Candidate as Candidate
-from kvgrid_router.lineup import Counts, Lineup, Loads, Seconds
+from kvgrid_router.lineup import Lineup
+from kvgrid_router.loads import Counts, Loads, Seconds
 from kvgrid_router.restore_cost import Restores, Span, predict_restores
 
 
@@ -25,7 +26,7 @@ class Prompt:
     """One chunk key for each depth."""
     chunk_tokens: int = 1
     chunk_bytes: int = 0
-    """The bytes that a restore moves for each key."""
+    """The bytes that a restore moves for each key. It is 0 for a model that bypasses the cache."""
     block_hashes: Sequence[bytes] = ()
     """These are finer than the keys, so that a chat shorter than a chunk is still recognised."""
     session: str | None = None

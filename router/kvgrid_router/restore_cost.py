@@ -12,7 +12,8 @@ from kvgrid_cache.index.feed import READ_SOURCES, SHARED
 from kvgrid_cache.policy.restore_costs import MAX_CONCURRENT_REQUESTS, MIN_SPLIT_GAIN, split_overhead_s
 from kvgrid_cache.types.rates import PrefillCost
 from kvgrid_router.cached_prefix import CachedPrefix
-from kvgrid_router.lineup import Counts, Lineup, Loads, Seconds
+from kvgrid_router.lineup import Lineup
+from kvgrid_router.loads import Counts, Loads, Seconds
 
 _SHARED_ROW = READ_SOURCES.index(SHARED)
 
@@ -46,7 +47,7 @@ def predict_restores(
     end_tokens = span.end * span.chunk_tokens
     all_computed_s = _compute_s(prefill, start_tokens, end_tokens - start_tokens)
     stored_chunks = np.maximum(prefix.stored_chunks - span.starts, 0) * lineup.has_shard
-    if not stored_chunks.any():
+    if not np.count_nonzero(stored_chunks):
         return Restores(all_computed_s, all_computed_s, np.zeros_like(loads.reads_s))
 
     chunks_by_source = prefix.chunks_to_read(span.starts)
@@ -64,9 +65,9 @@ def predict_restores(
     recompute_cost = delayed_requests * recompute_s
     restores = always | (restore_s <= recompute_cost)
     restores &= stored_chunks > 0
+    restored_share = restores.astype(np.float64)
     total_s = np.where(restores, restore_s, recompute_s)
     engine_s = np.where(restores, load_s, recompute_s)
-    restored_share = restores.astype(np.float64)
 
     if may_split and not always:
         divisor = np.maximum(stored_tokens, 1)

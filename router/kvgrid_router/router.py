@@ -9,8 +9,8 @@ from kvgrid_cache.index.mirror import Mirror
 from kvgrid_router.cached_prefix import CachedPrefix
 from kvgrid_router.cost import NO_FORECAST, Candidate, Forecast, Prompt, forecast
 from kvgrid_router.history import History, PreviousTurn
-from kvgrid_router.lineup import Lineup, Loads
-from kvgrid_router.loads import Booking, LoadBook
+from kvgrid_router.lineup import Lineup
+from kvgrid_router.loads import Booking, LoadBook, Loads
 
 Policy = Literal["cache_aware", "least_loaded", "round_robin", "prefix_affinity"]
 """For `prefix_affinity` the router ranks nothing, and Ray's own router of that name chooses."""
@@ -51,6 +51,10 @@ class Decision(NamedTuple):
         index = self.forecast.index_of.get(replica)
         return 0.0 if index is None or self.loads is None else float(self.loads.queued_s[index])
 
+    def active(self, replica: str) -> int:
+        index = self.forecast.index_of.get(replica)
+        return 0 if index is None or self.loads is None else int(self.loads.active[index])
+
     def predicted_s(self, replica: str) -> float | None:
         """The predicted time to first token. None if the replica was no candidate."""
         estimate = self.forecast.estimate_for(replica)
@@ -72,15 +76,16 @@ class Router:
         self.history = History()
         self._mirror = mirror
         self._always_restore = always_restore
-        self._lineup = Lineup([], mirror)
+        self._lineup = Lineup([], mirror, loads)
         self._next_turn = 0
 
     def decide(self, prompt: Prompt, candidates: Sequence[Candidate], counts: bool = True) -> Decision:
         """A decision that does not count leaves no trace in later ones."""
         lineup = self._lineup = self._lineup.updated(candidates)
-        loads = lineup.loads(self.loads)
-        routed_chunks = self._routed_chunks(prompt) if lineup.has_shared_tier else None
-        prefix = CachedPrefix(self._mirror.holders_of_all(prompt.keys), lineup, routed_chunks)
+        self.loads.take_reports(self._mirror.gateways)
+        loads = self.loads.total(lineup.load_columns)
+        routed_chunks = self._routed_chunks(prompt) if self._uses_shared_tier(prompt) else None
+        prefix = CachedPrefix(prompt.keys, self._mirror, lineup, routed_chunks)
         predicted = forecast(prompt, prefix, lineup, loads, self.loads.computing, self._always_restore)
         if not candidates:
             return Decision([], predicted, "unranked", loads)
@@ -103,12 +108,15 @@ class Router:
         """Counts a request against the replica it is sent to. The caller must end that with `loads.finished`."""
         new_keys = prompt.keys[decision.forecast.cached_chunks :]
         self.history.record(prompt, replica)
-        if self._lineup.has_shared_tier:
+        if self._uses_shared_tier(prompt):
             self.history.record_chunks(new_keys)
         estimate = decision.forecast.estimate_for(replica)
         if estimate is None:
             return self.loads.book(replica, 0.0, new_keys)
         return self.loads.book(replica, estimate.engine_s, new_keys, estimate.node, estimate.reads_s)
+
+    def _uses_shared_tier(self, prompt: Prompt) -> bool:
+        return self._lineup.has_shared_tier and prompt.chunk_bytes > 0
 
     def _routed_chunks(self, prompt: Prompt) -> int:
         """The leading chunks that an earlier request has computed, as far as this gateway remembers."""

@@ -1,6 +1,7 @@
 """One gateway's routers, one per model, and what they tell and learn from other gateways through the index."""
 
 import time
+from collections.abc import Callable
 from math import inf
 
 from kvgrid_cache.index.feed import Feed, GatewayInfo
@@ -16,15 +17,18 @@ class Routers:
     The gateway must run `mirror.run()` and `publisher.run()` on its event loop.
     """
 
-    def __init__(self, name: str, feed: Feed, policy: Policy, always_restore: bool) -> None:
+    def __init__(
+        self, name: str, feed: Feed, policy: Policy, always_restore: bool, clock: Callable[[], float] = time.monotonic
+    ) -> None:
         """`name` is the gateway's name as an owner in the index."""
         self._policy = policy
         self._always_restore = always_restore
         self._routers: dict[str, Router] = {}
-        self.mirror = Mirror(feed, lambda update: update.owner != name)
+        self.mirror = Mirror(feed, lambda update: update.owner != name, clock)
         self.mirror.on_info = self._learn
         self.publisher = Publisher(feed, name, self._info, dict)  # a gateway holds no keys
-        self._loads = LoadBook(self._tell_others)
+        self._loads = LoadBook(self._tell_others, clock)
+        self._clock = clock
         self._others_heard_at = -inf
 
     def add(self, deployment: str) -> Router:
@@ -38,17 +42,18 @@ class Routers:
             placements = router.history.take_unpublished()
             if placements:
                 placements_by_deployment[deployment] = placements
-        return GatewayInfo(self._loads.own(), placements_by_deployment, self._loads.reads)
+        return GatewayInfo(self._loads.own(), placements_by_deployment, self._loads.own_reads())
 
     def _tell_others(self) -> None:
         """Publishes a change of load at once. A lone gateway does not, since each update wakes every mirror."""
-        if time.monotonic() - self._others_heard_at < SILENCE_S:
+        if self._clock() - self._others_heard_at < SILENCE_S:
             self.publisher.nudge()
 
     def _learn(self, owner: Owner) -> None:
         if not isinstance(owner.info, GatewayInfo):
             return
-        self._others_heard_at = time.monotonic()
+        self._others_heard_at = self._clock()
+        self._loads.take_reports(self.mirror.gateways)  # now, or the next request would wait for it
         for deployment, placements in owner.info.homes.items():
             if deployment in self._routers:
                 self._routers[deployment].history.learn(placements)

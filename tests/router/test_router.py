@@ -1,11 +1,16 @@
 import asyncio
+import random
 from collections import Counter
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from kvgrid_cache.index.embedded_feed import EmbeddedFeed
 from kvgrid_cache.index.feed import GatewayInfo, Load, ReplicaInfo, ShardInfo, Update
 from kvgrid_cache.index.mirror import Mirror
+from kvgrid_cache.policy.restore_costs import split_overhead_s
+from kvgrid_cache.policy.restore_plan import plan_restore
 from kvgrid_cache.types.chunk import Tier
 from kvgrid_cache.types.rates import PrefillCost
 from kvgrid_router.cost import Candidate, Prompt
@@ -197,3 +202,105 @@ async def test_a_silent_replica_is_passed_over_unless_all_are():
     silent = Candidate("c", "C")
     assert cluster.router.heard_from([silent, *cluster.candidates]) == cluster.candidates
     assert cluster.router.heard_from([silent]) == [silent]
+
+
+def estimates(cluster, prompt):
+    return cluster.router.decide(prompt, cluster.candidates, counts=False).forecast.estimates
+
+
+@pytest.mark.parametrize("active", [0, 1, 5])
+@pytest.mark.parametrize("disk_rate", [0.2e9, 1e9, 3e9, 40e9])
+async def test_a_restore_is_predicted_as_the_shard_would_plan_it(disk_rate, active):
+    cluster = await Cluster("a").start(disk_rate=disk_rate)
+    await cluster.publish("a", hbm=DOCUMENT[:10])
+    await cluster.publish("A", disk=DOCUMENT)
+    await cluster.publish("other", GatewayInfo({"a": Load(active=active)}))
+    (estimate,) = estimates(cluster, replace(prompt_of(DOCUMENT), may_split=True))
+
+    def compute_s(chunks):
+        return REPLICA.prefill.seconds(2560, 2560 + 256 * chunks)
+
+    overhead_s, meter = split_overhead_s(REPLICA.prefill), SimpleNamespace(rate=disk_rate, backlog_bytes=0)
+    plan = plan_restore([("disk", CHUNK_BYTES)] * 90, {"disk": meter}, compute_s, active, overhead_s)
+    read_s = (plan.end - plan.start) * CHUNK_BYTES / disk_rate
+    front_s = compute_s(plan.start) + overhead_s if plan.start else 0
+    assert estimate.restore_s == pytest.approx(max(front_s, read_s) + compute_s(90) - compute_s(plan.end), rel=0.05)
+
+
+@pytest.mark.parametrize(("may_split", "winner"), [(True, "a"), (False, "b")])
+async def test_a_split_restore_can_beat_a_queue_that_a_plain_one_cannot(may_split, winner):
+    cluster = await Cluster().start(disk_rate=2.5e9)
+    await cluster.publish("A", disk=DOCUMENT)
+    await cluster.publish("b", hbm=DOCUMENT)
+    await cluster.publish("other", GatewayInfo({"b": Load(queued_s=1, active=1)}))
+    assert cluster.send(replace(prompt_of(DOCUMENT), may_split=may_split)).replica == winner
+
+
+@pytest.mark.parametrize("sent_by", ["this gateway", "another gateway"])
+async def test_a_restore_waits_behind_those_of_its_nodes_other_replicas_and_a_hit_does_not(sent_by):
+    cluster, other_document = await Cluster().start(disk_rate=10e9), keys_of("other", 100)
+    cluster.candidates += [Candidate("a2", "A"), Candidate("a3", "A")]
+    for node in "AB":
+        await cluster.publish(node, disk=DOCUMENT + other_document)
+    await cluster.publish("a3", REPLICA, hbm=DOCUMENT)
+    sender = Routers("other", cluster.feed, "cache_aware", always_restore=False)
+    sender.mirror = cluster.mirror
+    router = cluster.router if sent_by == "this gateway" else sender.add("model")
+    booking = router.book(prompt_of(other_document), router.decide(prompt_of(other_document), cluster.candidates), "a")
+    await cluster.publish("other", sender._info())
+    alone_s = 100 * CHUNK_BYTES / 10e9
+    waits = [estimate.restore_s / alone_s for estimate in estimates(cluster, prompt_of(DOCUMENT))]
+    assert waits == pytest.approx([2, 1, 2, 0])
+    router.loads.prefilled(booking)
+    await cluster.publish("other", sender._info())
+    assert estimates(cluster, prompt_of(DOCUMENT))[2].restore_s == pytest.approx(alone_s)
+
+
+@pytest.mark.parametrize("known_from", ["the index", "an earlier request"])
+async def test_what_no_node_holds_is_read_from_the_shared_tier_by_the_nodes_that_have_one(known_from):
+    cluster = await Cluster("abc").start()
+    await cluster.publish("B", ShardInfo("B", "B", 1, {"shared": 10e9}))
+    recompute_s = REPLICA.prefill.seconds(0, 256 * 100)
+    assert [estimate.restore_s for estimate in estimates(cluster, prompt_of(DOCUMENT))] == [0, 0, 0]
+    if known_from == "the index":
+        await cluster.publish("c", hbm=DOCUMENT[-1:])
+    else:
+        cluster.router.loads.finished(cluster.send(prompt_of(DOCUMENT)))
+    restores_s = [estimate.restore_s for estimate in estimates(cluster, prompt_of(DOCUMENT + PREAMBLE))]
+    assert restores_s == pytest.approx([recompute_s, 100 * CHUNK_BYTES / 10e9, recompute_s])
+    assert cluster.send(prompt_of(DOCUMENT + PREAMBLE)).replica == "b"
+
+
+async def test_a_model_that_bypasses_the_cache_gets_nothing_from_the_shared_tier():
+    cluster = await Cluster().start()
+    await cluster.publish("B", ShardInfo("B", "B", 1, {"shared": 10e9}))
+    await cluster.publish("a", hbm=DOCUMENT)
+    _, on_b = estimates(cluster, replace(prompt_of(DOCUMENT), chunk_bytes=0))
+    assert on_b.restore_s == pytest.approx(REPLICA.prefill.seconds(0, 256 * 100))
+
+
+async def test_chunks_are_counted_by_source_from_each_replicas_own_hbm_hit():
+    rng, keys = random.Random(0), keys_of("long", 200)
+    cluster = await Cluster("abcdef").start(disk_rate=1e12, remote_rate=1e12)
+    held = {node: {tier: set(rng.sample(keys, 80)) for tier in ("dram", "disk")} for node in "ABCDEF"}
+    held["A"]["disk"] = set(keys)
+    hits = dict(zip("abcdef", (0, 1, 63, 64, 130, 200), strict=True))
+    for replica, node in cluster.candidates:
+        await cluster.publish(node, **held[node])
+        await cluster.publish(replica, hbm=keys[: hits[replica]] + keys[hits[replica] + 1 :])
+    for estimate in estimates(cluster, prompt_of(keys)):
+        to_read = set(keys[hits[estimate.replica] :]) - held[estimate.node]["dram"]
+        expected = [len(to_read & held[estimate.node]["disk"]), len(to_read - held[estimate.node]["disk"]), 0]
+        assert estimate.hbm_chunks == hits[estimate.replica]
+        assert [seconds * 1e12 / CHUNK_BYTES for seconds in estimate.reads_s] == pytest.approx(expected)
+
+
+async def test_new_speeds_and_a_gateway_that_leaves_change_the_next_decision():
+    cluster = await Cluster().start(disk_rate=10e9)
+    for node in "AB":
+        await cluster.publish(node, disk=DOCUMENT)
+    await cluster.publish("other", GatewayInfo({"b": Load(queued_s=30, active=5)}))
+    assert cluster.router.decide(prompt_of(DOCUMENT), cluster.candidates, counts=False).ranking[0] == "a"
+    await cluster.publish("A", ShardInfo("A", "A", 1, {"disk": 1e9}))
+    await cluster.mirror.apply(Update("other", 1, 2, info=None))
+    assert cluster.send(prompt_of(DOCUMENT)).replica == "b"

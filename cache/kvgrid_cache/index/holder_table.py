@@ -3,16 +3,17 @@
 import heapq
 import math
 from collections.abc import Iterator
-from itertools import compress, repeat
+from itertools import repeat
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kvgrid_cache.index.fingerprints import Fingerprints
+from kvgrid_cache.index.overflow import Overflow
 from kvgrid_cache.index.rows import NO_HOLDER, Flags, Holders, Rows
 
-HolderBits = NDArray[np.uint64]
-"""A row for each of a list's keys. Bit `n % 64` of its word `n // 64` is set if holder `n` has the key."""
+HolderBits = NDArray[np.uint8]
+"""A column for each of a list's keys. Bit `n % 8` of its row `n // 8` is set if holder `n` has the key."""
 
 _ROW_BITS = 20
 """With the 32 bits of a cell, and 100 million pairs, one lookup in 40 million finds a key that nobody holds."""
@@ -27,8 +28,7 @@ _MAX_CELLS_PER_KEY = 4
 _MAX_HOLDERS = 1 << 16
 _MIN_RETIRED_HOLDERS = 256
 _OVERFLOW_KEYS_PER_STEP = 1024
-_WORD_BITS = 64
-_WORD_BYTES = 8
+_BYTE_BITS = 8
 
 
 def bits_of(mask: int) -> Iterator[int]:
@@ -42,7 +42,7 @@ def bits_of(mask: int) -> Iterator[int]:
 class HolderTable:
     """A set of pairs of a fingerprint and a holder. A holder is a small number, which stands for one tier of one owner.
 
-    Most pairs lie in `Rows`. Those that find no room there lie in a dict of bit masks, the overflow.
+    Most pairs lie in `Rows`. Those that find no room there lie in the `Overflow`.
 
     A holder that leaves is only marked as gone. Its cells are reused when their rows fill up. Its number is not, until
     hundreds have left and `upkeep` erases them all together.
@@ -51,10 +51,12 @@ class HolderTable:
     def __init__(self, row_bits: int = _ROW_BITS, small_table_pairs: int = _SMALL_TABLE_PAIRS) -> None:
         self._rows = Rows(row_bits)
         self._small_table_pairs = small_table_pairs
-        self._overflow: dict[int, int] = {}
+        self._overflow = Overflow()
         self._overflow_limit = small_table_pairs
         """When the overflow has more keys, some are likely to be dead or to have room in their rows by now."""
         self._is_live = np.zeros(_MAX_HOLDERS, np.bool_)
+        self._bit_in_byte = np.zeros(_MAX_HOLDERS, np.uint8)
+        """By holder. It is 0 for one that is not live."""
         self._live_mask = 0
         self._pairs_by_holder = np.zeros(_MAX_HOLDERS, np.int64)
         self._last_holder = NO_HOLDER
@@ -73,36 +75,40 @@ class HolderTable:
             self._last_holder += 1
             holder = self._last_holder
         self._is_live[holder] = True
+        self._bit_in_byte[holder] = 1 << holder % _BYTE_BITS
         self._live_mask |= 1 << holder
         return holder
 
     def retire(self, holder: int) -> None:
         """Hides all of a holder's pairs at once."""
         self._is_live[holder] = False
+        self._bit_in_byte[holder] = 0
         self._live_mask &= ~(1 << holder)
         self._pairs_by_holder[holder] = 0
         self._retired.append(holder)
 
     def mask_of(self, fingerprint: int) -> int:
         """Bit `n` is set if holder `n` has the fingerprint."""
-        mask = self._overflow.get(fingerprint, 0)
+        mask = self._overflow.masks.get(fingerprint, 0)
         if self._rows.width:
             for holder in self._rows.holders_of(fingerprint):
                 mask |= 1 << holder
         return mask & self._live_mask
 
-    def bits_of_all(self, fingerprints: Fingerprints) -> HolderBits:
-        words = self._last_holder // _WORD_BITS + 1
-        bits = np.zeros((len(fingerprints), words), np.uint64)
-        masks = list(map(self._overflow.get, fingerprints.tolist()))
-        if any(masks):
-            items = list(compress(range(len(masks)), masks))
-            bits[items] = _as_words(filter(None, masks), words)
+    def bits_of_all(self, fingerprints: Fingerprints, columns: int) -> HolderBits:
+        """The columns after those of the fingerprints are 0."""
+        height = self._last_holder // _BYTE_BITS + 1
+        bits = np.zeros((height, columns), np.uint8)
+        items = self._overflow.likely(fingerprints)
+        if len(items):
+            masks = map(self._overflow.masks.get, fingerprints[items].tolist(), repeat(0))
+            joined = b"".join(map(int.to_bytes, map(self._live_mask.__and__, masks), repeat(height)))
+            bits[::-1, items] = np.frombuffer(joined, np.uint8).reshape(-1, height).T
         if self._rows.width:
             found = self._rows.match(fingerprints)
-            word, bit = np.divmod(found.holders, _WORD_BITS)
-            np.bitwise_or.at(bits.ravel(), found.items * words + word, np.uint64(1) << bit)
-        bits &= _as_words(iter([self._live_mask]), words)
+            holders = found.holders.astype(np.intp)
+            places = holders // _BYTE_BITS * columns + found.items
+            np.bitwise_or.at(bits.ravel(), places, self._bit_in_byte.take(holders))
         return bits
 
     def change(self, fingerprints: Fingerprints, holders: Holders, held: Flags) -> None:
@@ -129,11 +135,11 @@ class HolderTable:
     def distinct_keys(self) -> int:
         """It is exact for a small table. For a large one, the pairs for each key are taken from a sample."""
         if not self._rows.width:
-            return sum(map(bool, map(self._live_mask.__and__, self._overflow.values())))
+            return sum(map(bool, map(self._live_mask.__and__, self._overflow.masks.values())))
         limit, in_rows = self._rows.sample(self._is_live)
-        overflowing = np.fromiter(self._overflow, np.uint64, len(self._overflow))
+        overflowing = np.fromiter(self._overflow.masks, np.uint64, len(self._overflow.masks))
         sampled = overflowing[overflowing <= limit - 1]
-        holder_counts = [(self._overflow[key] & self._live_mask).bit_count() for key in sampled.tolist()]
+        holder_counts = [(self._overflow.masks[key] & self._live_mask).bit_count() for key in sampled.tolist()]
         in_overflow = self._rows.stored_bits(sampled[np.flatnonzero(holder_counts)])
         sampled_pairs = len(in_rows) + sum(holder_counts)
         if not sampled_pairs:
@@ -147,9 +153,9 @@ class HolderTable:
             fingerprints, holders = self._add_to_rows(fingerprints, holders)
         added = []
         for fingerprint, holder in zip(fingerprints.tolist(), holders.tolist(), strict=True):
-            mask = self._overflow.get(fingerprint, 0)
+            mask = self._overflow.masks.get(fingerprint, 0)
             if not mask >> holder & 1:
-                self._overflow[fingerprint] = mask | 1 << holder
+                self._overflow.set(fingerprint, mask | 1 << holder)
                 added.append(holder)
         self._count(np.array(added, np.uint16), 1)
 
@@ -175,18 +181,13 @@ class HolderTable:
             self._rows.free(found.cells[is_same_holder])
             self._count(found.holders[is_same_holder], -1)
         removed = []
-        for fingerprint, holder in zip(fingerprints.tolist(), holders.tolist(), strict=True):
-            mask = self._overflow.get(fingerprint, 0)
+        items = self._overflow.likely(fingerprints)
+        for fingerprint, holder in zip(fingerprints[items].tolist(), holders[items].tolist(), strict=True):
+            mask = self._overflow.masks.get(fingerprint, 0)
             if mask >> holder & 1:
-                self._set_overflow(fingerprint, mask ^ 1 << holder)
+                self._overflow.set(fingerprint, mask ^ 1 << holder)
                 removed.append(holder)
         self._count(np.array(removed, np.uint16), -1)
-
-    def _set_overflow(self, fingerprint: int, mask: int) -> None:
-        if mask:
-            self._overflow[fingerprint] = mask
-        else:
-            self._overflow.pop(fingerprint, None)
 
     def _count(self, holders: Holders, change: int) -> None:
         if len(holders):
@@ -200,7 +201,7 @@ class HolderTable:
             return self._widen()
         if len(self._retired) > max(_MIN_RETIRED_HOLDERS, self._live_mask.bit_count()):
             return self._reclaim_holders()
-        if len(self._overflow) > self._overflow_limit:
+        if len(self._overflow.masks) > self._overflow_limit:
             return self._tidy_overflow()
         return None
 
@@ -217,32 +218,27 @@ class HolderTable:
         self._reusable = sorted(self._reusable + retired)
 
     def _tidy_overflow(self) -> Iterator[None]:
-        keys = list(self._overflow)
+        keys = list(self._overflow.masks)
         for start in range(0, len(keys), _OVERFLOW_KEYS_PER_STEP):
             self._tidy(keys[start : start + _OVERFLOW_KEYS_PER_STEP])
             yield
-        self._overflow_limit = 2 * len(self._overflow) + self._small_table_pairs
+        self._overflow_limit = 2 * len(self._overflow.masks) + self._small_table_pairs
 
     def _tidy(self, overflowing: list[int]) -> None:
         """Erases retired holders from these keys' masks, and moves the keys with few holders to their rows."""
         fingerprints = []
         holders = []
         for fingerprint in overflowing:
-            mask = self._overflow.get(fingerprint, 0) & self._live_mask
+            mask = self._overflow.masks.get(fingerprint, 0) & self._live_mask
             if self._rows.width and mask.bit_count() <= _MAX_CELLS_PER_KEY:
                 for bit in bits_of(mask):
                     fingerprints.append(fingerprint)
                     holders.append(bit.bit_length() - 1)
                 mask = 0
-            self._set_overflow(fingerprint, mask)
+            self._overflow.set(fingerprint, mask)
         moving = np.array(holders, np.uint16)
         self._count(moving, -1)
         self._add(np.array(fingerprints, np.uint64), moving)
-
-
-def _as_words(masks: Iterator[int], words: int) -> HolderBits:
-    joined = b"".join(map(int.to_bytes, masks, repeat(words * _WORD_BYTES), repeat("little")))  # type: ignore[arg-type]
-    return np.frombuffer(joined, "<u8").reshape(-1, words)
 
 
 def _is_last_of_its_pair(fingerprints: Fingerprints, holders: Holders) -> Flags:

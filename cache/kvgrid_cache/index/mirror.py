@@ -139,8 +139,9 @@ class Mirror:
         """A mask, whose bits `by_bit` explains."""
         return self._table.mask_of(fingerprint(key))
 
-    def holders_of_all(self, keys: Sequence[bytes]) -> HolderBits:
-        return self._table.bits_of_all(unpack_fingerprints(packed_fingerprints(keys)))
+    def holders_of_all(self, keys: Sequence[bytes], columns: int) -> HolderBits:
+        """The columns after those of the keys are 0."""
+        return self._table.bits_of_all(unpack_fingerprints(packed_fingerprints(keys)), columns)
 
     def changed_since(self, info_changes: int) -> list[Owner]:
         """The shards and replicas whose info has changed since `info_changes` had this value."""

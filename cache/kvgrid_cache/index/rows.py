@@ -2,6 +2,7 @@
 
 import mmap
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -46,8 +47,8 @@ class Rows:
         self.count = 1 << row_bits
         self.width = 0
         self._shift = _FINGERPRINT_BITS - row_bits
-        self._tag_memory = mmap.mmap(-1, mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)
-        self._holder_memory = mmap.mmap(-1, mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)
+        self._tag_memory = _growing_memory()
+        self._holder_memory = _growing_memory()
         self._filled = np.zeros(self.count, np.int32)
         """By row: its cells from this one on are free."""
         self._wide = self._narrow = self._view(0)
@@ -179,11 +180,19 @@ class Rows:
         self._filled[rows] = counts
 
 
+def _growing_memory() -> mmap.mmap:
+    memory = mmap.mmap(-1, mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)
+    with suppress(OSError):  # without huge pages, each lookup also misses the TLB
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
+
+
 def _match(cells: _Cells, rows: Indices, tags: NDArray[np.uint32]) -> Matches:
     width = cells.tags.shape[1]
-    equal = np.flatnonzero(cells.tags.take(rows, axis=0) == tags[:, None])
-    items, columns = np.divmod(equal, max(1, width))
-    places = rows[items] * width + columns
+    is_equal = cells.tags.take(rows, axis=0) == tags[:, None]
+    (equal,) = is_equal.ravel().nonzero()
+    items = equal // max(1, width)
+    places = (rows.take(items) - items) * width + equal
     return Matches(items, places, cells.holders.take(places))
 
 

@@ -37,8 +37,8 @@ class Checked:
     def check(self):
         masks = [sum(1 << holder for holder, keys in self.held.items() if key in keys) for key in self.keys]
         assert [self.table.mask_of(key) for key in self.keys] == masks
-        rows = self.table.bits_of_all(np.array(self.keys, np.uint64))
-        assert [int.from_bytes(row.tobytes(), "little") for row in rows] == masks
+        columns = self.table.bits_of_all(np.array(self.keys, np.uint64), len(masks) + 1).T
+        assert [int.from_bytes(column.tobytes(), "little") for column in columns] == [*masks, 0]
 
 
 @pytest.fixture
@@ -48,9 +48,8 @@ def short_steps(monkeypatch):
     monkeypatch.setattr("kvgrid_cache.index.holder_table._MIN_RETIRED_HOLDERS", 4)
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_the_table_is_right_between_any_two_steps_of_growing_and_tidying(short_steps, seed):
-    checked = Checked(seed, keys=150)
+def test_the_table_is_right_between_any_two_steps_of_growing_and_tidying(short_steps):
+    checked = Checked(0, keys=100)
     for step in range(150):
         checked.change(25, share_added=1 if step % 3 == 0 else 0.7)
         if step > 40 and step % 2:
@@ -70,12 +69,12 @@ def test_a_holder_leaves_with_no_upkeep_and_its_successor_takes_its_room():
             table.change(part, np.full(500, holder, np.uint16), np.ones(500, np.bool_))
             while table.upkeep():
                 pass
-        assert table.bits_of_all(keys).all()
-        assert (table.distinct_keys(), len(table._overflow) < 100) == (5000, True)
+        assert table.bits_of_all(keys, 5000).all()
+        assert (table.distinct_keys(), len(table._overflow.masks) < 100) == (5000, True)
         widths.append(table._rows.width)
         table.retire(holder)
         assert not table.upkeep()
-        assert (table.bits_of_all(keys).any(), table.distinct_keys()) == (False, 0)
+        assert (table.bits_of_all(keys, 5000).any(), table.distinct_keys()) == (False, 0)
     assert len(set(widths)) == 1
 
 

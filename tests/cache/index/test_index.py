@@ -13,6 +13,7 @@ from kvgrid_cache.index.publisher import Publisher
 from kvgrid_cache.index.redis_feed import RedisFeed
 from kvgrid_cache.tasks import Background
 from kvgrid_cache.types.chunk import Tier
+from kvgrid_cache.types.keys import twin_key
 from tests.support import RedisServer, eventually, keys_of
 
 KEYS = keys_of("index", 10000)
@@ -164,3 +165,134 @@ async def test_a_redis_with_tls_and_a_password_works_and_a_wrong_password_is_nam
         await background.close()
         await asyncio.gather(right.close(), wrong.close())
         server.stop()
+
+
+class Flaky:
+    """Passes calls on to a feed, counts the keys that reach its logs, and fails where a test says so."""
+
+    def __init__(self, feed):
+        self.feed, self.faults, self.logged_keys = feed, [], 0
+
+    def __getattr__(self, name):
+        return getattr(self.feed, name)
+
+    async def append(self, update, changes=None, log_start=None):
+        fault = self.faults.pop() if self.faults else None
+        if fault != "request lost":
+            self.logged_keys += changes.count
+            accepted = await self.feed.append(update, changes, log_start)
+        if fault:
+            raise ConnectionError(fault)
+        return accepted
+
+
+@pytest.fixture
+def hurried(monkeypatch):
+    monkeypatch.setattr("kvgrid_cache.index.publisher._RETRY_S", 0)
+    monkeypatch.setattr("kvgrid_cache.index.publisher._BATCH_GAP_S", 0)
+
+
+async def loaded(feed):
+    mirror = Mirror(feed)
+    await mirror.step()
+    return mirror
+
+
+@pytest.mark.parametrize("fault", ["request lost", "answer lost"])
+async def test_a_brief_error_republishes_only_what_changed(feed, background, hurried, fault):
+    flaky = Flaky(feed)
+    holder = Holder(flaky, background, KEYS[:500])
+    before, mirror = await holder.publisher.sync(), await loaded(feed)
+    flaky.faults, flaky.logged_keys = [fault], 0
+    holder.toggle(KEYS[0])
+    assert await holder.publisher.sync() is None
+    holder.toggle(KEYS[500])
+    after = await holder.publisher.sync()
+    await mirror.step()
+    assert (after.boot, flaky.logged_keys <= 3, mirror.resyncs) == (before.boot, True, 0)
+    assert shown(mirror) == shown(await loaded(feed)) == holder.keys
+
+
+async def test_changes_that_pile_up_in_an_outage_are_dropped_and_all_is_published_again(
+    background, hurried, monkeypatch
+):
+    monkeypatch.setattr("kvgrid_cache.index.publisher._MAX_BACKLOG_KEYS", 100)
+    monkeypatch.setattr("kvgrid_cache.index.publisher._ROOMY_BACKLOG_KEYS", 100)
+    feed = Flaky(EmbeddedFeed())
+    holder = Holder(feed, background)
+    before = await holder.publisher.sync()
+    feed.faults = ["request lost"]
+    holder.keys.update(KEYS[:5000])
+    holder.publisher.note_many(Tier.DISK, b"".join(KEYS[:5000]), True)
+    await holder.publisher.wait_for_room()
+    assert (await holder.publisher.sync()).boot != before.boot
+    assert shown(await loaded(feed)) == holder.keys
+
+
+async def test_a_log_is_rewritten_so_that_it_stays_short_and_right(feed, background, hurried, monkeypatch):
+    monkeypatch.setattr("kvgrid_cache.index.publisher._MIN_REWRITTEN_KEYS", 0)
+    monkeypatch.setattr("kvgrid_cache.index.publisher.BATCH_KEYS", 100)
+    rng, holder = random.Random(0), Holder(feed, background, KEYS[:300])
+    await holder.publisher.sync()
+    following, asleep = await loaded(feed), Mirror(feed, lambda update: not 2 < update.version < mark.version)
+    for _ in range(40):
+        for key in rng.sample(KEYS[:600], 40):
+            holder.toggle(key)
+        mark = await holder.publisher.sync()
+        await following.step()
+    await asleep.step()
+    log = await feed.read_log(*mark[:2], 0)
+    assert (log.starts_over, following.resyncs, asleep.resyncs) == (True, 0, 1)
+    assert sum(changes.count for changes in log.entries) < 3 * len(holder.keys)
+    assert shown(following) == shown(asleep) == shown(await loaded(feed)) == holder.keys
+
+
+async def test_a_large_tier_is_taken_in_batches_and_kept_out_of_the_stream(redis_server, redis_feed, background):
+    publisher = Publisher(redis_feed, "shard", lambda: ShardInfo("n", "n", 1), lambda: {Tier.DISK: batches()})
+
+    def batches():
+        yield b"".join(KEYS[:4000])
+        publisher.note(Tier.DISK, KEYS[0], False)
+        yield b"".join(KEYS[4000:])
+
+    background.spawn(publisher.run())
+    await publisher.sync()
+    assert shown(await loaded(redis_feed)) == set(KEYS[1:])
+    client = redis.Redis.from_url(redis_server.url)
+    assert sum(
+        len(value)
+        for name in client.keys("*:[cl]*[sg]")
+        for _, entry in client.xrange(name)
+        for value in entry.values()
+    ) < 9 * len(KEYS)
+
+
+async def test_a_mirror_follows_other_owners_and_shows_what_it_has_while_it_reads_a_log(
+    background, hurried, monkeypatch
+):
+    monkeypatch.setattr("kvgrid_cache.index.embedded_feed.LOG_PAGE_ENTRIES", 1)
+    feed, resume = Flaky(EmbeddedFeed()), asyncio.Event()
+
+    async def read_log(owner, boot, after):
+        if after:
+            await resume.wait()
+        return await feed.feed.read_log(owner, boot, after)
+
+    feed.read_log = read_log
+    large, mirror = Holder(feed, background, KEYS[:9000]), Mirror(feed)
+    background.spawn(mirror.run())
+    await eventually(lambda: len(mirror))
+    await mirror.wait_for(await Holder(feed, background, KEYS[9000:9001], name="small").publisher.sync())
+    large.toggle(next(iter(shown(mirror) & large.keys)))
+    mark, complete = await large.publisher.sync(), background.spawn(mirror.wait_until_loaded())
+    await asyncio.sleep(0)
+    assert (len(mirror), complete.done()) == (4096 + 1, False)
+    resume.set()
+    await asyncio.gather(complete, mirror.wait_for(mark))
+    assert shown(mirror) == {*large.keys, KEYS[9000]}
+
+
+async def test_twin_keys_are_told_apart():
+    mirror = Mirror(EmbeddedFeed())
+    await mirror.apply(Update("shard", 1, 1, ShardInfo("n", "n", 1), {Tier.DISK: KEYS[0]}))
+    assert mirror.holders(KEYS[0]) and not mirror.holders(twin_key(KEYS[0]))

@@ -3,8 +3,9 @@ from collections import Counter
 
 import pytest
 
+from kvgrid_cache.types.chunk import Tier
 from kvgrid_cache.types.errors import SetupError
-from tests.support import MIB, SIZE, eventually, get, keys_of, put
+from tests.support import MIB, eventually, get, keys_of, put
 
 KEYS = keys_of("prefix", 40)
 
@@ -134,7 +135,7 @@ async def test_a_drain_outlasts_a_failed_call_and_admits_what_found_no_place(poo
 
 
 async def test_writes_that_reach_no_disk_count_as_dropped_and_wait_for_one_timeout_at_most(pool):
-    (a,) = await pool.start("a", disk=0, in_flight_bytes=8 * SIZE)
+    (a,) = await pool.start("a", disk=0)
     await pool.start("b")
     calls = []
 
@@ -178,3 +179,42 @@ async def test_two_copies_survive_a_lost_node_and_are_made_two_again(pool, impat
         await pool.start("c", copies=2)
     await eventually(lambda: copies(pool) == dict.fromkeys(KEYS, 2))
     assert len((await get(a, KEYS)).offsets) == 40
+
+
+async def claim_falsely(pool, node, keys):
+    """Makes the index say what colliding fingerprints would make it say."""
+    for key in keys:
+        pool.shards[node]._publisher.note(Tier.DISK, key, True)
+    await pool.settle()
+
+
+@pytest.mark.parametrize("refusing", [[], ["b"], ["b", "c"]], ids=["it takes them", "another does", "none does"])
+async def test_a_drain_loses_no_chunk_that_the_index_wrongly_shows_on_another_disk(pool, impatient, refusing):
+    (a,) = await pool.start("a")
+    await put(a, KEYS[:5])
+    await pool.empty_dram()
+    await pool.start("b", "c")
+    await claim_falsely(pool, "b", KEYS[:5])
+    for node in refusing:
+        pool.shards[node].store.disk.admit_write = lambda chunk: False
+    await pool.shards["a"].set_draining(True)
+    not_moved = (await pool.shards["a"].spread())["not_moved"]
+    await pool.stop("a")
+    assert (not_moved, copies(pool)) == ((5, {}) if "c" in refusing else (0, dict.fromkeys(KEYS[:5], 1)))
+
+
+async def test_a_chunk_that_the_index_wrongly_shows_is_a_miss(pool):
+    a, _ = await pool.start("a", "b")
+    await put(a, KEYS[:3])
+    await claim_falsely(pool, "b", KEYS[3:5])
+    assert len((await get(a, KEYS[:5])).offsets) == 3
+
+
+async def test_a_conversation_stays_on_four_disks_whichever_nodes_compute_its_turns(pool):
+    stores = await pool.start(*"abcdefgh", dram=MIB, disk=MIB)
+    for turn, store in enumerate(stores, start=1):
+        await put(store, KEYS[: 5 * turn])
+        await store.flush()
+        await pool.settle()
+    assert copies(pool) == dict.fromkeys(KEYS, 1)
+    assert 1 < sum(map(bool, pool.on_disk().values())) <= 4

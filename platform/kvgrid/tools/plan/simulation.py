@@ -156,7 +156,7 @@ class Simulation:
         name = decision.ranking[0] if decision.ranking else self._affinity.choose(keys)
         replica = self._replicas[name]
         hbm_chunks = self._pool.hbm_chunks(name, keys)
-        front_chunks, sources = self._choose_restore(replica, keys, hbm_chunks)
+        front_chunks, sources = self._choose_restore(replica, keys, hbm_chunks, decision.active(name))
         restored = sources[front_chunks:]
         booking = self._router.book(prompt, decision, name)
 
@@ -167,7 +167,9 @@ class Simulation:
         job = _Job(request, keys, replica, booking, hbm_chunks, sources, front_chunks, restored_at)
         self._schedule(self._now if front_chunks else restored_at, self._enqueue, job)
 
-    def _choose_restore(self, replica: Candidate, keys: list[bytes], hbm_chunks: int) -> tuple[int, list[str]]:
+    def _choose_restore(
+        self, replica: Candidate, keys: list[bytes], hbm_chunks: int, active_requests: int
+    ) -> tuple[int, list[str]]:
         """The front of a split, in chunks, and the source of each chunk after the HBM hit that a shard would use."""
         chunk_tokens = self._cluster.chunk_tokens
         chunk_bytes = self._cluster.chunk_bytes
@@ -183,9 +185,8 @@ class Simulation:
         origins = [None if source is Tier.DRAM else (source, chunk_bytes) for source in sources]
         if not any(origins):
             return 0, sources
-        load = self._router.loads.own().get(replica.replica)
         split_costs_s = split_overhead_s(prefill) if self._cluster.may_split else None
-        plan = plan_restore(origins, channels, compute_s, load.active if load else 0, split_costs_s)
+        plan = plan_restore(origins, channels, compute_s, active_requests, split_costs_s)
         return plan.start, sources[: plan.end]
 
     def _enqueue(self, job: _Job) -> None:

@@ -141,6 +141,28 @@ def test_simulated_routing_keeps_sessions_in_hbm_and_the_pool_saves_the_baseline
     assert aware["written_bytes"] == answer["working_set_bytes"]
 
 
+def test_a_simulated_shared_tier_stands_in_for_drives_and_a_slow_one_is_split(plan):
+    options = (
+        "--nodes",
+        1,
+        "--hbm-tokens",
+        6000,
+        "--dram",
+        6000 * TOKEN_BYTES,
+        "--disk",
+        0,
+        "--sessions",
+        3,
+        "--requests",
+        9,
+    )
+    tiers = [(), ("--shared", "1TB", "--shared-rate", "500GB"), ("--shared", "1TB", "--shared-rate", "5GB")]
+    without, fast, slow = (simulate(plan, *options, *shared)["simulated"][0] for shared in tiers)
+    assert without["hit_rate"] < 0.1 < 0.4 < fast["hit_rate_by_tier"]["remote"] == slow["hit_rate_by_tier"]["remote"]
+    assert fast["split_rate"] == 0 and 0.3 < slow["split_rate"] / slow["hit_rate"] < 0.7
+    assert fast["prefill_load"] < slow["prefill_load"] < without["prefill_load"]
+
+
 def test_256_nodes_can_be_simulated(plan):
     answer = simulate(plan, "--nodes", 256, "--hbm-tokens", 6000, "--requests", 72)
     assert answer["simulated"][0]["hit_rate"] == pytest.approx(answer["ideal_hit_rate"])
@@ -152,6 +174,8 @@ def test_256_nodes_can_be_simulated(plan):
         (("--capacity-tokens", "lots"), "capacity_tokens.0: Input should be a valid integer"),
         (("--capacity-tokens", "1,000,000"), "write 1000000"),
         (("--dram", "1GB"), "--dram is for the simulation"),
+        (("--shared", "1GB"), "--shared is for the simulation"),
+        (("--model", ".", "--nodes", "2", "--hbm-tokens", "9", "--shared-rate", "1GB"), "needs --shared"),
         (("--", "-pp", "2"), "the flags after -- go to vLLM"),
         (("--model", ".", "--guess", "--", "-pp", "2"), "cannot go with --guess"),
         (("--model", ".", "--", "--trust_remote_code"), "never runs a model's own code"),
