@@ -1,8 +1,11 @@
 """Tiny runs of the benchmarks that need no cluster."""
 
+import random
+
 import pytest
 
 from benchmarks import eviction, routing
+from benchmarks.index_scale import __main__ as index_scale
 from kvgrid.tools.traces.reader import Trace
 from tests.trace_samples import lines, row, write_sessions
 
@@ -34,3 +37,15 @@ async def test_benchmark_routing():
     assert result.indexed_chunks == 16 + 3 * 484
     assert result.mirror_bytes > 32 * result.indexed_chunks
     assert len(result.decisions_ms) == 6
+
+
+async def test_benchmark_index_scale(redis_server):
+    """There are enough chunks for the mirror's compact rows. A decision that misses any raises."""
+    results = await index_scale.index.measure(redis_server.url, chunks=60_000, nodes=4, replicas=[2, 8], decisions=3)
+    assert results.indexed_chunks == pytest.approx(60_000, rel=0.03)
+    assert {count: len(times) for count, times in results.decisions_s.items()} == {2: 3, 8: 3}
+    loss = index_scale.node_loss.measure(index_scale.node_loss.agent_turns(2, random.Random(0)), 100, 450)
+    assert loss.in_runs < 0.1 < 0.7 < loss.scattered
+    assert 4 <= loss.drives_per_hit <= 8
+    figures = [*index_scale.index_figures(results, 60_000, 4), *index_scale.loss_figures(loss)]
+    assert sum(str(figure).endswith(("met", "MISSED")) for figure in figures) == 9
