@@ -13,7 +13,7 @@ from ray.serve.config import AutoscalingConfig, RequestRouterConfig
 from kvgrid.cluster.devices import expects_gpus, gpus_per_node
 from kvgrid.cluster.ray_compat import haproxy_http_options, head_node_resources
 from kvgrid.cluster.serve_proxy import HAPROXY_HOSTS, HAPROXY_VARIABLE
-from kvgrid.config.engine_flags import check_flags
+from kvgrid.config.engine_flags import USUAL_GPUS_PER_NODE, check_flags
 from kvgrid.config.section import suggest
 from kvgrid.config.settings import ModelSettings, Settings
 from kvgrid.engine.environment import QUIET_SERVE
@@ -100,8 +100,16 @@ def _fitted_to_nodes(model: ModelSettings, on_gpu: bool) -> ModelSettings:
     flags = model.flags
     if not on_gpu or flags.nnodes is not None or flags.gpus < 2:
         return model
-    topology = flags.topology.spread(gpus_per_node(flags.gpus, model.node_selector))
+    topology = flags.topology.spread(gpus_per_node(model.node_selector) or USUAL_GPUS_PER_NODE)
     if topology.nodes == 1:
+        return model
+    if not flags.may_span_nodes:
+        logger.warning(
+            "%s waits for a node with %d GPUs. To span smaller nodes, set engine_args.nnodes to %d.",
+            model.names[0],
+            flags.gpus,
+            topology.nodes,
+        )
         return model
     logger.warning(
         "Each replica of %s takes %d GPUs on each of %d nodes. To choose otherwise, set engine_args.nnodes.",

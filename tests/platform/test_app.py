@@ -160,6 +160,7 @@ def test_a_nodes_label_wins_and_a_budget_that_nobody_gives_is_left_to_its_shard(
 
 
 KUBERAY = {"ray.io/node-group": "workers"}
+SMALL_NODE = {"resources": {"GPU": 4}, "labels": {"size": "small"}}
 
 
 @pytest.mark.parametrize(
@@ -171,7 +172,10 @@ KUBERAY = {"ray.io/node-group": "workers"}
         ({"resources": {"GPU": 8}}, {"data_parallel_size": 12}, [6, 6]),
         ({"resources": {"GPU": 4}}, {"data_parallel_size": 2, "tensor_parallel_size": 8}, [4] * 4),
         ({"labels": KUBERAY}, {"tensor_parallel_size": 16}, [8, 8]),
-        ({"resources": {"GPU": 1}, "labels": KUBERAY}, {"tensor_parallel_size": 8}, None),
+        ({"resources": {"GPU": 4}}, {"tensor_parallel_size": 8}, None),
+        ({"resources": {"GPU": 4}}, {"tensor_parallel_size": 8, "nnodes": 2}, [4, 4]),
+        (SMALL_NODE | {"node_selector": {"size": "large"}}, {"data_parallel_size": 16}, [8, 8]),
+        (SMALL_NODE | {"node_selector": {"size": "in(small,tiny)"}}, {"data_parallel_size": 16}, [4] * 4),
         ({"resources": {"GPU": 8}}, {"tensor_parallel_size": 16, "nnodes": 1}, None),
     ],
 )
@@ -195,6 +199,10 @@ def test_the_nodes_that_a_user_asks_for_are_distinct_and_obey_the_selector(deplo
     ("model", "message"),
     [
         ({"engine_args": {"nnodes": 2}}, "--nnodes 2 cannot share out 1 data-parallel rank"),
+        (
+            {"engine_args": {"data_parallel_size": 16, "data_parallel_backend": "ray"}, "device": "cuda"},
+            "`ray`",
+        ),
         ({"engine_args": {"nnodes": 0}}, "--nnodes 0 cannot"),
         ({"engine_args": {"nnodes": 2, "data_parallel_size": 3, "tensor_parallel_size": 2}}, "whole ranks"),
         ({"engine_args": {"nnodes": 2, "data_parallel_size": 2, "node_rank": 1}}, "--node-rank cannot be passed"),

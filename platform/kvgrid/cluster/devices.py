@@ -8,12 +8,11 @@ import ray
 import yaml
 
 from kvgrid.cluster.gpus import visible_gpus
-from kvgrid.cluster.ray_compat import autoscaler_config_file
+from kvgrid.cluster.ray_compat import autoscaler_config_file, selects
 from kvgrid_cache.types.json import JsonObject
 
 _NODE_GROUP_LABEL = "ray.io/node-group"
 """KubeRay and Ray's autoscaler give this label to the nodes that they start."""
-_USUAL_GPUS_PER_NODE = 8
 logger = logging.getLogger("ray.serve")
 
 
@@ -34,18 +33,17 @@ def expects_gpus() -> bool:
     return False
 
 
-def gpus_per_node(wanted: int, selector: Mapping[str, str]) -> int:
-    """The most GPUs on any node that `selector` allows, for a replica that needs `wanted` in all."""
+def gpus_per_node(selector: Mapping[str, str]) -> int:
+    """The most GPUs on any node that `selector` allows, and that runs or can be started. 0 if none is known."""
     if not ray.is_initialized():
-        return max(len(visible_gpus()), _USUAL_GPUS_PER_NODE)
+        return len(visible_gpus())
     nodes = [node for node in ray.nodes() if node["Alive"]]
-    counts = [int(node["Resources"].get("GPU", 0)) for node in nodes if selector.items() <= node["Labels"].items()]
+    counts = [int(node["Resources"].get("GPU", 0)) for node in nodes if selects(selector, node["Labels"])]
     config_file = autoscaler_config_file(ray.get_runtime_context().gcs_address)
-    if config_file is not None:
-        counts += map(_gpus_of, _node_types(config_file))
-    elif wanted <= _USUAL_GPUS_PER_NODE and any(_NODE_GROUP_LABEL in node["Labels"] for node in nodes):
-        counts.append(_USUAL_GPUS_PER_NODE)  # KubeRay may yet start a node that is larger than those it has
-    return max(counts, default=0) or _USUAL_GPUS_PER_NODE
+    for node_type in _node_types(config_file) if config_file else ():
+        if selects(selector, node_type.get("labels", {})):
+            counts.append(_gpus_of(node_type))
+    return max(counts, default=0)
 
 
 def _node_types(config_file: Path) -> list[JsonObject]:

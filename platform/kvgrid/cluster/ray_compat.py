@@ -40,6 +40,13 @@ def head_node_resources() -> dict[str, float]:
     return {_HEAD_NODE_RESOURCE: 0.001}
 
 
+def selects(selector: Mapping[str, str], labels: Mapping[str, str]) -> bool:
+    """Whether a node with these labels matches a label selector, which may hold operators. Ray has no public call."""
+    from ray._raylet import node_labels_match_selector  # type: ignore[attr-defined]
+
+    return bool(node_labels_match_selector(dict(labels), dict(selector)))
+
+
 def export_env_vars(variables: Mapping[str, str]) -> None:
     """Puts a runtime environment's `env_vars` into `os.environ`, and expands `${NAME}` in them exactly as Ray does."""
     from ray._private.utils import update_envs

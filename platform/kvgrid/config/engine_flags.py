@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from kvgrid.config.topology import Topology
 
+USUAL_GPUS_PER_NODE = 8
 _TOKEN_FLAG = "--hf-token"
 _RESERVED = {
     "--model": "use the `model` key (--model before the --)",
@@ -61,9 +62,12 @@ def _dashed(flag: str) -> str:
 def check_flags(flags: list[str], allow_connector: bool = False) -> list[str]:
     """Returns the flags unchanged. Raises `ValueError` if one is reserved, or `EngineFlags` cannot read it."""
     reserved = _RESERVED if allow_connector else _RESERVED | _CONNECTOR_FLAGS
-    topology = EngineFlags.read(flags).topology
+    known = EngineFlags.read(flags)
+    topology = known.topology
     if topology.nodes > 1:
         reserved = reserved | _NODE_FLAGS
+        if "ray" in (known.distributed_executor_backend, known.data_parallel_backend):
+            raise ValueError("vLLM's `ray` backend cannot be used: kvgrid places the engine on its nodes itself")
     for flag in flags:
         name = _dashed(flag).partition("=")[0]
         name = name.partition(".")[0]  # vLLM takes one member of a JSON flag as `--flag.member`
@@ -99,6 +103,8 @@ class EngineFlags:
     pipeline_parallel_size: int
     data_parallel_size: int
     nnodes: int | None
+    distributed_executor_backend: str | None
+    data_parallel_backend: str | None
     revision: str | None
     download_dir: str | None
     load_format: str
@@ -114,6 +120,11 @@ class EngineFlags:
         nodes = 1 if self.nnodes is None else self.nnodes
         return Topology(nodes, self.data_parallel_size, self.tensor_parallel_size * self.pipeline_parallel_size)
 
+    @property
+    def may_span_nodes(self) -> bool:
+        """Without `--nnodes`, a replica that would fit a usual node waits for one, since that may join later."""
+        return self.gpus > USUAL_GPUS_PER_NODE if self.nnodes is None else self.nnodes > 1
+
     @classmethod
     def read(cls, flags: list[str]) -> "EngineFlags":
         parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
@@ -122,6 +133,8 @@ class EngineFlags:
         parser.add_argument("--pipeline-parallel-size", "-pp", type=int, default=1)
         parser.add_argument("--data-parallel-size", "-dp", type=int, default=1)
         parser.add_argument("--nnodes", "-n", type=int)
+        parser.add_argument("--distributed-executor-backend")
+        parser.add_argument("--data-parallel-backend", "-dpb")
         parser.add_argument("--revision")
         parser.add_argument("--download-dir")
         parser.add_argument("--load-format", default="auto")

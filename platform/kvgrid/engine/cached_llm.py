@@ -18,7 +18,7 @@ from kvgrid.engine.connector.options import ADAPTER_FIELD, PARAMS_FIELD
 from kvgrid.engine.hashing import Media, block_hashes, chunk_keys
 from kvgrid.engine.patches.media import name_in_block_hashes, name_media_by_content
 from kvgrid.engine.patches.outputs import watch_outputs
-from kvgrid.engine.patches.ranks import utility_caller
+from kvgrid.engine.patches.ranks import cache_resetter, utility_caller
 from kvgrid.engine.prefill_meter import PrefillMeter
 from kvgrid.engine.prefill_watcher import PrefillWatcher, current_prompt
 from kvgrid.engine.prompts import AdmittedPrompt, IncomingPrompt
@@ -45,7 +45,12 @@ class CachedLLM(AsyncLLM):
         hidden_size = pace.hidden_size if pace else self.model_config.get_hidden_size()
         keeps_prefixes = bool(self.vllm_config.cache_config.enable_prefix_caching)
         self.ranks = [
-            EngineRank(ControlClient(utility_caller(self.engine_core, rank)), PrefillMeter(hidden_size), keeps_prefixes)
+            EngineRank(
+                control=ControlClient(utility_caller(self.engine_core, rank)),
+                prefill_meter=PrefillMeter(hidden_size),
+                keeps_prefixes=keeps_prefixes,
+                reset_hbm=cache_resetter(self.engine_core, rank),
+            )
             for rank in range(len(self.engine_core.get_engine_ranks()))
         ]
         spans_nodes = self.vllm_config.parallel_config.nnodes > 1

@@ -27,7 +27,7 @@ from kvgrid.engine.connector.transfer_config import set_connector
 from kvgrid.engine.headless import Follower
 from kvgrid.engine.identity import cache_identity
 from kvgrid.engine.own_connector import adopt_own_connector
-from kvgrid.engine.spanning import model_digests, start_followers, with_bridges
+from kvgrid.engine.spanning import check_topology, model_digests, start_followers, with_bridges
 from kvgrid.engine.stat_logger import StatLogger
 from kvgrid.messages import Geometry, settings_digest
 from kvgrid.weights import UnknownWeights, hub_token
@@ -103,7 +103,9 @@ async def _launch(
     engine_arguments = AsyncEngineArgs.from_cli_args(arguments)
     use_own_workers(engine_arguments, model)
     own_connector = adopt_own_connector(engine_arguments)
-    bypass = engine_bypass(engine_arguments, resolve_model(engine_arguments), model.caching) or own_connector
+    model_config = resolve_model(engine_arguments)
+    check_topology(topology, model_config)
+    bypass = engine_bypass(engine_arguments, model_config, model.caching) or own_connector
     plain_ranks = has_plain_ranks(engine_arguments)
     options = None
     if bypass is None:

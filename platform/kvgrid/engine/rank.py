@@ -1,5 +1,6 @@
 """One data-parallel rank of an engine, as the replica sees it. Importing this module does not import vLLM."""
 
+from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 
@@ -17,3 +18,8 @@ class EngineRank:
     control: ControlClient
     prefill_meter: PrefillMeter
     keeps_prefixes: bool
+    reset_hbm: Callable[[bool], Awaitable[bool]]
+    """Preempts the rank's requests, and empties its cache. With True it also resets the connector.
+
+    It raises, or returns False, while a transfer is in flight.
+    """

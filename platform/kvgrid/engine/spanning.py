@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from vllm import AsyncEngineArgs
+from vllm.config import ModelConfig
 from vllm.utils.network_utils import get_ip, get_open_ports_list
 
 from kvgrid.config.topology import Topology
@@ -13,6 +14,15 @@ from kvgrid.engine.headless import Follower, NodeOrder
 from kvgrid.weights import UnknownWeights
 
 _MEETING_PLACE = ("master_addr", "master_port", "data_parallel_rpc_port")
+
+
+def check_topology(topology: Topology, model: ModelConfig) -> None:
+    """vLLM makes a dense model's ranks independent only on their first nodes, and the others then wait for ever."""
+    if topology.nodes > topology.ranks > 1 and not model.is_moe:
+        raise ValueError(
+            "data-parallel ranks can span nodes only in a model with experts. "
+            f"Use `replicas: {topology.ranks}` in place of data_parallel_size."
+        )
 
 
 def with_bridges(

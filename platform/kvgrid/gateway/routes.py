@@ -18,7 +18,7 @@ from kvgrid.gateway.errors import Refusal
 from kvgrid.gateway.metrics import GatewayMetrics
 from kvgrid.gateway.relay_response import RelayResponse
 from kvgrid.gateway.waiting_room import Permit, WaitingRoom
-from kvgrid.messages import Call, Head
+from kvgrid.messages import Call, Head, split_rank_name
 from kvgrid_cache.types.json import JsonObject
 from kvgrid_cache.types.keys import DEFAULT_TENANT
 from kvgrid_router.cost import Prompt
@@ -148,9 +148,10 @@ def _response_headers(head: Head) -> dict[str, str]:
 
 async def _is_healthy(backend: Backend) -> bool:
     """Whether one of the model's replicas answers, or the model may scale to zero."""
-    for candidate in backend.router.heard_from(backend.replicas.running):
+    ranks = backend.router.heard_from(backend.replicas.ranks)
+    for replica in dict.fromkeys(split_rank_name(rank.replica)[0] for rank in ranks):
         try:
-            await backend.replicas.replica(candidate.replica, QUERY_TIMEOUT_S).ping()
+            await backend.replicas.replica(replica, QUERY_TIMEOUT_S).ping()
         except Exception:
             continue
         return True

@@ -5,7 +5,6 @@ import logging
 import os
 import secrets
 import time
-from contextlib import suppress
 from typing import TYPE_CHECKING, cast
 
 import ray
@@ -34,8 +33,6 @@ from kvgrid_cache.types.errors import SetupError
 from kvgrid_cache.types.protocol import socket_address
 
 _ENGINE_ID_BITS = 62
-_RESET_TRIES = 50
-_RESET_RETRY_S = 0.1
 _ENGINE_PING_S = 5.0
 _ENGINE_STALL_S = 300.0
 """vLLM notices a dead engine but not a hung one. The limit is long, as one step on a CPU can take minutes."""
@@ -185,16 +182,8 @@ class Replica:
         return Flushed(dropped, await self._ranks.sync())
 
     async def clear_hbm(self, prefer: object = None) -> Marks:
-        reset_connector = self._engine.llm.has_own_connector  # a purge must reach vLLM's own tiers too
-        for _ in range(_RESET_TRIES):
-            with suppress(Exception):  # vLLM refuses while a load is in flight
-                if await self._engine.llm.reset_prefix_cache(
-                    reset_running_requests=True, reset_connector=reset_connector
-                ):
-                    await self._ranks.forget_hbm()
-                    return await self._ranks.sync()
-            await asyncio.sleep(_RESET_RETRY_S)
-        raise RuntimeError("the engine kept loading, and would not reset its cache")
+        await self._ranks.clear_hbm()
+        return await self._ranks.sync()
 
     async def evict(self, block_hashes: list[bytes], prefer: object = None) -> Marks:
         if self._engine.geometry is not None:

@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 from kvgrid.config.settings import CacheSettings
@@ -16,6 +17,9 @@ from kvgrid_cache.index.address import IndexAddress
 
 if TYPE_CHECKING:
     from kvgrid.engine.launcher import RunningEngine
+
+_RESET_TRIES = 50
+_RESET_RETRY_S = 0.1
 
 
 class Rank(NamedTuple):
@@ -42,6 +46,7 @@ class Ranks:
     ) -> None:
         """`nodes` has the Ray id of each of the engine's nodes."""
         self._uses_cache = engine.geometry is not None
+        self._llm = engine.llm
         self.all: list[Rank] = []
         feed = index.open()
         assumed_chunks = engine.routing.capacity if engine.routing else 0
@@ -84,8 +89,8 @@ class Ranks:
         await asyncio.gather(*(rank.engine.control.evict(block_hashes) for rank in self.all))
         await self.flush()  # when this returns, the engines have reported the evictions
 
-    async def forget_hbm(self) -> None:
-        await asyncio.gather(*(rank.cache.forget_hbm() for rank in self.all))
+    async def clear_hbm(self) -> None:
+        await asyncio.gather(*map(self._clear_hbm, range(len(self._llm.ranks))))
 
     async def sync(self) -> Marks:
         """How far a mirror must get to show what each rank holds now."""
@@ -93,3 +98,14 @@ class Ranks:
 
     async def close(self) -> None:
         await asyncio.gather(*(rank.cache.close() for rank in self.all))
+
+    async def _clear_hbm(self, number: int) -> None:
+        reset_connector = self._llm.has_own_connector  # a purge must reach vLLM's own tiers too
+        for _ in range(_RESET_TRIES):
+            with suppress(Exception):  # vLLM refuses while a load is in flight
+                if await self._llm.ranks[number].reset_hbm(reset_connector):
+                    if number < len(self.all):  # if vLLM chooses among the ranks, the first stands for all
+                        await self.all[number].cache.forget_hbm()
+                    return
+            await asyncio.sleep(_RESET_RETRY_S)
+        raise RuntimeError("the engine kept loading, and would not reset its cache")

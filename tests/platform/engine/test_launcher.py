@@ -113,6 +113,11 @@ async def test_nodes_that_differ_bypass_the_cache(launch_on_two_nodes, tiny_llam
         assert (engine.geometry, len(engine.places)) == (None, 2)
 
 
+async def test_a_dense_models_ranks_may_not_span_nodes(engine_config):
+    with pytest.raises(ValueError, match="Use `replicas: 2`"):
+        await engine_config(data_parallel_size=2, tensor_parallel_size=2, nnodes=4)
+
+
 @pytest.mark.parametrize(
     ("flags", "is_plain"),
     [

@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from kvgrid.config.engine_flags import EngineFlags
 from kvgrid.config.settings import DEFAULT_MODEL, MAX_REPLICAS_PER_NODE, Settings
 from kvgrid.paced.pace import Pace
 from kvgrid.paced.settings import apply_pace, common_pace, parse_drive_rate
@@ -94,7 +95,9 @@ def _make_model_path_absolute(entry: JsonObject) -> None:
 
 def _spread_replicas(entry: JsonObject, nodes: int) -> None:
     """Limits each node to an even share of a fixed number of replicas, unless the user has set a limit."""
-    if nodes > 1 and entry["autoscaling"] is None and entry["max_replicas_per_node"] is None:
+    if nodes == 1 or EngineFlags.read(entry["engine_args"]).may_span_nodes:  # Serve allows those no such limit
+        return
+    if entry["autoscaling"] is None and entry["max_replicas_per_node"] is None:
         even_share = (entry["replicas"] + nodes - 1) // nodes
         entry["max_replicas_per_node"] = min(MAX_REPLICAS_PER_NODE, even_share)
 

@@ -47,6 +47,9 @@ def check_machine(settings: Settings, host: str, port: int, nodes: int) -> None:
     if settings.record_dir:
         make_record_directory(Path(settings.record_dir))
     _check_gpus(settings)
+    for model in settings.models:
+        if (needed := model.flags.topology.nodes) > nodes:
+            raise SetupError(f"A replica of {model.names[0]} spans {needed} nodes. Give --nodes {needed}.")
     if selects_nodes(settings):
         raise SetupError("node_selector needs your own Ray cluster, with labelled nodes: use `serve deploy`.")
 

@@ -1,4 +1,5 @@
 import asyncio
+import inspect
 from types import SimpleNamespace
 from unittest.mock import AsyncMock, Mock
 
@@ -22,3 +23,15 @@ async def test_a_utility_call_is_sent_to_one_rank_alone(portable_cpu):
     assert (sent[2:], engine) == (("method", ("argument",)), b"second")
     client.utility_results[sent[1]].set_result("answer")
     assert await call == "answer"
+
+
+async def test_a_reset_has_the_arguments_that_the_engine_core_takes(portable_cpu):
+    from vllm.v1.engine.core import EngineCore
+
+    from kvgrid.engine.patches.ranks import cache_resetter
+
+    client = Mock(core_engines=[b"first", b"second"], _call_utility_async=AsyncMock())
+    await cache_resetter(client, 1)(False)
+    method, *arguments = client._call_utility_async.call_args.args
+    given = inspect.signature(getattr(EngineCore, method)).bind(None, *arguments).arguments
+    assert (given["reset_running_requests"], given["reset_connector"]) == (True, False)

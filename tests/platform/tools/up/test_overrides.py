@@ -49,6 +49,7 @@ def test_a_shared_tier_that_cannot_work_is_refused(cache, message):
         ({"replicas": 500}, 2, 100),
         ({"replicas": 4, "max_replicas_per_node": 3}, 2, 3),
         ({"autoscaling": {}}, 2, None),
+        ({"engine_args": {"nnodes": 2, "data_parallel_size": 2}}, 2, None),
     ],
 )
 def test_a_fixed_number_of_replicas_is_spread_over_the_nodes(entry, nodes, limit):
