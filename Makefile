@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: setup run test check lint soak gpu-check
+.PHONY: setup run test tests check lint soak gpu-check
 
 setup: .venv/installed
 
@@ -25,13 +25,16 @@ lint: setup
 	$(BIN)/lint-imports --no-logo
 	@test ! -e platform/__init__.py || { echo "platform/__init__.py would shadow the standard library" >&2; exit 1; }
 
-check: lint
-	@scripts/install-test-tools
-	$(BIN)/pytest -m 'not e2e'
+# The linters and the first tests each use one core, so they run side by side.
+check: setup
+	@$(MAKE) --no-print-directory -j2 lint tests MARKS='not e2e'
 
-test: lint
+test: setup
+	@$(MAKE) --no-print-directory -j2 lint tests MARKS='not long'
+
+tests: setup
 	@scripts/install-test-tools
-	$(BIN)/pytest -m 'not long'
+	$(BIN)/pytest -m '$(MARKS)'
 
 soak: setup
 	@scripts/install-test-tools
