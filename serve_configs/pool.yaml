@@ -40,5 +40,5 @@ applications:
         # shared: /mnt/cephfs/kvgrid  # or s3://BUCKET/PREFIX: it outlives the cluster, and other clusters can use it too
         # shared_size: 200TB
         # NIXL's ports have no authentication, so use it only on a network that you trust.
-        transport: nixl  # auto would fall back to Ray objects on a link where NIXL does not work
+        transport: nixl  # auto would fall back to the default, tcp, on a link where NIXL does not work
         copies: 2  # a node can then be lost without losing hits, for twice the disk
