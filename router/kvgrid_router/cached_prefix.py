@@ -26,7 +26,7 @@ class CachedPrefix:
         held = bits.take(lineup.holder_rows, axis=0)
         held &= lineup.holder_bits
         engines = len(lineup.candidates)
-        self.hbm_chunks: Counts = (held[:engines] == 0).argmax(axis=1)
+        self.hbm_chunks: Counts = held[:engines].view(np.bool_).argmin(axis=1)
         """By candidate: how many leading chunks its engine holds."""
 
         self._in_shards = held[engines:]
@@ -48,10 +48,11 @@ class CachedPrefix:
     def chunks_to_read(self, starts: Counts) -> Counts:
         """By source and candidate: how many of the stored chunks, from the candidate's start on, come from there."""
         self._in_shards[:, self.stored_chunks :] = 0
-        words = np.packbits(self._in_shards, axis=1, bitorder="little").view("<u8").T
-        word_starts = np.arange(0, _WORD_BITS * len(words), _WORD_BITS).reshape(-1, 1, 1)
-        by_word = words.take(self._lineup.count_rows, axis=1)
-        by_word >>= np.maximum(starts - word_starts, 0).view(np.uint64)  # a shift by 64 or more leaves nothing
-        in_dram, on_node, in_pool = np.bitwise_count(by_word).sum(axis=0, dtype=np.intp)
+        words = np.packbits(self._in_shards, axis=1, bitorder="little").view("<u8")
+        counts = np.bitwise_count(words).cumsum(axis=1, dtype=np.intp)
+        in_later_words = counts[:, -1:] - counts
+        first_words = self._lineup.count_rows * words.shape[1] + starts // _WORD_BITS
+        in_first_words = np.bitwise_count(words.take(first_words) >> (starts & _WORD_BITS - 1).view(np.uint64))
+        in_dram, on_node, in_pool = in_first_words + in_later_words.take(first_words)
         stored = np.maximum(self.stored_chunks - starts, 0)
         return np.array([on_node - in_dram, in_pool - on_node, stored - in_pool])

@@ -43,6 +43,8 @@ class Lineup:
         self.replicas = np.array(names, np.object_)
         self.index_of = {name: index for index, name in enumerate(names)}
         owners = [mirror.owners.get(name) for name in names]
+        self.is_heard_from = all(owners)
+        """Whether all candidates are in the index."""
         self.load_columns = loads.columns(names, [candidate.node for candidate in candidates])
 
         shards = {owner.info.node: owner for owner in mirror.owners.values() if isinstance(owner.info, ShardInfo)}
@@ -76,9 +78,13 @@ class Lineup:
         self._changes_until_medians = 0
         self._take_speeds([*shards.values(), *filter(None, owners)])
 
+    def is_current(self, candidates: Sequence[Candidate]) -> bool:
+        """False if replicas or shards have come or gone."""
+        return self._holder_changes == self._mirror.holder_changes and self.candidates == list(candidates)
+
     def updated(self, candidates: Sequence[Candidate]) -> "Lineup":
-        """This lineup with the latest speeds, or a new one if replicas or shards have come or gone."""
-        if self._holder_changes != self._mirror.holder_changes or self.candidates != list(candidates):
+        """This lineup with the latest speeds, or a new one if it is no longer current."""
+        if not self.is_current(candidates):
             return Lineup(candidates, self._mirror, self._loads)
         if self._info_changes != self._mirror.info_changes:
             self._take_speeds(self._mirror.changed_since(self._info_changes))

@@ -31,8 +31,6 @@ REASONS = {
 _TIE_SHARE = 0.1
 _TIE_S = 0.002
 """A prediction ties with the best if it is within this share of it, plus these seconds. That is the model's error."""
-_TIE_BREAKERS = ("soonest", "longest_hbm_hit", "previous_turn")
-"""The reason that each of the first sort keys in `_soonest_first` stands for."""
 _REQUESTS_PER_COPY = 3
 """A prefix earns a place in one more replica's HBM each time that this many unrelated requests have started with it."""
 
@@ -101,6 +99,8 @@ class Router:
 
     def heard_from(self, candidates: Sequence[Candidate]) -> Sequence[Candidate]:
         """Leaves out replicas that have fallen silent, unless all have. Serve takes far longer to notice."""
+        if self._lineup.is_current(candidates) and self._lineup.is_heard_from:
+            return candidates
         owners = self._mirror.owners
         return [candidate for candidate in candidates if candidate.replica in owners] or candidates
 
@@ -154,26 +154,23 @@ class Router:
         predictions_s = loads.queued_s + predicted.prefill_s
         if not spread:
             predictions_s += predicted.restores.total_s
-        tied_s = predictions_s.min() * (1 + _TIE_SHARE) + _TIE_S
-        is_another_replica = np.ones(len(predictions_s), np.bool_)
-        if previous_replica is not None and previous_replica in predicted.index_of:
-            is_another_replica[predicted.index_of[previous_replica]] = False
-        sort_keys = (
-            np.maximum(predictions_s, tied_s),
-            predicted.hbm_chunks * (0 if spread else -1),
-            is_another_replica,
-            loads.active,
-            loads.recent,
-        )
-        order = np.lexsort(sort_keys[::-1])
+        order = predictions_s.argsort()
+        (tied,) = (predictions_s <= predictions_s[order[0]] * (1 + _TIE_SHARE) + _TIE_S).nonzero()
+        reason = "soonest"
+        if len(tied) > 1:
+            sort_keys = {
+                "longest_hbm_hit": predicted.hbm_chunks[tied] * (0 if spread else -1),
+                "previous_turn": tied != predicted.index_of.get(previous_replica or "", -1),
+            }
+            tied_order = np.lexsort((loads.recent[tied], loads.active[tied], *reversed(sort_keys.values())))
+            order[: len(tied)] = tied[tied_order]
+            first, second = tied_order[:2]
+            reason = next((name for name, key in sort_keys.items() if key[first] != key[second]), "least_loaded")
 
         if len(order) == 1:
             reason = "only_replica"
         elif spread:
             reason = "spreading_prefix"
-        else:
-            deciding = zip(_TIE_BREAKERS, sort_keys, strict=False)
-            reason = next((name for name, key in deciding if key[order[0]] != key[order[1]]), "least_loaded")
         return Decision(self._lineup.replicas[order].tolist(), predicted, reason, loads)
 
 
