@@ -5,7 +5,7 @@ import numpy as np
 from kvgrid_cache.index.fingerprints import Fingerprints
 from kvgrid_cache.index.rows import Indices
 
-_BUCKETS = 1 << 21
+_BUCKETS = 1 << 22
 _MAX_COUNT = 255
 
 

@@ -17,11 +17,13 @@ Flags = NDArray[np.bool_]
 NO_HOLDER = 0
 """It marks a cell that is free."""
 _FINGERPRINT_BITS = 64
+_LOW_HALF = 0xFFFF
+_HIGH_HALF = 0xFFFF0000
 _CELLS_PER_STEP = 1 << 18
 
 
 class Matches(NamedTuple):
-    """The cells that have one of a list's fingerprints."""
+    """The cells that have one of a list's fingerprints, and a few more, whose holder is given as NO_HOLDER."""
 
     items: Indices
     """For each such cell, the index of its fingerprint in the list."""
@@ -32,8 +34,10 @@ class Matches(NamedTuple):
 class _Cells(NamedTuple):
     """The memory, seen as rows of one width."""
 
-    tags: NDArray[np.uint32]
-    holders: Holders
+    tags: NDArray[np.uint16]
+    """The low 16 bits of each fingerprint. A lookup scans only these."""
+    entries: NDArray[np.uint32]
+    """Its next 16 bits, in their place, and below them the holder."""
 
 
 class Rows:
@@ -48,7 +52,7 @@ class Rows:
         self.width = 0
         self._shift = _FINGERPRINT_BITS - row_bits
         self._tag_memory = _growing_memory()
-        self._holder_memory = _growing_memory()
+        self._entry_memory = _growing_memory()
         self._filled = np.zeros(self.count, np.int32)
         """By row: its cells from this one on are free."""
         self._wide = self._narrow = self._view(0)
@@ -60,24 +64,24 @@ class Rows:
 
     def holders_of(self, fingerprint: int) -> list[int]:
         row = fingerprint >> self._shift
-        tags, holders = self._narrow if row < self._first_wide_row else self._wide
-        found: list[int] = holders[row][tags[row] == fingerprint & 0xFFFFFFFF].tolist()
-        return found
+        tags, entries = self._narrow if row < self._first_wide_row else self._wide
+        found = entries[row][tags[row] == fingerprint & _LOW_HALF].tolist()
+        return [entry & _LOW_HALF for entry in found if not (entry ^ fingerprint) & _HIGH_HALF]
 
     def match(self, fingerprints: Fingerprints) -> Matches:
-        """Its holders include NO_HOLDER, and those that have left."""
+        """Its holders include those that have left."""
         rows = self.row_of(fingerprints)
-        tags = fingerprints.astype(np.uint32)
+        low_bits = fingerprints.astype(np.uint32)
         if not self._first_wide_row:
-            return _match(self._wide, rows, tags)
+            return _match(self._wide, rows, low_bits)
         parts = []
         for cells, items in self._by_width(rows):
-            found = _match(cells, rows[items], tags[items])
+            found = _match(cells, rows[items], low_bits[items])
             parts.append((items[found.items], found.cells, found.holders))
         return Matches(*map(np.concatenate, zip(*parts, strict=True)))
 
     def free(self, cells: Indices) -> None:
-        self._wide.holders.put(cells, NO_HOLDER)
+        self._wide.entries.put(cells, NO_HOLDER)
 
     def put(self, fingerprints: Fingerprints, holders: Holders, is_live: Flags) -> Flags:
         """`fingerprints` must be sorted. Returns which of them found room. `is_live` has an item for each holder."""
@@ -92,8 +96,8 @@ class Rows:
         old_width = self.width
         self._wide = self._narrow = self._view(0)  # memory cannot be resized while an array looks at it
         try:
-            self._tag_memory.resize(self.count * width * np.uint32().nbytes)
-            self._holder_memory.resize(self.count * width * np.uint16().nbytes)
+            self._tag_memory.resize(self.count * width * np.uint16().nbytes)
+            self._entry_memory.resize(self.count * width * np.uint32().nbytes)
         finally:
             self._wide = self._narrow = self._view(old_width)
         self._wide = self._view(width)
@@ -116,8 +120,9 @@ class Rows:
         """A limit, and the fingerprint of each live cell below it, with zeros for the bits that are not stored."""
         count = min(self._first_wide_row or self.count, self._rows_per_step)
         cells = self._narrow if self._first_wide_row else self._wide
-        rows, columns = is_live[cells.holders[:count]].nonzero()
-        fingerprints = np.left_shift(rows.astype(np.uint64), self._shift) | cells.tags[rows, columns]
+        rows, columns = is_live[cells.entries[:count] & _LOW_HALF].nonzero()
+        low_bits = cells.entries[rows, columns] & _HIGH_HALF | cells.tags[rows, columns]
+        fingerprints = np.left_shift(rows.astype(np.uint64), self._shift) | low_bits
         return count << self._shift, fingerprints
 
     def stored_bits(self, fingerprints: Fingerprints) -> Fingerprints:
@@ -132,10 +137,10 @@ class Rows:
     def _view(self, width: int) -> _Cells:
         shape = (self.count, width)
         if not width:
-            return _Cells(np.zeros(shape, np.uint32), np.zeros(shape, np.uint16))
-        tags = np.frombuffer(self._tag_memory, np.uint32, self.count * width)
-        holders = np.frombuffer(self._holder_memory, np.uint16, self.count * width)
-        return _Cells(tags.reshape(shape), holders.reshape(shape))
+            return _Cells(np.zeros(shape, np.uint16), np.zeros(shape, np.uint32))
+        tags = np.frombuffer(self._tag_memory, np.uint16, self.count * width)
+        entries = np.frombuffer(self._entry_memory, np.uint32, self.count * width)
+        return _Cells(tags.reshape(shape), entries.reshape(shape))
 
     def _by_width(self, rows: Indices) -> Iterator[tuple[_Cells, Indices]]:
         """Each view of the memory, with the indices of those of `rows` that it is right for."""
@@ -145,7 +150,7 @@ class Rows:
             yield self._narrow, np.flatnonzero(is_narrow)
 
     def _move_apart(self, rows: slice, old_width: int) -> None:
-        for old, new in ((self._narrow.tags, self._wide.tags), (self._narrow.holders, self._wide.holders)):
+        for old, new in ((self._narrow.tags, self._wide.tags), (self._narrow.entries, self._wide.entries)):
             new[rows, :old_width] = old[rows]  # numpy sees where the two overlap
             new[rows, old_width:] = NO_HOLDER
 
@@ -160,23 +165,24 @@ class Rows:
         fits: Flags = columns < width
         rows = rows[fits]
         places = rows * width + columns[fits]
-        cells.tags.put(places, fingerprints[fits].astype(np.uint32))
-        cells.holders.put(places, holders[fits])
+        low_bits = fingerprints[fits].astype(np.uint32)
+        cells.tags.put(places, low_bits.astype(np.uint16))
+        cells.entries.put(places, low_bits & _HIGH_HALF | holders[fits])
         np.add.at(self._filled, rows, np.int32(1))
         return fits
 
     def _compact(self, cells: _Cells, rows: Indices, is_live: Flags) -> None:
         """Moves the live cells of these rows to the front."""
         tags = cells.tags[rows]
-        holders = cells.holders[rows]
-        is_kept = is_live.take(holders)
+        entries = cells.entries[rows]
+        is_kept = is_live.take(entries & _LOW_HALF)
         counts = is_kept.sum(axis=1)
-        in_front = np.arange(holders.shape[1]) < counts[:, None]
+        in_front = np.arange(tags.shape[1]) < counts[:, None]
         tags[in_front] = tags[is_kept]
-        holders[in_front] = holders[is_kept]
-        holders[~in_front] = NO_HOLDER
+        entries[in_front] = entries[is_kept]
+        entries[~in_front] = NO_HOLDER
         cells.tags[rows] = tags
-        cells.holders[rows] = holders
+        cells.entries[rows] = entries
         self._filled[rows] = counts
 
 
@@ -187,13 +193,16 @@ def _growing_memory() -> mmap.mmap:
     return memory
 
 
-def _match(cells: _Cells, rows: Indices, tags: NDArray[np.uint32]) -> Matches:
+def _match(cells: _Cells, rows: Indices, low_bits: NDArray[np.uint32]) -> Matches:
     width = cells.tags.shape[1]
-    is_equal = cells.tags.take(rows, axis=0) == tags[:, None]
+    is_equal = cells.tags.take(rows, axis=0) == low_bits.astype(np.uint16)[:, None]
     (equal,) = is_equal.ravel().nonzero()
     items = equal // max(1, width)
     places = (rows.take(items) - items) * width + equal
-    return Matches(items, places, cells.holders.take(places))
+    entries = cells.entries.take(places)
+    is_other_key = entries ^ low_bits.take(items) > _LOW_HALF
+    entries[is_other_key] = NO_HOLDER
+    return Matches(items, places, entries.astype(np.uint16))
 
 
 def _earlier_equals(ordered: Indices) -> Indices:

@@ -13,6 +13,7 @@ class Checked:
         self.rng = random.Random(seed)
         self.table = HolderTable(row_bits=4, small_table_pairs=20)
         self.keys = [self.rng.getrandbits(64) for _ in range(keys)]
+        self.keys[-2:] = [self.keys[0] ^ 1, self.keys[0] ^ 1 << 16]  # each shares a row and half a cell with another
         self.held = {self.table.new_holder(): set() for _ in range(12)}
 
     def change(self, count, share_added):
