@@ -11,6 +11,8 @@ from kvgrid_cache.tasks import Background, Signal, outlast
 
 _BATCHES_IN_FLIGHT = 4
 _MAX_BATCH_CHUNKS = 64
+_WORTH_A_CALL_BYTES = 64 << 20
+"""Beyond this size a batch takes at most half of the queue, so that the stages of even a short restore overlap."""
 
 
 class ByteBudget:
@@ -117,6 +119,8 @@ class Batcher(Generic[Item, Result]):
             if not item.abandoned:
                 batch.append(item)
                 size += item.size
+            if size >= _WORTH_A_CALL_BYTES and len(batch) >= len(self._queue):
+                break
         return batch
 
     async def _dispatch(self, batch: list[Item], size: int) -> None:

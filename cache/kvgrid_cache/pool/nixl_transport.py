@@ -13,8 +13,13 @@ from kvgrid_cache.pool.transport import Fetch, SourceChunk, TransportError
 from kvgrid_cache.tasks import outlast
 
 T = TypeVar("T")
-UCX_TUNING = {"UCX_TCP_TX_SEG_SIZE": "256k", "UCX_TCP_RX_SEG_SIZE": "256k"}
-"""Over TCP, UCX copies a read through buffers of this size. Larger ones overflow a core's cache."""
+UCX_TUNING = {
+    # Over TCP, UCX copies a read through buffers of this size. These fit in a core's cache.
+    "UCX_TCP_TX_SEG_SIZE": "256k",
+    "UCX_TCP_RX_SEG_SIZE": "256k",
+    # The polling thread would otherwise spin for as long as the progress thread holds their lock.
+    "UCX_USE_MT_MUTEX": "y",
+}
 _MIN_POLL_S = 0.002
 _MAX_POLL_S = 0.05
 _POLL_GROWTH = 1.02

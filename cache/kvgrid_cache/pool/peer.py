@@ -216,6 +216,8 @@ class Peer:
         except TransportError as error:
             self._note_failure(route, error)
             raise
+        finally:
+            self._local.background.spawn(self._report_finished())
         route.avoid_s = _MIN_AVOID_TRANSPORT_S
         self._read_window.fit(batch[-1].size)
         return [results[fetch] for fetch in batch]
@@ -242,7 +244,6 @@ class Peer:
             await transport.receive(self.name, reply.offer, reply.chunks, batch)
         finally:
             self._finished_fetches.append(reply.number)
-            self._local.background.spawn(self._report_finished())
         self._last_transport = transport.name
         if transport is self._local.transports[0] and not self._routes[transport.name].is_avoided:
             self._transport_error = None

@@ -6,7 +6,7 @@ from kvgrid_cache.pool.batching import ByteBudget
 from kvgrid_cache.types.rates import Meter
 
 _UNMEASURED_BYTES = 64 << 20
-_MARGIN_S = 0.1
+_MARGIN_S = 0.2
 """Covers pauses of either event loop, and makes batches so large that a Ray call for each costs little."""
 _MAX_S = 0.5
 """A busy holder answers later the more it is asked, so its delay alone would widen the window without end."""
