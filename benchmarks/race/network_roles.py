@@ -20,8 +20,8 @@ from kvgrid_cache.pool.nixl_transport import UCX_TUNING
 
 RAW_TCP_STREAMS = (1, 2, 8)
 MOONCAKE_TUNING = {"MC_FORCE_TCP": "1", "MC_TCP_SLICE_SIZE": str(4 << 20), "MC_TCP_ENABLE_CONNECTION_POOL": "1"}
-LMCACHE_TUNINGS = (UCX_TUNING, dict.fromkeys(UCX_TUNING, "2m"))
-"""UCX's segments as kvgrid sets them, and larger ones. Which is faster depends on the machine."""
+LMCACHE_TUNINGS = (UCX_TUNING, {"UCX_TCP_TX_SEG_SIZE": "2m", "UCX_TCP_RX_SEG_SIZE": "2m"})
+"""UCX as kvgrid sets it up, and with large segments. Which is faster depends on the machine."""
 _LMCACHE_POLL_S = 0.005
 """LMCache's own adapter polls its channel at this interval."""
 _MOONCAKE_LOCAL_BUFFER_BYTES = 16 << 20

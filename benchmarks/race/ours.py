@@ -80,8 +80,8 @@ async def start_from_disk(name: str, prefix: Prefix, directory: Path, stack: Asy
 
 
 def _arena_bytes(prefix: Prefix) -> int:
-    """A restore from peers leaves a part of the arena free."""
-    return prefix.size + (prefix.count // 8 + 2) * prefix.chunk_bytes
+    """An arena that barely held the prefix would narrow the window, which a real one does not."""
+    return 2 * (prefix.size + prefix.chunk_bytes)
 
 
 @asynccontextmanager
