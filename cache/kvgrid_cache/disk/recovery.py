@@ -14,7 +14,8 @@ from kvgrid_cache.disk.slot_file import SlotFile
 from kvgrid_cache.policy.extents import Extent
 from kvgrid_cache.types.chunk import Chunk
 
-_SLOTS_PER_BATCH = 512
+_SLOTS_PER_BATCH = 240
+"""A batch stays under 500 slots. On longer arrays numpy gives up the GIL, and must win it back from the readers."""
 
 
 class Headers(NamedTuple):

@@ -16,7 +16,7 @@ from kvgrid_cache.types.chunk import Chunk
 CHUNKS_PER_STEP = 128
 """A chore handles this many chunks one by one, in a few milliseconds, and then lets the event loop run."""
 _EXTENTS_PER_ALLOCATION = 128
-"""One allocation looks at no more extents than this. A budget of up to 64 GiB has fewer."""
+"""One allocation looks at no more extents than this. The next one goes on with others."""
 
 OnChange = Callable[[bytes, bool], None]
 """A table calls it, on the caller's thread, with a key and whether the table holds that key now."""

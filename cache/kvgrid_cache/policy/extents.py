@@ -10,7 +10,7 @@ import numpy as np
 
 _EXTENTS_PER_BUDGET = 64
 _MAX_EXTENT_BYTES = 1 << 30
-_MAX_EXTENT_SLOTS = 1024
+_MAX_EXTENT_SLOTS = 256
 """An extent is read, swept or evicted in one step of the event loop."""
 
 
