@@ -82,14 +82,14 @@ class MadeUpDrive:
         save_manifest(self.directory, replace(Manifest.fresh(), salt=_SALT, extents=rows))
 
     def write_file(self) -> None:
-        """The payloads are holes. Nothing is left in the page cache."""
+        """Nothing is left in the page cache. Payloads are not holes, since a million holes take minutes to delete."""
         all_offsets = range(PAGE_BYTES, self._end, self.slot_bytes)
         with (self.directory / SLOT_FILE).open("wb") as file:
-            file.truncate(self._end)
+            file.write(bytes(PAGE_BYTES))
             for first in range(0, self.chunks, _SLOTS_PER_WRITE):
-                offsets = all_offsets[first : first + _SLOTS_PER_WRITE]
-                for offset, header in zip(offsets, self._headers(offsets), strict=True):
-                    os.pwrite(file.fileno(), header, offset)
+                headers = self._headers(all_offsets[first : first + _SLOTS_PER_WRITE])
+                file.write(b"".join(header.ljust(self.slot_bytes, b"\0") for header in headers))
+            file.flush()
             os.fsync(file.fileno())
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 

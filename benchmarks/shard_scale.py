@@ -119,7 +119,7 @@ def large(parent: Path, chunks: int, real_file: bool) -> large_shard.Figures:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dir", type=Path, default=Path("/var/tmp"), help="on the drive to reopen")
-    parser.add_argument("--large", choices=_LARGE_CHUNKS, help="a real file, of 4 KB a chunk, or I/O taken out")
+    parser.add_argument("--large", choices=_LARGE_CHUNKS, help="a real file, of 8 KB a chunk, or I/O taken out")
     parser.add_argument("--chunks", type=int, help="[default: 100,000; 1 million in a file; 10 million with no I/O]")
     options = parser.parse_args()
     if options.large:
