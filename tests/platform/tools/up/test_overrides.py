@@ -1,5 +1,7 @@
 import pytest
 
+from kvgrid.paced.catalogue import named_pace
+from kvgrid.paced.folder import write_model
 from kvgrid.tools.up.overrides import override
 from kvgrid_cache.types.errors import SetupError
 
@@ -21,6 +23,16 @@ def test_a_shared_folder_becomes_absolute_and_a_bucket_stays_as_it_is(tmp_path, 
     assert override({}, {}, {"shared": "mount"}, {}, []).cache.shared == str(tmp_path / "mount")
     cache = override({}, {}, {"shared": "s3://kv/a", "shared_size": "2TB"}, {}, []).cache
     assert (cache.shared, cache.shared_size) == ("s3://kv/a", 2 * 10**12)
+
+
+def test_a_paced_model_keeps_to_its_own_part_of_a_shared_tier(tmp_path):
+    pace = named_pace("h200:llama-8b")
+    write_model(pace, tmp_path)
+    model = {"model": str(tmp_path)}
+    cache = override({}, {}, {"shared": "/mount/", "shared_size": "2TB"}, model, []).cache
+    assert (cache.shared, cache.shared_size) == ("/mount/paced", pace.shrink(2 * 10**12))
+    with pytest.raises(SetupError, match="counts the real model's bytes"):
+        override({}, {}, {"shared": "/mount", "shared_size": "2MiB"}, model, [])
 
 
 @pytest.mark.parametrize(
