@@ -63,6 +63,7 @@ class Geometry(NamedTuple):
             deadline_s,
             groups=self.groups,
             limit=self.restorable_depths(tokens),
+            pipelined=True,
         )
 
 

@@ -60,6 +60,7 @@ class PageExecutor(MetaExecutor):
         self.leave_out = None
         """For the controls: given a `Page` that is being loaded, whether it is to stay empty."""
         self._sequences = {}
+        self._loads = set()
         self._chance = random.Random(0)
 
     def initialize_from_config(self, kv_cache_configs):
@@ -73,7 +74,9 @@ class PageExecutor(MetaExecutor):
     def execute_model(self, step, non_block=False):
         assert not step.kv_cache_block_copies
         for job in step.kv_connector_metadata.load_jobs.values():
-            self.readings[job.req_id].loads += 1
+            name, load, _piece = job.req_id.split("\0")
+            self.readings[name].loads += load not in self._loads
+            self._loads.add(load)
         self._update_sequences(step)
         spans = {}
         sampled = {}

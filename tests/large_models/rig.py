@@ -94,7 +94,7 @@ class Rig:
     async def run_together(self, prompts, max_tokens=1, stores=True):
         """Runs requests until all that they stored is on disk."""
         added = [await self._add(token_ids, max_tokens, stores) for token_ids in prompts]
-        leases = {request: staged for request, staged in added if staged.offsets}
+        leases = {request: staged for request, staged in added if staged.needs_release}
         async with asyncio.timeout(_DEADLINE_S):
             while leases or not all(request.is_finished() for request, _ in added):
                 await self._step()
@@ -133,7 +133,9 @@ class Rig:
 
     async def _step(self):
         await asyncio.sleep(0.001)  # the shard shares this thread
-        while self._manager.write_slots._refilling:  # a real step takes long enough for the shard to grant slots
+        while (
+            self._manager.write_slots.stock.is_refilling
+        ):  # a real step takes long enough for the shard to grant slots
             await asyncio.sleep(0.001)
         _, has_computed = self.core.step_fn()
         self.core.post_step(has_computed)

@@ -9,7 +9,18 @@ from contextlib import suppress
 
 from kvgrid_cache.client.bridge import ShardAddress, connect_to_shard
 from kvgrid_cache.types import protocol
-from kvgrid_cache.types.protocol import ArenaRef, Hello, Message, Ping, Release, Stage, Staged, Welcome
+from kvgrid_cache.types.protocol import (
+    ArenaRef,
+    Hello,
+    Message,
+    Ping,
+    Release,
+    Stage,
+    Staged,
+    StagedPiece,
+    StagePiece,
+    Welcome,
+)
 
 _RECONNECT_S = 0.25
 _PING_AFTER_S = 0.25
@@ -82,18 +93,13 @@ class ShardLink:
 
     async def stage(self, request: Stage) -> Staged | None:
         """None, and no lease, if the shard is gone or stalled."""
-        if self.arena is None or self._stalled:
-            return None
-        arena = self.arena.id
-        # The shard may wait one deadline for room, and another for the reads.
-        timeout_s = 2 * request.deadline_s + _STALLED_AFTER_S
-        reply = None
-        try:
-            reply = await self.call_while_alive(request, timeout_s)
-        finally:
-            if reply is None:
-                self.send(arena, Release(request.lease))
+        reply = await self._ask_for_lease(request)
         return reply if isinstance(reply, Staged) else None
+
+    async def stage_piece(self, request: StagePiece) -> StagedPiece | None:
+        """None, and no lease, if the shard is gone or stalled."""
+        reply = await self._ask_for_lease(request)
+        return reply if isinstance(reply, StagedPiece) else None
 
     async def call_while_alive(self, message: Message, timeout_s: float) -> Message | None:
         """Gives up early on a shard that answers no pings. Later calls then fail at once, until it speaks again."""
@@ -117,6 +123,20 @@ class ShardLink:
                 self.send(arena.id, Ping())
         finally:
             call.cancel()
+
+    async def _ask_for_lease(self, request: Stage | StagePiece) -> Message | None:
+        if self.arena is None or self._stalled:
+            return None
+        arena = self.arena.id
+        # The shard may wait one deadline for room, and another for the reads.
+        timeout_s = 2 * request.deadline_s + _STALLED_AFTER_S
+        reply = None
+        try:
+            reply = await self.call_while_alive(request, timeout_s)
+        finally:
+            if reply is None:
+                self.send(arena, Release(request.lease))
+        return reply
 
     async def _connect_and_receive(self) -> None:
         reader, self._writer = await connect_to_shard(self._address)

@@ -1,11 +1,12 @@
-"""What travels with a request into the engine, and with a transfer from scheduler to workers."""
+"""What travels with a request into the engine and back, and with a transfer from scheduler to workers."""
 
 from typing import NamedTuple
 
 import msgspec
 
+from kvgrid_cache.types.chunk import Tier
 from kvgrid_cache.types.groups import Groups
-from kvgrid_cache.types.protocol import Offset, Staged
+from kvgrid_cache.types.protocol import Offset, Shortfall, Staged
 from kvgrid_cache.types.rates import PrefillCost
 
 
@@ -21,6 +22,18 @@ class CacheParams(msgspec.Struct, frozen=True):
     prefill: PrefillCost | None = None
     """For staging again, if the request is preempted."""
     stores: bool = True
+
+
+class RestoreOutcome(msgspec.Struct, frozen=True):
+    """What the scheduler tells the replica, with the first token, about a restore that the shard had only planned."""
+
+    shortfall: Shortfall | None
+    reread: dict[int, Tier]
+    """By position, the chunks that had left the arena since the request arrived, and where they then came from."""
+    waited_s: float
+    """How long the load waited for the shard."""
+    loaded_after_s: float
+    """From the request's arrival at the scheduler. 0 if it loaded nothing."""
 
 
 class Shape(NamedTuple):

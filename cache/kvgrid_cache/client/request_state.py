@@ -1,41 +1,33 @@
 """What one request loads from the cache and stores in it."""
 
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Collection
 from enum import Enum, auto
-from typing import NamedTuple
 
 from kvgrid_cache.client.leases import Lease, LeaseTable
-from kvgrid_cache.client.params import CacheParams, Places
+from kvgrid_cache.client.params import CacheParams, RestoreOutcome
+from kvgrid_cache.client.request_stores import RequestStores
+from kvgrid_cache.client.restore import Restore
+from kvgrid_cache.client.restore_queue import RestoreQueue
 from kvgrid_cache.client.write_slots import WriteSlotPool
-from kvgrid_cache.types.chunk import Chunk, Tier
-from kvgrid_cache.types.keys import NO_PARENT, model_tag
-from kvgrid_cache.types.protocol import Offset, Staged
-
-_NO_ARENA = 0
+from kvgrid_cache.types.chunk import Tier
+from kvgrid_cache.types.protocol import Shortfall, Staged
 
 
 class Answer(Enum):
     """The result of looking up one chunk."""
 
     HIT = auto()
+    """The shard has the chunk in some tier, and will lease it."""
     MISS = auto()
     WAIT = auto()
-    """The shard is staging the chunk. Ask again in a later step."""
-
-
-class StorePlan(NamedTuple):
-    """Which chunks the workers are to copy into the arena, and to which offsets."""
-
-    positions: list[int]
-    offsets: list[Offset]
-    deferred: list[int]
-    """Positions to offer again, because the slots ran out."""
+    """The shard has yet to say. Ask again in a later step."""
 
 
 class RequestState:
     """The scheduler's state for one request, from its arrival until `close`. Chunks are named by position.
 
-    The scheduler's thread calls it, with the session's lock held. This class ends the leases that it takes itself,
+    The scheduler's thread calls it, with the session's lock held. This class ends the restores that it opens itself,
     after a preemption. The replica decides when to end the one that came with the request: see `LeaseTable`.
     """
 
@@ -44,6 +36,7 @@ class RequestState:
         params: CacheParams,
         engine_keys: Callable[[], list[bytes]],
         leases: LeaseTable,
+        queue: RestoreQueue,
         write_slots: WriteSlotPool,
     ) -> None:
         """`engine_keys` gives the keys of the request's full chunks so far, from the engine's own hashes."""
@@ -51,27 +44,24 @@ class RequestState:
         self._params = params
         self._groups = leases.shape.groups
         self._leases = leases
-        self._write_slots = write_slots
-        self._replica_lease = leases.adopt(params)
-        self._own_lease: Lease | None = None
-        self._own_lease_first = 0
-        """The depth at which `_own_lease` begins."""
-        self._loading_from: Lease | None = None
+        self._queue = queue
+        self._restore: Restore | None = None
+        self._restore_keys = params.keys
+        self._own_restore: Lease | None = None
+        self._own_restore_first = 0
+        """The depth at which `_own_restore` begins."""
+        self._shortfall: Shortfall | None = None
+        """As the shard last answered."""
         self._preempted = False
-        self._deferred = 0
-        """How many chunks found no slot when they were last offered."""
-        self._held_keys: set[bytes] = set()
-        """The chunks that need not be stored."""
-        self._unstored: set[int] = set()
-        """The positions that this request is expected to store."""
-        self._used_at = 0
-        if staged := params.staged:
-            held = self._held_positions(staged)
-            self._held_keys = {params.keys[position] for position in held}
-            if params.stores:
-                self._unstored = set(self._groups.needed(0, self._groups.depths_in(staged.tiers))) - held
-            self._used_at = staged.used_at
-        write_slots.expect(len(self._unstored), self._used_at)
+        self._has_loaded = False
+        """Since it last computed. If that load failed, vLLM looks the request up again, and must then compute."""
+        self._arrived_at = time.monotonic()
+        self._loaded_after_s = 0.0
+        self.is_computing = False
+        queue.open_requests += 1
+        self._open_restore(params.staged)
+        restored = self._restore.planned if self._restore else ()
+        self.stores = RequestStores(params, engine_keys, leases.shape, write_slots, restored)
 
     @property
     def shared_depth(self) -> int:
@@ -83,63 +73,76 @@ class RequestState:
 
     def lookup(self, position: int, limit: int | None = None) -> Answer:
         """`limit` is the greatest depth that the engine can use now."""
-        key = self.keys()[position]
-        lease = self._own_lease or self._replica_lease
-        if lease is not None and lease.pending:
+        if self._has_loaded:
+            return Answer.MISS
+        if self._own_restore is not None and self._own_restore.call is not None:
             return Answer.WAIT
-        if lease is not None and self._leases.holds(lease, key):
+        if self._restore is not None and self._restore.offers(position, self.keys()[position]):
+            self._queue.bring_forward(self._restore)
             return Answer.HIT
         if (self._preempted or self._was_evicted_from_hbm(position)) and self._may_restage(position):
             self._restage(position, limit)
             return Answer.WAIT
         return Answer.MISS
 
-    def begin_load(self, positions: Sequence[int]) -> Places:
-        """For chunks that `lookup` called hits. If their lease has gone since, the places name no arena and fail."""
-        lease = self._own_lease or self._replica_lease
+    def begin_load(self, positions: Collection[int]) -> Restore | None:
+        """For chunks that `lookup` called hits. None if their shard has gone since. Either way, call `end_load`."""
+        self._has_loaded = True
+        self.is_computing = False
+        restore = self._restore
         keys = self.keys()
-        if lease is None or not all(self._leases.holds(lease, keys[position]) for position in positions):
-            return Places(_NO_ARENA, [])
-        self._loading_from = lease
-        self._leases.begin_load(lease)
-        return Places(lease.arena, [lease.offsets[keys[position]] for position in positions])
+        if restore is None or not all(restore.offers(position, keys[position]) for position in positions):
+            return None
+        restore.begin_load(positions)
+        self._queue.begin_load(restore)
+        return restore
 
     def end_load(self) -> None:
-        if self._loading_from is not None:
-            self._leases.end_load(self._loading_from)
-            self._loading_from = None
+        self._loaded_after_s = time.monotonic() - self._arrived_at
+        self._stop_restore()
 
-    def begin_store(self, positions: Sequence[int]) -> StorePlan:
-        """For chunks that the engine offers again if they are deferred."""
-        self._write_slots.deferred -= self._deferred
-        plan = self._take_slots(positions, urgent=self._deferred)
-        keys = self.keys()
-        self._deferred = sum(keys[position] not in self._held_keys for position in plan.deferred)
-        self._write_slots.deferred += self._deferred
-        return plan
-
-    def begin_last_store(self, positions: Sequence[int]) -> StorePlan:
-        """For a recurrent state, which is offered once, and without which the rest of its prefix is of no use."""
-        plan = self._take_slots(positions, urgent=len(positions))
-        self._write_slots.dropped += len(plan.deferred)
-        return plan._replace(deferred=[])
-
-    def running(self) -> None:
-        """The request is computing, and loads no more. The replica's lease holds its slots until the first token."""
-        self._replica_lease = None
-        self._end_own_lease()
+    def running(self) -> RestoreOutcome | None:
+        """The request is computing, and loads no more. Returns what became of its restore, if it had one."""
+        self.stores.begin_computing(*self._restored_and_missing())
+        outcome = self._outcome() if self._restore or self._own_restore else None
+        self._has_loaded = False
+        self.is_computing = True
+        self._end_restore()
+        return outcome
 
     def preempted(self) -> None:
         self._preempted = True
 
     def close(self) -> None:
-        self.running()
-        self._write_slots.dropped += self._deferred
-        self._write_slots.deferred -= self._deferred
-        self._write_slots.expect(-len(self._unstored), self._used_at)
+        self._end_restore()
+        self.stores.close()
+        self._queue.open_requests -= 1
+
+    def _restored_and_missing(self) -> tuple[dict[int, bytes], dict[int, bytes]]:
+        """The planned chunks' keys by position, before the first chunk that did not arrive and from there on."""
+        if self._restore is None:
+            return {}, {}
+        first_missing = self._restore.first_missing
+        planned = {position: self._restore_keys[position] for position in self._restore.planned}
+        if first_missing is None:
+            return planned, {}
+        missing = {position: key for position, key in planned.items() if position >= first_missing}
+        return {position: key for position, key in planned.items() if position not in missing}, missing
+
+    def _outcome(self) -> RestoreOutcome:
+        restore = self._restore
+        staged = self._params.staged
+        if restore is None or staged is None:
+            return RestoreOutcome(self._shortfall, reread={}, waited_s=0.0, loaded_after_s=0.0)
+        reread = {
+            position: tier
+            for position, tier in restore.sources.items()
+            if position < len(staged.tiers) and staged.tiers[position] is Tier.DRAM
+        }
+        return RestoreOutcome(restore.shortfall, reread, restore.waited_s, self._loaded_after_s)
 
     def _was_evicted_from_hbm(self, position: int) -> bool:
-        """The replica leased nothing that the engine then had. So the engine asks for such a chunk only if it left."""
+        """The shard planned nothing that the engine then had. So the engine asks for such a chunk only if it left."""
         staged = self._params.staged
         if staged is None or self._groups.depth_of(position) >= staged.first:
             return False
@@ -147,71 +150,36 @@ class RequestState:
 
     def _may_restage(self, position: int) -> bool:
         """Once, and again whenever the engine has evicted more of the prefix while the request waited for blocks."""
-        if self._own_lease is None:
+        if self._own_restore is None:
             return True
         if self._groups.group_of(position) != self._groups.full_attention_group:
             return False
-        return self._groups.depth_of(position) < self._own_lease_first
+        return self._groups.depth_of(position) < self._own_restore_first
 
     def _restage(self, position: int, limit: int | None) -> None:
         # With no full-attention group, the first lookup is for the end of a window, and says nothing of the start.
         first = 0 if self._groups.full_attention_group is None else self._groups.depth_of(position)
-        self._end_own_lease()
-        self._own_lease = self._leases.restage(list(self.keys()), first, limit, self._params)
-        self._own_lease_first = first
-
-    def _end_own_lease(self) -> None:
-        if self._own_lease is not None:
-            self._leases.end(self._own_lease.number, self._own_lease.arena)
-            self._own_lease = None
-
-    def _take_slots(self, positions: Sequence[int], urgent: int) -> StorePlan:
-        """The first `urgent` chunks may also take the slots that are set aside for deferred chunks."""
-        plan = StorePlan(positions=[], offsets=[], deferred=[])
-        keys = self.keys()
-        staged = self._params.staged
-        if not self._params.stores:
-            return plan
-        if staged is None:  # with no clear epoch, the shard could not tell whether these are still wanted
-            self._write_slots.dropped += len(positions)
-            return plan
-        unstored_before = len(self._unstored)
-        for index, position in enumerate(positions):
-            key = keys[position]
-            if key not in self._held_keys and not self._write_slots.stored_since(key, self._used_at):
-                chunk = self._chunk_at(position, keys, staged.epoch)
-                offset = self._write_slots.begin(chunk, self._used_at, is_urgent=len(plan.positions) < urgent)
-                if offset is None:
-                    plan.deferred.extend(positions[index:])
-                    break
-                plan.positions.append(position)
-                plan.offsets.append(offset)
-            self._unstored.discard(position)
-        self._unstored.update(position for position in plan.deferred if keys[position] not in self._held_keys)
-        self._write_slots.expect(len(self._unstored) - unstored_before, self._used_at)
-        return plan
-
-    def _chunk_at(self, position: int, keys: Sequence[bytes], epoch: int) -> Chunk:
-        parent = self._groups.parent_of(position)
-        return Chunk(
-            key=keys[position],
-            parent=NO_PARENT if parent is None else keys[parent],
-            depth=self._groups.depth_of(position),
-            size=self._leases.shape.chunk_bytes,
-            tenant=self._params.tenant,
-            model=model_tag(self._params.namespace),
-            epoch=epoch,
+        self._end_restore()
+        self._restore_keys = list(self.keys())
+        self._own_restore_first = first
+        self._own_restore = self._leases.restage(
+            self._restore_keys, first, limit, self._params, self._queue.open_requests - 1, self._open_restore
         )
 
-    def _held_positions(self, staged: Staged) -> set[int]:
-        """The chunks that are in the arena, or that are both in HBM and in a lower tier.
+    def _open_restore(self, staged: Staged | None) -> None:
+        self._shortfall = staged.shortfall if staged else Shortfall.SHARD_UNAVAILABLE
+        if staged is not None and staged.pipeline is not None:
+            self._restore = Restore(staged, staged.pipeline, self._restore_keys, self._leases)
+            self._queue.add(self._restore)
 
-        Any other chunk in a lower tier was not fetched. The engine computes it, and that copy goes to the arena.
-        """
-        hbm_depth = staged.split.first if staged.split else staged.first
-        hbm_chunks = self._groups.chunks_in(hbm_depth)
-        held = set(staged.positions)
-        for position, tier in enumerate(staged.tiers):
-            if tier is Tier.DRAM or (tier is not None and position < hbm_chunks):
-                held.add(position)
-        return held
+    def _stop_restore(self) -> None:
+        if self._restore is not None:
+            self._restore.close()
+            self._queue.remove(self._restore)
+
+    def _end_restore(self) -> None:
+        self._stop_restore()
+        self._restore = None
+        if self._own_restore is not None:
+            self._leases.end(self._own_restore.number, self._own_restore.arena)
+            self._own_restore = None

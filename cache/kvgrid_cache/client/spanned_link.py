@@ -22,14 +22,19 @@ from kvgrid_cache.types.protocol import (
     Granted,
     Message,
     Offset,
+    Pipeline,
+    Plan,
     Release,
     Stage,
     Staged,
+    StagedPiece,
+    StagePiece,
     Stored,
 )
 
 _NEAREST_FIRST = list(Tier)
 _ARENA_ID_BYTES = 7
+_RANK_BITS = 16
 
 
 class Part(NamedTuple):
@@ -52,7 +57,9 @@ class SpannedLink:
         self, parts: Sequence[Part], engine: int, on_arena: Callable[[ArenaRef | None], None] | None = None
     ) -> None:
         self._parts = parts
-        self._links = [ShardLink(part.address, engine, self._join_arenas) for part in parts]
+        self._links = [
+            ShardLink(part.address, part_engine(engine, node), self._join_arenas) for node, part in enumerate(parts)
+        ]
         self._on_arena = on_arena
         self.arena: ArenaRef | None = None
         """Stands for all the arenas, and cannot be mapped. None while any shard cannot be reached."""
@@ -107,6 +114,23 @@ class SpannedLink:
             return staged
         finally:
             if staged is None or not staged.offsets:  # the caller releases only a lease that has slots
+                keeps_restore = staged is not None and staged.pipeline is not None
+                self.send(arena.id, Release(request.lease, keeps_restore))
+
+    async def stage_piece(self, request: StagePiece) -> StagedPiece | None:
+        """None, and no lease, if any shard is gone or stalled."""
+        arena = self.arena
+        if arena is None or not self.usable:
+            return None
+        staged = None
+        try:
+            replies = await asyncio.gather(*(link.stage_piece(request) for link in self._links))
+            answers = [reply for reply in replies if reply is not None]
+            if len(answers) == len(replies) and self.arena == arena:
+                staged = _join_pieces(answers, arena.id)
+            return staged
+        finally:
+            if staged is None:
                 self.send(arena.id, Release(request.lease))
 
     async def call_while_alive(self, message: Message, timeout_s: float) -> Message | None:
@@ -145,6 +169,11 @@ def make_link(parts: Sequence[Part], engine: int, on_arena: Callable[[ArenaRef |
     if len(parts) == 1:
         return ShardLink(parts[0].address, engine, on_arena)
     return SpannedLink(parts, engine, on_arena)
+
+
+def part_engine(engine: int, node: int) -> int:
+    """Two parts may share a shard, and must not share their leases. The low bits count data-parallel ranks."""
+    return engine + (node << _RANK_BITS)
 
 
 def place_on(node: int, offset: Offset) -> tuple[int, int]:
@@ -190,6 +219,39 @@ def _join_answers(request: Stage, answers: Sequence[Staged], arena: int) -> Stag
         positions=positions,
         offsets=[_join_offsets(arenas, [offsets[position] for offsets in leased]) for position in positions],
         shortfall=next((answer.shortfall for answer in answers if answer.shortfall), None),
+        pipeline=_join_pipelines(request, [answer.pipeline for answer in answers], tiers),
+        persists=all(answer.persists for answer in answers),
+        room=min(answer.room for answer in answers),
+    )
+
+
+def _join_pipelines(request: Stage, answers: Sequence[Pipeline | None], tiers: list[Tier | None]) -> Pipeline | None:
+    pipelines = [pipeline for pipeline in answers if pipeline is not None]
+    if len(pipelines) < len(answers):
+        return None
+
+    def join(plans: Sequence[Plan]) -> Plan:
+        end = request.groups.matched_length(tiers, request.first, min(plan.end for plan in plans))
+        return Plan(end, max(plan.timeout_s for plan in plans))
+
+    return Pipeline(
+        plan=join([pipeline.plan for pipeline in pipelines]),
+        queued_plan=join([pipeline.queued_plan for pipeline in pipelines]),
+        window=min(pipeline.window for pipeline in pipelines),
+        ahead=min(pipeline.ahead for pipeline in pipelines),
+    )
+
+
+def _join_pieces(answers: Sequence[StagedPiece], arena: int) -> StagedPiece:
+    """The piece ends where its shortest part does."""
+    arenas = [answer.arena for answer in answers]
+    offsets = zip(*(answer.offsets for answer in answers), strict=False)
+    tiers = zip(*(answer.tiers for answer in answers), strict=False)
+    return StagedPiece(
+        arena,
+        offsets=[_join_offsets(arenas, parts) for parts in offsets],
+        tiers=[_farthest(parts) for parts in tiers],
+        shortfall=min(answers, key=lambda answer: len(answer.offsets)).shortfall,
     )
 
 

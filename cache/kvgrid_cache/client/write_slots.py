@@ -7,18 +7,12 @@ from concurrent.futures import Future
 from typing import NamedTuple
 
 from kvgrid_cache.client.session import Session
-from kvgrid_cache.types.chunk import Chunk, page_aligned
-from kvgrid_cache.types.protocol import Commit, Grant, Granted, Offset, Ping, Stored
+from kvgrid_cache.client.slot_stock import SlotStock
+from kvgrid_cache.types.chunk import Chunk
+from kvgrid_cache.types.protocol import Commit, Offset, Ping, Stored
 
 _MAX_REMEMBERED_STORES = 16384
 _FLUSH_TIMEOUT_S = 30.0
-_RESERVE_DIVISOR = 32
-"""An idle engine holds at most 1/32 of the arena's slots."""
-
-# Beyond one step's chunks, an engine holds at most three steps' chunks and 1/4 of the arena's slots. Otherwise a queue
-# of cold prompts would take the room that restores need.
-_MAX_STEPS_AHEAD = 3
-_BACKLOG_DIVISOR = 4
 
 
 class _Flush(NamedTuple):
@@ -29,49 +23,31 @@ class _Flush(NamedTuple):
 
 
 class WriteSlotPool:
-    """Holds granted arena slots, so that a store never waits for the shard. Callers hold the session's lock.
-
-    It keeps a small reserve, since a held slot caches nothing, and asks for more as soon as a long prompt arrives.
-    """
+    """Holds granted arena slots, so that a store never waits for the shard. Callers hold the session's lock."""
 
     def __init__(self, session: Session, chunk_bytes: int, chunks_per_step: int) -> None:
         self._session = session
-        self._chunk_bytes = chunk_bytes
-        self._chunks_per_step = chunks_per_step
-        self._free: list[Offset] = []
-        self._arena_of_free = 0
-        self._reserve = 0
-        """How many slots to hold when no request has anything to store."""
-        self._max_free = 0
-        self._refilling = False
-        self._expected = 0
-        self._newest_used_at = 0
+        self.stock = SlotStock(session, chunk_bytes, chunks_per_step, paced=False)
+        self.paced_stock = SlotStock(session, chunk_bytes, chunks_per_step, paced=True)
+        """For prefixes that do not fit in the arena."""
         self._stored_at: OrderedDict[bytes, int] = OrderedDict()
         """Bounded by hand, because a cachetools cache takes twice as long for each chunk."""
         self._flushes: list[_Flush] = []
         self.storing: dict[bytes, tuple[int, Stored]] = {}
         """The arena's id and the slot of each chunk that the workers are copying."""
         self.dropped = 0
-        self.deferred = 0
-        """Chunks that found no slot. That many are set aside, since an ended request is offered just once more."""
-        session.on_new_arena(self._start_over)
-
-    def expect(self, chunks: int, used_at: int) -> None:
-        """Adds to the number of chunks that admitted requests are yet to store. `chunks` may be negative."""
-        self._expected += chunks
-        self._newest_used_at = max(self._newest_used_at, used_at)
-        self._refill()
+        session.on_new_arena(self._stored_at.clear)
 
     def stored_since(self, key: bytes, used_at: int) -> bool:
         """Whether this engine stored `key` after the shard answered a request, which therefore does not know."""
         return key in self.storing or self._stored_at.get(key, 0) > used_at
 
-    def begin(self, chunk: Chunk, used_at: int, is_urgent: bool) -> Offset | None:
+    def begin(self, chunk: Chunk, used_at: int, stock: SlotStock, is_urgent: bool) -> Offset | None:
         """An offset in the current arena, or None if no slot is at hand. The caller gives it back with `end`."""
-        set_aside = 0 if is_urgent else self.deferred
-        if len(self._free) <= set_aside or self._session.arena is None:
+        offset = stock.take(is_urgent)
+        if offset is None or self._session.arena is None:
             return None
-        stored = Stored(self._free.pop(), chunk, used_at)
+        stored = Stored(offset, chunk, used_at)
         self.storing[chunk.key] = (self._session.arena.id, stored)
         return stored.offset
 
@@ -101,56 +77,8 @@ class WriteSlotPool:
         self._finish_flushes()
 
     def rebalance(self) -> None:
-        """Tops the free slots up, or returns those that no request will need."""
-        arena = self._session.arena
-        if arena is not None and not self._expected and len(self._free) > self._reserve:
-            self._session.send(arena.id, Commit(unused=self._free[self._reserve :]))
-            del self._free[self._reserve :]
-        self._refill()
-
-    def _start_over(self) -> None:
-        arena = self._session.arena
-        arena_slots = arena.size // page_aligned(self._chunk_bytes) if arena else 0
-        step = self._chunks_per_step
-        self._reserve = min(step, max(1, arena_slots // _RESERVE_DIVISOR), arena_slots // 2)
-        backlog = min(_MAX_STEPS_AHEAD * step, arena_slots // _BACKLOG_DIVISOR)
-        self._max_free = min(arena_slots, max(step, backlog))
-        if self._free:  # of an engine that spans nodes, the shards that have not restarted take these back
-            self._session.send(self._arena_of_free, Commit(unused=self._free))
-        self._free = []
-        self._arena_of_free = arena.id if arena else 0
-        self._stored_at.clear()
-        self._refill()
-
-    def _missing(self) -> int:
-        """How many more free slots the admitted requests call for."""
-        wanted = min(self._reserve + self._expected, self._max_free)
-        return max(self._reserve, wanted) - len(self._free)
-
-    def _refill(self) -> None:
-        if not self._refilling and self._missing() > 0:
-            self._refilling = True
-            self._session.run(self._ask_for_slots())
-
-    async def _ask_for_slots(self) -> None:
-        """Runs on the session's thread."""
-        while True:
-            with self._session.lock:
-                arena = self._session.arena
-                if arena is None or self._missing() <= 0:
-                    self._refilling = False
-                    self.rebalance()
-                    return
-                request = Grant(
-                    count=self._missing(),
-                    chunk_bytes=self._chunk_bytes,
-                    needed=max(0, self._reserve - len(self._free)),
-                    used_at=self._newest_used_at,
-                )
-            reply = await self._session.link.call(request)
-            with self._session.lock:
-                if isinstance(reply, Granted) and self._session.is_current(arena.id):
-                    self._free += reply.offsets
+        self.stock.rebalance()
+        self.paced_stock.rebalance()
 
     def _finish_flushes(self) -> None:
         for flush in self._flushes:

@@ -2,83 +2,91 @@
 
 import time
 from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
 
 from kvgrid_cache.dram.tier import DramTier
 from kvgrid_cache.policy.lower_tier import Locator, Source
+from kvgrid_cache.policy.restore_costs import MAX_CONCURRENT_REQUESTS, split_overhead_s
 from kvgrid_cache.policy.restore_plan import Origin, RestorePlan, plan_restore
+from kvgrid_cache.shard.prefetcher import Prefetcher
 from kvgrid_cache.shard.staging import Stager, StagingOptions
 from kvgrid_cache.tasks import Background
 from kvgrid_cache.types.chunk import page_aligned
-from kvgrid_cache.types.protocol import Stage, Staged
+from kvgrid_cache.types.protocol import Plan, Split, Stage, Staged
 
 _MIN_WAIT_S = 0.5
 _PROBE_INTERVAL_S = 2.0
-_MAX_ARENA_EIGHTHS = 7
-"""A restore that is of use only as a whole may take 7/8 of the arena."""
 
-# A split is one more request. It costs a trip to the engine, and a step in which the weights are read.
-_SPLIT_TRIP_S = 0.01
-_SPLIT_STEP_TOKENS = 64
+
+class Plans(NamedTuple):
+    """What to restore if the request's turn comes at once, and what if it has to wait for the engine."""
+
+    at_once: Plan
+    queued: Plan
 
 
 class RestorePlanner:
     """Chooses between restoring a request's prefix, recomputing it, and doing both at once."""
 
-    def __init__(self, dram: DramTier, stager: Stager, background: Background) -> None:
+    def __init__(self, dram: DramTier, stager: Stager, prefetcher: Prefetcher, background: Background) -> None:
         self._dram = dram
         self._stager = stager
+        self._prefetcher = prefetcher
         self._background = background
 
-    def depth_that_fits(self, request: Stage, staged: Staged) -> int:
-        """Where the restore ends. One that is of use only as a whole must end where it still fits in the arena."""
-        if request.groups.is_single:
-            return staged.matched_length
-        quota = self._dram.ledger.limits.get(request.tenant or b"", self._dram.capacity)
-        room = min(self._dram.capacity * _MAX_ARENA_EIGHTHS // 8, quota)
-        depths = request.groups.depths_within(room // page_aligned(request.chunk_bytes))
-        if depths is None or staged.matched_length <= request.first + depths:
-            return staged.matched_length
-        return request.groups.matched_length(staged.tiers, request.first, request.first + depths)
-
-    def plan(self, request: Stage, keys: list[bytes], end: int, used_at: int, locate: Locator) -> RestorePlan:
-        """Which of `keys`, which lead to depth `end`, to restore, and how long to wait for them."""
+    def plan(self, request: Stage, surveyed: Staged, locate: Locator) -> Plans | Split:
+        end = surveyed.matched_length
+        keys = [request.keys[position] for position in request.groups.needed(request.first, end)]
         prefill = request.prefill
         in_arena = self._dram.published
         if prefill is None or all(key in in_arena for key in keys):
-            return RestorePlan(start=0, end=len(keys), timeout_s=request.deadline_s)
+            everything = Plan(end, request.deadline_s)
+            return Plans(everything, everything)
+
+        def depth_after(chunks: int) -> int:
+            """Where the first so many of `keys` take the engine."""
+            if request.groups.is_single:
+                return request.first + chunks
+            return end if chunks == len(keys) else request.first
 
         def compute_s(chunks: int) -> float:
-            """The time to compute what the first so many of `keys` would restore."""
-            if request.groups.is_single:
-                depth = request.first + chunks
-            elif chunks == len(keys):
-                depth = end
-            else:
-                depth = request.first
-            return prefill.seconds(request.first * request.chunk_tokens, depth * request.chunk_tokens)
+            return prefill.seconds(request.first * request.chunk_tokens, depth_after(chunks) * request.chunk_tokens)
+
+        def timeout_s(plan: RestorePlan) -> float:
+            # The deadline runs from the end of the front: while the engine computes that, nobody is waiting yet.
+            deadline_s = compute_s(plan.start) + request.deadline_s
+            return min(deadline_s, max(_MIN_WAIT_S, plan.timeout_s))
 
         sources = [None if key in in_arena else locate(key, ()) for key in keys]
-        split_costs_s = _SPLIT_TRIP_S + prefill.seconds(0, _SPLIT_STEP_TOKENS)
-        plan = plan_restore(
+        choose = partial(
+            plan_restore,
             self._origins(keys, sources, request.chunk_bytes),
             {source.name: source.meter for source in sources if source},
             compute_s,
             concurrent_requests=request.concurrent_requests,
-            split_costs_s=split_costs_s if request.may_split else None,
             deadline_s=request.deadline_s,
+            backlog_bytes=self._prefetcher.backlog_bytes,
         )
+        # While the engine computes a split's front, only the prefetcher reads its tail.
+        max_tail = self._prefetcher.free_bytes // page_aligned(request.chunk_bytes)
+        plan = choose(split_costs_s=split_overhead_s(prefill) if request.may_split else None, max_tail=max_tail)
         for key in _keys_to_probe(keys, sources, plan):
-            self._background.spawn(self._probe(key, request, used_at, locate))
-        # The deadline runs from the end of the front: while the engine computes that, nobody is waiting yet.
-        deadline_s = compute_s(plan.start) + request.deadline_s
-        return RestorePlan(plan.start, plan.end, timeout_s=min(deadline_s, max(_MIN_WAIT_S, plan.timeout_s)))
+            self._background.spawn(self._probe(key, request, surveyed.used_at, locate))
+        if plan.start:
+            return Split(request.first, split_point=request.first + plan.start, deadline_s=timeout_s(plan))
+        at_once = Plan(depth_after(plan.end), timeout_s(plan))
+        if plan.end == len(keys) and request.concurrent_requests <= MAX_CONCURRENT_REQUESTS:
+            return Plans(at_once, at_once)
+        queued = choose(is_queued=True)
+        return Plans(at_once, Plan(depth_after(max(plan.end, queued.end)), max(at_once.timeout_s, timeout_s(queued))))
 
     def _origins(self, keys: Sequence[bytes], sources: Sequence[Source | None], chunk_bytes: int) -> list[Origin]:
         origins: list[Origin] = []
         for key, source in zip(keys, sources, strict=True):
             if source is None:
                 origins.append(None)
-            elif self._stager.is_loading(key):
+            elif self._stager.is_loading(key) or self._prefetcher.will_read(key):
                 origins.append((source.name, 0))  # its bytes are in the source's backlog, and must not count twice
             else:
                 origins.append((source.name, chunk_bytes))

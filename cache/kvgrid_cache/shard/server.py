@@ -6,10 +6,23 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from kvgrid_cache.policy.slots import Slot
+from kvgrid_cache.shard.restorer import RestoreId
 from kvgrid_cache.shard.store import Store
 from kvgrid_cache.tasks import Background
 from kvgrid_cache.types import protocol
-from kvgrid_cache.types.protocol import Commit, Grant, Granted, Hello, Message, Offset, Ping, Release, Stage, Welcome
+from kvgrid_cache.types.protocol import (
+    Commit,
+    Grant,
+    Granted,
+    Hello,
+    Message,
+    Offset,
+    Ping,
+    Release,
+    Stage,
+    StagePiece,
+    Welcome,
+)
 from kvgrid_cache.types.status import EnginesStatus
 
 _QUARANTINE_AFTER_S = 300.0
@@ -28,10 +41,13 @@ class _Lease:
 class _Engine:
     """What all processes of one engine hold of the arena."""
 
+    number: int
     connections: int = 0
     leases: dict[int, _Lease] = field(default_factory=dict)
     grants: dict[Offset, Slot] = field(default_factory=dict)
     """The write slots, by offset."""
+    restores: set[int] = field(default_factory=set)
+    """The open restores. They hold no slots."""
 
 
 class EngineServer:
@@ -57,10 +73,10 @@ class EngineServer:
         for number, engine in list(self._engines.items()):
             if not engine.connections and self._store.dram.arena.fence(number):
                 del self._engines[number]
-                for lease in list(engine.leases):
-                    self._release(engine, lease)
+                for lease in [*engine.leases, *engine.restores]:
+                    self._release(engine, Release(lease))
                 for slot in engine.grants.values():
-                    self._store.dram.release(slot)
+                    self._store.take_back(slot)
 
     def status(self) -> EnginesStatus:
         leases = [lease for engine in self._engines.values() for lease in engine.leases.values()]
@@ -83,7 +99,7 @@ class EngineServer:
                 protocol.require_same_user(writer)
                 call, hello = await protocol.receive(reader)
                 if isinstance(hello, Hello):
-                    engine = self._engines.setdefault(hello.engine, _Engine())
+                    engine = self._engines.setdefault(hello.engine, _Engine(hello.engine))
                     protocol.send(writer, call, Welcome(self._store.dram.arena.ref))
                     await self._serve_engine(engine, reader, writer)
         finally:
@@ -100,11 +116,11 @@ class EngineServer:
 
     def _handle(self, engine: _Engine, writer: asyncio.StreamWriter, call: int, message: Message) -> None:
         match message:
-            case Stage():
+            case Stage() | StagePiece():
                 staging = self._background.spawn(self._stage(engine, writer, call, message))
                 engine.leases[message.lease] = _Lease(staging, time.monotonic())
             case Release():
-                self._release(engine, message.lease)
+                self._release(engine, message)
             case Grant():
                 engine.connections += 1  # the engine must not be reaped while it is being given slots
                 self._background.spawn(self._grant(engine, writer, call, message))
@@ -112,12 +128,20 @@ class EngineServer:
                 for stored in message.stored:
                     self._store.commit(engine.grants.pop(stored.offset), stored.chunk, stored.used_at)
                 for offset in message.unused:
-                    self._store.dram.release(engine.grants.pop(offset))
+                    self._store.take_back(engine.grants.pop(offset))
             case Ping():
                 protocol.send(writer, call, message)
 
-    async def _stage(self, engine: _Engine, writer: asyncio.StreamWriter, call: int, request: Stage) -> None:
-        staged, slots = await self._store.stage(request)
+    async def _stage(
+        self, engine: _Engine, writer: asyncio.StreamWriter, call: int, request: Stage | StagePiece
+    ) -> None:
+        staged: Message
+        if isinstance(request, StagePiece):
+            staged, slots = await self._store.restorer.stage_piece(request, engine.number)
+        else:
+            staged, slots = await self._store.stage(request, engine.number, engines=max(1, len(self._engines)))
+            if staged.pipeline is not None:
+                engine.restores.add(request.lease)
         if slots:
             engine.leases[request.lease].slots = slots
         else:
@@ -132,7 +156,10 @@ class EngineServer:
         finally:
             engine.connections -= 1
 
-    def _release(self, engine: _Engine, number: int) -> None:
-        if lease := engine.leases.pop(number, None):
+    def _release(self, engine: _Engine, release: Release) -> None:
+        if lease := engine.leases.pop(release.lease, None):
             lease.staging.cancel()
             self._store.stager.release(lease.slots)
+        if release.lease in engine.restores and not release.keeps_restore:
+            engine.restores.remove(release.lease)
+            self._store.restorer.end(RestoreId(engine.number, release.lease))

@@ -6,7 +6,10 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from cachetools import FIFOCache
+
 from kvgrid_cache.dram.tier import DramTier
+from kvgrid_cache.policy.eviction import Rank
 from kvgrid_cache.policy.lower_tier import Locator, VerifiedChunk
 from kvgrid_cache.policy.slots import Slot
 from kvgrid_cache.tasks import Background
@@ -16,6 +19,7 @@ from kvgrid_cache.types.protocol import Shortfall
 
 _FREE_SHARE_DIVISOR = 16
 """Keep 1/16 of the arena free, so that nodes fetching from each other cannot deadlock."""
+_MAX_REMEMBERED_CORRUPT = 4096
 
 
 class StagingOptions(NamedTuple):
@@ -33,6 +37,8 @@ class StagingOptions(NamedTuple):
 
     A single chunk for a peer skips that queue, because the request at its head may be waiting for that peer.
     """
+    priority: Rank | None = None
+    """If it is given, only chunks of a lower rank are evicted."""
 
 
 class StagedSlots(NamedTuple):
@@ -49,7 +55,6 @@ class _Load:
     slot: Slot
     task: asyncio.Task[None] = field(init=False)
     waiters: int = 0
-    corrupt: bool = False
 
 
 @dataclass(slots=True)
@@ -70,6 +75,8 @@ class Stager:
         self._loads: dict[bytes, _Load] = {}
         self._room_queue = asyncio.Lock()
         self._remote_loads = 0
+        self.corrupt: FIFOCache[bytes, None] = FIFOCache(_MAX_REMEMBERED_CORRUPT)
+        """Keys whose last read found damage. A tier drops such a chunk, so later requests would only find it gone."""
         self.leased = 0
         """References to slots that will end soon. A request that finds no room waits for them."""
 
@@ -92,7 +99,7 @@ class Stager:
                         if load is not None and not load.task.done():
                             await asyncio.wait([load.task])
                         if slot.chunk is None or slot.chunk.key != key:  # a slot gets its chunk once verified
-                            shortfall = Shortfall.CORRUPT if load and load.corrupt else Shortfall.LOST
+                            shortfall = self._why_gone(key)
                             break
                         arrived += 1
             except TimeoutError:
@@ -138,11 +145,15 @@ class Stager:
 
     def _reason_not_to_wait(self, key: bytes, options: StagingOptions, claims: _Claims) -> Shortfall | None:
         if options.locate(key, ()) is None:
-            return Shortfall.LOST
-        if options.tenant and not self._dram.fit_quota(options.tenant, page_aligned(options.chunk_bytes)):
+            return self._why_gone(key)
+        slot_bytes = page_aligned(options.chunk_bytes)
+        if options.tenant and not self._dram.fit_quota(options.tenant, slot_bytes, options.priority):
             return Shortfall.QUOTA  # to wait here would hold up the other tenants
         others_will_free_slots = self.leased != len(claims.slots) or self._dram.unwritten
         return None if others_will_free_slots else Shortfall.ARENA_FULL
+
+    def _why_gone(self, key: bytes) -> Shortfall:
+        return Shortfall.CORRUPT if key in self.corrupt else Shortfall.LOST
 
     def _claim(self, key: bytes, options: StagingOptions, claims: _Claims) -> bool:
         """Acquires the slot that holds `key`, or that it is being read into. False if there is no room or no source."""
@@ -168,7 +179,7 @@ class Stager:
         waits_for_peers = options.queued and (is_remote or self._remote_loads)
         if waits_for_peers and not self._leaves_room_for_peers(slot_bytes):
             return None
-        slot = self._dram.allocate(slot_bytes, tenant=options.tenant)
+        slot = self._dram.allocate(slot_bytes, options.priority, options.tenant)
         if slot is None:
             return None
         load = _Load(slot)
@@ -196,6 +207,7 @@ class Stager:
         found = await self._read_from_any_source(key, options, load)
         if found is None:
             return
+        self.corrupt.pop(key, None)
         load.slot.chunk = found.chunk
         load.slot.checksum = found.checksum
         if self._loads.get(key) is load:
@@ -210,7 +222,8 @@ class Stager:
                 with source.meter.transfer(size):
                     found = await source.read(key, size, self._dram.buffer(load.slot))
             except OSError as error:
-                load.corrupt |= isinstance(error, CorruptChunk)
+                if isinstance(error, CorruptChunk):
+                    self.corrupt[key] = None
                 continue
             if found is not None and found.chunk.size == size:
                 return found

@@ -5,7 +5,6 @@ import time
 from collections.abc import Container, Sequence
 from contextlib import suppress
 from itertools import takewhile
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -18,24 +17,20 @@ from kvgrid_cache.policy.quotas import Quota
 from kvgrid_cache.policy.slots import Slot
 from kvgrid_cache.shard.every_rank_chunks import EveryRankChunks
 from kvgrid_cache.shard.lower_tiers import LowerTiers
-from kvgrid_cache.shard.restore_planner import RestorePlanner
-from kvgrid_cache.shard.staging import Stager, StagingOptions
+from kvgrid_cache.shard.restorer import BEYOND_ANY_DEPTH, Restorer, StageResult
+from kvgrid_cache.shard.staging import Stager
 from kvgrid_cache.shard.write_behind import WriteBehind
 from kvgrid_cache.tasks import Background
 from kvgrid_cache.types.chunk import Chunk, Tier, page_aligned
 from kvgrid_cache.types.epochs import Epochs, cleared_by, newer_epochs
-from kvgrid_cache.types.keys import twin_key
-from kvgrid_cache.types.protocol import Grant, Offset, Shortfall, Split, Stage, Staged
+from kvgrid_cache.types.keys import NO_PARENT, twin_key
+from kvgrid_cache.types.protocol import Grant, Stage, Staged
 
 _GRANT_WAIT_S = 0.25
-_BEYOND_ANY_DEPTH = 1 << 32
-
-
-class StageResult(NamedTuple):
-    """The answer for an engine, and the slots that it names. They stay in use until `Stager.release`."""
-
-    staged: Staged
-    slots: list[Slot]
+_PACED_SHARE = 3 / 8
+"""Paced slots keep the unwritten chunks within this share of the arena. `WriteBehind` sheds those beyond half."""
+_UNKNOWN_KEY = NO_PARENT
+"""No tier holds it."""
 
 
 class Store:
@@ -51,7 +46,8 @@ class Store:
         self._background = Background()
         self.stager = Stager(dram, self._background)
         self.writes = WriteBehind(dram, self.lower_tiers.persist, self._background)
-        self._planner = RestorePlanner(dram, self.stager, self._background)
+        self.restorer = Restorer(dram, self.stager, self._background, self._lookup, self._write_copies_from_twins)
+        self._paced_grants: set[Slot] = set()
         self.epochs: Epochs = {}
         self._is_cleared = cleared_by(self.epochs, Tier.DRAM)
         self.dram_only_tenants: set[bytes] = set()
@@ -66,39 +62,13 @@ class Store:
         """The newest clear of any scope."""
         return max(self.epochs.values(), default=0)
 
-    async def stage(self, request: Stage) -> StageResult:
-        """Marks a prefix as used, and brings into the arena as much of it as is better restored than recomputed."""
+    async def stage(self, request: Stage, engine: int = 0, engines: int = 1) -> StageResult:
+        """Marks a prefix as used, and begins to restore as much of it as is better restored than recomputed."""
         epoch = self.epoch  # before the lookup, so that a clear during it also voids what this request stores
         locate = await self._lookup(request)
-        staged = self._survey(request, epoch, locate)
-        self._mark_used(request, staged)
-
-        end = self._planner.depth_that_fits(request, staged)
-        positions = request.groups.needed(request.first, end)
-        keys = [request.keys[position] for position in positions]
-        plan = self._planner.plan(request, keys, end, staged.used_at, locate)
-        if plan.start:
-            split = Split(request.first, split_point=request.first + plan.start, deadline_s=plan.timeout_s)
-            return StageResult(replace(staged, shortfall=Shortfall.SPLIT, split=split), [])
-
-        options = StagingOptions(
-            locate,
-            request.chunk_bytes,
-            staged.used_at,
-            request.tenant,
-            room_timeout_s=plan.timeout_s,
-            read_timeout_s=plan.timeout_s,
-        )
-        slots, shortfall = await self.stager.stage(keys[: plan.end], options)
-        if request.groups.shared_by > 1:
-            self._write_copies_from_twins(slots)
-        if shortfall is None and plan.end < len(keys):
-            shortfall = Shortfall.CHEAPER_TO_RECOMPUTE
-        elif shortfall is None and end < staged.matched_length:
-            shortfall = Shortfall.ARENA_FULL
-        offsets: list[Offset] = [slot.offset for slot in slots]
-        staged = replace(staged, positions=list(positions[: len(slots)]), offsets=offsets, shortfall=shortfall)
-        return StageResult(staged, slots)
+        surveyed = self._survey(request, epoch, locate)
+        self._mark_used(request, surveyed)
+        return await self.restorer.begin(request, surveyed, locate, engine, engines)
 
     async def survey(self, request: Stage) -> Staged:
         """Says where a prefix lies. It neither stages the prefix nor marks it as used."""
@@ -111,6 +81,8 @@ class Store:
         if not slots:
             await self.dram.room.wait(_GRANT_WAIT_S)
             slots = self._allocate(request)
+        if request.paced:
+            self._paced_grants.update(slots)
         return slots
 
     def commit(self, slot: Slot, chunk: Chunk, used_at: int) -> None:
@@ -119,11 +91,17 @@ class Store:
         if not self._is_cleared(chunk):
             padding = self.dram.buffer(slot)[chunk.size :]  # it goes to disk too, and may hold another tenant's bytes
             padding[:] = bytes(len(padding))
+            self.stager.corrupt.pop(chunk.key, None)
             is_new = chunk.key not in self.dram.published
             if is_new and not self.dram.fit_quota(chunk.tenant, slot.extent.slot_bytes):
-                self.writes.dropped += 1
+                self._write_without_publishing(slot, chunk, used_at)
             elif self.dram.publish(slot, chunk, used_at) and self._needs_write(chunk):
                 self.writes.add(slot)
+        self.take_back(slot)
+
+    def take_back(self, slot: Slot) -> None:
+        """Releases a granted slot."""
+        self._paced_grants.discard(slot)
         self.dram.release(slot)
 
     async def flush(self) -> None:
@@ -173,18 +151,29 @@ class Store:
         locate = await self.lower_tiers.lookup([*request.keys, *map(twin_key, request.keys)], request)
         return self._every_rank_chunks.extend(locate, ranks)
 
-    def _write_copies_from_twins(self, slots: Sequence[Slot]) -> None:
+    def _write_copies_from_twins(self, request: Stage, slots: Sequence[Slot]) -> None:
         """The next read is then of one copy, and the twin ages out."""
+        if request.groups.shared_by == 1:
+            return
         for slot in slots:
             if slot.chunk and self.dram.is_published(slot) and self._needs_write(slot.chunk):
                 self.writes.add(slot)
+
+    def _write_without_publishing(self, slot: Slot, chunk: Chunk, used_at: int) -> None:
+        """For a chunk beyond its tenant's quota. Only a paced slot may wait for the drives, as those are few."""
+        if slot not in self._paced_grants or not self._needs_write(chunk):
+            self.writes.dropped += 1
+            return
+        slot.chunk = chunk
+        slot.used_at = used_at
+        self.writes.add(slot)
 
     def _needs_write(self, chunk: Chunk) -> bool:
         return chunk.tenant not in self.dram_only_tenants and self.lower_tiers.needs_write(chunk.key)
 
     def _survey(self, request: Stage, epoch: int, locate: Locator) -> Staged:
         groups = request.groups
-        tiers = [self._tier_of(key, locate) for key in request.keys]
+        tiers = [self.restorer.tier_of(key, locate) for key in request.keys]
         limit = groups.depths_in(tiers) if request.limit is None else request.limit
         first_gap = groups.unbroken(tiers, request.first)
         absent_keys = groups.routing_keys(request.keys)[first_gap:]
@@ -199,13 +188,9 @@ class Store:
             first=request.first,
             matched_length=groups.matched_length(tiers, request.first, limit),
             evicted=len(evicted_keys),
+            persists=request.tenant not in self.dram_only_tenants and self.lower_tiers.needs_write(_UNKNOWN_KEY),
+            room=self.restorer.room_for(request),
         )
-
-    def _tier_of(self, key: bytes, locate: Locator) -> Tier | None:
-        if key in self.dram.published:
-            return Tier.DRAM
-        source = locate(key, ())
-        return source.tier if source else None
 
     def _mark_used(self, request: Stage, staged: Staged) -> None:
         """Stamps the prefix. Of its windows and states only the newest is of use, so the earlier ones may age."""
@@ -229,12 +214,18 @@ class Store:
 
     def _allocate(self, request: Grant) -> list[Slot]:
         slot_bytes = page_aligned(request.chunk_bytes)
-        below_the_request = rank_of(request.used_at, _BEYOND_ANY_DEPTH)
+        below_the_request = rank_of(request.used_at, BEYOND_ANY_DEPTH)
+        count = min(request.count, self._paced_slots(slot_bytes)) if request.paced else request.count
         slots: list[Slot] = []
-        while len(slots) < request.count:
+        while len(slots) < count:
             priority = None if len(slots) < request.needed else below_the_request
             slot = self.dram.allocate(slot_bytes, priority)
             if slot is None:
                 break
             slots.append(slot)
         return slots
+
+    def _paced_slots(self, slot_bytes: int) -> int:
+        """How many more paced slots engines may fill."""
+        max_backlog = max(1, int(self.dram.capacity * _PACED_SHARE) // slot_bytes)
+        return max_backlog - self.dram.unwritten - len(self._paced_grants)

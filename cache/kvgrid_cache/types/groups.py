@@ -134,15 +134,6 @@ class Groups(msgspec.Struct, frozen=True):
                 return end
         return first
 
-    def depths_within(self, slots: int) -> int | None:
-        """How many depths a restore into so many slots can span. None if the slots set no limit."""
-        if not self.full_attention_count:
-            return None
-        window_slots = sum(window for window in self.windows if window)
-        with_every_chunk = slots // self.count
-        with_last_windows = (slots - window_slots) // self.full_attention_count
-        return max(with_every_chunk, with_last_windows)
-
     def _of_group(self, by_position: Sequence[T], group: int) -> Sequence[T]:
         return by_position[group :: len(self.windows)]
 

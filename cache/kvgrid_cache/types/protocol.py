@@ -15,7 +15,7 @@ from kvgrid_cache.types.rates import PrefillCost
 
 ID_BITS = 62
 """The size of the random numbers that name arenas, engines, leases and boots. They fit a signed 64-bit integer."""
-_WIRE_FORMAT = 3
+_WIRE_FORMAT = 4
 _LENGTH_BYTES = 4
 _ADDRESS_DIGITS = 32
 _CREDENTIALS = struct.Struct("iII")
@@ -35,6 +35,7 @@ class Shortfall(StrEnum):
     QUOTA = "quota"
     CHEAPER_TO_RECOMPUTE = "cheaper_to_recompute"
     SPLIT = "split"
+    SHARD_UNAVAILABLE = "shard_unavailable"
 
 
 class ArenaRef(msgspec.Struct, frozen=True):
@@ -81,6 +82,27 @@ class Stage(_Message, frozen=True):
     limit: int | None = None
     """The greatest depth that the engine can use, if that is not the last."""
     tenant: bytes | None = None
+    pipelined: bool = False
+    """The shard then waits for no read. It leases only the leading chunks that are in the arena: see `Pipeline`."""
+
+
+class Plan(msgspec.Struct, frozen=True):
+    """The depth to which to restore, and for how long the engine should wait for room, and again for the reads."""
+
+    end: int
+    timeout_s: float
+
+
+class Pipeline(msgspec.Struct, frozen=True):
+    """The restore is open, and the shard reads ahead for it. The engine leases the rest with StagePiece."""
+
+    plan: Plan
+    queued_plan: Plan
+    """For a request that has to wait for the engine. It restores at least as much."""
+    window: int
+    """How many chunks the restore may lease at a time."""
+    ahead: int
+    """How many chunks all of the engine's waiting requests may lease."""
 
 
 class Split(msgspec.Struct, frozen=True):
@@ -113,12 +135,44 @@ class Staged(_Message, frozen=True):
     """Where in the arena each of those chunks lies."""
     shortfall: Shortfall | None = None
     split: Split | None = None
+    pipeline: Pipeline | None = None
+    persists: bool = False
+    """Whether a tier below the arena would keep this tenant's new chunks."""
+    room: int = 0
+    """How many of these chunks fit in the arena, and in the tenant's quota there."""
+
+    @property
+    def needs_release(self) -> bool:
+        return bool(self.offsets) or self.pipeline is not None
+
+
+class StagePiece(_Message, frozen=True):
+    """Leases some chunks of an open restore, and waits for their reads. Answered by StagedPiece."""
+
+    lease: int
+    restore: int
+    """The lease number of the Stage that opened the restore."""
+    positions: list[int]
+    deadline_s: float
+    is_due: bool
+    """Whether the request's turn has come. Its pieces then take over from the shard's reading ahead."""
+
+
+class StagedPiece(_Message, frozen=True):
+    """The leading chunks of a piece that arrived, and why there are no more. They stay leased until Release."""
+
+    arena: int
+    offsets: list[Offset]
+    tiers: list[Tier | None]
+    """Where each of them lay when the piece was asked for."""
+    shortfall: Shortfall | None
 
 
 class Release(_Message, frozen=True):
-    """Ends a lease, or the staging for it. Repeating it is harmless."""
+    """Ends a lease or the staging for it, and the restore of the same number. Repeating it is harmless."""
 
     lease: int
+    keeps_restore: bool = False
 
 
 class Grant(_Message, frozen=True):
@@ -129,6 +183,8 @@ class Grant(_Message, frozen=True):
     needed: int
     """How many may evict anything. The others evict only chunks last used before `used_at`."""
     used_at: int
+    paced: bool = False
+    """For a prefix that does not fit in the arena. Slots then come only as fast as the tiers below take the chunks."""
 
 
 class Granted(_Message, frozen=True):
@@ -156,7 +212,7 @@ class Ping(_Message, frozen=True):
     """Answered by Ping, once all earlier commits have taken effect."""
 
 
-Message = Hello | Welcome | Stage | Staged | Release | Grant | Granted | Commit | Ping
+Message = Hello | Welcome | Stage | Staged | StagePiece | StagedPiece | Release | Grant | Granted | Commit | Ping
 _decoder = msgspec.msgpack.Decoder(tuple[int, Message])
 
 

@@ -45,13 +45,13 @@ class _Restore(NamedTuple):
 
 
 class Admission:
-    """Has the shard stage each prompt of one HTTP call before the engine sees it, and releases the leases.
+    """Has the shard plan the restore of each prompt of one HTTP call before the engine sees it, and ends the restores.
 
     The replica makes one for each call, and must `close` it exactly once. `CachedLLM` finds it in `current_admission`,
     and calls `admit` for each prompt. Everything runs on the replica's event loop.
 
-    Each lease is released once: when all samples of its prompt have a first token, when the call ends, or when its
-    prompt is cancelled before it enters the engine.
+    Each restore is ended once: when all samples of its prompt have a first token, when the call ends, or when its
+    prompt is cancelled before it enters the engine. By the first token, the engine has long released its leases.
     """
 
     def __init__(self, cache: CacheClient, call: Call, bypass: str | None, on_first_token: Callable[[], None]) -> None:
@@ -80,7 +80,7 @@ class Admission:
         self._routing_keys = routing_keys
 
     async def admit(self, prompt: IncomingPrompt) -> AdmittedPrompt:
-        """Waits until the prompt's cached prefix is in the arena. Raises CancelledError if the call has ended."""
+        """Waits for the shard's plan, and for the front of a split. Raises CancelledError if the call has ended."""
         self._bypass = self._bypass or prompt.bypass
         geometry = self._cache.geometry
         restore = _Restore()
@@ -154,7 +154,7 @@ class Admission:
     async def _split_restore(
         self, request: Stage, advice: Staged, compute_front: ComputeFront, geometry: Geometry
     ) -> _Restore:
-        """Computes the front of the prefix while the shard stages its tail. The shard's `advice` holds no slots."""
+        """Computes the front of the prefix while the shard reads its tail. The shard's `advice` holds no slots."""
         assert advice.split is not None
         front_chunks = advice.split.split_point
         front_tokens = front_chunks * geometry.chunk_tokens
@@ -223,7 +223,8 @@ class Admission:
     def _release(self, prompt: AdmittedPrompt) -> None:
         if prompt.cache_params is not None and not prompt.is_released:
             prompt.is_released = True
-            self._cache.release(prompt.staged, reached_engine=True)
+            waited_s = prompt.outcome.waited_s if prompt.outcome else 0.0
+            self._cache.release(prompt.staged, reached_engine=True, load_waited_s=waited_s)
 
 
 def _has_same_length(request: Stage, prompt: IncomingPrompt, geometry: Geometry) -> bool:

@@ -18,7 +18,7 @@ from kvgrid_cache.index.feed import Feed, ReplicaInfo
 from kvgrid_cache.index.publisher import Publisher
 from kvgrid_cache.tasks import Background
 from kvgrid_cache.types.chunk import Tier
-from kvgrid_cache.types.protocol import Release, Stage, Staged
+from kvgrid_cache.types.protocol import Plan, Release, Stage, Staged
 from kvgrid_cache.types.rates import PrefillCost
 
 _LEASE_ID_BITS = 62
@@ -51,7 +51,7 @@ class CacheClient:
         on_waited: Callable[[float], None],
         assumed_chunks: int = 0,
     ) -> None:
-        """`on_waited` gets each wait for the shard, in seconds.
+        """`on_waited` gets each prompt's wait for the shard, in seconds.
 
         `geometry` is None if the engine bypasses the cache. It is then taken to hold its last `assumed_chunks` chunks.
         """
@@ -64,6 +64,8 @@ class CacheClient:
         self._engine = engine
         self._settings = settings
         self._on_waited = on_waited
+        self._answered_in_s: dict[int, float] = {}
+        """By open restore. Its load may have to wait again."""
         self._load_rate: float | None = None
         self._recent = RecentPrefixes(assumed_chunks)
         self.publisher = Publisher(feed, replica, self._replica_info, lambda: {Tier.HBM: self.hbm})
@@ -91,11 +93,15 @@ class CacheClient:
         """None, and no lease, if the shard is gone or stalled."""
         began = time.monotonic()
         staged = await self.link.stage(request)
-        self._on_waited(time.monotonic() - began)
+        waited_s = time.monotonic() - began
+        if staged is not None and staged.pipeline is not None:
+            self._answered_in_s[staged.lease] = waited_s
+        else:
+            self._on_waited(waited_s)
         return staged
 
     async def stage_tail(self, request: Stage, advice: Staged) -> Staged | None:
-        """Stages the second half of a split. The result describes the cache as it was when the request arrived."""
+        """Has the shard read a split's tail. The result describes the cache as it was when the request arrived."""
         assert advice.split is not None
         tail_request = replace(
             request,
@@ -108,8 +114,13 @@ class CacheClient:
         tail = await self.stage(tail_request)
         if tail is None:
             return None
+        pipeline = tail.pipeline
+        if pipeline is not None:  # the engine's own wait begins when the front has been computed
+            plan = Plan(pipeline.plan.end, min(pipeline.plan.timeout_s, request.deadline_s))
+            pipeline = replace(pipeline, plan=plan, queued_plan=plan)
         return replace(
             tail,
+            pipeline=pipeline,
             shortfall=tail.shortfall or advice.shortfall,
             epoch=advice.epoch,
             used_at=advice.used_at,
@@ -118,10 +129,12 @@ class CacheClient:
             split=advice.split,
         )
 
-    def release(self, staged: Staged | None, reached_engine: bool) -> None:
-        """A lease that the engine may know of is ended through the engine, which could still be copying from it."""
-        if staged is None or not staged.offsets:
+    def release(self, staged: Staged | None, reached_engine: bool, load_waited_s: float = 0.0) -> None:
+        """A restore that the engine may know of is ended through the engine, which could still be copying from it."""
+        if staged is None or not staged.needs_release:
             return
+        if staged.lease in self._answered_in_s:
+            self._on_waited(self._answered_in_s.pop(staged.lease) + load_waited_s)
         if reached_engine:
             self.background.spawn(self._end_lease(staged))
         else:

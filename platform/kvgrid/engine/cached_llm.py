@@ -1,5 +1,6 @@
 """vLLM's engine client, with every prompt passing through the cache on its way in."""
 
+import asyncio
 import copy
 import secrets
 from typing import Any
@@ -33,7 +34,7 @@ _ADAPTER_ON_NODES = "kvgrid cannot cache adapters in an engine that spans nodes"
 
 
 class CachedLLM(AsyncLLM):
-    """Holds each prompt back until its admission has staged the cached prefix, and then gives it to the engine.
+    """Holds each prompt back until its admission has the shard's plan, and then gives it to the engine.
 
     vLLM's HTTP handlers use it as they would an `AsyncLLM`, on the replica's event loop. `launch` sets `caching`,
     `adapters` and `has_own_connector` before the first request.
@@ -115,6 +116,17 @@ class CachedLLM(AsyncLLM):
         if lora_request.lora_name in self.adapters:
             lora_request = self._from_private_copy(lora_request)
         return await super().add_lora(lora_request)
+
+    async def reset_prefix_cache(self, reset_running_requests: bool = False, reset_connector: bool = False) -> bool:
+        """vLLM refuses while a load or a store holds blocks. Those are then ended, so that another try can succeed."""
+        is_reset = False
+        try:
+            is_reset = bool(await super().reset_prefix_cache(reset_running_requests, reset_connector))
+        finally:
+            if reset_running_requests and not is_reset:
+                # An engine without kvgrid's connector does not know this call.
+                await asyncio.gather(*(rank.control.give_up_transfers() for rank in self.ranks), return_exceptions=True)
+        return is_reset
 
     async def dismiss(self, prompts: list[AdmittedPrompt]) -> None:
         """Stops whatever finished or abandoned prompts still have in the engine."""

@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 from contextvars import ContextVar
 
+import msgspec
 from vllm.v1.engine import EngineCoreOutput
 from vllm.v1.metrics.stats import PrefillStats
 
+from kvgrid.engine.connector.options import PARAMS_FIELD
 from kvgrid.engine.prefill_meter import Prefill, PrefillMeter
 from kvgrid.engine.prompts import AdmittedPrompt, Hits
 from kvgrid.engine.rank import current_rank
+from kvgrid_cache.client.params import RestoreOutcome
 
 current_prompt: ContextVar[AdmittedPrompt | None] = ContextVar("kvgrid_prompt", default=None)
 """The prompt that this task is adding to the engine."""
@@ -44,14 +47,25 @@ class PrefillWatcher:
             if prompt is None:
                 continue
             rank = prompt.rank
-            prompt.prefilled(Hits(hbm=stats.num_local_cached_tokens, loaded=stats.num_external_cached_tokens))
-            prefills.append(Prefill(prompt.submitted_at, stats.num_cached_tokens, stats.num_prompt_tokens))
+            outcome = _take_outcome(output)
+            prompt.prefilled(Hits(hbm=stats.num_local_cached_tokens, loaded=stats.num_external_cached_tokens), outcome)
+            computing_since = prompt.submitted_at + (outcome.loaded_after_s if outcome else 0.0)
+            prefills.append(Prefill(computing_since, stats.num_cached_tokens, stats.num_prompt_tokens))
             _count_front_as_computed(prompt, stats)
         if prefills:
             self._meters[rank].observe(prefills)
 
     def forget(self, request_id: str) -> None:
         self._waiting.pop(request_id, None)
+
+
+def _take_outcome(output: EngineCoreOutput) -> RestoreOutcome | None:
+    """vLLM would pass the output's `kv_transfer_params` on to the client."""
+    encoded = (output.kv_transfer_params or {}).get(PARAMS_FIELD)
+    if encoded is None:
+        return None
+    output.kv_transfer_params = None
+    return msgspec.msgpack.decode(encoded, type=RestoreOutcome)
 
 
 def _count_front_as_computed(prompt: AdmittedPrompt, stats: PrefillStats) -> None:

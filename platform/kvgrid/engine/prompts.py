@@ -5,9 +5,11 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from kvgrid.messages import Geometry
-from kvgrid_cache.client.params import CacheParams
-from kvgrid_cache.types.protocol import Staged
+from kvgrid_cache.client.params import CacheParams, RestoreOutcome
+from kvgrid_cache.types.protocol import Shortfall, Staged
 
 ComputeFront = Callable[[int, CacheParams], Awaitable[range]]
 """Brings so many leading tokens of a prompt into the engine's own cache, and returns those that it had to compute."""
@@ -64,22 +66,31 @@ class AdmittedPrompt:
     """The data-parallel rank that has those requests."""
     hits: Hits | None = None
     """None before the first token."""
+    outcome: RestoreOutcome | None = None
+    """Of the sample that `hits` are from. None if it had no restore."""
     is_released: bool = False
     """Whether its lease has been handed to the engine to end."""
 
     @property
     def staged(self) -> Staged | None:
-        """The shard's answer. None if the shard was not asked, or did not answer."""
-        return self.cache_params.staged if self.cache_params else None
+        """The shard's answer, corrected by the outcome. None if the shard was not asked, or did not answer."""
+        staged = self.cache_params.staged if self.cache_params else None
+        if staged is None or self.outcome is None:
+            return staged
+        reread = self.outcome.reread
+        tiers = [reread.get(position, tier) for position, tier in enumerate(staged.tiers)] if reread else staged.tiers
+        shortfall = self.outcome.shortfall or (Shortfall.SPLIT if staged.split else None)
+        return replace(staged, tiers=tiers, shortfall=shortfall)
 
     def front_within(self, leading_tokens: int) -> int:
         """How many of these leading tokens a split computed ahead."""
         return len(range(self.front.start, min(self.front.stop, leading_tokens)))
 
-    def prefilled(self, hits: Hits) -> None:
+    def prefilled(self, hits: Hits, outcome: RestoreOutcome | None = None) -> None:
         """Notes one sample's first token."""
         # Of parallel samples, the one that found least shows what was there before this request.
         if self.hits is None or (hits.total, hits.hbm) < (self.hits.total, self.hits.hbm):
             self.hits = hits
+            self.outcome = outcome
         self.samples_waiting -= 1
         self.on_prefilled(self)

@@ -13,8 +13,8 @@ NEW = "new"
 EVICTED = "evicted"
 BYPASSED = "bypassed"
 NO_STATE = "no_state"
-SHARD_UNAVAILABLE = "shard_unavailable"
-MISS_REASONS = (NEW, EVICTED, BYPASSED, NO_STATE, SHARD_UNAVAILABLE, *map(str, Shortfall))
+SHARD_UNAVAILABLE = str(Shortfall.SHARD_UNAVAILABLE)
+MISS_REASONS = (NEW, EVICTED, BYPASSED, NO_STATE, *map(str, Shortfall))
 """docs/api.md says what each means."""
 _NEAREST_FIRST = list(Tier)
 
@@ -92,7 +92,7 @@ def _why_not_loaded(staged: Staged, geometry: Geometry) -> str:
     """The reason for tokens that the cache could have given, and the engine computed."""
     if staged.shortfall not in (None, Shortfall.SPLIT):
         return str(staged.shortfall)
-    if geometry.groups.is_single or staged.offsets:
+    if geometry.groups.is_single or staged.pipeline is not None:
         return str(Shortfall.LOST)
     return NO_STATE
 

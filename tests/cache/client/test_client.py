@@ -12,6 +12,7 @@ from kvgrid_cache.client.leases import LeaseTable
 from kvgrid_cache.client.link import ShardLink
 from kvgrid_cache.client.params import CacheParams, Shape
 from kvgrid_cache.client.request_state import Answer, RequestState
+from kvgrid_cache.client.restore_queue import RestoreQueue
 from kvgrid_cache.client.session import Session
 from kvgrid_cache.client.spanned_link import Part
 from kvgrid_cache.client.write_slots import WriteSlotPool
@@ -36,6 +37,7 @@ class Node:
         self.running = asyncio.create_task(self.frontend.run())
         self.session = Session([Part(address, 0)], self.number)
         self.leases = LeaseTable(self.session, Shape(SIZE, 256), deadline_s=5)
+        self.queue = RestoreQueue()
         self.write_slots = WriteSlotPool(self.session, SIZE, chunks_per_step=8)
         await eventually(lambda: self.frontend.usable and self.status("write_slots") == 2)
 
@@ -47,17 +49,24 @@ class Node:
         return self.shard.status()[name]
 
     async def params(self, keys, first=0):
-        return CacheParams(bytes(32), bytes(8), keys, await self.frontend.stage(stage_request(keys, first=first)))
+        staged = await self.frontend.stage(stage_request(keys, first=first, pipelined=True))
+        return CacheParams(bytes(32), bytes(8), keys, staged)
 
     def begin(self, params, keys=None):
         with self.session.lock:
-            return RequestState(params, lambda: keys or params.keys, self.leases, self.write_slots)
+            return RequestState(params, lambda: keys or params.keys, self.leases, self.queue, self.write_slots)
+
+    def lookup(self, request, position):
+        with self.session.lock:
+            return request.lookup(position)
 
     async def store(self, request):
         depths, stored = list(range(len(request.keys()))), []
+        with self.session.lock:
+            request.running()
         while depths:
             with self.session.lock:
-                plan = request.begin_store(depths)
+                plan = request.stores.begin_store(depths)
                 keys = [request.keys()[depth] for depth in plan.positions]
                 for key, offset in zip(keys, plan.offsets, strict=True):
                     self.shard.store.dram.arena.view(offset, SIZE)[:] = payload(key)
@@ -108,16 +117,16 @@ async def test_a_newcomer_does_not_take_the_slots_that_came_for_an_earlier_reque
     prompts = [await node.params(keys_of(name, 6)) for name in "ab"]
     with node.session.lock:  # as in a step: no slot can arrive meanwhile
         earlier = node.begin(prompts[0])
-        deferred = earlier.begin_store(range(6)).deferred
+        deferred = earlier.stores.begin_store(range(6)).deferred
     assert deferred == [2, 3, 4, 5]
-    await eventually(lambda: len(node.write_slots._free) >= 6)
+    await eventually(lambda: len(node.write_slots.stock) >= 6)
     with node.session.lock:
         newcomer = node.begin(prompts[1])
-        newcomer.begin_store(range(6))
-        assert earlier.begin_store(deferred).positions == deferred
+        newcomer.stores.begin_store(range(6))
+        assert earlier.stores.begin_store(deferred).positions == deferred
         for request in (earlier, newcomer):
             request.close()
-    assert node.write_slots.deferred == 0
+    assert node.write_slots.stock.deferred == 0
 
 
 async def test_slots_asked_for_a_long_prompt_go_back_when_it_is_abandoned(node):
@@ -133,14 +142,21 @@ async def test_a_lease_outlasts_its_request_until_the_copy_from_it_is_done(node)
     await put(node.shard.store, KEYS)
     params = await node.params(KEYS)
     request = node.begin(params)
-    assert [request.lookup(depth) for depth in range(4)] == [Answer.HIT] * 4
-    assert request.begin_load(range(4)).offsets == params.staged.offsets
+    assert [node.lookup(request, depth) for depth in range(4)] == [Answer.HIT] * 4
+    restore = request.begin_load(range(4))
+    (copy,) = restore.next_copies()
+    assert copy.places.offsets == params.staged.offsets
     node.leases.end(params.staged.lease, params.staged.arena)
     await asyncio.sleep(0.1)
     assert node.status("leases") == 1
-    request.end_load()
+    restore.end_copy(copy, success=True)
     await eventually(lambda: node.status("leases") == 0)
-    assert node.begin(params).lookup(0) is Answer.MISS
+    late = node.begin(params)
+    with node.session.lock:
+        restore = late.begin_load(range(4))
+        assert not restore.next_copies()
+    await eventually(lambda: not restore.is_waiting_for_shard)
+    assert (restore.next_copies(), restore.has_ended, restore.first_missing) == ([], True, 0)
 
 
 async def test_a_slot_is_no_hit_under_a_key_that_is_not_the_engines_own(node):
@@ -154,12 +170,12 @@ async def test_a_prefix_that_was_not_leased_is_staged_while_the_scheduler_goes_o
     await put(node.shard.store, KEYS)
     request = node.begin(params or await node.params(KEYS, first=4), [*KEYS, bytes(32)])
     if cause == "preempted":
-        assert request.lookup(0) is Answer.MISS
+        assert node.lookup(request, 0) is Answer.MISS
         request.preempted()
-    assert request.lookup(0) is Answer.WAIT
-    await eventually(lambda: request.lookup(3) is Answer.HIT)
+    assert node.lookup(request, 0) is Answer.WAIT
+    await eventually(lambda: node.lookup(request, 3) is Answer.HIT)
     request.preempted()  # a reset of the engine's cache reports it late
-    assert request.lookup(4) is Answer.MISS
+    assert node.lookup(request, 4) is Answer.MISS
     request.running()
     await eventually(lambda: node.status("leases") == 0)
 
@@ -169,10 +185,10 @@ async def test_a_prefix_is_staged_again_when_the_engine_evicts_more_of_it(node):
     await put(node.shard.store, KEYS)
     request = node.begin(await node.params(KEYS, first=4), [*KEYS, bytes(32)])
     for left_in_hbm in (3, 1):
-        assert request.lookup(left_in_hbm) is Answer.WAIT
-        await eventually(lambda: request.lookup(3) is Answer.HIT)
-        assert {request.lookup(depth) for depth in range(left_in_hbm, 4)} == {Answer.HIT}
-        assert request.lookup(4) is Answer.MISS
+        assert node.lookup(request, left_in_hbm) is Answer.WAIT
+        await eventually(lambda: node.lookup(request, 3) is Answer.HIT)
+        assert {node.lookup(request, depth) for depth in range(left_in_hbm, 4)} == {Answer.HIT}
+        assert node.lookup(request, 4) is Answer.MISS
     assert node.leases.restages == 2
     request.running()
     await eventually(lambda: node.status("leases") == 0)
@@ -185,8 +201,8 @@ async def test_a_restarted_shard_voids_old_offsets_and_is_used_again(node):
     await node.shard.close()
     await node.start_shard()
     await eventually(lambda: node.frontend.usable and node.status("write_slots") == 2)
-    assert request.lookup(0) is Answer.MISS
-    assert request.begin_load([0]).arena != node.shard.store.dram.arena.ref.id
+    assert node.lookup(request, 0) is Answer.MISS
+    assert request.begin_load([0]) is None
     assert node.begin(await node.params(KEYS)).lookup(0) is Answer.HIT
 
 

@@ -14,7 +14,7 @@ from kvgrid_cache.index.embedded_feed import EmbeddedFeed
 from kvgrid_cache.shard.node import Shard, ShardConfig
 from kvgrid_cache.types.chunk import Tier
 from kvgrid_cache.types.keys import NO_PARENT, part_key
-from kvgrid_cache.types.protocol import Commit, Grant, Ping, Release, Stored, socket_address
+from kvgrid_cache.types.protocol import Commit, Grant, Ping, Release, Shortfall, StagePiece, Stored, socket_address
 from tests.support import SIZE, chunk_of, eventually, keys_of, payload, put, stage_request
 
 KEYS = keys_of("prompt", 4)
@@ -82,6 +82,40 @@ async def test_a_lease_that_only_one_node_could_fill_is_released_at_once(nodes):
     assert (staged.tiers, staged.offsets) == ([None] * 4, [])
     assert await nodes.link.call_while_alive(Ping(), 5)
     assert nodes.counts("leases") == [0, 0]
+
+
+async def test_a_piece_ends_where_its_shortest_part_does(nodes):
+    for node in range(2):
+        await nodes.put(node, KEYS)
+        await nodes.shards[node].flush()
+    nodes.shards[1].store.dram.discard_all()
+    staged = await nodes.link.stage(stage_request(KEYS, WHOLE, pipelined=True))
+    assert (staged.offsets, staged.pipeline.plan.end, staged.pipeline.window) == ([], 4, 8)
+    await nodes.shards[0].forget([KEYS[3]])
+    piece = await nodes.link.stage_piece(StagePiece(1, staged.lease, [1, 2, 3], deadline_s=20, is_due=True))
+    assert (len(piece.offsets), piece.shortfall) == (2, Shortfall.LOST)
+    for lease in (1, staged.lease):
+        nodes.link.send(staged.arena, Release(lease))
+    await eventually(
+        lambda: nodes.counts("pinned_slots") == [len(shard.store.restorer) for shard in nodes.shards] == [0, 0]
+    )
+
+
+async def test_two_parts_on_one_shard_keep_their_leases_and_restores_apart(nodes):
+    store = nodes.shards[0].store
+    link = SpannedLink([part._replace(address=nodes.parts[0].address) for part in nodes.parts], ENGINE + 1)
+    running = asyncio.create_task(link.run())
+    await eventually(lambda: link.usable)
+    for node in range(2):
+        await put(store, [part_key(key, node) for key in KEYS], SIZES[node])
+    await store.flush()
+    staged = await link.stage(stage_request(KEYS, WHOLE, pipelined=True))
+    piece = await link.stage_piece(StagePiece(1, staged.lease, [0, 1, 2, 3], deadline_s=20, is_due=True))
+    assert piece.offsets == staged.offsets
+    for lease in (1, staged.lease):
+        link.send(staged.arena, Release(lease))
+    await eventually(lambda: store.dram.in_use == len(store.restorer) == 0)
+    running.cancel()
 
 
 async def test_a_commit_stores_each_part_under_its_own_key_and_size(nodes):

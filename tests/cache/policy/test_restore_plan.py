@@ -76,3 +76,16 @@ def test_a_read_that_would_miss_its_deadline_becomes_a_split():
 def test_without_a_split_a_read_is_tried_only_if_some_of_it_can_arrive_in_time():
     assert plan("M" * 10, concurrent_requests=2, deadline_s=10) == (0, 10)
     assert plan("M" * 10, concurrent_requests=2, deadline_s=1) == (0, 0)
+
+
+def test_reads_that_are_about_to_begin_count_as_a_backlog_unless_the_request_is_queued():
+    assert plan("FFFF", backlog_bytes={"F": 15000}) == (0, 0)
+    assert plan("FFFF", backlog_bytes={"F": 15000}, is_queued=True) == (0, 4)
+
+
+def test_for_a_queued_request_computing_delays_all_the_others():
+    assert [plan("SSSS", concurrent_requests=20, is_queued=queued) for queued in (False, True)] == [(0, 0), (0, 4)]
+
+
+def test_a_splits_tail_is_no_longer_than_what_can_be_read_ahead():
+    assert [plan("E" * 8, split_costs_s=0, max_tail=tail) for tail in (8, 2, 0)] == [(4, 8), (6, 8), (0, 8)]

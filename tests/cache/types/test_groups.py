@@ -2,7 +2,6 @@ import pytest
 
 from kvgrid_cache.types.groups import Groups
 from kvgrid_cache.types.keys import chunk_key
-from kvgrid_cache.types.protocol import Shortfall
 from kvgrid_cache.types.rates import PrefillCost
 from tests.support import MIB, SIZE, get, keys_of, put
 
@@ -62,15 +61,12 @@ async def test_only_the_newest_window_is_leased_and_marked_as_used(stores):
     assert {key for key, slot in store.dram.published.items() if slot.used_at < staged.used_at} == {*windows(2, 3)}
 
 
-async def test_a_prefix_too_long_for_the_arena_ends_at_an_earlier_window(stores):
+async def test_a_prefix_too_long_for_the_arena_is_planned_to_its_last_window(stores):
     store = await stores()
     await put(store, [*FULL, *windows(2, 3, 7, 8)])
     await store.flush()
-    staged = await get(await stores(dram=10 * SIZE, disk=4 * MIB), KEYS, groups=HYBRID)
-    assert ({KEYS[p] for p in staged.positions}, staged.shortfall) == (
-        {*FULL[:4], *windows(2, 3)},
-        Shortfall.ARENA_FULL,
-    )
+    staged = await get(await stores(dram=10 * SIZE, disk=4 * MIB), KEYS, groups=HYBRID, pipelined=True)
+    assert (staged.pipeline.plan.end, staged.shortfall) == (9, None)
 
 
 async def test_from_a_slow_disk_a_hybrids_prefix_is_restored_whole_or_not_at_all(stores):

@@ -13,10 +13,11 @@ from tests.support import wait_for
 RELEASE = "f25a8d7"
 """The shared server starts on the cache directory that this release wrote."""
 BUDGETS = ("--dram", "64MiB", "--disk", "128MiB")
-KEYS = {name: f"key-of-{name}-8f3a" for name in ("acme", "rival", "partner", "small")}
+KEYS = {name: f"key-of-{name}-8f3a" for name in ("acme", "rival", "partner", "small", "tiny")}
 TENANTS = {name: {"api_keys": key} for name, key in KEYS.items()}
 TENANTS["partner"]["shares_with"] = "acme"
 TENANTS["small"] |= {"dram": "4MiB", "disk": "8MiB"}
+TENANTS["tiny"]["dram"] = "1MiB"
 LIMITS = {"body": "1MiB", "queued_requests": 12, "stream": "256KiB"}
 
 

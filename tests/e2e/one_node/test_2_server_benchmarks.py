@@ -7,7 +7,8 @@ from itertools import pairwise
 import pytest
 from tokenizers import Tokenizer
 
-from benchmarks import follow_up, request_path, restart
+from benchmarks import follow_up, pipeline, request_path, restart
+from benchmarks.server import Server
 from tests.e2e.harness import tiers, tokens
 
 pytestmark = pytest.mark.e2e
@@ -22,6 +23,15 @@ def test_benchmark_follow_up(grid, tiny_model):
         assert chat[0].cached_tokens == 0
         for earlier, later in pairwise(chat):
             assert 512 <= later.cached_tokens <= earlier.prompt_tokens < later.prompt_tokens
+
+
+def test_benchmark_pipeline(grid):
+    load = pipeline.Load(long_tokens=1024, answer_tokens=4, timed_tokens=512, rounds=1)
+    load = load._replace(queued_prompts=2, queued_tokens=512, queued_restore="always")
+    found = pipeline.measure(Server(grid.url, grid.key), load)
+    assert (found.long_share, found.queue_share) == (1, 1)
+    assert found.long_bytes == 4 * grid.status()["replicas"][0]["chunk_bytes"]
+    assert not all(check.met for check in pipeline.judge(found, dram_bytes=64 << 20, bytes_per_s=1e9))
 
 
 def test_benchmark_restart(grid):

@@ -47,6 +47,16 @@ def test_a_quota_holds_a_tenant_to_its_share(grid, tenant):
     assert tenant["small"].complete(prompts[0])["kvgrid"]["missed"] == {"evicted": 2048, "new": 2}
 
 
+def test_a_prefix_larger_than_its_tenants_dram_comes_back_whole_with_the_same_logprobs(grid, plain, tenant):
+    prompt = tokens(3900)  # 15 chunks, of which the quota holds 4
+    tenant["tiny"].complete(prompt, max_tokens=1)
+    grid.clear("hbm", "dram")
+    answer = tenant["tiny"].complete(prompt)
+    assert (answer["kvgrid"]["cached"], answer["kvgrid"]["missed"]) == (tiers(disk=3840), {"new": 60})
+    assert grid.status()["tenants"]["tiny"]["dram_bytes"] <= 1 << 20
+    assert_same(answer, plain.uncached(prompt))
+
+
 def test_a_purge_reaches_every_tier_of_a_shard_that_was_down(grid, plain, tenant):
     prompt = tokens(800)
     for name in ("acme", "rival"):

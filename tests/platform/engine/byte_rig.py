@@ -106,6 +106,7 @@ class ByteRig(SchedulerRig):
         lookahead_tokens=0,
         batches_in_flight=1,
         has_shared_kv=False,
+        context_tokens=208,
     ):
         """Each of `groups` is its block size, its window or None, and how many layers it has on each stage."""
         config = await self._start_shard(model, hbm_blocks)
@@ -116,7 +117,7 @@ class ByteRig(SchedulerRig):
         config.parallel_config.distributed_executor_backend = "mp"
         config.cache_config.num_gpu_blocks_override = hbm_blocks
         config.cache_config.block_size = min(block_tokens for block_tokens, _, _ in groups)
-        config.model_config.max_model_len = config.model_config.original_max_model_len = 208
+        config.model_config.max_model_len = config.model_config.original_max_model_len = context_tokens
         config.scheduler_config.max_num_batched_tokens = config.scheduler_config.max_num_scheduled_tokens = step_tokens
         config.scheduler_config.async_scheduling = batches_in_flight > 1
         config.num_hash_lookahead_tokens = lookahead_tokens
@@ -176,7 +177,7 @@ class ByteRig(SchedulerRig):
         ]
         self._in_flight.append((step, self._aggregator.aggregate(outputs)))
         if len(self._in_flight) == self._batches_in_flight:
-            self.scheduler.update_from_output(*self._in_flight.popleft())
+            self.update_from_output(*self._in_flight.popleft())
         if self._drafts and self._batches_in_flight == 1:
             self.scheduler.update_draft_token_ids(DraftTokenIds(names, [[ANSWER_TOKEN] * self._drafts for _ in names]))
         return step.total_num_scheduled_tokens

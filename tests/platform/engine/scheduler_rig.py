@@ -12,6 +12,7 @@ from types import SimpleNamespace
 
 import msgspec
 import torch
+from msgspec.structs import replace
 from vllm import AsyncEngineArgs, SamplingParams
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading.common import OffloadingWorkerMetadata
 from vllm.utils.hashing import sha256_cbor
@@ -36,6 +37,10 @@ from kvgrid.engine.connector.options import (
 from kvgrid.engine.connector.spec import _PageFormat
 from kvgrid.engine.connector.transfer_config import transfer_config
 from kvgrid.engine.hashing import block_hashes, chunk_keys
+from kvgrid.engine.prefill_meter import PrefillMeter
+from kvgrid.engine.prefill_watcher import PrefillWatcher, current_prompt
+from kvgrid.engine.prompts import AdmittedPrompt
+from kvgrid.engine.token_counts import count_tokens
 from kvgrid.messages import Geometry
 from kvgrid_cache.client.link import ShardLink
 from kvgrid_cache.client.params import CacheParams
@@ -48,6 +53,8 @@ BLOCK_TOKENS = 16
 CHUNK_TOKENS = 32
 SALT = "salt"
 ANSWER_TOKEN = 7
+SLOT_BYTES = 4096
+"""The arena rounds these small chunks up to one page."""
 _ENGINE = 1
 _TIER_BYTES = 4 << 20
 _PAGE = AttentionSpec(block_size=BLOCK_TOKENS, num_kv_heads=1, head_size=16, dtype=torch.float32)
@@ -95,14 +102,17 @@ async def until(condition):
 class SchedulerRig:
     """Plays the replica and the workers around a scheduler."""
 
-    def __init__(self, app, cache_directory=None):
+    def __init__(self, app, cache_directory=None, dram_slots=None):
         self._app = app
         self._directories = (str(cache_directory),) if cache_directory else ()
+        self._dram_bytes = dram_slots * SLOT_BYTES if dram_slots else _TIER_BYTES
         self._request_numbers = itertools.count()
         self.loads = {}
         self.stores = {}
         """The transfers that the workers have been given and have not finished, by job id."""
         self._finished = KVConnectorOutput()
+        self.prompts = {}
+        self._watcher = PrefillWatcher([PrefillMeter(hidden_size=64)])
 
     async def start(self, model, window_tokens=None, hbm_blocks=64):
         config = await self._start_shard(model, hbm_blocks)
@@ -116,7 +126,7 @@ class SchedulerRig:
         """Returns the config of an engine that uses this shard."""
         address = socket_address(self._app, "node")
         disk_bytes = len(self._directories) * _TIER_BYTES
-        shard_config = ShardConfig(self._app, "node", self._directories, _TIER_BYTES, disk_bytes, 1)
+        shard_config = ShardConfig(self._app, "node", self._directories, self._dram_bytes, disk_bytes, 1)
         self.shard = Shard(shard_config, EmbeddedFeed(), connect=None)
         await self.shard.serve({})
         self.link = ShardLink(address, _ENGINE)
@@ -161,9 +171,10 @@ class SchedulerRig:
     def keys(self, token_ids):
         return chunk_keys(block_hashes(token_ids, BLOCK_TOKENS, SALT), self.geometry)
 
-    async def stage(self, token_ids, first=0, stores=True):
+    async def stage(self, token_ids, first=0, stores=True, deadline_s=60, **options):
         keys = self.keys(token_ids)
-        staged = await self.link.stage(self.geometry.stage_request(keys, len(token_ids), first, deadline_s=5))
+        request = self.geometry.stage_request(keys, len(token_ids), first, deadline_s)
+        staged = await self.link.stage(replace(request, **options))
         return CacheParams(self.geometry.namespace, tenant_tag("acme"), keys, staged, stores=stores)
 
     def request(self, token_ids, cache_params, max_tokens=1):
@@ -174,6 +185,10 @@ class SchedulerRig:
 
     def add(self, token_ids, cache_params, max_tokens=1):
         request = self.request(token_ids, cache_params, max_tokens)
+        self.prompts[request.request_id] = AdmittedPrompt(tokens=len(token_ids), cache_params=cache_params)
+        scope = current_prompt.set(self.prompts[request.request_id])
+        self._watcher.on_request(request.request_id)
+        current_prompt.reset(scope)
         self.scheduler.add_request(request)
         return request
 
@@ -187,8 +202,20 @@ class SchedulerRig:
         output = ModelRunnerOutput(req_ids=names, sampled_token_ids=[[ANSWER_TOKEN] for _ in names])
         output.kv_connector_output = self._finished
         self._finished = KVConnectorOutput()
-        self.scheduler.update_from_output(step, output)
+        self.update_from_output(step, output)
         return step.total_num_scheduled_tokens
+
+    def update_from_output(self, step, output):
+        """Gives the scheduler's outputs to the replica's own code."""
+        for outputs in self.scheduler.update_from_output(step, output).values():
+            received = MsgpackDecoder(EngineCoreOutputs).decode(MsgpackEncoder().encode(outputs))
+            self._watcher.on_outputs(received.outputs)
+            assert not any(each.kv_transfer_params for each in received.outputs)
+
+    def counts(self, request):
+        """The hits by tier and the misses by reason, as the request's answer would give them."""
+        cached, missed = count_tokens(self.prompts[request.request_id], self.geometry)
+        return dict(cached), dict(missed)
 
     def finish_transfers(self, success=True):
         """The next step reports them, as a worker's output would."""
@@ -207,9 +234,29 @@ class SchedulerRig:
         """Runs a request until the shard has what it stored. Returns how many tokens the engine computed."""
         request = self.add(token_ids, cache_params, max_tokens)
         computed = await self.finish(request, success)
-        if cache_params and cache_params.staged and cache_params.staged.offsets:
-            await self.control.end_lease(cache_params.staged.lease, cache_params.staged.arena)
+        await self._end_restore(cache_params)
         return computed
+
+    async def _end_restore(self, cache_params):
+        staged = cache_params and cache_params.staged
+        if staged and staged.needs_release:
+            await self.control.end_lease(staged.lease, staged.arena)
+
+    async def step_until(self, condition):
+        async with asyncio.timeout(20):
+            while not condition():
+                await self.step()
+                self.finish_transfers()
+
+    async def assert_idle(self):
+        """Ends all restores first, as the replica would."""
+        for prompt in self.prompts.values():
+            await self._end_restore(prompt.cache_params)
+        await self.step_until(lambda: not self.scheduler.has_requests())
+        await until(lambda: not (self.shard.status()["pinned_slots"] or len(self.shard.store.restorer)))
+        await until(lambda: not len(self.manager.leases))
+        status = await self.control.status()
+        assert not (status["open_requests"] or status["transfers_in_flight"] or status["blocks_in_use"])
 
     async def finish(self, request, success=True):
         computed = 0

@@ -6,19 +6,21 @@ This module imports vLLM, so tests get it through the `start_engine` fixture.
 import asyncio
 import copy
 
+from msgspec.structs import replace
+
 from kvgrid.engine.connector.node_parts import shard_parts
 from kvgrid.engine.connector.options import OPTIONS_FIELD, ConnectorOptions
 from kvgrid_cache.client.bridge import ShardBridge
 from kvgrid_cache.client.spanned_link import make_link
 from kvgrid_cache.index.embedded_feed import EmbeddedFeed
-from kvgrid_cache.shard.node import Shard, ShardConfig
+from kvgrid_cache.shard.node import Shard
 from kvgrid_cache.types.protocol import socket_address
 from tests.platform.engine.byte_rig import ByteRig
 
 
 class SpannedRig(ByteRig):
-    def __init__(self, app, nodes):
-        super().__init__(app)
+    def __init__(self, app, nodes, cache_directory=None, dram_slots=None):
+        super().__init__(app, cache_directory, dram_slots)
         self._other_nodes = [f"node-{number}" for number in range(1, nodes)]
         self._bridges = []
         self.other_shards = []
@@ -32,7 +34,8 @@ class SpannedRig(ByteRig):
         config = await super()._start_shard(model, hbm_blocks)
         addresses = []
         for node in self._other_nodes:
-            shard_config = ShardConfig(self._app, node, (), self.shard.config.dram_bytes, 0, 1)
+            directories = tuple(f"{directory}/{node}" for directory in self._directories)
+            shard_config = replace(self.shard.config, node=node, directories=directories)
             self.other_shards.append(Shard(shard_config, EmbeddedFeed(), connect=None))
             await self.other_shards[-1].serve({})
             self._bridges.append(ShardBridge(socket_address(self._app, node)))

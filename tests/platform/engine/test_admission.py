@@ -10,9 +10,10 @@ from kvgrid.engine.admission import Admission
 from kvgrid.engine.cache_client import CacheClient
 from kvgrid.engine.prompts import Hits, IncomingPrompt
 from kvgrid.messages import Call, Geometry
+from kvgrid_cache.client.params import RestoreOutcome
 from kvgrid_cache.index.embedded_feed import EmbeddedFeed
 from kvgrid_cache.types.chunk import Tier
-from kvgrid_cache.types.protocol import Shortfall, Split, Staged
+from kvgrid_cache.types.protocol import Pipeline, Plan, Shortfall, Split, Staged
 from tests.support import keys_of
 
 KEYS = keys_of("prompt", 4)
@@ -36,12 +37,13 @@ class Replica:
         self.released_to_shard = []
         self.ended_in_engine = []
         self.fronts = []
+        self.waits = []
         self.first_tokens = 0
         self._answers = []
         control = SimpleNamespace(poll=asyncio.Event().wait, end_lease=self._end_lease)
         engine = SimpleNamespace(prefill_meter=SimpleNamespace(cost=None), keeps_prefixes=True, control=control)
         link = SimpleNamespace(stage=self._stage, send=lambda _, release: self.released_to_shard.append(release.lease))
-        self.cache = CacheClient("replica", engine, GEOMETRY, CacheSettings(), link, EmbeddedFeed(), lambda _: None)
+        self.cache = CacheClient("replica", engine, GEOMETRY, CacheSettings(), link, EmbeddedFeed(), self.waits.append)
 
     def open(self, bypass=None, **call):
         return Admission(self.cache, Call("POST", "/", [], b"", "acme", **call), bypass, self._on_first_token)
@@ -127,6 +129,22 @@ async def test_a_lease_ends_once_when_the_last_sample_has_its_first_token(replic
     assert await replica.ends() == {"engine": [lease]}
     assert replica.first_tokens == 2
     assert admission.report() == {"cached": {"hbm": 0, "dram": 400, "disk": 0, "remote": 0}, "missed": {"new": 50}}
+
+
+async def test_a_restore_with_no_lease_is_ended_too_and_is_reported_as_the_engine_saw_it(replica):
+    admission = replica.open()
+    admitting = await replica.admit(admission)
+    plan = Plan(end=4, timeout_s=1)
+    await replica.answer(replica._staged([Tier.DRAM] * 4, pipeline=Pipeline(plan, plan, window=2, ahead=2)))
+    outcome = RestoreOutcome(Shortfall.DEADLINE, reread={1: Tier.DISK}, waited_s=100, loaded_after_s=100)
+    (await admitting).prefilled(Hits(hbm=0, loaded=300), outcome)
+    assert await replica.ends() == {"engine": [replica.requests[0].lease]}
+    assert [wait >= 100 for wait in replica.waits] == [True]
+    assert admission.report() == {
+        "cached": {"hbm": 0, "dram": 200, "disk": 100, "remote": 0},
+        "missed": {"deadline": 100, "new": 50},
+        "shortfall": "deadline",
+    }
 
 
 async def test_a_call_that_ends_before_its_first_tokens_ends_each_lease_in_the_engine(replica):

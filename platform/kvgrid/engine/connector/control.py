@@ -73,6 +73,10 @@ class Control:
     def forget_hbm(self) -> None:
         self._manager.hbm.forget()
 
+    def give_up_transfers(self) -> None:
+        self._manager.restores.give_up_loads()
+        self._manager.late_stores.want_blocks(at_once=True)
+
     def evict(self, block_hashes: list[bytes]) -> None:
         self._manager.hbm.evict(block_hashes)
         self._answer_poll()
@@ -88,7 +92,7 @@ class Control:
         return EngineStatus(
             open_requests=len(manager.open_requests),
             leases=len(manager.leases),
-            transfers_in_flight=manager.leases.loads + len(manager.write_slots.storing),
+            transfers_in_flight=manager.leases.copies + len(manager.write_slots.storing),
             blocks_in_use=manager.hbm.blocks_in_use,
             late_lookups=manager.leases.restages,
             dropped_stores=manager.write_slots.dropped,
@@ -113,7 +117,7 @@ class ControlClient:
         return await self._call(Control.layout)
 
     async def end_lease(self, lease: int, arena: int) -> None:
-        """Hands a lease to the scheduler, which releases it to the shard once no load reads from it."""
+        """Has the scheduler end a restore, and release the lease that came with it once no copy reads from that."""
         await self._call(Control.end_lease, lease, arena)
 
     async def poll(self) -> HbmUpdate:
@@ -124,6 +128,10 @@ class ControlClient:
     async def forget_hbm(self) -> None:
         """Call it after vLLM has reset its prefix cache, which reports no evictions."""
         await self._call(Control.forget_hbm)
+
+    async def give_up_transfers(self) -> None:
+        """Stops the loads and the late stores that wait for the shard, so that they let go of their blocks."""
+        await self._call(Control.give_up_transfers)
 
     async def evict(self, block_hashes: list[bytes]) -> None:
         """Removes these blocks from the engine's own cache."""

@@ -2,21 +2,24 @@
 
 import math
 from collections.abc import Callable, Collection
-from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 
 import msgspec
 from vllm.v1.kv_offload import base
 from vllm.v1.request import Request
 
 from kvgrid.engine.connector.hbm import HbmTracker
+from kvgrid.engine.connector.late_stores import LateStores
+from kvgrid.engine.connector.load_feeder import ArenaPlaces, PlannedLoad
 from kvgrid.engine.connector.node_parts import NodeParts, shard_parts
 from kvgrid.engine.connector.options import PARAMS_FIELD, ConnectorOptions
 from kvgrid.engine.connector.subgroups import Subgroups
 from kvgrid.engine.patches.scheduler import block_ids
 from kvgrid_cache.client.leases import LeaseTable
-from kvgrid_cache.client.params import CacheParams, Places, Shape
+from kvgrid_cache.client.params import CacheParams, Places, RestoreOutcome, Shape
 from kvgrid_cache.client.request_state import Answer, RequestState
+from kvgrid_cache.client.restore_queue import RestoreQueue
 from kvgrid_cache.client.session import Session
 from kvgrid_cache.client.write_slots import WriteSlotPool
 from kvgrid_cache.types.rates import Meter
@@ -31,31 +34,23 @@ _NO_ARENA = 0
 _params_decoder = msgspec.msgpack.Decoder(CacheParams)
 
 
-@dataclass
-class ArenaPlaces(base.LoadStoreSpec):
-    """Tells the workers which slots a load reads or a store fills."""
-
-    places: Places
-
-
 @dataclass(slots=True)
 class _OpenRequest:
     """One of the scheduler's requests that uses the cache. Each parallel sample of a prompt is one."""
 
     state: RequestState
-    is_finished: Callable[[], bool]
-    load_timer: ExitStack = field(default_factory=ExitStack)
-    """Times the load that is under way."""
+    request: Request
+    has_computed: bool = False
 
 
 class ArenaManager(base.OffloadingManager):
-    """Answers vLLM's offloading scheduler from the leases and write slots that this engine holds in the arena.
+    """Answers vLLM's offloading scheduler from the shard's plans, and the write slots that this engine holds.
 
     Only the scheduler's thread calls it. vLLM holds `lock` around the methods that it defines, since the shard link's
-    thread changes the same state. `admit` and `on_running` take the lock themselves.
+    thread changes the same state. `admit`, `on_running` and `holds_blocks_of` take the lock themselves.
 
     A `key` in this class is vLLM's offload key: a block hash and a KV group. `RequestState` names a chunk by its
-    position, and derives kvgrid's own keys. The replica ends the lease that a request arrives with, through `Control`.
+    position, and derives kvgrid's own keys. The replica ends a request's first restore, through `Control`.
     """
 
     def __init__(self, options: ConnectorOptions, node_parts: NodeParts, subgroups: Subgroups) -> None:
@@ -69,15 +64,19 @@ class ArenaManager(base.OffloadingManager):
         self.session = Session(parts, options.engine)
         shape = Shape(layout.chunk_bytes, layout.chunk_tokens, groups)
         self.leases = LeaseTable(self.session, shape, options.deadline_s)
+        self.restores = RestoreQueue()
         depths_per_step = math.ceil(options.tokens_per_step / layout.chunk_tokens)
         chunks_per_step = len(groups.needed(0, depths_per_step))
         self.write_slots = WriteSlotPool(self.session, layout.chunk_bytes, chunks_per_step)
+        self.late_stores = LateStores()
         self.hbm = HbmTracker(subgroups.kv_groups)
         self.load_meter = Meter()
         self.after_next_step: list[Callable[[], None]] = []
-        """Each is called once, with the lock held. vLLM goes on stepping while any waits."""
+        """Each is called once, with the lock held, when no finished request has more to offer. vLLM steps meanwhile."""
         self.after_every_step: Callable[[], None] = lambda: None
         self.open_requests: dict[str, _OpenRequest] = {}
+        self.unreported_outcomes: dict[str, RestoreOutcome] = {}
+        """By request, until its first token."""
 
     @property
     def lock(self) -> AbstractContextManager[object]:
@@ -102,8 +101,8 @@ class ArenaManager(base.OffloadingManager):
             return keys
 
         with self.lock:
-            state = RequestState(cache_params, engine_keys, self.leases, self.write_slots)
-            self.open_requests[request.request_id] = _OpenRequest(state, request.is_finished)
+            state = RequestState(cache_params, engine_keys, self.leases, self.restores, self.write_slots)
+            self.open_requests[request.request_id] = _OpenRequest(state, request)
 
     def on_new_request(self, req_context: base.ReqContext) -> base.RequestOffloadingContext:
         if request := self.open_requests.get(req_context.req_id):
@@ -129,17 +128,17 @@ class ArenaManager(base.OffloadingManager):
         limit = self.groups.restorable(request.num_prompt_tokens, self.layout.chunk_tokens)
         return min(open_request.state.shared_depth, limit) * self.layout.chunk_tokens
 
-    def prepare_load(self, keys: Collection[bytes], req_context: base.ReqContext) -> ArenaPlaces:
+    def prepare_load(self, keys: Collection[bytes], req_context: base.ReqContext) -> PlannedLoad:
         request: _OpenRequest = req_context.get_state(_OpenRequest)
-        request.load_timer.enter_context(self.load_meter.transfer(len(keys) * self.layout.chunk_bytes))
-        positions = self._by_position(keys, req_context)
-        if len(positions) < len(keys):  # vLLM loads only what `lookup` called a hit, and that has a position
-            return ArenaPlaces(Places(_NO_ARENA, []))
-        return ArenaPlaces(request.state.begin_load(list(positions)))
+        positions = list(self._by_position(keys, req_context))
+        restore = request.state.begin_load(positions)
+        if restore is not None and len(positions) < len(keys):  # vLLM loads only hits, and a hit has a position
+            restore.close()
+            restore = None
+        return PlannedLoad(request.request, positions, restore)
 
     def complete_load(self, keys: Collection[bytes], req_context: base.ReqContext) -> None:
         request: _OpenRequest = req_context.get_state(_OpenRequest)
-        request.load_timer.close()
         request.state.end_load()
 
     def prepare_store(
@@ -156,12 +155,12 @@ class ArenaManager(base.OffloadingManager):
         self._note_in_hbm(offered, chunk_keys, req_context)
 
         if trigger is base.StoreTrigger.ON_HANDOFF:
-            plan = request.state.begin_last_store(list(offered))
+            plan = request.state.stores.begin_last_store(list(offered))
         else:
             whole_chunks = [position for position, key in offered.items() if self._is_whole(key, req_context)]
-            plan = request.state.begin_store(whole_chunks)
+            plan = request.state.stores.begin_store(whole_chunks)
 
-        keys_to_retry = set() if request.is_finished() else early_keys
+        keys_to_retry = set() if request.request.is_finished() else early_keys
         if plan.deferred:  # vLLM wants every key from the first deferred one on, even those that need no store
             first_deferred = list(keys).index(offered[plan.deferred[0]])
             keys_to_retry.update(list(keys)[first_deferred:])
@@ -183,10 +182,30 @@ class ArenaManager(base.OffloadingManager):
     def on_running(self, request_id: str) -> None:
         """The connector calls it when a request gets its blocks and has nothing more to load."""
         with self.lock:
-            if request := self.open_requests.get(request_id):
-                request.state.running()
+            request = self.open_requests.get(request_id)
+            if request is None:
+                return
+            outcome = request.state.running()
+            if outcome is not None and not request.has_computed:  # vLLM counts no hits after a preemption
+                self.unreported_outcomes[request_id] = outcome
+            request.has_computed = True
+
+    def is_worth_an_offer(self, request_id: str) -> bool:
+        request = self.open_requests.get(request_id)
+        return request is None or request.state.stores.is_worth_an_offer
+
+    def holds_blocks_of(self, finished: Request) -> bool:
+        """Whether a request that has just finished keeps its blocks, until `late_stores` frees them."""
+        with self.lock:
+            request = self.open_requests.get(finished.request_id)
+            has_blocks = request is not None and request.state.is_computing and finished.num_computed_tokens > 0
+            if request is None or not has_blocks or not request.state.stores.is_paced:
+                return False
+            self.late_stores.hold(finished.request_id, request.state.stores)
+            return True
 
     def on_request_finished(self, req_context: base.ReqContext) -> None:
+        self.unreported_outcomes.pop(req_context.req_id, None)
         if request := self.open_requests.pop(req_context.req_id, None):
             request.state.close()
 
@@ -194,8 +213,9 @@ class ArenaManager(base.OffloadingManager):
         for request_id in context.preempted_req_ids:
             if request := self.open_requests.get(request_id):
                 request.state.preempted()
+        self.restores.end_step()
         self.write_slots.rebalance()
-        while self.after_next_step:
+        while self.after_next_step and not self.late_stores:
             callback = self.after_next_step.pop()
             callback()
         self.after_every_step()

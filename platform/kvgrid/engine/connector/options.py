@@ -9,7 +9,10 @@ from kvgrid_cache.types.groups import Groups
 OPTIONS_FIELD = "kvgrid"
 """The member of `kv_connector_extra_config` that holds the `ConnectorOptions`, as a list."""
 PARAMS_FIELD = "kvgrid"
-"""The member of a request's `kv_transfer_params` that holds its `CacheParams`, as MessagePack."""
+"""The member of a request's `kv_transfer_params` that holds its `CacheParams`, as MessagePack.
+
+In those of its first output, it holds the `RestoreOutcome`.
+"""
 ADAPTER_FIELD = "kvgrid_adapter_in_salt"
 """The member of a request's `kv_transfer_params` that is True if its salt holds the digest of its adapter."""
 CONTROL_METHOD = "kvgrid_control"

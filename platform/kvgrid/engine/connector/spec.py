@@ -8,9 +8,7 @@ from torch import Tensor
 from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.utils import get_current_attn_backends
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorHandshakeMetadata, KVConnectorRole
-from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import OffloadingConnector
 from vllm.v1.core.block_pool import BlockPool
-from vllm.v1.core.kv_cache_manager import KVCacheBlocks
 from vllm.v1.core.kv_cache_utils import is_mamba_group
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.kv_offload.base import CanonicalKVCaches, OffloadingSpec
@@ -31,11 +29,12 @@ from kvgrid.engine.connector.options import (
     StageLayout,
 )
 from kvgrid.engine.connector.paced_copier import paced_copier
+from kvgrid.engine.connector.pipelined import PipelinedConnector
 from kvgrid.engine.connector.subgroups import Subgroups
 from kvgrid.engine.connector.worker import ArenaWorker
 from kvgrid.engine.patches.block_hashes import hash_adapters_by_salt, hash_text_quickly
 from kvgrid.engine.patches.model_runner import fence_block_reuse
-from kvgrid.engine.patches.scheduler import add_utility_call, look_for_stores_at_chunk_ends, store_windows_at_chunk_ends
+from kvgrid.engine.patches.scheduler import add_utility_call, store_windows_at_chunk_ends
 
 _STAGE_BYTES_FIELD = "kvgrid_stage_block_bytes"
 """The member of `kv_connector_extra_config` in which the connector tells its spec each pipeline stage's block size."""
@@ -83,7 +82,7 @@ class _PageFormat(KVConnectorHandshakeMetadata):
     """Whether this worker's pages fit a slot, and its model runner waits for stores before it reuses a block."""
 
 
-class ArenaConnector(OffloadingConnector):
+class ArenaConnector(PipelinedConnector):
     """vLLM's offloading connector, extended to show kvgrid's manager the requests, the block pool and the layout.
 
     vLLM makes one in the scheduler's process and one in each worker, and calls each on that process's main thread.
@@ -125,10 +124,9 @@ class ArenaConnector(OffloadingConnector):
         add_utility_call(CONTROL_METHOD, control.dispatch)
         hash_adapters_by_salt(ADAPTER_FIELD)
         hash_text_quickly()
-        chunk_tokens = self._manager.layout.chunk_tokens
-        look_for_stores_at_chunk_ends(self.scheduler, chunk_tokens)
+        self.start_pipeline(self._engine_config.scheduler_config.get_scheduler_cls())
         if layout["regular"]:
-            store_windows_at_chunk_ends(self.scheduler, chunk_tokens)
+            store_windows_at_chunk_ends(self.scheduler, self._manager.layout.chunk_tokens)
 
     def bind_gpu_block_pool(self, gpu_block_pool: BlockPool) -> None:
         self._manager.hbm.watch(gpu_block_pool)
@@ -148,16 +146,6 @@ class ArenaConnector(OffloadingConnector):
         if loadable is not None and shared > num_computed_tokens + loadable:
             request.shared_prefix_boundary = max(request.shared_prefix_boundary, shared)
         return loadable, is_async
-
-    def update_state_after_alloc(self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int) -> None:
-        super().update_state_after_alloc(request, blocks, num_external_tokens)
-        if not num_external_tokens:
-            self._manager.on_running(request.request_id)
-
-    @property
-    def _manager(self) -> ArenaManager:
-        manager: ArenaManager = self.scheduler.manager
-        return manager
 
     def _describe_layout(self, workers: dict[tuple[int, int], _PageFormat]) -> KvLayout:
         groups = self._engine_kv_config.kv_cache_groups

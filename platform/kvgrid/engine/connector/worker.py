@@ -15,12 +15,12 @@ from kvgrid.engine.connector.copy_plan import CopyPlan, join_plans, plan_copies,
 from kvgrid.engine.connector.options import ConnectorOptions, SlotPart
 from kvgrid_cache.client.link import ShardLink, start_loop_thread
 from kvgrid_cache.client.params import Places
-from kvgrid_cache.client.spanned_link import place_on
+from kvgrid_cache.client.spanned_link import part_engine, place_on
 from kvgrid_cache.dram.arena import Arena
 from kvgrid_cache.types.protocol import ArenaRef
 
 if TYPE_CHECKING:
-    from kvgrid.engine.connector.manager import ArenaPlaces
+    from kvgrid.engine.connector.load_feeder import ArenaPlaces
 
 logger = logging.getLogger("vllm.kvgrid")
 
@@ -54,7 +54,7 @@ class ArenaWorker(OffloadingWorker):
     ) -> None:
         """`node` says which of its scheduler's nodes this worker is on. It is None if there is only one."""
         self._node = node
-        self._engine = options.engine
+        self._engine = part_engine(options.engine, node or 0)
         self._blocks_per_chunk = blocks_per_chunk
         self.part = part
         self._page_bytes = [
@@ -71,7 +71,7 @@ class ArenaWorker(OffloadingWorker):
         self._arena_lock = threading.Lock()
         self._still_pinned: list[Arena] = []
         self._tried_mapping = threading.Event()
-        link = ShardLink(options.address, options.engine, self._remap)
+        link = ShardLink(options.address, self._engine, self._remap)
         self._link_task = asyncio.run_coroutine_threadsafe(link.run(), start_loop_thread("kvgrid-arena"))
         self._tried_mapping.wait(options.arena_wait_s)
 

@@ -13,7 +13,7 @@ tests/platform/engine/patches/ that fails when vLLM moves what it hooks.
 | `ranks`         | replica                  | Utility calls to one data-parallel rank                       |
 | `config`        | replica and whole engine | The default of `enable_mm_embeds`                             |
 | `block_hashes`  | scheduler                | The block hasher, and an adapter's part in a hash             |
-| `scheduler`     | scheduler                | Utility calls, evictions, and the offloading scheduler        |
+| `scheduler`     | scheduler                | Utility calls, step results, evictions, offloading's stores   |
 | `model_runner`  | worker                   | The order of zeroing a block and waiting for its stores       |
 | `cuda`          | worker on a GPU          | Registering host memory, and batched copies                   |
 | `without_gpu`   | child of `kvgrid plan`   | The choice of platform, process groups, kernel block sizes    |

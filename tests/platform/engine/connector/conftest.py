@@ -15,11 +15,12 @@ async def start_engine(undo_connector_patches, tiny_llama, monkeypatch, tmp_path
     monkeypatch.setattr(spec, "paced_copier", LateCopier)
     running = []
 
-    async def start(groups, has_disk=False, nodes=1, **options):
+    async def start(groups, has_disk=False, nodes=1, dram_slots=None, **options):
         while running:
             await running.pop().stop()
         app = secrets.token_hex()
-        rig = SpannedRig(app, nodes) if nodes > 1 else ByteRig(app, tmp_path if has_disk else None)
+        directory = tmp_path if has_disk else None
+        rig = SpannedRig(app, nodes, directory, dram_slots) if nodes > 1 else ByteRig(app, directory, dram_slots)
         await rig.start(tiny_llama, groups, **options)
         running.append(rig)
         return rig

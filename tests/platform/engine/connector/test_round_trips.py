@@ -72,8 +72,8 @@ async def test_a_hit_that_would_end_within_a_chunk_is_refused(start_engine):
     await engine.ask(PROMPT)  # after a hit in HBM, the window's last chunk lacks its first block
     await engine.clear_hbm()
     params = await engine.stage(PROMPT)
-    cut_short = replace(params.staged, positions=params.staged.positions[:-2], offsets=params.staged.offsets[:-2])
-    assert await engine.run(PROMPT, replace(params, staged=cut_short, stores=False)) == 100
+    keys = [*params.keys[:-2], bytes(32), bytes(32)]  # the engine trusts the shard only under its own keys
+    assert await engine.run(PROMPT, replace(params, keys=keys, stores=False)) == 100
     await engine.clear_hbm()
     assert await engine.ask(PROMPT) == 4
 

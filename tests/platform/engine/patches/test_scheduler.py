@@ -57,6 +57,26 @@ async def test_vllm_offers_windows_where_the_connector_says_that_hits_end(start_
     assert [tier is not None for tier in held[1::2]] == [False, True, False]
 
 
+async def test_the_connector_sees_a_steps_reports_before_vllm_does_and_its_outputs_after(start_scheduler):
+    rig = await start_scheduler()
+    await rig.run(PROMPT, await rig.stage(PROMPT))
+    await rig.clear_hbm()
+    request = rig.add(PROMPT, await rig.stage(PROMPT))
+    await rig.finish(request)
+    assert rig.prompts[request.request_id].outcome.loaded_after_s > 0
+
+
+async def test_a_load_that_ended_early_is_counted_as_far_as_it_got(start_scheduler):
+    from kvgrid.engine.patches.scheduler import count_as_loaded
+
+    rig = await start_scheduler()
+    request = rig.request(PROMPT, None)
+    request.prefill_stats.set(40, num_local_cached_tokens=8, num_external_cached_tokens=24)
+    count_as_loaded(request, end_token=16)
+    stats = request.take_prefill_stats()
+    assert (stats.num_local_cached_tokens, stats.num_external_cached_tokens, stats.num_computed_tokens) == (8, 8, 24)
+
+
 def test_vllm_hands_the_connector_its_workers_formats_before_it_makes_the_block_hasher(portable_cpu):
     from vllm.v1.engine.core import EngineCore
 
