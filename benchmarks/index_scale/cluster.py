@@ -34,6 +34,7 @@ BOOT = 1
 _PREAMBLE_CHUNKS = 16
 _SESSIONS = 200
 _OTHER_GATEWAYS = 3
+_HEARTBEATS_AT_ONCE = 8
 _DRAM_SHARE = 60
 _HBM_SHARE = 600
 """A node's drives hold so many times what its DRAM holds, and what one engine holds."""
@@ -80,8 +81,11 @@ class SimulatedCluster:
         await self.send_heartbeats()
 
     async def send_heartbeats(self) -> None:
-        for owner in list(self._versions):
-            await self._append(owner, Changes())
+        async with self.publishing:
+            owners = list(self._versions)
+            for start in range(0, len(owners), _HEARTBEATS_AT_ONCE):
+                group = owners[start : start + _HEARTBEATS_AT_ONCE]
+                await asyncio.gather(*(self._append(owner, Changes()) for owner in group))
 
     async def keep_alive(self) -> None:
         """Sends only as many heartbeats as the feed needs, so a mirror must have a clock that stands still."""
@@ -131,11 +135,11 @@ class SimulatedCluster:
     async def _publish_in_bulk(self, owner: str, tier: Tier, packed: bytes) -> None:
         step = FINGERPRINT_BYTES * BATCH_KEYS
         for start in range(0, len(packed), step):
-            await self._append(owner, Changes(added={tier: packed[start : start + step]}))
+            async with self.publishing:
+                await self._append(owner, Changes(added={tier: packed[start : start + step]}))
 
     async def _append(self, owner: str, changes: Changes) -> None:
-        async with self.publishing:
-            update = Update(owner, BOOT, self._versions[owner] + 1, self._info(owner), bulk=bool(changes.count))
-            if not await self._feed.append(update, changes):
-                raise RuntimeError(f"the feed has lost {owner}")
-            self._versions[owner] = update.version
+        update = Update(owner, BOOT, self._versions[owner] + 1, self._info(owner), bulk=bool(changes.count))
+        if not await self._feed.append(update, changes):
+            raise RuntimeError(f"the feed has lost {owner}, because this machine is too busy to send its heartbeats")
+        self._versions[owner] = update.version

@@ -108,12 +108,9 @@ async def _publish_one_shard(feed: RedisFeed, chunks: int) -> Usage:
     return usage
 
 
-async def _load(mirror: Mirror, cluster: SimulatedCluster, background: Background) -> Usage:
-    async with _watched() as usage:
-        background.spawn(mirror.run())
-        for mark in cluster.marks:
-            await mirror.wait_for(mark)
-    return usage
+async def _catch_up(mirror: Mirror, cluster: SimulatedCluster) -> None:
+    for mark in cluster.marks:
+        await mirror.wait_for(mark)
 
 
 async def _time_decisions(
@@ -173,20 +170,21 @@ async def measure(redis_url: str, chunks: int, nodes: int, replicas: Sequence[in
     cluster = SimulatedCluster(feed, chunks, nodes, max(replicas))
     routers = Routers("gateway", feed, "cache_aware", always_restore=False, clock=lambda: 0.0)
     mirror = routers.mirror
-    background = Background()
     try:
         publishing = await _publish_one_shard(feed, chunks // nodes)
-        background.spawn(cluster.keep_alive())
-        await cluster.fill()
-        with Redis.from_url(redis_url, protocol=2) as client:
-            redis_bytes = client.info("memory")["used_memory"]
-        loading = await _load(mirror, cluster, background)
-        async with cluster.publishing:  # no heartbeat is under way, so the mirror can be given the next updates
-            for mark in cluster.marks:
-                await mirror.wait_for(mark)
-            await background.close()
+        async with asyncio.TaskGroup() as tasks:
+            heartbeats = tasks.create_task(cluster.keep_alive())
+            await cluster.fill()
+            with Redis.from_url(redis_url, protocol=2) as client:
+                redis_bytes = client.info("memory")["used_memory"]
+            async with _watched() as loading:
+                following = tasks.create_task(mirror.run())
+                await _catch_up(mirror, cluster)
+            async with cluster.publishing:  # no heartbeat is under way, so the mirror can be given the next updates
+                heartbeats.cancel()
+            await _catch_up(mirror, cluster)
+            following.cancel()
     finally:
-        await background.close()
         await feed.close()
     return IndexResults(
         publishing,
