@@ -13,6 +13,7 @@ from typing import NamedTuple
 from benchmarks.made_up_drive import PREFIX_CHUNKS, TENANTS, MadeUpDrive
 from benchmarks.shards import IO_THREADS, Reader, reading_from
 from kvgrid_cache.index.address import IndexAddress
+from kvgrid_cache.policy.allocator import Chore
 from kvgrid_cache.policy.quotas import Quota
 from kvgrid_cache.shard.actor import CacheShard
 from kvgrid_cache.shard.node import ShardConfig
@@ -234,6 +235,7 @@ class _Run:
 
     async def _clear(self) -> None:
         await self._actor.catch_up({Tier.DRAM.value: 2, Tier.DISK.value: 2})
+        await self._actor._shard._upkeep.finish(Chore.SWEEP)
         status = self._actor._shard.status()
         _expect(status["dram"]["chunks"] + status["disk"]["chunks"], 0, "chunks are left")
 

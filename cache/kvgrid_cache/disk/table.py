@@ -60,7 +60,7 @@ class DriveTable(Allocator):
         self._kinds = Kinds(self.rows)
         self._rows_in: dict[Extent, RowArray] = {}
         """The row of each of an extent's slots, or NO_ROW. An extent that is still to be read has no entry."""
-        self._trims = True
+        self._may_evict = True
 
     def row_of(self, key: bytes) -> int:
         """The row of a published chunk, or NO_ROW."""
@@ -198,12 +198,12 @@ class DriveTable(Allocator):
         return hidden + free, extent.end
 
     def begin_reopening(self) -> None:
-        """Until `end_reopening` it trims no tenant, since it does not know the tenant's coldest chunks."""
-        self._trims = False
+        """Until `end_reopening` it evicts nothing, since the heads of long-lived prefixes look coldest."""
+        self._may_evict = False
 
     def end_reopening(self) -> None:
         self.rows.sequence.zero()
-        self._trims = True
+        self._may_evict = True
         self._begin(Chore.TRIM, self._trim())
 
     def restore(
@@ -353,13 +353,6 @@ class DriveTable(Allocator):
         self.chunks += change
         self.used_bytes += change * kind.slot_bytes
 
-    @property
-    def _is_trimming(self) -> bool:
-        return not self._trims or super()._is_trimming
-
-    def _trim(self) -> Iterator[None]:
-        return super()._trim() if self._trims else iter(())
-
     def _enqueue(self, slot: Slot) -> None:
         self._kinds.set_evictable(self._row_in(slot), not slot.pinned and slot.offset not in self._occupants)
 
@@ -378,10 +371,12 @@ class DriveTable(Allocator):
         return bool(self._with_room[slot_bytes]) or super()._make_room(slot_bytes, priority)
 
     def _coldest_by_size(self) -> dict[int, Slot]:
+        if not self._may_evict:
+            return {}
         return {size: slot for size, row in self._kinds.coldest_by_size().items() if (slot := self.slot_in(row))}
 
     def _coldest_of(self, tenant: bytes) -> Slot | None:
-        return self.slot_in(self._kinds.coldest_of(tenant))
+        return self.slot_in(self._kinds.coldest_of(tenant)) if self._may_evict else None
 
     def _occupants_of(self, extent: Extent) -> list[Slot]:
         return [slot for row in self._rows_in[extent].tolist() if (slot := self.slot_in(row))]

@@ -107,7 +107,7 @@ class Allocator(ABC):
     def fit_quota(self, tenant: bytes, size: int, priority: Rank | None = None) -> bool:
         """Evicts the tenant's own chunks until it may hold `size` bytes more. False if that cannot be done."""
         while not self.ledger.allows(tenant, size):
-            if self._is_trimming and not self.ledger.allows(tenant, 0):  # it may have millions of chunks too many
+            if Chore.TRIM in self._chores and not self.ledger.allows(tenant, 0):  # it may be millions of chunks over
                 return False
             if not self._evict_one_of(tenant, PINNED if priority is None else priority):
                 return False
@@ -159,10 +159,6 @@ class Allocator(ABC):
     @abstractmethod
     def _median_rank(self, extents: list[Extent]) -> Rank | None:
         """The low median of the ranks of their chunks. None if they have none, or if a slot must stay."""
-
-    @property
-    def _is_trimming(self) -> bool:
-        return Chore.TRIM in self._chores
 
     def _begin(self, chore: Chore, steps: Iterator[None]) -> None:
         """The steps replace any that are left of the same chore."""

@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 from collections.abc import Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
@@ -40,6 +40,8 @@ from kvgrid_cache.types.protocol import socket_address
 from kvgrid_cache.types.status import CacheStatus, SpreadCounts
 
 _HOUSEKEEPING_INTERVAL_S = 0.5
+_SWEEP_WAIT_S = 5.0
+"""A clear holds at once. If sweeping it takes longer than this, the index lists cleared chunks for a while."""
 
 
 class ShardConfig(msgspec.Struct, frozen=True):
@@ -135,7 +137,8 @@ class Shard:
         """Raises OSError, and tries again next time, if a drive or the shared tier cannot record the clears."""
         self.store.advance_epochs(epochs)
         await asyncio.gather(*(drive.save_clears() for drive in self.store.disk.drives))
-        await self._upkeep.finish(Chore.SWEEP)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._upkeep.finish(Chore.SWEEP), _SWEEP_WAIT_S)
         if self.shared is not None:
             await self.shared.save_clears()
         return await self._publisher.sync()

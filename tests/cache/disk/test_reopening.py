@@ -8,7 +8,7 @@ import pytest
 
 from kvgrid_cache.disk import format as disk_format
 from kvgrid_cache.disk import recovery, tier
-from kvgrid_cache.disk.passes import hottest_first
+from kvgrid_cache.disk.passes import hottest_first, promote_ancestors
 from kvgrid_cache.disk.slot_file import SlotFile
 from kvgrid_cache.index.embedded_feed import EmbeddedFeed
 from kvgrid_cache.index.mirror import Mirror
@@ -98,9 +98,35 @@ async def test_no_write_lands_on_a_slot_that_is_still_to_be_read(restarts):
     for number in range(8):
         await put(store, keys_of(number, 8))
         await store.flush()
-    assert store.disk.drives[0].table.evictions > 0
+    assert min(store.writes.written, store.writes.dropped) > 0
     await restarts.finish()
     assert [len((await get(store, keys)).offsets) for keys in (OLD, OTHER)] == [8, 8]
+
+
+async def test_a_full_drive_evicts_no_head_whose_newer_tail_may_be_unread(restarts, monkeypatch):
+    store = await restarts.start()
+    await restarts.finish()
+    await put(store, OLD + NEW[:4], tenant="a")
+    await put(store, keys_of("filling", store.disk.capacity // SLOT_BYTES - 20))
+    await store.flush()
+    store = await restarts.start()
+    promoted = []
+    monkeypatch.setattr(tier, "promote_ancestors", lambda tables: wait_and_promote(promoted, tables))
+    finishing = asyncio.create_task(restarts.finish())
+    await eventually(lambda: store.disk.unread_slots == 0)
+    await put(store, keys_of("early", 4))
+    await store.flush()
+    promoted.append(True)
+    await finishing
+    await put(store, keys_of("late", 4))
+    await store.flush()
+    assert [sum(key in store.disk for key in keys) for keys in (OLD, OTHER)] == [8, 4]
+
+
+def wait_and_promote(may_begin, tables):
+    while not may_begin:
+        yield
+    yield from promote_ancestors(tables)
 
 
 async def test_a_clear_holds_for_unread_chunks(restarts):
