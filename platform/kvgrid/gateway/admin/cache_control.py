@@ -11,7 +11,7 @@ from kvgrid.gateway.admin.status_warnings import short_node_id
 from kvgrid.gateway.backend import Backend
 from kvgrid.gateway.errors import Refusal
 from kvgrid_cache.index.publisher import FeedMark
-from kvgrid_cache.shared.clears import SHARED_SCOPE
+from kvgrid_cache.shared.clears import tier_scope
 from kvgrid_cache.types.chunk import Tier
 from kvgrid_cache.types.epochs import model_scope, tenant_scope
 from kvgrid_cache.types.errors import SetupError
@@ -34,9 +34,9 @@ def _find_node(name: str, shards: list[ShardEntry]) -> str:
 class CacheControl:
     """Flushes, clears and drains the cache. Each method waits until the index shows what it has done."""
 
-    def __init__(self, fleet: Fleet, has_shared_tier: bool) -> None:
+    def __init__(self, fleet: Fleet, shared_location: str | None) -> None:
         self._fleet = fleet
-        self._has_shared_tier = has_shared_tier
+        self._shared_location = shared_location
 
     async def flush(self) -> FlushAnswer:
         replicas = await self._fleet.ask_replicas(lambda replica: replica.flush(), WORK_TIMEOUT_S)
@@ -56,8 +56,8 @@ class CacheControl:
         if Tier.DRAM in tiers and Tier.DISK not in tiers:
             await self.flush()  # the chunks that are on their way to disk must survive
         scopes = [tier.value for tier in tiers if tier is not Tier.HBM]
-        if Tier.DISK in tiers and self._has_shared_tier:
-            scopes.append(SHARED_SCOPE)
+        if Tier.DISK in tiers and self._shared_location:
+            scopes.append(tier_scope(self._shared_location))
         unreachable = await self._clear(scopes, hbm=Tier.HBM in tiers)
         return ClearAnswer(cleared=list(tiers), unreachable=unreachable)
 

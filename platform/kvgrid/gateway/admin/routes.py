@@ -36,7 +36,7 @@ class CacheRoutes:
         self._access = access
         self._settings = settings
         self._forget_tokens = forget_tokens
-        self._cache = CacheControl(fleet, has_shared_tier=settings.cache.shared is not None)
+        self._cache = CacheControl(fleet, settings.cache.shared)
         self._prefixes = PrefixControl(fleet, self._cache, settings.limits.json_depth)
         self._page = files(__package__).joinpath("page.html").read_text()
 
