@@ -159,6 +159,13 @@ def test_a_nodes_label_wins_and_a_budget_that_nobody_gives_is_left_to_its_shard(
     assert (config.dram_bytes, config.disk_bytes) == (None, 1 << 30)
 
 
+def test_a_relative_shared_folder_is_refused_since_each_node_would_have_its_own():
+    settings = Settings.parse({"models": [{"model": "m"}], "cache": {"shared": "mnt/kvgrid"}})
+    node = {"NodeID": "n", "Labels": {}, "Resources": {"object_store_memory": 1 << 30}}
+    with pytest.raises(SetupError, match="must be an absolute path"):
+        shard_config(Deployed(settings, 0, IndexAddress("app", "cluster", None)), node)
+
+
 KUBERAY = {"ray.io/node-group": "workers"}
 SMALL_NODE = {"resources": {"GPU": 4}, "labels": {"size": "small"}}
 

@@ -10,6 +10,7 @@ from kvgrid.units import parse_size
 from kvgrid_cache.policy.quotas import Quota
 from kvgrid_cache.shard.node import ShardConfig
 from kvgrid_cache.shard.pool_member import PoolConfig
+from kvgrid_cache.shared.storage import S3_SCHEME
 from kvgrid_cache.shared.tier import SharedConfig
 from kvgrid_cache.types.errors import SetupError
 from kvgrid_cache.types.keys import tenant_tag
@@ -27,6 +28,8 @@ def shard_config(deployed: Deployed, node: RayNode) -> ShardConfig:
         disk_bytes = parse_size(labels[DISK_LABEL]) if DISK_LABEL in labels else cache.disk
     except ValueError as error:
         raise SetupError(f"Node {node['NodeID']} has a bad {DRAM_LABEL} or {DISK_LABEL} label: {error}.") from None
+    if cache.shared and not cache.shared.startswith(("/", "~", S3_SCHEME)):
+        raise SetupError(f"cache.shared is {cache.shared}, and must be an absolute path that all nodes have mounted.")
     subdirectory = labels.get(SUBDIR_LABEL, "")
     object_store_bytes = int(node["Resources"]["object_store_memory"] * _OBJECT_STORE_SHARE)
     pool = PoolConfig(cache.copies, cache.transport, object_store_bytes)

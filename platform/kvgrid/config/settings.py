@@ -37,9 +37,14 @@ def _require_a_mebibyte(key: str, size: int | None) -> None:
 
 def _check_shared_location(location: str) -> str:
     """The message leaves the location out, in case it holds a password."""
-    is_url = re.match(r"\w+:/", location)
-    if is_url and not re.fullmatch(rf"{S3_SCHEME}[\w.-]+(/[^?#]*)?", location):
-        raise ValueError("must be a folder or s3://BUCKET/PREFIX; an S3 server's address goes in AWS_ENDPOINT_URL")
+    if location != location.strip():
+        raise ValueError("must not begin or end with a space")
+    is_address = re.match(r"[^/]*:", location)  # a URL, or a file server's HOST:/EXPORT
+    if is_address and not re.fullmatch(rf"{S3_SCHEME}[\w.-]+(/[^?#]*)?", location):
+        raise ValueError(
+            "must be a folder or s3://BUCKET/PREFIX; a file server must be mounted first, "
+            "and an S3 server's address goes in AWS_ENDPOINT_URL"
+        )
     return location
 
 

@@ -8,6 +8,7 @@ from kvgrid.config.settings import DEFAULT_MODEL, MAX_REPLICAS_PER_NODE, Setting
 from kvgrid.paced.pace import Pace
 from kvgrid.paced.settings import apply_pace, common_pace, parse_drive_rate
 from kvgrid.units import size
+from kvgrid_cache.shared.storage import S3_SCHEME
 from kvgrid_cache.types.errors import SetupError
 from kvgrid_cache.types.json import JsonObject
 
@@ -52,7 +53,9 @@ def override(
         _pace_shared_tier(merged["cache"], pace)
 
     merged["cache"]["dirs"] = [_absolute(name) for name in merged["cache"]["dirs"]]
-    if shared := merged["cache"]["shared"]:
+    if merged["cache"]["shared"]:
+        shared = Settings.parse(merged).cache.shared  # it is checked as it was typed
+        assert shared is not None
         merged["cache"]["shared"] = _absolute_without_io(shared)
     if merged["record_dir"]:
         merged["record_dir"] = _absolute(merged["record_dir"])
@@ -117,7 +120,12 @@ def _absolute(name: str) -> str:
 
 def _absolute_without_io(name: str) -> str:
     """It follows no link, since the mount may hang. A URL stays as it is."""
-    return name if ":/" in name else str(Path(_expand_home(name)).absolute())
+    if name.startswith(S3_SCHEME):
+        return name
+    try:
+        return str(Path(name).expanduser().absolute())
+    except RuntimeError as error:
+        raise SetupError(f"Cannot use {name}: {error}") from None
 
 
 def _parse_rate(rate: str) -> int:
