@@ -4,42 +4,13 @@ import asyncio
 import multiprocessing
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import NamedTuple, Protocol
 
 from kvgrid.config.settings import ModelSettings
-from kvgrid.engine.connector.options import ConnectorOptions
+from kvgrid.engine.follower import NodeOrder
 from kvgrid.weights import UnknownWeights
-from kvgrid_cache.client.bridge import BridgeAddress
 
 _MAX_FAILURE_CHARACTERS = 2000
 """The text must fit the pipe, which is read only once the child has ended."""
-
-
-class NodeOrder(NamedTuple):
-    """What the replica has decided for one of the other nodes."""
-
-    arguments: dict[str, object]
-    """vLLM's arguments that say which node this is, and where the nodes meet."""
-    options: ConnectorOptions | None
-    """None if the engine has no connector of kvgrid's."""
-
-
-class Follower(Protocol):
-    """One of the other nodes, as `launch` sees it from the replica's event loop."""
-
-    @property
-    def shard_socket(self) -> str:
-        """How the processes on that node reach its shard."""
-
-    @property
-    def bridge(self) -> BridgeAddress:
-        """How the processes on other nodes do."""
-
-    async def start(self, order: NodeOrder) -> None:
-        """Starts vLLM there, and returns at once."""
-
-    async def model_digest(self, memo_directory: Path | None) -> str | UnknownWeights:
-        """What that node has loaded, or why that is not known. Call it once the engine has started."""
 
 
 class HeadlessProcess:

@@ -15,7 +15,7 @@ from kvgrid.config.settings import ModelSettings
 from kvgrid.engine.arguments import parse_arguments, use_own_workers
 from kvgrid.engine.checkpoints import EngineWeights
 from kvgrid.engine.connector.transfer_config import set_connector
-from kvgrid.engine.headless import NodeOrder
+from kvgrid.engine.follower import NodeOrder
 from kvgrid.engine.own_connector import adopt_own_connector
 from kvgrid.weights import UnknownWeights, hub_token
 

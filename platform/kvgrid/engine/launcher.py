@@ -24,7 +24,7 @@ from kvgrid.engine.checkpoints import EngineWeights
 from kvgrid.engine.connector.node_parts import shard_parts
 from kvgrid.engine.connector.options import ConnectorOptions, KvLayout, SlotLayout, groups_of
 from kvgrid.engine.connector.transfer_config import set_connector
-from kvgrid.engine.headless import Follower
+from kvgrid.engine.follower import Follower
 from kvgrid.engine.identity import cache_identity
 from kvgrid.engine.own_connector import adopt_own_connector
 from kvgrid.engine.spanning import check_topology, model_digests, start_followers, with_bridges

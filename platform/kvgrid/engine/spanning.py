@@ -10,7 +10,7 @@ from vllm.utils.network_utils import get_ip, get_open_ports_list
 
 from kvgrid.config.topology import Topology
 from kvgrid.engine.connector.options import ConnectorOptions
-from kvgrid.engine.headless import Follower, NodeOrder
+from kvgrid.engine.follower import Follower, NodeOrder
 from kvgrid.weights import UnknownWeights
 
 _MEETING_PLACE = ("master_addr", "master_port", "data_parallel_rpc_port")

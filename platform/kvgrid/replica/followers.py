@@ -14,7 +14,8 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from kvgrid.config.settings import ModelSettings
 from kvgrid.engine.environment import detach_resource_tracker, prepare_process
-from kvgrid.engine.headless import HeadlessProcess, NodeOrder
+from kvgrid.engine.follower import NodeOrder
+from kvgrid.engine.headless import HeadlessProcess
 from kvgrid.weights import UnknownWeights, fetch_model
 from kvgrid_cache.client.bridge import BridgeAddress, ShardBridge
 from kvgrid_cache.types.protocol import socket_address
