@@ -35,6 +35,20 @@ LLAMA_CONFIG: dict[str, Any] = {
     "pad_token_id": 2,
 }
 
+LATENT_CONFIG: dict[str, Any] = LLAMA_CONFIG | {
+    "architectures": ["DeepseekV3ForCausalLM"],
+    "model_type": "deepseek_v3",
+    "first_k_dense_replace": 2,
+    "num_key_value_heads": 4,
+    "q_lora_rank": 64,
+    # vLLM's CPU backend for latent attention takes only a latent of 512 + 64.
+    "kv_lora_rank": 512,
+    "qk_rope_head_dim": 64,
+    "qk_nope_head_dim": 32,
+    "v_head_dim": 32,
+    "tie_word_embeddings": False,
+}
+
 # Tool calls use the tags that vLLM's `hermes` parser reads.
 CHAT_TEMPLATE = r"""
 {%- if persona -%}
@@ -69,6 +83,15 @@ def make_tiny_llama(directory: Path, *, seed: int = 0, **config_overrides: Any) 
     (directory / "config.json").write_text(json.dumps(config, indent=2))
     save_file(_llama_weights(config, seed), directory / "model.safetensors", metadata={"format": "pt"})
     write_tokenizer(directory, config["max_position_embeddings"])
+    return directory
+
+
+def make_tiny_latent(directory: Path) -> Path:
+    """A dense DeepSeek-V3, whose weights are the same bytes with every version of PyTorch and Transformers."""
+    make_tiny_llama(directory, **LATENT_CONFIG)
+    weights = _llama_weights(LATENT_CONFIG, seed=0)
+    weights = {name: weight for name, weight in weights.items() if ".self_attn." not in name}
+    save_file(weights | _latent_attention(LATENT_CONFIG), directory / "model.safetensors", metadata={"format": "pt"})
     return directory
 
 
@@ -111,6 +134,28 @@ def _llama_weights(config: dict[str, Any], seed: int) -> dict[str, np.ndarray]:
     weights = {name: _uniform(f"{seed}/{name}", shape, deviation) for name, shape in matrices.items()}
     weights |= {name: np.ones(hidden, np.float32) for name in norms}
     return {f"{name}.weight": weight for name, weight in weights.items()}
+
+
+def _latent_attention(config: dict[str, Any]) -> dict[str, np.ndarray]:
+    hidden = config["hidden_size"]
+    heads = config["num_attention_heads"]
+    query_rank = config["q_lora_rank"]
+    latent = config["kv_lora_rank"]
+    projections = {
+        "q_a_proj": (query_rank, hidden),
+        "q_b_proj": (heads * (config["qk_nope_head_dim"] + config["qk_rope_head_dim"]), query_rank),
+        "kv_a_proj_with_mqa": (latent + config["qk_rope_head_dim"], hidden),
+        "kv_b_proj": (heads * (config["qk_nope_head_dim"] + config["v_head_dim"]), latent),
+        "o_proj": (hidden, heads * config["v_head_dim"]),
+    }
+    weights = {}
+    for layer in range(config["num_hidden_layers"]):
+        prefix = f"model.layers.{layer}.self_attn"
+        for name, shape in projections.items():
+            weights[f"{prefix}.{name}.weight"] = _uniform(f"{prefix}.{name}", shape, config["initializer_range"])
+        weights[f"{prefix}.q_a_layernorm.weight"] = np.ones(query_rank, np.float32)
+        weights[f"{prefix}.kv_a_layernorm.weight"] = np.ones(latent, np.float32)
+    return weights
 
 
 def _uniform(seed: str, shape: tuple[int, ...], deviation: float) -> np.ndarray:
