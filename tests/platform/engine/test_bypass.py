@@ -19,10 +19,10 @@ def verdict(portable_cpu, tiny_llama):
     from kvgrid.engine.arguments import parse_arguments, resolve_model
     from kvgrid.engine.bypass import engine_bypass
 
-    def judge(folder=tiny_llama, **flags):
+    def judge(folder=tiny_llama, caching="proved", **flags):
         arguments = AsyncEngineArgs.from_cli_args(parse_arguments(ModelSettings(model=str(folder), engine_args=flags)))
         drafting = json.dumps(arguments.speculative_config)
-        reason = engine_bypass(arguments, resolve_model(arguments), "proved")
+        reason = engine_bypass(arguments, resolve_model(arguments), caching)
         assert json.dumps(arguments.speculative_config) == drafting  # the engine is yet to start with them
         return reason
 
@@ -40,6 +40,23 @@ def verdict(portable_cpu, tiny_llama):
 def test_a_draft_model_is_found_without_a_method_and_its_own_settings_count(verdict, tiny_llama, options, reason):
     found = verdict(speculative_config={"model": str(tiny_llama), "num_speculative_tokens": 2} | options)
     assert reason in found if reason else found is None
+
+
+@pytest.mark.long  # vLLM starts a process to inspect each new class of model
+@pytest.mark.parametrize("method", ["ngram", "mtp"])
+def test_a_drafter_beside_recurrent_layers_is_unproved(verdict, tmp_path, method):
+    """vLLM then keeps more states, to undo rejected tokens, and no test restores those."""
+    hybrid = {
+        "architectures": ["Qwen3NextForCausalLM"],
+        "model_type": "qwen3_next",
+        "layer_types": ["linear_attention", "full_attention"],
+        "num_nextn_predict_layers": 1,
+    }
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_CONFIG | hybrid))
+    assert verdict(tmp_path) is None
+    drafting = {"speculative_config": {"method": method, "num_speculative_tokens": 1}}
+    assert "not proved correct for speculative decoding with recurrent layers" in verdict(tmp_path, **drafting)
+    assert verdict(tmp_path, caching="unproved", **drafting) is None
 
 
 def test_only_the_proved_models_sparse_attention_is_cached(verdict, tmp_path):
