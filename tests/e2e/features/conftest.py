@@ -36,6 +36,21 @@ def eagle(directory):
     return _speculating("eagle", model_features.make_eagle(directory.with_suffix(".draft"), target))
 
 
+def eagle3(directory):
+    target = _of_four_words(directory)
+    return _speculating("eagle3", model_features.make_eagle3(directory.with_suffix(".draft"), target))
+
+
+def mtp(directory):
+    model_features.add_mtp_layer(_of_four_words(directory))
+    return _speculating("mtp")
+
+
+def ngram(directory):
+    _of_four_words(directory)
+    return _speculating("ngram", prompt_lookup_min=1, prompt_lookup_max=3)
+
+
 def pipeline(directory):
     """One stage has two layers, and the other has one."""
     make_tiny_llama(directory, num_hidden_layers=3)
@@ -58,20 +73,30 @@ def shared_latent(directory):
     return {"tensor_parallel_size": 2}
 
 
-def _speculating(method, drafter):
-    config = {"method": method, "model": str(drafter), "num_speculative_tokens": DRAFT_TOKENS}
+def _of_four_words(directory):
+    return model_features.keep_four_words(model_features.make_target(directory))
+
+
+def _speculating(method, drafter=None, **options):
+    config = {"method": method, "num_speculative_tokens": DRAFT_TOKENS} | options
+    if drafter:
+        config["model"] = str(drafter)
     return {"speculative_config": config, "per_request_spec_decode_metrics": "detailed"}
 
 
 CLUSTERS = {
     "layouts": (fp8, two_block_sizes, chunked_attention, shared_latent),
     "steps": (pipeline, draft_model, eagle),
+    "guesses": (eagle3, mtp, ngram),
 }
-"""They run one after the other, since all of these engines together take 15 GB of memory."""
+"""They run one after the other, since all of these engines together take over 15 GB of memory."""
 FEATURES = {make.__name__: make for makers in CLUSTERS.values() for make in makers}
 """By model name. Each writes its model into a directory, and returns its engine's arguments."""
 CLUSTER_OF = {make.__name__: cluster for cluster, makers in CLUSTERS.items() for make in makers}
-DRAFTERS = ("draft_model", "eagle")
+LOOK_AHEAD = ("eagle", "eagle3", "mtp")
+"""These compute a token's KV from the token after it."""
+DRAFTERS = ("draft_model", *LOOK_AHEAD)
+"""The models whose drafter has KV."""
 
 
 def for_each(*models):

@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 
-from tests.e2e.features.conftest import CHUNK, DRAFT_TOKENS, DRAFTERS, for_each, keep_on_disk_only, probing
+from tests.e2e.features.conftest import CHUNK, DRAFT_TOKENS, DRAFTERS, LOOK_AHEAD, for_each, keep_on_disk_only, probing
 from tests.e2e.harness import assert_same, tiers, tokens
 
 pytestmark = [pytest.mark.e2e, pytest.mark.long]
-FIRST_DRAFT_LAYER = {"draft_model": 0, "eagle": 2}
-"""vLLM numbers EAGLE's layers on from the target's."""
+FIRST_DRAFT_LAYER = {"draft_model": 0, "eagle": 2, "eagle3": 2, "mtp": 2}
+"""vLLM numbers the layers of EAGLE and MTP on from the target's."""
 
 
 def accepted(answer):
@@ -33,7 +33,19 @@ def assert_restores_draft_kv(grid, prompt, model, restored, **orders):
     np.testing.assert_allclose(draft_kv, expected, atol=1e-3)
 
 
-@for_each(*DRAFTERS)
+@for_each(*DRAFTERS, "ngram")
+def test_guesses_are_accepted_and_rejected_after_a_restore_as_in_a_cold_run(grid, model):
+    prompt = tokens(4 * CHUNK + 5, seed=9)
+    reference = grid.complete(prompt, model=model, max_tokens=32)
+    assert 0 < sum(accepted(reference)) < DRAFT_TOKENS * len(accepted(reference))
+    keep_on_disk_only(grid)
+    answer = grid.complete(prompt, model=model, max_tokens=32)
+    assert answer["kvgrid"]["cached"] == tiers(disk=4 * CHUNK)
+    assert accepted(answer) == accepted(reference)
+    assert_same(answer, reference)
+
+
+@for_each("draft_model", "eagle")
 def test_a_restored_drafter_guesses_as_well_as_a_cold_one_and_worse_with_wrong_kv(grid, model):
     prompt = tokens(4 * CHUNK + 5, seed=5)
     options = {"model": model, "max_tokens": 12}
@@ -66,12 +78,20 @@ def test_no_rejected_token_is_left_in_a_stored_chunk(grid, model):
 
 
 @for_each(*DRAFTERS)
+def test_the_comparison_fails_if_the_connector_leaves_out_a_page_of_the_drafter(grid, model):
+    prompt = tokens(4 * CHUNK + 5, seed=10)
+    grid.complete(prompt, model=model, max_tokens=1)
+    keep_on_disk_only(grid)
+    with pytest.raises(AssertionError, match="Mismatched elements"):
+        assert_restores_draft_kv(grid, prompt, model, 4 * CHUNK, leave_out={"page_of": "drafter"})
+
+
+@for_each(*DRAFTERS)
 def test_a_chunk_is_shared_only_if_the_drafter_read_the_same_tokens_for_it(grid, model):
-    """EAGLE computes a token's KV from the token after it."""
     shared = tokens(4 * CHUNK, seed=7)
     grid.complete([*shared, 100, 101], model=model, max_tokens=1)
     keep_on_disk_only(grid)
-    chunks = 3 if model == "eagle" else 4
+    chunks = 3 if model in LOOK_AHEAD else 4
     assert_restores_draft_kv(grid, [*shared, 200, 201], model, chunks * CHUNK)
 
 
@@ -81,5 +101,5 @@ def test_a_prompt_that_ends_with_a_chunk_does_not_pass_its_sampled_token_to_anot
     shared = tokens(4 * CHUNK, seed=8)
     grid.complete(shared, model=model)
     keep_on_disk_only(grid)
-    chunks = 3 if model == "eagle" else 4
+    chunks = 3 if model in LOOK_AHEAD else 4
     assert_restores_draft_kv(grid, [*shared, 200, 201], model, chunks * CHUNK)

@@ -1,16 +1,20 @@
 """Prompts have fixed seeds: with FP8 KV or a drafter, a rounding that falls the other way can change a result."""
 
+import itertools
 import json
 
 import pytest
 
-from tests.e2e.features.conftest import CHUNK, FEATURES, for_each, keep_on_disk_only, probing
+from tests.e2e.features.conftest import CHUNK, DRAFTERS, FEATURES, LOOK_AHEAD, for_each, keep_on_disk_only, probing
 from tests.e2e.features.reference import assert_greedy, load_reference
 from tests.e2e.harness import assert_same, hits, tiers, tokens
 
 pytestmark = [pytest.mark.e2e, pytest.mark.long]
-NEED_THE_NEXT_TOKEN = ("eagle", "two_block_sizes", "chunked_attention")
+NEED_THE_NEXT_TOKEN = (*LOOK_AHEAD, "two_block_sizes", "chunked_attention")
 """A chunk of theirs is no use to a prompt that ends with it."""
+WORKERS = {"pipeline": 2, "shared_latent": 2}
+KV_GROUPS = {"two_block_sizes": 3, "chunked_attention": 3}
+"""The other models have one worker and one group."""
 
 
 @for_each(*FEATURES)
@@ -66,6 +70,31 @@ def test_the_comparison_fails_if_one_restored_page_of_any_layer_is_wrong(grid, m
 
 
 @for_each(*FEATURES)
+def test_the_comparison_fails_if_the_connector_leaves_out_a_page_a_rank_or_a_group(grid, model):
+    seeds = itertools.count(40)
+
+    def is_same_without(**part):
+        prompt = tokens(4 * CHUNK + 5, seed=next(seeds))
+        reference = grid.complete(prompt, model=model, max_tokens=1)
+        keep_on_disk_only(grid)
+        with probing(grid, leave_out=part):
+            answer = grid.complete(prompt, model=model, max_tokens=1)
+        assert answer["kvgrid"]["cached"] == tiers(disk=4 * CHUNK)
+        try:
+            assert_same(answer, reference)
+        except AssertionError:
+            return False
+        return True
+
+    assert not is_same_without(page_of="target", rank=0)
+    # The last of each does not exist, which shows that all others were tried and that the probe itself does no harm.
+    workers = WORKERS.get(model, 1)
+    assert [is_same_without(rank=rank) for rank in range(workers + 1)] == [False] * workers + [True]
+    groups = KV_GROUPS.get(model, 1)
+    assert [is_same_without(group=group) for group in range(groups + 1)] == [False] * groups + [True]
+
+
+@for_each(*FEATURES)
 def test_a_block_that_is_reused_at_once_is_stored_first(grid, model):
     """Each prompt ends in the step that computes its last chunk, and those behind it need its blocks."""
     prompts = [tokens(7 * CHUNK + 2, seed=10 + number) for number in range(4)]
@@ -76,7 +105,7 @@ def test_a_block_that_is_reused_at_once_is_stored_first(grid, model):
     assert_same(answer, reference)
 
 
-@for_each("fp8", "draft_model", "eagle", "pipeline")
+@for_each("fp8", "pipeline", "ngram", *DRAFTERS)
 def test_preempted_requests_are_restored_and_what_they_stored_is_right(grid, model):
     def restaged():
         return sum(replica["late_lookups"] for replica in grid.status()["replicas"])
