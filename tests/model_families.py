@@ -1,4 +1,7 @@
-"""Tiny random-weight models of the families whose KV cache is not laid out like Llama's."""
+"""Tiny random-weight models of the families whose KV cache is not laid out like Llama's.
+
+`shapes` replace members of a model's config, since a GPU's kernels do not take every size.
+"""
 
 import base64
 import io
@@ -41,10 +44,11 @@ def make_sliding_window(directory: Path) -> Path:
     return _save(model, directory)
 
 
-def make_two_block_sizes(directory: Path) -> Path:
+def make_two_block_sizes(directory: Path, **shapes: Any) -> Path:
     """Gemma 4. A token of its full-attention layer takes half the bytes, so that layer's blocks hold twice as many."""
     model = _model(
         "gemma4_text",
+        shapes,
         num_hidden_layers=3,
         layer_types=["sliding_attention", "sliding_attention", "full_attention"],
         sliding_window=96,
@@ -59,14 +63,15 @@ def make_two_block_sizes(directory: Path) -> Path:
     )
     for name, parameter in model.named_parameters():
         if name.endswith("q_norm.weight"):  # Gemma 4 does not scale its scores, and each query would see one key only.
-            parameter.data.fill_(0.25)
+            parameter.data.fill_(0.25 * (32 / shapes.get("head_dim", 32)) ** 0.5)
     return _save(model, directory)
 
 
-def make_chunked_attention(directory: Path) -> Path:
+def make_chunked_attention(directory: Path, **shapes: Any) -> Path:
     """Llama 4. Two of its three layers attend only within runs of 192 tokens, and one layer has experts."""
     model = _model(
         "llama4_text",
+        shapes,
         num_hidden_layers=3,
         no_rope_layers=[1, 1, 0],
         attention_chunk_size=192,
@@ -80,16 +85,17 @@ def make_chunked_attention(directory: Path) -> Path:
     return _save(model, directory)
 
 
-def make_experts(directory: Path) -> Path:
+def make_experts(directory: Path, **shapes: Any) -> Path:
     """Qwen3 with four experts a layer, of which each token takes two."""
-    model = _model("qwen3_moe", head_dim=32, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=64)
+    model = _model("qwen3_moe", shapes, head_dim=32, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=64)
     return _save(model, directory)
 
 
-def make_latent(directory: Path) -> Path:
+def make_latent(directory: Path, **shapes: Any) -> Path:
     """A dense DeepSeek-V3. vLLM's CPU backend for MLA takes only a latent of 512 + 64."""
     model = _model(
         "deepseek_v3",
+        shapes,
         first_k_dense_replace=_COMMON["num_hidden_layers"],
         num_key_value_heads=_COMMON["num_attention_heads"],
         kv_lora_rank=512,
@@ -102,10 +108,17 @@ def make_latent(directory: Path) -> Path:
     return _save(model, directory)
 
 
-def make_mamba(directory: Path) -> Path:
+def make_sparse(directory: Path, **shapes: Any) -> Path:
+    """A dense DeepSeek-V3.2, whose attention reads only the 512 tokens that its indexer picks. It needs a GPU."""
+    layers = _COMMON["num_hidden_layers"]
+    return _save(_model("deepseek_v32", shapes, first_k_dense_replace=layers, index_topk=512), directory)
+
+
+def make_mamba(directory: Path, **shapes: Any) -> Path:
     """A dense Granite 4: one Mamba-2 layer, then one of attention."""
     model = _model(
         "granitemoehybrid",
+        shapes,
         layer_types=["mamba", "attention"],
         num_local_experts=0,
         num_experts_per_tok=0,
@@ -120,10 +133,11 @@ def make_mamba(directory: Path) -> Path:
     return _save(_lengthen_memory(model), directory)
 
 
-def make_delta_net(directory: Path) -> Path:
+def make_delta_net(directory: Path, **shapes: Any) -> Path:
     """A dense Qwen3.5: one Gated DeltaNet layer, then one of attention."""
     model = _model(
         "qwen3_5_text",
+        shapes,
         layer_types=["linear_attention", "full_attention"],
         head_dim=32,
         linear_num_key_heads=2,
@@ -196,12 +210,12 @@ def make_adapter(directory: Path, base_model_dir: Path, seed: int) -> Path:
     return directory
 
 
-def _model(model_type: str, **overrides: Any) -> Any:
+def _model(model_type: str, shapes: dict[str, Any] | None = None, **overrides: Any) -> Any:
     """An override of None drops a common setting."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    settings = {key: value for key, value in (_COMMON | overrides).items() if value is not None}
+    settings = {key: value for key, value in (_COMMON | overrides | (shapes or {})).items() if value is not None}
     torch.manual_seed(0)
     return AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings))
 
@@ -219,6 +233,8 @@ def _lengthen_memory(model: Any) -> Any:
 
 
 def _save(model: Any, directory: Path) -> Path:
+    """A directory that has a tokenizer keeps it, and nothing is downloaded then."""
     model.save_pretrained(directory)
-    write_tokenizer(directory, _COMMON["max_position_embeddings"])
+    if not (directory / "tokenizer.json").exists():
+        write_tokenizer(directory, _COMMON["max_position_embeddings"])
     return directory

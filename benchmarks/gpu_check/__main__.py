@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks.gpu_check.options import Options
 from benchmarks.gpu_check.runner import Runner
-from benchmarks.gpu_check.stages import STAGES, choose_stages
+from benchmarks.gpu_check.stages import CHOICES, choose_stages
 from kvgrid.cluster.gpus import visible_gpus
 from kvgrid.config.engine_flags import check_flags
 from kvgrid_cache.types.errors import SetupError
@@ -17,7 +17,7 @@ def parse_arguments(arguments: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks.gpu_check", description=__doc__, epilog="Flags after -- go to every vLLM engine."
     )
-    parser.add_argument("stages", nargs="*", help=f"{', '.join(STAGES)}, or agents for all arms [default: all]")
+    parser.add_argument("stages", nargs="*", help=f"{CHOICES} [default: all]")
     parser.add_argument("--out", type=Path, default="bench-gpu-check", help="the report's folder [%(default)s]")
     parser.add_argument("--dir", type=Path, default="/var/tmp", help="a folder on the drive to measure [%(default)s]")
     parser.add_argument("--trace", type=Path, help="agent sessions to replay [default: generated ones]")

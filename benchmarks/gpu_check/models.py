@@ -43,7 +43,7 @@ _TINY_LLAMA_ON_GPU = _TINY_LLAMA | {
 }
 # CUDA graphs without torch.compile, which costs minutes at each start.
 _GRAPHS = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY", "max_cudagraph_capture_size": 64}
-_GPU_FLAGS = [f"--compilation-config={json.dumps(_GRAPHS)}"]
+GPU_FLAGS = [f"--compilation-config={json.dumps(_GRAPHS)}"]
 
 
 class Model(NamedTuple):
@@ -65,7 +65,7 @@ def timed_model(options: Options, folder: Path) -> Model:
     """Dummy weights take as long as real ones, and load at once. They are too small to expose wrong KV."""
     if options.on_gpu:
         _write_config_and_tokenizer(folder, _LLAMA_8B)
-        flags = ["--load-format=dummy", *_GPU_FLAGS, *options.engine_flags]
+        flags = ["--load-format=dummy", *GPU_FLAGS, *options.engine_flags]
         return Model("Llama 8B's layers, with dummy weights.", folder, flags)
     write_model(PACE, folder)
     description = f"Simulated: the paced engine {PACE.name}, and a drive of {_SIMULATED_DRIVE_RATE}/s."
@@ -75,21 +75,31 @@ def timed_model(options: Options, folder: Path) -> Model:
 def sensitive_model(options: Options, folder: Path) -> Model:
     """A tiny Llama whose random weights are large enough that wrong KV moves its logprobs."""
     config = _TINY_LLAMA_ON_GPU if options.on_gpu else _TINY_LLAMA
-    _write_config_and_tokenizer(folder, config)
-    save_file(_llama_weights(config, seed=0), folder / "model.safetensors", metadata={"format": "pt"})
+    write_llama(folder, config)
     # Asked for by name, async scheduling fails the start where it cannot be had. By default it would just be off.
-    flags = ["--async-scheduling", f"--dtype={config['dtype']}", *(_GPU_FLAGS if options.on_gpu else [])]
+    flags = ["--async-scheduling", f"--dtype={config['dtype']}", *(GPU_FLAGS if options.on_gpu else [])]
     description = f"A Llama of {config['num_hidden_layers']} layers with random weights, in {config['dtype']}."
     return Model(description, folder, flags + options.engine_flags)
 
 
+def write_llama(folder: Path, shapes: JsonObject) -> Path:
+    config = _TINY_LLAMA | shapes
+    _write_config_and_tokenizer(folder, config)
+    save_file(_llama_weights(config, seed=0), folder / "model.safetensors", metadata={"format": "pt"})
+    return folder
+
+
 def _write_config_and_tokenizer(folder: Path, config: JsonObject) -> None:
-    folder.mkdir(parents=True)
+    write_tokenizer(folder, config["max_position_embeddings"])
     (folder / "config.json").write_text(json.dumps(config, indent=2))
+
+
+def write_tokenizer(folder: Path, max_length: int) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
     make_tokenizer().save(str(folder / "tokenizer.json"))
     tokenizer_config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "eos_token": END_TOKEN,
-        "model_max_length": config["max_position_embeddings"],
+        "model_max_length": max_length,
     }
     (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer_config))

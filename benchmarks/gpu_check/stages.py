@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import msgspec
 
-from benchmarks.gpu_check import agents, logprobs, overhead, restore
+from benchmarks.gpu_check import agents, features, logprobs, overhead, restore
+from benchmarks.gpu_check.feature_models import FEATURES
 from benchmarks.gpu_check.options import Options
 from benchmarks.gpu_check.results import Outcome
 from kvgrid_cache.types.errors import SetupError
@@ -27,19 +28,23 @@ STAGES = {
     "restore": Stage(restore.run, "Simulated"),
     "overhead": Stage(overhead.run, "Simulated"),
     **{agents.stage_name(arm): Stage(partial(agents.run, arm), "Simulated") for arm in agents.ARMS},
+    **{name: Stage(partial(features.run, name), "Rehearsal on the CPU") for name in FEATURES},
 }
+GROUPS = {"agents": [agents.stage_name(arm) for arm in agents.ARMS], "features": list(FEATURES)}
+"""Names that stand for several stages."""
+CHOICES = f"{', '.join(STAGES)}, or agents for all arms, or features for all from {GROUPS['features'][0]} on"
 
 
 def choose_stages(names: Sequence[str]) -> list[str]:
-    """No name means every stage, and `agents` means the stage of each arm. Commas separate names as spaces do."""
+    """No name means every stage. Commas separate names as spaces do."""
     chosen: list[str] = []
     for name in " ".join(names).replace(",", " ").split() or STAGES:
-        if name == "agents":
-            chosen += map(agents.stage_name, agents.ARMS)
+        if name in GROUPS:
+            chosen += GROUPS[name]
         elif name in STAGES:
             chosen.append(name)
         else:
-            raise SetupError(f"There is no stage {name!r}. The stages are {', '.join(STAGES)}, or agents for all arms.")
+            raise SetupError(f"There is no stage {name!r}. The stages are {CHOICES}.")
     return list(dict.fromkeys(chosen))
 
 

@@ -178,6 +178,7 @@ def test_a_rehearsal_is_never_added_to_a_report_from_a_gpu(tmp_path):
 def test_stages_are_chosen_by_name():
     assert choose_stages([]) == list(STAGES)
     assert choose_stages(["restore,agents", "restore"]) == ["restore", *(f"agents-{arm}" for arm in agents.ARMS)]
+    assert choose_stages(["mtp features"])[:2] == ["mtp", "fp8"]
     with pytest.raises(SetupError, match="no stage 'restor'"):
         choose_stages(["restor"])
 

@@ -11,7 +11,7 @@ from benchmarks.gpu_check.stages import STAGES
 pytestmark = [pytest.mark.e2e, pytest.mark.long]
 
 
-@pytest.mark.timeout(1800)
+@pytest.mark.timeout(4800)
 def test_the_rehearsal_passes_every_stage_with_no_download(tmp_path):
     out = tmp_path / "out"
     command = [sys.executable, "-m", "benchmarks.gpu_check", f"--out={out}", f"--dir={tmp_path / 'drive'}"]

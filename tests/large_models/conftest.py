@@ -9,6 +9,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
+from benchmarks.gpu_check.feature_models import FEATURES
 from tests.large_models.configs import MODELS, VARIANTS
 from tests.large_models.outcomes import Outcome, Page, RoundTrip
 
@@ -37,14 +38,17 @@ def run_scenario(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def proof(run_scenario):
-    """Gives the `RoundTrip` of a model in `MODELS` or `VARIANTS`, which runs only once."""
+    """Gives the `RoundTrip` of a model in `MODELS` or `VARIANTS`, or of a feature of gpu-check. Each runs once."""
 
     @cache
     def round_trip(name):
-        model = (MODELS | VARIANTS)[name]
-        result, folder = run_scenario(model, "round_trip", depths=model.depths)
+        if name in FEATURES:
+            result, folder = run_scenario(name, "round_trip", depths=2)
+        else:
+            model = (MODELS | VARIANTS)[name]
+            result, folder = run_scenario(model, "round_trip", depths=model.depths)
         result["outcomes"] = msgspec.convert(result["outcomes"], dict[str, Outcome])
         result["left_out"] = Page(*result["left_out"])
-        return RoundTrip(folder, model.flags, **result)
+        return RoundTrip(folder, **result)
 
     return round_trip

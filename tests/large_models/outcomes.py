@@ -35,7 +35,7 @@ class RoundTrip(NamedTuple):
 
     folder: Path
     """It holds the model's config.json."""
-    flags: tuple[str, ...]
+    flags: list[str]
     report: KvReport
     stored_tokens: int
     """The tokens in the first prompt's whole chunks."""

@@ -11,6 +11,8 @@ import sys
 import traceback
 from pathlib import Path
 
+from benchmarks.gpu_check.feature_models import FEATURES
+from benchmarks.gpu_check.features import engine_flags
 from kvgrid.engine.without_gpu import h100
 from tests.large_models.configs import LargeModel, write_config
 
@@ -35,17 +37,28 @@ def _run(model, scenario, options, folder):
     from tests.large_models.rig import Rig
 
     folder = Path(folder)
-    model = LargeModel(*model)
     try:
-        rig = Rig(write_config(model, folder / "model"), model.flags, folder / "cache")
+        flags = _write(model, folder / "model")
+        rig = Rig(folder / "model", flags, folder / "cache")
         result = asyncio.run(getattr(scenarios, scenario)(rig, **options))
-        (folder / "result.json").write_text(json.dumps(result))
+        (folder / "result.json").write_text(json.dumps(result | {"flags": flags}))
     except BaseException:
         (folder / "error.txt").write_text(traceback.format_exc())
         return 1
     finally:
         shutil.rmtree(folder / "cache", ignore_errors=True)  # it can take gigabytes
+        for weights in folder.rglob("*.safetensors"):
+            weights.unlink()
     return 0
+
+
+def _write(model, folder):
+    """`model` has the fields of a `LargeModel`, or is the name of a feature of gpu-check. Returns its flags."""
+    if isinstance(model, str):
+        return engine_flags(FEATURES[model], folder, on_gpu=True)
+    model = LargeModel(*model)
+    write_config(model, folder)
+    return model.flags
 
 
 if __name__ == "__main__":

@@ -1,13 +1,17 @@
-"""Each large model's pages, as an H100 would lay them out, come back from disk to the right places on every rank."""
+"""Each large model's pages, as an H100 would lay them out, come back from disk to the right places on every rank.
+
+So do those of gpu-check's features, with the flags that it gives them on a GPU.
+"""
 
 import pytest
 
+from benchmarks.gpu_check.feature_models import FEATURES
 from tests.large_models.configs import MODELS, VARIANTS
 
 pytestmark = pytest.mark.e2e
 
 QUICK = "llama-8b-uneven-stages"
-NAMES = [pytest.param(name, marks=() if name == QUICK else pytest.mark.long) for name in MODELS | VARIANTS]
+NAMES = [pytest.param(name, marks=() if name == QUICK else pytest.mark.long) for name in MODELS | VARIANTS | FEATURES]
 
 
 @pytest.fixture(params=NAMES)
