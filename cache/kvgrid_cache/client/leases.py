@@ -47,7 +47,7 @@ class LeaseTable:
     def __init__(self, session: Session, shape: Shape, deadline_s: float) -> None:
         self.session = session
         self.shape = shape
-        self._deadline_s = deadline_s
+        self.deadline_s = deadline_s
         self._leases: dict[int, Lease] = {}
         self._spent: FIFOCache[int, None] = FIFOCache(_MAX_REMEMBERED_LEASES)
         """A request can reach the scheduler after its lease was ended, or taken by another sample of its prompt."""
@@ -87,7 +87,7 @@ class LeaseTable:
             first=first,
             chunk_bytes=self.shape.chunk_bytes,
             chunk_tokens=self.shape.chunk_tokens,
-            deadline_s=self._deadline_s,
+            deadline_s=self.deadline_s,
             prefill=params.prefill,
             concurrent_requests=concurrent_requests,
             groups=self.shape.groups,

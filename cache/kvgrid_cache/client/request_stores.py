@@ -71,6 +71,12 @@ class RequestStores:
         return self._stock is self._write_slots.paced_stock
 
     @property
+    def needs_more_offers(self) -> bool:
+        """Whether one more offer may be too few, and a tier below the arena would keep what further ones bring."""
+        staged = self._params.staged
+        return self.is_paced or (self.deferred > 0 and staged is not None and staged.persists)
+
+    @property
     def is_worth_an_offer(self) -> bool:
         if not (self.is_paced and self.deferred):
             return True

@@ -56,6 +56,9 @@ class Restore:
         self._uncopied: set[int] = set()
         """The load's positions that no copy has brought into the engine."""
         self._cut_at = math.inf
+        self._has_copied = False
+        self._max_loads = 1
+        """The most loads that the engine has had at once since this one began."""
         self._is_closed = False
         self._waiting_since: float | None = None
         self.planned: set[int] = set()
@@ -123,8 +126,9 @@ class Restore:
                 self._asked.remove(piece)
                 self._leases.release(piece.lease)
 
-    def next_copies(self) -> list[Copy]:
-        """Call it in every step of the load. Returns the pieces that have arrived, and asks for more."""
+    def next_copies(self, loads: int = 1) -> list[Copy]:
+        """Returns the pieces that have arrived, and asks for more. Call it in every step, for each of the `loads`."""
+        self._max_loads = max(self._max_loads, loads)
         now = time.monotonic()
         if self._waiting_since is not None and self.is_waiting_for_shard:
             self.waited_s += now - self._waiting_since
@@ -142,6 +146,7 @@ class Restore:
         self._copying.remove(copy)
         self._leases.end_copy(copy.lease)
         if success:
+            self._has_copied = True
             self._uncopied.difference_update(copy.positions)
         else:
             self._cut_short(copy.positions[0], Shortfall.LOST)
@@ -184,7 +189,10 @@ class Restore:
 
     def _ask(self, is_ahead: bool) -> None:
         positions = self._unasked.popleft()
-        deadline_s = max(0.0, self._plan.timeout_s - self.waited_s)
+        timeout_s = self._plan.timeout_s
+        if self._has_copied:  # the plan did not foresee that later loads would take turns with this one
+            timeout_s = max(timeout_s, min(timeout_s * self._max_loads, self._leases.deadline_s))
+        deadline_s = max(0.0, timeout_s - self.waited_s)
         lease = self._leases.stage_piece(self._staged.lease, positions, deadline_s, is_due=not is_ahead)
         self._asked.append(_Piece(positions, lease, is_ahead))
 

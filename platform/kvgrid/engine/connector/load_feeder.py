@@ -98,7 +98,7 @@ class LoadFeeder:
             restore = load.source.restore
             if restore is None:
                 continue
-            for copy in restore.next_copies():
+            for copy in restore.next_copies(loads=len(self._loads)):
                 piece = _Piece(next(self._piece_ids), restore, copy)
                 piece.timer.enter_context(self._meter.transfer(len(copy.positions) * self._shape.chunk_bytes))
                 name = f"{load.source.request.request_id}\0{job_id}\0{piece.job_id}"

@@ -199,7 +199,7 @@ class ArenaManager(base.OffloadingManager):
         with self.lock:
             request = self.open_requests.get(finished.request_id)
             has_blocks = request is not None and request.state.is_computing and finished.num_computed_tokens > 0
-            if request is None or not has_blocks or not request.state.stores.is_paced:
+            if request is None or not has_blocks or not request.state.stores.needs_more_offers:
                 return False
             self.late_stores.hold(finished.request_id, request.state.stores)
             return True

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from unittest.mock import Mock
 
 import pytest
 
@@ -20,6 +21,7 @@ pytestmark = pytest.mark.e2e
 
 CHUNK = 32
 TAIL = 4
+PATIENT = late_stores.Limits(hold_s=60, stall_s=60, grace_s=1)
 
 
 def prompt_of(chunks, seed=0):
@@ -57,7 +59,8 @@ class Drive:
 
 @pytest.fixture
 def start(start_engine, monkeypatch):
-    monkeypatch.setattr(late_stores, "_STALL_S", 60)
+    monkeypatch.setattr(late_stores, "_PACED", PATIENT)
+    monkeypatch.setattr(late_stores, "_UNPACED", PATIENT._replace(grace_s=0))
 
     async def start(groups=PLAIN, dram_slots=16, stored=(), hbm_blocks=512, **options):
         """The prompts in `stored` are on the drive alone."""
@@ -65,18 +68,11 @@ def start(start_engine, monkeypatch):
         engine = await start_engine(groups, has_disk=True, dram_slots=dram_slots, **options)
         engine.drive = Drive(engine.shard.store.disk)
         for prompt in stored:
-            await store(engine, prompt)
+            await engine.ask(prompt)
             await leave_on_disk(engine)
         return engine
 
     return start
-
-
-async def store(engine, prompt):
-    """A real step takes long enough for the shard to grant slots."""
-    request = engine.add(prompt, await engine.stage(prompt))
-    await eventually(lambda: not engine.manager.write_slots.stock.is_refilling)
-    await engine.finish(request)
 
 
 async def leave_on_disk(engine):
@@ -128,6 +124,16 @@ async def test_a_prefix_of_four_times_its_tenants_quota_is_stored_and_restored_w
     assert len(engine.shard.store.dram.published) == 4
 
 
+async def test_a_prompt_that_ends_before_its_slots_have_come_is_stored_whole(start):
+    engine = await start(dram_slots=64, step_tokens=128)
+    prompt = prompt_of(32)
+    request = engine.add(prompt, await engine.stage(prompt))
+    with engine.manager.lock:  # no slot can arrive meanwhile
+        await engine.step_until(request.is_finished)
+    await engine.finish(request)
+    assert set(engine.shard.store.dram.published) == set(engine.keys(prompt))
+
+
 async def test_a_drive_that_is_slower_than_the_prefill_gets_the_whole_prefix_and_sheds_none(start, monkeypatch):
     monkeypatch.setattr(write_behind, "_SHED_AFTER_S", 0)
     engine = await start(dram_slots=8)
@@ -144,8 +150,8 @@ async def test_a_drive_that_is_slower_than_the_prefill_gets_the_whole_prefix_and
 
 @pytest.mark.parametrize("cause", ["no slot comes", "a request waits", "a request grows", "a clear"])
 async def test_a_dead_drive_keeps_no_block_from_the_engine(start, monkeypatch, cause):
-    monkeypatch.setattr(late_stores, "_STALL_S", 0.05 if cause == "no slot comes" else 60)
-    monkeypatch.setattr(late_stores, "_GRACE_S", 0 if cause == "a request waits" else 60)
+    limits = late_stores.Limits(60, 0.05 if cause == "no slot comes" else 60, 0 if cause == "a request waits" else 60)
+    monkeypatch.setattr(late_stores, "_PACED", limits)
     engine = await start(dram_slots=8, hbm_blocks=70)
     engine.drive.write_s = 60
     prompt = prompt_of(32)
@@ -196,7 +202,7 @@ async def test_a_hit_in_dram_that_had_to_wait_is_loaded_in_the_step_that_gives_i
     prompts = [prompt_of(8, seed) for seed in range(3)]
     engine = await start(dram_slots=32, hbm_blocks=40)
     for prompt in prompts:
-        await store(engine, prompt)
+        await engine.ask(prompt)
     await engine.shard.flush()
     await engine.clear_hbm()
     running = await fill(engine)
@@ -235,6 +241,19 @@ async def test_a_request_that_has_to_wait_restores_what_it_would_else_have_compu
     assert engine.counts(request) == (restored if has_to_wait else computed)
 
 
+async def test_loads_that_take_turns_may_wait_longer_than_each_was_planned_to(start, monkeypatch):
+    prompts = [prompt_of(8, seed) for seed in range(3)]
+    engine = await start(stored=prompts)
+    stage_piece = Mock(wraps=engine.manager.leases.stage_piece)
+    monkeypatch.setattr(engine.manager.leases, "stage_piece", stage_piece)
+    monkeypatch.setattr(engine.manager.leases, "deadline_s", 250)
+    requests = [engine.add(prompt, await engine.stage(prompt, deadline_s=100)) for prompt in prompts]
+    await engine.step_until(lambda: all(request.is_finished() for request in requests))
+    deadlines = [call.args[2] for call in stage_piece.call_args_list]
+    assert deadlines[:12] == [100] * 12
+    assert all(200 < deadline <= 250 for deadline in deadlines[12:])
+
+
 async def test_a_piece_is_copied_and_released_while_an_earlier_one_is_still_being_read(start):
     prompt = prompt_of(16)
     engine = await start(stored=[prompt])
@@ -248,7 +267,7 @@ async def test_a_piece_is_copied_and_released_while_an_earlier_one_is_still_bein
 
 async def test_a_lease_ends_with_its_copy_and_before_the_first_token(start):
     engine = await start(step_tokens=40)
-    await store(engine, prompt_of(4))
+    await engine.ask(prompt_of(4))
     await engine.shard.flush()
     await engine.clear_hbm()
     prompt = prompt_of(4) + [5] * 100
