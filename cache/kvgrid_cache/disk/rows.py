@@ -1,6 +1,5 @@
 """A drive's chunks as rows of columns, so that a chunk costs no Python object."""
 
-from array import array
 from collections.abc import Iterator
 from typing import Any
 
@@ -40,10 +39,12 @@ class Rows:
         self.heap_position = Column("I")
         """The row's place in its `RowHeap`, or 0."""
         links = Column("I")
+        self._free = Column("I")
+        """A stack of the rows that can be used again."""
+        self._free_count = 0
         self._columns = [links, *(column for column in vars(self).values() if isinstance(column, Column))]
         self.index = KeyIndex(self.key, links)
         self._end = 1
-        self._free = array("I")
 
     def key_of(self, row: int) -> bytes:
         return self.key.memory[_cell_of(row)]
@@ -70,7 +71,7 @@ class Rows:
 
     def add(self, record: Record, offset: int, kind: int) -> int:
         chunk = record.chunk
-        row = self._free.pop() if self._free else self._extend(1)[0]
+        row = self._take_row()
         self.key.memory[_cell_of(row)] = chunk.key
         self.parent.memory[_cell_of(row)] = chunk.parent
         self.depth.cells[row] = chunk.depth
@@ -86,7 +87,8 @@ class Rows:
     def remove(self, row: int) -> None:
         self.index.remove(row, self.key_of(row))
         self.kind.cells[row] = NO_KIND
-        self._free.append(row)
+        self._free.cells[self._free_count] = row
+        self._free_count += 1
 
     def add_many(self, records: NDArray[Any], offsets: NDArray[np.int64], kinds: list[int]) -> RowArray:
         """`records` has the type RECORD_ARRAY."""
@@ -107,7 +109,14 @@ class Rows:
         self.index.remove_many(rows)
         self.kind.array[rows] = NO_KIND
         self.heap_position.array[rows] = 0
-        self._free.frombytes(rows.tobytes())
+        self._free.array[self._free_count : self._free_count + len(rows)] = rows
+        self._free_count += len(rows)
+
+    def _take_row(self) -> int:
+        if not self._free_count:
+            return self._extend(1)[0]
+        self._free_count -= 1
+        return self._free.cells[self._free_count]
 
     def _extend(self, count: int) -> range:
         new = range(self._end, self._end + count)

@@ -19,7 +19,7 @@ from kvgrid_cache.types.keys import split_keys
 
 OnChanges = Callable[[bytes, bool], None]
 """Like `OnChange`, for many keys that are concatenated."""
-_SLOTS_PER_SWEEP = 2048
+_SLOTS_PER_SWEEP = 1024
 
 
 class _Published(Mapping[bytes, Slot]):
