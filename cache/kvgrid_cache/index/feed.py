@@ -1,6 +1,7 @@
 """What the index carries, and the interface of the feed that carries it.
 
-Release f25a8d7 reads and writes the same updates. So a member may be added with a default, but none may change.
+Release f25a8d7 reads and writes the same updates. So a member may be added with a default, but none may change. Its
+mirrors cannot read logs, so they show only the keys that are in the updates.
 """
 
 from typing import Annotated, NamedTuple, Protocol
@@ -35,6 +36,8 @@ class ShardInfo(msgspec.Struct, frozen=True, tag="shard"):
     """The shard's weight when chunks are placed: zero while it drains."""
     rates: dict[str, Annotated[float, msgspec.Meta(gt=0)]] = {}
     """Bytes per second into its arena, from `disk`, from `remote` shards and from a `shared` tier that works."""
+    reopening: bool = False
+    """It is still reading its drives, so the index lacks some of its chunks."""
 
 
 class ReplicaInfo(msgspec.Struct, frozen=True, tag="replica"):

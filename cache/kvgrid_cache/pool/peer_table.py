@@ -28,6 +28,10 @@ class PeerTable:
     def index_is_down(self) -> bool:
         return self._mirror.error is not None
 
+    @property
+    def any_is_reopening(self) -> bool:
+        return any(shard.reopening for shard in self._shards())
+
     async def wait_for_index(self) -> None:
         """Waits until the mirror has the keys that it is loading. Until then, chunks seem to lack their copies."""
         await self._mirror.wait_until_loaded()
@@ -39,7 +43,7 @@ class PeerTable:
 
     def refresh(self) -> list[ShardInfo]:
         """Drops the peers that have left the index, and returns the shards that are in it."""
-        shards = [owner.info for owner in self._mirror.owners.values() if isinstance(owner.info, ShardInfo)]
+        shards = self._shards()
         for node in self._peers.keys() - {shard.node for shard in shards}:
             del self._peers[node]
         return shards
@@ -83,6 +87,9 @@ class PeerTable:
 
     def status(self) -> list[PeerStatus]:
         return [peer.status() for peer in self._peers.values()]
+
+    def _shards(self) -> list[ShardInfo]:
+        return [owner.info for owner in self._mirror.owners.values() if isinstance(owner.info, ShardInfo)]
 
     def _holders(self, key: bytes) -> Iterator[tuple[ShardInfo, Tier]]:
         for bit in bits_of(self._mirror.holders(key)):

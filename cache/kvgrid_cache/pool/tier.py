@@ -17,6 +17,8 @@ from kvgrid_cache.pool.peer_table import PeerTable
 from kvgrid_cache.types.chunk import Chunk
 from kvgrid_cache.types.epochs import Epochs
 
+_REOPENING_POLL_S = 0.2
+
 
 class _Sent(NamedTuple):
     """When a peer confirmed a chunk, and the clears that were known when it was sent."""
@@ -118,6 +120,9 @@ class PooledTier:
 
     async def replicate(self, chunk: Chunk, used_at: int) -> bool:
         """Gives a chunk on this shard's disk the copies it lacks elsewhere. False if none of those was made."""
+        # A peer that is reopening may have the missing copy. A drain cannot wait to find out.
+        while self._peers.any_is_reopening and not self.draining:
+            await asyncio.sleep(_REOPENING_POLL_S)
         await self._peers.wait_for_index()
         return await self._add_copies(chunk, used_at, self._disk_holders(chunk.key))
 

@@ -268,7 +268,8 @@ class Shard:
                 rates[tier.value] = rate
         if self.shared is not None and (rate := self.shared.rate):
             rates[SHARED] = rate
-        return ShardInfo(self.config.node, self.id, disk_bytes=self.pool.tier.weight, rates=rates)
+        reopening = not self.store.disk.reopened.is_set()
+        return ShardInfo(self.config.node, self.id, self.pool.tier.weight, rates, reopening)
 
     def _holdings(self) -> dict[Tier, Iterable[bytes]]:
         return {Tier.DRAM: self.store.dram.published, Tier.DISK: self.store.disk.key_batches()}

@@ -218,3 +218,21 @@ async def test_a_conversation_stays_on_four_disks_whichever_nodes_compute_its_tu
         await pool.settle()
     assert copies(pool) == dict.fromkeys(KEYS, 1)
     assert 1 < sum(map(bool, pool.on_disk().values())) <= 4
+
+
+async def test_no_copy_is_made_of_what_a_reopening_node_has_yet_to_find(pool, impatient, monkeypatch):
+    monkeypatch.setattr("kvgrid_cache.pool.tier._REOPENING_POLL_S", 0.001)
+    monkeypatch.setattr("kvgrid_cache.shard.mover.REPAIR_AFTER_S", 600)
+    a, b = await pool.start("a", "b", copies=2)
+    await put(a, KEYS[:10])
+    await pool.start("c", copies=2)
+    b.disk.reopened.clear()
+    pool.shards["b"]._publisher.note_many(Tier.DISK, b"".join(KEYS[:10]), False)
+    await pool.shards["a"].pool.wait_for([await pool.shards["b"]._publisher.sync()])
+    repair = asyncio.create_task(pool.shards["a"].spread())
+    await pool.shards["c"]._publisher.sync()
+    pool.shards["b"]._publisher.note_many(Tier.DISK, b"".join(KEYS[:10]), True)
+    b.disk.reopened.set()
+    await pool.shards["b"]._publisher.sync()
+    assert (await repair)["not_moved"] == 0
+    assert copies(pool) == dict.fromkeys(KEYS[:10], 2)
