@@ -71,11 +71,15 @@ class RequestState:
             return 0
         return self._groups.unbroken(staged.tiers)
 
+    @property
+    def is_restaging(self) -> bool:
+        return self._own_restore is not None and self._own_restore.call is not None
+
     def lookup(self, position: int, limit: int | None = None) -> Answer:
         """`limit` is the greatest depth that the engine can use now."""
         if self._has_loaded:
             return Answer.MISS
-        if self._own_restore is not None and self._own_restore.call is not None:
+        if self.is_restaging:
             return Answer.WAIT
         if self._restore is not None and self._restore.offers(position, self.keys()[position]):
             self._queue.bring_forward(self._restore)

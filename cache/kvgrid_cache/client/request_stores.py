@@ -13,8 +13,10 @@ from kvgrid_cache.types.protocol import Offset, Staged
 
 _PACED_ABOVE = 0.75
 """A request with more new chunks than this share of its room in the arena stores them at the pace of the drives."""
-_RETRY_INTERVAL_S = 0.02
-"""A paced request's backlog is offered no more often, since each offer walks through all of it."""
+
+# Each offer walks through all of a request's backlog, so a paced request waits between two offers.
+_MIN_RETRY_S = 0.02
+_RETRY_S_PER_CHUNK = 50e-6
 
 
 class StorePlan(NamedTuple):
@@ -43,7 +45,7 @@ class RequestStores:
         self._shape = shape
         self._groups = shape.groups
         self._write_slots = write_slots
-        self._stock = write_slots.stock
+        self.stock = write_slots.stock
         self._held_keys: set[bytes] = set()
         """The chunks that need not be stored."""
         self._unstored: set[int] = set()
@@ -54,8 +56,6 @@ class RequestStores:
         self._offered_at = 0.0
         self.deferred = 0
         """How many chunks found no slot when they were last offered."""
-        self.stored_at = 0.0
-        """When a chunk last got a slot."""
         if staged := params.staged:
             held = self._held_positions(staged)
             self._held_keys = {params.keys[position] for position in held}
@@ -68,7 +68,7 @@ class RequestStores:
 
     @property
     def is_paced(self) -> bool:
-        return self._stock is self._write_slots.paced_stock
+        return self.stock is self._write_slots.paced_stock
 
     @property
     def needs_more_offers(self) -> bool:
@@ -80,7 +80,8 @@ class RequestStores:
     def is_worth_an_offer(self) -> bool:
         if not (self.is_paced and self.deferred):
             return True
-        return len(self._stock) > 0 and time.monotonic() - self._offered_at > _RETRY_INTERVAL_S
+        retry_s = max(_MIN_RETRY_S, self.deferred * _RETRY_S_PER_CHUNK)
+        return len(self.stock) > 0 and time.monotonic() - self._offered_at > retry_s
 
     def begin_computing(self, restored: dict[int, bytes], missing: dict[int, bytes]) -> None:
         """Takes, by position, the keys of the chunks that the cache has given and has failed to give."""
@@ -92,7 +93,7 @@ class RequestStores:
         if not self.is_paced and self._overflows_arena():
             self._expect(0)
             self._set_deferred(0)
-            self._stock = self._write_slots.paced_stock
+            self.stock = self._write_slots.paced_stock
         self._expect(len(self._unstored))
 
     def begin_store(self, positions: Sequence[int]) -> StorePlan:
@@ -100,12 +101,10 @@ class RequestStores:
         urgent = self.deferred
         self._set_deferred(0)
         # Paced requests take turns. With slots set aside for each other's backlog, none could begin.
-        plan = self._take_slots(positions, self._stock, urgent=len(positions) if self.is_paced else urgent)
+        plan = self._take_slots(positions, self.stock, urgent=len(positions) if self.is_paced else urgent)
         keys = self._keys()
         self._set_deferred(sum(keys[position] not in self._held_keys for position in plan.deferred))
         self._offered_at = time.monotonic()
-        if plan.positions:
-            self.stored_at = self._offered_at
         return plan
 
     def begin_last_store(self, positions: Sequence[int]) -> StorePlan:
@@ -124,11 +123,11 @@ class RequestStores:
         return staged is not None and staged.persists and len(self._unstored) > _PACED_ABOVE * staged.room
 
     def _expect(self, chunks: int) -> None:
-        self._stock.expect(chunks - self._expected, self._used_at)
+        self.stock.expect(chunks - self._expected, self._used_at)
         self._expected = chunks
 
     def _set_deferred(self, chunks: int) -> None:
-        self._stock.deferred += chunks - self.deferred
+        self.stock.deferred += chunks - self.deferred
         self.deferred = chunks
 
     def _take_slots(self, positions: Sequence[int], stock: SlotStock, urgent: int) -> StorePlan:

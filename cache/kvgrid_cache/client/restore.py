@@ -57,6 +57,7 @@ class Restore:
         """The load's positions that no copy has brought into the engine."""
         self._cut_at = math.inf
         self._has_copied = False
+        self._began_at = 0.0
         self._max_loads = 1
         """The most loads that the engine has had at once since this one began."""
         self._is_closed = False
@@ -118,6 +119,7 @@ class Restore:
     def begin_load(self, positions: Collection[int]) -> None:
         """For chunks that it `offers`. The engine may have got the others in another way."""
         self._has_begun = True
+        self._began_at = time.monotonic()
         self._uncopied = set(positions)
         pieces = ([position for position in piece if position in self._uncopied] for piece in self._unasked)
         self._unasked = deque(piece for piece in pieces if piece)
@@ -161,6 +163,14 @@ class Restore:
         self._is_closed = True
         self._drop_from(0, keep_reading=False)
 
+    @property
+    def _timeout_s(self) -> float:
+        """The plan did not foresee that later loads would take turns with this one."""
+        planned_s = self._plan.timeout_s
+        if not self._has_copied:
+            return planned_s
+        return max(planned_s, min(planned_s * self._max_loads, self._leases.deadline_s))
+
     def _adopt_lease(self) -> None:
         lease = self._leases.adopt(self._staged)
         if lease is None:
@@ -189,10 +199,7 @@ class Restore:
 
     def _ask(self, is_ahead: bool) -> None:
         positions = self._unasked.popleft()
-        timeout_s = self._plan.timeout_s
-        if self._has_copied:  # the plan did not foresee that later loads would take turns with this one
-            timeout_s = max(timeout_s, min(timeout_s * self._max_loads, self._leases.deadline_s))
-        deadline_s = max(0.0, timeout_s - self.waited_s)
+        deadline_s = max(0.0, self._timeout_s - self.waited_s)
         lease = self._leases.stage_piece(self._staged.lease, positions, deadline_s, is_due=not is_ahead)
         self._asked.append(_Piece(positions, lease, is_ahead))
 
@@ -210,7 +217,7 @@ class Restore:
         wanted = [position for position in piece.positions if position in self._uncopied]
         arrived = [position for position in wanted if position in offsets]
         missing = wanted[len(arrived) :]
-        if missing and piece.is_ahead:
+        if missing and (piece.is_ahead or self._waits_for_quota(lease)):
             self._unasked.extendleft(reversed(self._cut(missing)))
         elif missing:
             self._cut_short(missing[0], lease.shortfall or Shortfall.LOST)
@@ -224,6 +231,12 @@ class Restore:
         self._leases.begin_copy(lease)
         self._copying.append(copy)
         return copy
+
+    def _waits_for_quota(self, lease: Lease) -> bool:
+        """The shard does not wait for a tenant's quota, but the engine's other loads will soon release their part."""
+        may_get_room = self._max_loads > 1 and self._staged.room > 0
+        is_in_time = time.monotonic() - self._began_at < self._timeout_s
+        return lease.shortfall is Shortfall.QUOTA and may_get_room and is_in_time
 
     def _cut_short(self, position: int, shortfall: Shortfall) -> None:
         if position < self._cut_at:

@@ -1,6 +1,7 @@
 """The free write slots that a scheduler keeps at hand."""
 
 import math
+import time
 
 from kvgrid_cache.client.session import Session
 from kvgrid_cache.types.chunk import page_aligned
@@ -36,6 +37,8 @@ class SlotStock:
         self._expected = 0
         self._newest_used_at = 0
         self.is_refilling = False
+        self.taken_at = 0.0
+        """When a chunk last got a slot."""
         self.deferred = 0
         """Chunks that found no slot. That many are set aside, since an ended request is offered just once more."""
         session.on_new_arena(self._start_over)
@@ -52,7 +55,10 @@ class SlotStock:
     def take(self, is_urgent: bool) -> Offset | None:
         """Only an urgent chunk gets a slot that is set aside."""
         set_aside = 0 if is_urgent else self.deferred
-        return self._free.pop() if len(self._free) > set_aside else None
+        if len(self._free) <= set_aside:
+            return None
+        self.taken_at = time.monotonic()
+        return self._free.pop()
 
     def rebalance(self) -> None:
         """Tops the free slots up, or returns those that no request will need."""

@@ -149,6 +149,13 @@ class Restorer:
         slots, shortfall = await self._lease_unless_stalled(restore, keys, piece.deadline_s)
         return PieceResult(StagedPiece(arena, _offsets(slots), tiers[: len(slots)], shortfall), slots)
 
+    def forget(self, keys: Sequence[bytes]) -> None:
+        """Stops reading ahead for these chunks, which a peer may still have."""
+        forgotten = set(keys)
+        for restore_id, restore in self._open.items():
+            if not forgotten.isdisjoint(restore.request.keys):
+                self._prefetcher.end(restore_id)
+
     def end(self, restore_id: RestoreId) -> None:
         self._open.pop(restore_id, None)
         self._prefetcher.end(restore_id)

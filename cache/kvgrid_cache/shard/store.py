@@ -117,6 +117,7 @@ class Store:
     async def forget(self, keys: list[bytes]) -> int:
         """Removes chunks and their twins from this node, and says how many it held."""
         keys = [*keys, *map(twin_key, keys)]
+        self.restorer.forget(keys)
         await self.writes.drain()
         held = sum(key in self.dram.published or key in self.disk for key in keys)
         self.stager.detach_loads()

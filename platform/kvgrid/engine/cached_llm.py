@@ -1,6 +1,5 @@
 """vLLM's engine client, with every prompt passing through the cache on its way in."""
 
-import asyncio
 import copy
 import secrets
 from typing import Any
@@ -116,17 +115,6 @@ class CachedLLM(AsyncLLM):
         if lora_request.lora_name in self.adapters:
             lora_request = self._from_private_copy(lora_request)
         return await super().add_lora(lora_request)
-
-    async def reset_prefix_cache(self, reset_running_requests: bool = False, reset_connector: bool = False) -> bool:
-        """vLLM refuses while a load or a store holds blocks. Those are then ended, so that another try can succeed."""
-        is_reset = False
-        try:
-            is_reset = bool(await super().reset_prefix_cache(reset_running_requests, reset_connector))
-        finally:
-            if reset_running_requests and not is_reset:
-                # An engine without kvgrid's connector does not know this call.
-                await asyncio.gather(*(rank.control.give_up_transfers() for rank in self.ranks), return_exceptions=True)
-        return is_reset
 
     async def dismiss(self, prompts: list[AdmittedPrompt]) -> None:
         """Stops whatever finished or abandoned prompts still have in the engine."""

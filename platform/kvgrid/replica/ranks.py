@@ -107,5 +107,8 @@ class Ranks:
                     if number < len(self.all):  # if vLLM chooses among the ranks, the first stands for all
                         await self.all[number].cache.forget_hbm()
                     return
+            if self._uses_cache:
+                with suppress(Exception):
+                    await self._llm.ranks[number].control.give_up_transfers()
             await asyncio.sleep(_RESET_RETRY_S)
         raise RuntimeError("the engine kept loading, and would not reset its cache")

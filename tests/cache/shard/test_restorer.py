@@ -1,6 +1,7 @@
 """The shard's side of pipelined restores."""
 
 import asyncio
+from unittest.mock import AsyncMock
 
 import pytest
 
@@ -101,6 +102,16 @@ async def test_a_restore_gets_nothing_after(store, cause):
         store.advance_epochs({"dram": 5, "disk": 5})
     piece = await take(store, staged, [0])
     assert (piece.offsets, piece.shortfall) == ([], Shortfall.LOST)
+
+
+async def test_an_evicted_prompt_is_not_read_ahead_from_a_tier_that_still_has_it(store, monkeypatch):
+    monkeypatch.setattr(store.lower_tiers, "forget", AsyncMock())
+    first, _, _ = [await begin(store, keys) for keys in PREFIXES]
+    await store.forget(PREFIXES[2])
+    await take(store, first, [0, 1, 2, 3])
+    await get(store, PREFIXES[1])
+    assert store.disk.meter.backlog_bytes == 0
+    assert set(store.dram.published) == {*PREFIXES[0], *PREFIXES[1]}
 
 
 async def test_paced_slots_come_only_as_the_drive_takes_their_chunks(store):

@@ -37,3 +37,13 @@ async def test_a_rank_that_is_loading_makes_no_other_reset_again(ranks, monkeypa
     ranks.all[1].engine.reset_hbm.side_effect = [RuntimeError("a load is in flight"), False, True]
     await ranks.clear_hbm()
     assert [(rank.engine.reset_hbm.call_count, rank.cache.hbm) for rank in ranks.all] == [(1, set()), (3, set())]
+
+
+async def test_a_refused_reset_has_the_rank_give_up_its_transfers(ranks, monkeypatch):
+    monkeypatch.setattr(ranks_module, "_RESET_RETRY_S", 0)
+    ranks._uses_cache = True
+    for rank in ranks.all:
+        rank.engine.control = AsyncMock()
+    ranks.all[1].engine.reset_hbm.side_effect = [False, True]
+    await ranks.clear_hbm()
+    assert [rank.engine.control.give_up_transfers.await_count for rank in ranks.all] == [0, 1]

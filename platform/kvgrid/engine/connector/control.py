@@ -6,6 +6,7 @@ after the request that carries the lease. If the request comes later, `LeaseTabl
 Importing this module does not import vLLM.
 """
 
+import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, Concatenate, NamedTuple, ParamSpec, TypedDict, TypeVar, overload
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
+_LOAD_PAUSE_S = 1.0
 
 
 class EngineStatus(TypedDict):
@@ -72,8 +74,10 @@ class Control:
 
     def forget_hbm(self) -> None:
         self._manager.hbm.forget()
+        self._manager.loads_paused_until = 0.0
 
     def give_up_transfers(self) -> None:
+        self._manager.loads_paused_until = time.monotonic() + _LOAD_PAUSE_S
         self._manager.restores.give_up_loads()
         self._manager.late_stores.want_blocks(at_once=True)
 
@@ -84,7 +88,7 @@ class Control:
     def flush(self) -> Future[bool]:
         """Waits a step first, since vLLM offers a request's last chunks in the step after it finishes."""
         done: Future[bool] = Future()
-        self._manager.after_next_step.append(lambda: self._manager.write_slots.flush(done))
+        self._manager.after_last_offers(lambda: self._manager.write_slots.flush(done))
         return done
 
     def status(self) -> EngineStatus:
@@ -130,7 +134,10 @@ class ControlClient:
         await self._call(Control.forget_hbm)
 
     async def give_up_transfers(self) -> None:
-        """Stops the loads and the late stores that wait for the shard, so that they let go of their blocks."""
+        """Stops the loads and the late stores that wait for the shard, so that they let go of their blocks.
+
+        No new load begins until `forget_hbm`, or for 1 s. vLLM can then reset its prefix cache.
+        """
         await self._call(Control.give_up_transfers)
 
     async def evict(self, block_hashes: list[bytes]) -> None:

@@ -12,7 +12,7 @@ class Limits(NamedTuple):
 
     hold_s: float
     stall_s: float
-    """For so long no write slot has come."""
+    """For so long no write slot has come, for this request or for another."""
     grace_s: float
     """For so long a waiting request has needed blocks. A running request gets them at once."""
 
@@ -47,6 +47,11 @@ class LateStores:
     def __len__(self) -> int:
         return len(self._held) + len(self._to_free)
 
+    @property
+    def request_ids(self) -> set[str]:
+        """The requests whose blocks are held."""
+        return self._held.keys() | self._to_free
+
     def hold(self, request_id: str, stores: RequestStores) -> None:
         now = time.monotonic()
         limits = _PACED if stores.is_paced else _UNPACED
@@ -62,7 +67,7 @@ class LateStores:
         now = time.monotonic()
         for request_id, held in list(self._held.items()):
             is_stored = held.was_offered and not held.stores.deferred
-            has_stalled = now - max(held.since, held.stores.stored_at) > held.limits.stall_s
+            has_stalled = now - max(held.since, held.stores.stock.taken_at) > held.limits.stall_s
             if is_stored or has_stalled or now >= held.until:
                 del self._held[request_id]
                 self._to_free.add(request_id)

@@ -71,8 +71,8 @@ class ArenaManager(base.OffloadingManager):
         self.late_stores = LateStores()
         self.hbm = HbmTracker(subgroups.kv_groups)
         self.load_meter = Meter()
-        self.after_next_step: list[Callable[[], None]] = []
-        """Each is called once, with the lock held, when no finished request has more to offer. vLLM steps meanwhile."""
+        self.loads_paused_until = 0.0
+        self._after_last_offers: list[tuple[set[str], Callable[[], None]]] = []
         self.after_every_step: Callable[[], None] = lambda: None
         self.open_requests: dict[str, _OpenRequest] = {}
         self.unreported_outcomes: dict[str, RestoreOutcome] = {}
@@ -204,6 +204,14 @@ class ArenaManager(base.OffloadingManager):
             self.late_stores.hold(finished.request_id, request.state.stores)
             return True
 
+    def is_restaging(self, request_id: str) -> bool:
+        request = self.open_requests.get(request_id)
+        return request is not None and request.state.is_restaging
+
+    def after_last_offers(self, callback: Callable[[], None]) -> None:
+        """Calls back, with the lock held, once the requests that have finished by now have no more to offer."""
+        self._after_last_offers.append((self.late_stores.request_ids, callback))
+
     def on_request_finished(self, req_context: base.ReqContext) -> None:
         self.unreported_outcomes.pop(req_context.req_id, None)
         if request := self.open_requests.pop(req_context.req_id, None):
@@ -215,13 +223,15 @@ class ArenaManager(base.OffloadingManager):
                 request.state.preempted()
         self.restores.end_step()
         self.write_slots.rebalance()
-        while self.after_next_step and not self.late_stores:
-            callback = self.after_next_step.pop()
-            callback()
+        for waiting in list(self._after_last_offers):
+            request_ids, callback = waiting
+            if request_ids.isdisjoint(self.late_stores.request_ids):
+                self._after_last_offers.remove(waiting)
+                callback()
         self.after_every_step()
 
     def has_pending_work(self) -> bool:
-        return bool(self.after_next_step)
+        return bool(self._after_last_offers)
 
     def shutdown(self) -> None:
         self.session.close()

@@ -1,6 +1,7 @@
 """vLLM's offloading connector, made to move a prefix through the arena in pieces."""
 
 import copy
+import time
 from typing import Any
 
 import msgspec
@@ -17,6 +18,8 @@ from kvgrid.engine.connector.manager import ArenaManager
 from kvgrid.engine.connector.options import PARAMS_FIELD
 from kvgrid.engine.patches.scheduler import look_for_stores_at_chunk_ends, watch_step_results
 
+_LOOKUP_PAUSE_S = 0.1
+
 
 class PipelinedConnector(OffloadingConnector):
     """Lets a load last many steps, and a store outlast its request. All of this runs in the scheduler's process."""
@@ -28,13 +31,24 @@ class PipelinedConnector(OffloadingConnector):
         self._feeder = LoadFeeder(manager.leases.shape, manager.layout.blocks_per_chunk, workers, manager.load_meter)
         self._lacks_blocks = False
         """Whether the request that was last looked up in this step has not been given its blocks."""
+        self._behind_a_load: set[str] = set()
+        """vLLM defers a request whose hit another is loading, but only after it has looked up every chunk again."""
+        self._look_again_at = 0.0
         watch_step_results(scheduler_class)
         look_for_stores_at_chunk_ends(
             self.scheduler, manager.layout.chunk_tokens, manager.is_worth_an_offer, manager.late_stores.take_due
         )
 
     def get_num_new_matched_tokens(self, request: Request, num_computed_tokens: int) -> tuple[int | None, bool]:
+        if request.request_id in self._behind_a_load:
+            return None, False
         loadable, is_async = super().get_num_new_matched_tokens(request, num_computed_tokens)
+        if loadable and time.monotonic() < self._manager.loads_paused_until:
+            return None, False
+        if loadable is None and self._feeder and not self._manager.is_restaging(request.request_id):
+            if not self._behind_a_load:
+                self._look_again_at = time.monotonic() + _LOOKUP_PAUSE_S
+            self._behind_a_load.add(request.request_id)
         self._lacks_blocks = loadable is not None
         return loadable, is_async
 
@@ -78,6 +92,8 @@ class PipelinedConnector(OffloadingConnector):
         with self._manager.lock:
             self._feeder.translate(reports)
             reports.finished_sending = late_stores.take_freed()
+        if reports.finished_recving or time.monotonic() > self._look_again_at:
+            self._behind_a_load.clear()
         return reports
 
     def annotate_outputs(self, by_client: dict[int, EngineCoreOutputs]) -> None:

@@ -124,6 +124,16 @@ async def test_a_prefix_of_four_times_its_tenants_quota_is_stored_and_restored_w
     assert len(engine.shard.store.dram.published) == 4
 
 
+async def test_loads_whose_windows_exceed_their_tenants_quota_wait_for_each_other(start):
+    prompts = [prompt_of(4, seed) for seed in range(6)]
+    engine = await start(dram_slots=64, stored=prompts)
+    tenant = tenant_tag("acme")
+    engine.shard.store.set_quotas({tenant: Quota(dram=4 * 4096, disk=None)})
+    requests = [engine.add(prompt, await engine.stage(prompt, tenant=tenant)) for prompt in prompts]
+    await engine.step_until(lambda: all(request.is_finished() for request in requests))
+    assert [engine.counts(request)[0] for request in requests] == [{"disk": 4 * CHUNK}] * 6
+
+
 async def test_a_prompt_that_ends_before_its_slots_have_come_is_stored_whole(start):
     engine = await start(dram_slots=64, step_tokens=128)
     prompt = prompt_of(32)
@@ -315,6 +325,33 @@ async def test_a_load_that_is_stopped_halfway_leaves_nothing_behind(start, event
         assert engine.counts(request) == ({"disk": 6 * CHUNK}, {"shard_unavailable": 10 * CHUNK, "new": TAIL})
     engine.drive.held_back.clear()
     await engine.assert_idle()
+
+
+async def test_no_load_begins_between_a_refused_reset_and_the_next_try(start, monkeypatch):
+    monkeypatch.setattr("kvgrid.engine.connector.control._LOAD_PAUSE_S", 60)
+    prompt = prompt_of(4)
+    engine = await start(stored=[prompt])
+    request = engine.add(prompt, await engine.stage(prompt))
+    await engine.control.give_up_transfers()
+    assert not await engine.step()
+    assert engine.scheduler.reset_prefix_cache(reset_running_requests=True)
+    await engine.control.forget_hbm()
+    assert await engine.finish(request) == TAIL
+
+
+async def test_a_request_behind_anothers_load_is_not_looked_up_in_every_step(start, monkeypatch):
+    monkeypatch.setattr("kvgrid.engine.connector.pipelined._LOOKUP_PAUSE_S", 60)
+    prompt = prompt_of(4)
+    engine = await start(stored=[prompt])
+    engine.drive.held_back = set(engine.keys(prompt))
+    requests = [engine.add(prompt, await engine.stage(prompt)) for _ in range(2)]
+    lookup = Mock(wraps=engine.manager.lookup)
+    monkeypatch.setattr(engine.manager, "lookup", lookup)
+    for _ in range(10):
+        await engine.step()
+    assert lookup.call_count == 3 * 4
+    engine.drive.held_back = set()
+    assert await engine.finish(requests[1]) == 2 * TAIL
 
 
 async def test_parallel_samples_load_their_prefix_once(start):
