@@ -156,7 +156,11 @@ class Peer:
         source = await route.fetches.submit(fetch)
         if fetch.corrupt:
             raise CorruptChunk(f"a chunk from node {self.name} is damaged")
-        return VerifiedChunk(source.chunk, source.checksum) if source else None
+        if source is None:
+            return None
+        padding = fetch.buffer[fetch.size :]  # it may go to disk too, and may hold another tenant's bytes
+        padding[:] = bytes(len(padding))
+        return VerifiedChunk(source.chunk, source.checksum)
 
     async def _track_health(self, call: Awaitable[T]) -> T:
         try:
@@ -218,9 +222,16 @@ class Peer:
             raise
         finally:
             self._local.background.spawn(self._report_finished())
-        route.avoid_s = _MIN_AVOID_TRANSPORT_S
         self._read_window.fit(batch[-1].size)
         return [results[fetch] for fetch in batch]
+
+    def _note_success(self, route: _Route) -> None:
+        self._last_transport = route.transport.name
+        if route.is_avoided:  # a later batch has failed already
+            return
+        route.avoid_s = _MIN_AVOID_TRANSPORT_S
+        if route.transport is self._local.transports[0]:
+            self._transport_error = None
 
     def _note_failure(self, route: _Route, error: TransportError) -> None:
         self._transport_error = str(error)
@@ -244,9 +255,8 @@ class Peer:
             await transport.receive(self.name, reply.offer, reply.chunks, batch)
         finally:
             self._finished_fetches.append(reply.number)
-        self._last_transport = transport.name
-        if transport is self._local.transports[0] and not self._routes[transport.name].is_avoided:
-            self._transport_error = None
+        if any(fetch.claimed and not fetch.abandoned for fetch in batch):  # or nothing has shown that it works
+            self._note_success(self._routes[transport.name])
         for index in reply.corrupt:
             batch[index].corrupt = True
         arrived = [

@@ -11,12 +11,13 @@ from contextlib import ExitStack, closing, suppress
 from kvgrid_cache.dram.arena import Arena
 from kvgrid_cache.pool.tcp_stream import HOLDER, READER, Endpoint, Stream
 from kvgrid_cache.tasks import Background
-from kvgrid_cache.types.handshake import HANDSHAKE_S, SECRET_BYTES
+from kvgrid_cache.types.handshake import SECRET_BYTES
 
 SILENCE_S = 60.0
 """A connection whose reader neither asks nor reads for this long is closed. Readers close idle ones sooner."""
+HANDSHAKE_S = 2.0
 _MAX_HANDSHAKES = 256
-"""Further connections wait in the kernel, so strangers cannot use up the shard's file descriptors."""
+"""One more ends the oldest, so silent clients can neither use up file descriptors nor keep a shard out."""
 _ACCEPT_RETRY_S = 0.1
 logger = logging.getLogger(__name__)
 
@@ -38,7 +39,8 @@ class TcpServer:
         self._listener.setblocking(False)
         self._arena_bytes = arena.ref.size
         self._background = background
-        self._handshakes = asyncio.Semaphore(_MAX_HANDSHAKES)
+        self._handshakes: dict[Stream, asyncio.Task[None]] = {}
+        """The oldest comes first."""
         self._threads: dict[Stream, threading.Thread] = {}
         self._lock = threading.Lock()
         """Guards `_threads`, so that no stream is interrupted while its thread closes it."""
@@ -58,15 +60,18 @@ class TcpServer:
 
     async def _accept_for_ever(self) -> None:
         while True:
-            await self._handshakes.acquire()
             try:
                 connection, _ = await asyncio.get_running_loop().sock_accept(self._listener)
             except OSError as error:
                 logger.warning("Cannot accept another shard's connection: %s", error)
-                self._handshakes.release()
                 await asyncio.sleep(_ACCEPT_RETRY_S)
-            else:
-                self._background.spawn(self._admit(Stream(connection)))
+                continue
+            if len(self._handshakes) >= _MAX_HANDSHAKES:
+                oldest = next(iter(self._handshakes))
+                self._handshakes.pop(oldest).cancel()
+            stream = Stream(connection)
+            self._handshakes[stream] = self._background.spawn(self._admit(stream))
+            await asyncio.sleep(0)  # the handshake starts, and from then on closes its stream if it is cancelled
 
     async def _admit(self, stream: Stream) -> None:
         with suppress(OSError), ExitStack() as on_failure:
@@ -75,7 +80,7 @@ class TcpServer:
                 async with asyncio.timeout(HANDSHAKE_S):
                     await stream.authenticate(self.endpoint.secret, HOLDER, READER, SILENCE_S)
             finally:
-                self._handshakes.release()
+                self._handshakes.pop(stream, None)
             thread = threading.Thread(target=self._serve, args=(stream,), name="kvgrid-send", daemon=True)
             with self._lock:
                 thread.start()

@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 
 from kvgrid_cache.dram.arena import Arena
 from kvgrid_cache.pool.messages import PEER_TIMEOUT_S
-from kvgrid_cache.pool.tcp_server import SILENCE_S, TcpServer
+from kvgrid_cache.pool.tcp_server import HANDSHAKE_S, SILENCE_S, TcpServer
 from kvgrid_cache.pool.tcp_stream import HOLDER, READER, Endpoint, Piece, Stream
 from kvgrid_cache.pool.transport import Fetch, SourceChunk, TransportError
 from kvgrid_cache.tasks import Background, outlast
@@ -18,7 +18,7 @@ _STREAMS_PER_LINK = 8
 _STREAMS_PER_BATCH = 4
 """With two batches on a link, one fills it while the other waits out a round trip."""
 _MIN_STRIPE_BYTES = 1 << 20
-_CONNECT_S = 2.0
+_CONNECT_S = HANDSHAKE_S
 """This is what a firewall that drops packets costs a fetch, before it falls back."""
 _STALL_S = 5.0
 _IDLE_S = SILENCE_S / 2

@@ -172,6 +172,8 @@ async def test_tcp_is_avoided_for_a_while_and_then_used_again(pool, reader, rela
     relay.fault = None
     assert (await hits(reader), link(pool)["transport"], relay.connections) == (4, "ray", 1)
     pool.shards["reader"].pool.peers.peer("holder")._routes["tcp"].avoid_until = 0
+    assert await pool.shards["reader"].pool.peers.peer("holder").read(bytes(32), 1, memoryview(bytearray(1))) is None
+    assert link(pool)["transport_error"], "a miss does not show that TCP works"
     assert (await hits(reader), link(pool)["transport"], link(pool)["transport_error"]) == (4, "tcp", None)
 
 
@@ -286,6 +288,20 @@ async def test_a_client_without_the_secret_gets_no_byte_of_the_arena(pool, reade
         assert len(await answers.read()) <= HANDSHAKE_BYTES
     monkeypatch.setattr(tcp_server, "HANDSHAKE_S", 10)
     assert (await hits(reader), link(pool)["transport"]) == (4, "tcp")
+
+
+async def test_silent_clients_do_not_keep_a_shard_out(pool, reader, monkeypatch):
+    monkeypatch.setattr(tcp_server, "_MAX_HANDSHAKES", 1)
+    monkeypatch.setattr(tcp_server, "HANDSHAKE_S", 600)
+    endpoint = endpoint_of(pool)
+    with socket.create_connection((endpoint.host, endpoint.port)):
+        assert (await hits(reader), link(pool)["transport"]) == (4, "tcp")
+
+
+async def test_a_fetched_slots_padding_keeps_nothing_of_its_last_chunk(pool, reader):
+    buffer = memoryview(bytearray(b"x" * (SIZE + 7)))
+    await pool.shards["reader"].pool.peers.peer("holder").read(KEYS[0], SIZE, buffer)
+    assert buffer == payload(KEYS[0]) + bytes(7)
 
 
 async def test_a_range_outside_the_arena_ends_the_connection(pool, reader):
