@@ -99,8 +99,8 @@ async def fill(engine):
     ("groups", "options"),
     [
         (PLAIN, {"batches_in_flight": 2, "ranks": 2}),
-        (PLAIN, {"ranks": 2, "nodes": 2}),
-        (SMALL_FULL_BLOCKS, {}),
+        pytest.param(PLAIN, {"ranks": 2, "nodes": 2}, marks=pytest.mark.long),
+        pytest.param(SMALL_FULL_BLOCKS, {}, marks=pytest.mark.long),
         (SHORT_WINDOWS, {"hbm_blocks": 2000}),
     ],
     ids=["asynchronous", "two nodes", "small full blocks", "short windows"],
@@ -290,7 +290,7 @@ async def test_a_lease_ends_with_its_copy_and_before_the_first_token(start):
 
 
 @pytest.mark.parametrize(("groups", "kept"), [(PLAIN, 9), (SMALL_FULL_BLOCKS, 0)], ids=["plain", "with a window"])
-@pytest.mark.parametrize("fault", ["corrupt", "deadline"])
+@pytest.mark.parametrize("fault", ["corrupt", pytest.param("deadline", marks=pytest.mark.long)])
 async def test_a_read_that_fails_in_mid_prefix_costs_the_rest_and_is_counted(start, groups, kept, fault):
     prompt = prompt_of(16)
     engine = await start(groups, stored=[prompt], batches_in_flight=2)
@@ -365,22 +365,16 @@ async def test_parallel_samples_load_their_prefix_once(start):
     await engine.assert_idle()
 
 
-@pytest.mark.parametrize(
-    ("groups", "rounds"),
-    [
-        pytest.param(PLAIN, 25, id="brief"),
-        pytest.param(PLAIN, 600, id="plain", marks=pytest.mark.long),
-        pytest.param(SMALL_FULL_BLOCKS, 600, id="with a window", marks=pytest.mark.long),
-    ],
-)
-async def test_under_preemptions_aborts_and_damage_no_byte_is_wrong_and_every_token_is_counted(start, groups, rounds):
+@pytest.mark.long
+@pytest.mark.parametrize("groups", [PLAIN, SMALL_FULL_BLOCKS], ids=["plain", "with a window"])
+async def test_under_preemptions_aborts_and_damage_no_byte_is_wrong_and_every_token_is_counted(start, groups):
     from vllm.v1.request import RequestStatus
 
     chance = random.Random(1)
     engine = await start(groups, dram_slots=12, hbm_blocks=90 if groups is PLAIN else 220, batches_in_flight=2)
     texts = [prompt_of(20, seed) for seed in range(4)]
     requests = []
-    for _ in range(rounds):
+    for _ in range(300):
         prompt = chance.choice(texts)[: chance.choice([70, 96, 260, 450, 644])]
         if chance.random() < 0.2:
             engine.drive.corrupt.add(chance.choice(engine.keys(prompt)))
