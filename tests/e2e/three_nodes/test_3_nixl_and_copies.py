@@ -38,6 +38,7 @@ def pool(cluster, arguments):
     return cluster
 
 
+@pytest.mark.long
 def test_a_prefix_is_restored_on_another_node_by_nixl(pool, plain):
     prompt, replicas = tokens(3900, seed=1), by_node(pool, "replicas")
     pool.complete(prompt, replicas["a"]["id"])
@@ -52,6 +53,7 @@ def test_a_prefix_is_restored_on_another_node_by_nixl(pool, plain):
     pool.assert_idle()
 
 
+@pytest.mark.long
 def test_killing_a_node_under_two_copies_loses_no_hit(pool, plain):
     prompts, replicas = [tokens(3900) for _ in range(3)], by_node(pool, "replicas")
     for prompt in prompts:

@@ -76,13 +76,14 @@ def test_what_is_not_proved_bypasses_the_cache(model, tmp_path):
     assert bypass(model) is bypass(model, tensor_parallel_size=2) is None
     assert bypass(make_tiny_llama(tmp_path, **SLIDING)) is None
     assert "quantised KV" in bypass(model, kv_cache_dtype="fp8_per_token_head")
-    assert "parallelism" in bypass(model, data_parallel_size=2)
+    assert bypass(model, data_parallel_size=2) is None
+    assert "context parallelism" in bypass(model, decode_context_parallel_size=2)
     assert "speculative" in bypass(model, speculative_config={"method": "ngram_gpu", "num_speculative_tokens": 2})
 
 
 def test_the_user_may_opt_in_to_what_is_unproved_but_not_to_what_cannot_work(model):
     assert bypass(model, "unproved", kv_cache_dtype="fp8_per_token_head") is None
-    assert "cannot cache" in bypass(model, "unproved", data_parallel_size=2)
+    assert "cannot cache" in bypass(model, "unproved", data_parallel_size=2, data_parallel_backend="ray")
     assert "`caching` is none" in bypass(model, "none")
 
 
