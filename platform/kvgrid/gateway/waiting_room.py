@@ -5,6 +5,7 @@ from collections import defaultdict
 from http import HTTPStatus
 from weakref import WeakSet
 
+from kvgrid.config.settings import Settings
 from kvgrid.gateway.errors import Refusal
 
 
@@ -34,6 +35,10 @@ class WaitingRoom:
 
     def __len__(self) -> int:
         return sum(len(permits) for permits in self._permits.values())
+
+    def configure(self, settings: Settings) -> None:
+        """Requests that are waiting keep their permits, also beyond a lowered limit."""
+        self._limit = settings.limits.queued_requests
 
     def enter(self, tenant: str) -> Permit:
         """The caller must release the permit. Raises `Refusal` if the tenant has no permit left."""

@@ -1,7 +1,7 @@
 import pytest
 
 from kvgrid.config.settings import Settings
-from kvgrid.gateway.access import Access
+from kvgrid.gateway.access import Access, check_keys
 from kvgrid.gateway.errors import Refusal
 from kvgrid_cache.types.errors import SetupError
 
@@ -91,3 +91,48 @@ def test_a_page_of_another_site_cannot_control_a_cache_that_has_no_key(headers):
     access_with().require_admin({"host": "[::1]:8000"})
     with pytest.raises(Refusal, match="other sites"):
         access_with().require_admin(headers)
+
+
+def settings_with(**settings):
+    return Settings.parse({"models": [{"model": "m"}], **settings})
+
+
+@pytest.mark.parametrize(
+    ("method", "key", "status", "message"),
+    [
+        ("require_admin", "", 401, "The admin key is required."),
+        ("require_admin", "guess", 401, "The admin key is wrong."),
+        ("require_admin", "a1", 403, "The admin key is required. This is a key of the tenant a."),
+        ("tenant", "", 401, "A valid API key is required."),
+        ("tenant", "guess", 401, "The API key is wrong, or has been revoked."),
+    ],
+)
+def test_a_wrong_key_does_not_read_as_a_missing_one(method, key, status, message):
+    access = access_with(admin_key="root", tenants={"a": {"api_keys": "a1"}})
+    with pytest.raises(Refusal) as refusal:
+        getattr(access, method)({"authorization": f"Bearer {key}"})
+    assert (refusal.value.status, str(refusal.value)) == (status, message)
+
+
+def test_of_two_keys_the_valid_one_counts_and_the_admins_before_a_tenants():
+    access = access_with(admin_key="root", tenants={"a": {"api_keys": "a1"}})
+    assert access.tenant({"x-api-key": "stale", "authorization": "Bearer a1"}) == "a"
+    access.require_admin({"x-api-key": "root", "authorization": "Bearer a1"})
+    access.require_admin({"x-api-key": "a1", "authorization": "Bearer root"})
+
+
+def test_new_settings_replace_the_keys_unless_they_are_refused():
+    access = access_with(admin_key="root", tenants={"a": {"api_keys": ["a1", "a2"]}})
+    access.configure(settings_with(admin_key="root", tenants={"a": {"api_keys": "a2"}, "b": {"api_keys": "b1"}}))
+    with pytest.raises(SetupError, match="also the admin key"):
+        access.configure(settings_with(admin_key="a1", tenants={"a": {"api_keys": "a1"}}))
+    assert [access.cache_owner(access.tenant({"x-api-key": key})) for key in ("a2", "b1")] == ["a", "b"]
+    with pytest.raises(Refusal, match="revoked"):
+        access.tenant({"x-api-key": "a1"})
+
+
+def test_keys_can_be_checked_where_the_gateways_variables_are_not_set():
+    tenants = {"a": {"api_keys_env": "A_KEYS"}, "b": {"api_keys": "k"}}
+    check_keys(settings_with(tenants=tenants), {}, require_variables=False)
+    with pytest.raises(SetupError, match="in common"):
+        check_keys(settings_with(tenants=tenants | {"c": {"api_keys": "k"}}), {}, require_variables=False)

@@ -1,5 +1,6 @@
 import pytest
 
+from kvgrid.config.settings import Settings
 from kvgrid.gateway.errors import Refusal
 from kvgrid.gateway.waiting_room import WaitingRoom
 
@@ -13,3 +14,12 @@ def test_one_tenants_queue_is_not_anothers_and_a_forgotten_permit_frees_itself()
     permits[0].release()
     del permits[1]
     assert len(room) == 1
+
+
+def test_a_new_limit_counts_the_requests_that_are_already_waiting():
+    room = WaitingRoom(1)
+    permits = [room.enter("a")]
+    room.configure(Settings.parse({"models": [{"model": "m"}], "limits": {"queued_requests": 2}}))
+    permits.append(room.enter("a"))
+    with pytest.raises(Refusal, match="2 of your requests"):
+        room.enter("a")
