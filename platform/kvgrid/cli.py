@@ -65,7 +65,7 @@ def up(
     shared_size: Annotated[str | None, typer.Option(help="Its cap. [default: the one it has, or up to 1TiB]")] = None,
     restore: Annotated[Restore | None, typer.Option(help="always takes a hit even if recomputing is faster.")] = None,
     record_dir: Annotated[str | None, typer.Option(help="Write the traffic there as a trace, with no text.")] = None,
-    redis_url: Annotated[str | None, typer.Option(help="[default: a private redis-server, if installed]")] = None,
+    redis_url: Annotated[str | None, typer.Option(help="[default: KVGRID_REDIS_URL, or a private Redis]")] = None,
     api_key: Annotated[str | None, typer.Option(envvar="KVGRID_API_KEY", help="Required of clients.")] = None,
     admin_key: Annotated[str | None, typer.Option(envvar="KVGRID_ADMIN_KEY", help="Required for /cache/*.")] = None,
     dashboard: Annotated[bool, typer.Option(help="Start Ray's dashboard.")] = True,
@@ -105,6 +105,9 @@ def up(
             nodes=nodes,
             drive_rate=drive_rate,
         )
+        settings = settings.with_redis_from(os.environ)
+        for warning in settings.warnings:
+            typer.echo(f"Warning: {warning}", err=True)
         dashboard_port = free_port(preferred=_USUAL_DASHBOARD_PORT) if dashboard else None
         listen = Listen(host, port or file.port or _DEFAULT_PORT, dashboard_port)
         LocalCluster(settings, listen, nodes, variable_names=list(file.variables)).run()

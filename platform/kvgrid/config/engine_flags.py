@@ -2,13 +2,18 @@
 
 import argparse
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from kvgrid.config.topology import Topology
+from kvgrid.config.yaml_file import read_yaml
+from kvgrid_cache.types.errors import SetupError
 
 USUAL_GPUS_PER_NODE = 8
 _TOKEN_FLAG = "--hf-token"
+_FILE_FLAG = "--config"
 _RESERVED = {
     "--model": "use the `model` key (--model before the --)",
     "--host": "set http_options in the Serve config",
@@ -32,8 +37,10 @@ def to_flags(arguments: object) -> object:
     """Turns `{max_model_len: 8192, enable_lora: true}` into flags. A list is taken to be flags already."""
     if arguments is None:
         return []
-    if not isinstance(arguments, Mapping):
-        return arguments
+    return mapping_to_flags(arguments) if isinstance(arguments, Mapping) else arguments
+
+
+def mapping_to_flags(arguments: Mapping[str, object]) -> list[str]:
     flags = []
     for key, value in arguments.items():
         name = str(key).lstrip("-").replace("_", "-")
@@ -59,26 +66,68 @@ def _dashed(flag: str) -> str:
     return name.replace("_", "-") + equals + value
 
 
+def with_file_inlined(flags: list[str]) -> list[str]:
+    """Replaces vLLM's `--config FILE` by the file's flags. They come first, so that the others override them.
+
+    kvgrid must see them to place a replica, and to refuse the reserved ones. Raises `ValueError` for a bad file.
+    """
+    others = []
+    files = []
+    remaining = iter(flags)
+    for flag in remaining:
+        name, has_value, value = flag.partition("=")
+        if name == _FILE_FLAG:
+            files.append(value if has_value else next(remaining, ""))
+        else:
+            others.append(flag)
+    if not files:
+        return flags
+    if len(files) > 1 or not files[0]:
+        raise ValueError(f"{_FILE_FLAG} must name one file")
+    try:
+        content = read_yaml(Path(files[0]))
+    except SetupError as error:
+        raise ValueError(str(error)) from None
+    if not isinstance(content, dict) or "config" in content:
+        raise ValueError(f"{files[0]} must hold a mapping of vLLM's arguments, and name no further file")
+    return [*mapping_to_flags({key: value for key, value in content.items() if value != []}), *others]
+
+
 def check_flags(flags: list[str], allow_connector: bool = False) -> list[str]:
-    """Returns the flags unchanged. Raises `ValueError` if one is reserved, or `EngineFlags` cannot read it."""
+    """Returns the flags unchanged. Raises `ValueError` if `flag_problems` finds any."""
+    problems = "; ".join(flag_problems(flags, allow_connector))
+    if problems:
+        raise ValueError(problems)
+    return flags
+
+
+def flag_problems(flags: list[str], allow_connector: bool = False) -> Iterator[str]:
+    """Names each flag that is reserved, or that `EngineFlags` cannot read."""
     reserved = _RESERVED if allow_connector else _RESERVED | _CONNECTOR_FLAGS
-    known = EngineFlags.read(flags)
+    try:
+        known = EngineFlags.read(flags)
+    except ValueError as error:
+        yield str(error)
+        known = EngineFlags.read([])
     topology = known.topology
     if topology.nodes > 1:
         reserved = reserved | _NODE_FLAGS
         if "ray" in (known.distributed_executor_backend, known.data_parallel_backend):
-            raise ValueError("vLLM's `ray` backend cannot be used: kvgrid places the engine on its nodes itself")
+            yield "vLLM's `ray` backend cannot be used: kvgrid places the engine on its nodes itself"
     for flag in flags:
-        name = _dashed(flag).partition("=")[0]
-        name = name.partition(".")[0]  # vLLM takes one member of a JSON flag as `--flag.member`
+        name = flag_name(flag)
         if name in reserved:
-            raise ValueError(f"{name} cannot be passed to vLLM: {reserved[name]}")
+            yield f"{name} cannot be passed to vLLM: {reserved[name]}"
     if not topology.is_even:
-        raise ValueError(
+        yield (
             f"--nnodes {topology.nodes} cannot share out {topology.ranks} data-parallel rank(s) of "
             f"{topology.workers_per_rank} worker(s): each node must have whole ranks, or an equal part of one"
         )
-    return flags
+
+
+def flag_name(flag: str) -> str:
+    """vLLM takes one member of a JSON flag as `--flag.member`. Its name is then `--flag`."""
+    return _dashed(flag).partition("=")[0].partition(".")[0]
 
 
 def without_token(flags: list[str]) -> list[str]:
@@ -108,12 +157,25 @@ class EngineFlags:
     revision: str | None
     download_dir: str | None
     load_format: str
+    lora_modules: list[str] | None
     hf_token: str | None = field(repr=False)
 
     @property
     def gpus(self) -> int:
         """How many GPUs one replica needs."""
         return self.tensor_parallel_size * self.pipeline_parallel_size * self.data_parallel_size
+
+    @property
+    def adapter_names(self) -> list[str]:
+        """vLLM takes an adapter as `NAME=PATH` or as JSON. It refuses any other form itself."""
+        names = []
+        for module in self.lora_modules or ():
+            if "=" in module and "," not in module:
+                names.append(module.partition("=")[0])
+                continue
+            with suppress(ValueError, TypeError, KeyError):
+                names.append(str(json.loads(module)["name"]))
+        return names
 
     @property
     def topology(self) -> Topology:
@@ -138,6 +200,7 @@ class EngineFlags:
         parser.add_argument("--revision")
         parser.add_argument("--download-dir")
         parser.add_argument("--load-format", default="auto")
+        parser.add_argument("--lora-modules", nargs="*")
         parser.add_argument(_TOKEN_FLAG, nargs="?")  # with no value it means the token of the last login
         try:
             known, _ = parser.parse_known_args([_dashed(flag) for flag in flags])

@@ -2,10 +2,11 @@
 
 import difflib
 import re
-from collections.abc import Collection, Mapping
-from typing import Annotated, Self
+from collections.abc import Collection, Iterable, Mapping
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ModelWrapValidatorHandler, ValidationError, model_validator
+from pydantic_core import InitErrorDetails
 
 from kvgrid.units import parse_size
 from kvgrid_cache.types.errors import SetupError
@@ -43,6 +44,14 @@ def _check_key(value: object) -> str:
     return key
 
 
+def _refuse_bool(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("must be a number, and not true or false")
+    return value
+
+
+NotBool = BeforeValidator(_refuse_bool)
+"""Pydantic alone would read `true` as the number 1."""
 Commas = BeforeValidator(_split_commas)
 """Lets a user write a list as `1,2,4`, or as one number."""
 Size = Annotated[int, BeforeValidator(parse_size)]
@@ -51,32 +60,65 @@ Key = Annotated[str, BeforeValidator(_check_key)]
 """An API key or an admin key."""
 
 
-def problems_of(error: ValidationError) -> str:
-    """Lists each problem after the path of its field. It leaves out the field's value, which might be a secret."""
+def list_problems(error: ValidationError) -> list[str]:
+    """Each problem after the path of its field. It leaves out the field's value, which might be a secret."""
     problems = []
     for problem in error.errors():
         path = ".".join(str(part) for part in problem["loc"])
         message = problem["msg"].removeprefix("Value error, ")
         problems.append(": ".join(part for part in (path, message) if part))
-    return "; ".join(problems)
+    return problems
+
+
+def problems_of(error: ValidationError) -> str:
+    return "; ".join(list_problems(error))
+
+
+def _problem(message: str, path: tuple[str | int, ...] = ()) -> InitErrorDetails:
+    return InitErrorDetails(type="value_error", loc=path, input=None, ctx={"error": ValueError(message)})
+
+
+def refuse_all(messages: Iterable[str]) -> None:
+    """For validators. Raises one error with all the messages, if there are any, so that a user sees them at once."""
+    problems = [_problem(message) for message in messages]
+    if problems:
+        raise ValidationError.from_exception_data("settings", problems)
 
 
 class Section(BaseModel):
     """An immutable group of settings that refuses unknown keys, and suggests the key that the user meant."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
+    hints: ClassVar[Mapping[str, str]] = {}
+    """What to say about an unknown key, where the most similar key would mislead."""
 
-    @model_validator(mode="before")
+    @model_validator(mode="wrap")
     @classmethod
-    def _name_unknown_keys(cls, data: object) -> object:
-        if not isinstance(data, Mapping):
-            return data
-        for key, value in data.items():
-            if key not in cls.model_fields:
-                # YAML reads `{api_keys: a, b}` as a key `b` with no value. Such a key may be a secret, so hide it.
-                name = "with no value (does a list lack its brackets?)" if value is None else repr(key)
-                raise ValueError(f"unknown key {name}; {suggest(str(key), cls.model_fields)}")
-        return data
+    def _name_unknown_keys(cls, data: object, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        """It reports the problems of the known keys too."""
+        if not isinstance(data, Mapping) or data.keys() <= cls.model_fields.keys():
+            return validate(data)
+        problems = [_problem(cls._about_unknown(key, data[key])) for key in data if key not in cls.model_fields]
+        try:
+            validate({key: value for key, value in data.items() if key in cls.model_fields})
+        except ValidationError as error:
+            problems += [_problem(each["msg"].removeprefix("Value error, "), each["loc"]) for each in error.errors()]
+        raise ValidationError.from_exception_data(cls.__name__, problems)
+
+    @classmethod
+    def _about_unknown(cls, key: object, value: object) -> str:
+        if key in cls.hints:
+            return f"unknown key {key!r}; {cls.hints[str(key)]}"
+        # YAML reads `{api_keys: a, b}` as a key `b` with no value. Such a key may be a secret, so hide it.
+        name = "with no value (does a list lack its brackets?)" if value is None else repr(key)
+        return f"unknown key {name}; {suggest(str(key), cls.model_fields)}"
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """In a rolling update, an earlier release sends settings that lack the newer keys."""
+        for name, field in type(self).model_fields.items():
+            if name not in state["__dict__"]:
+                state["__dict__"][name] = field.get_default(call_default_factory=True)
+        super().__setstate__(state)
 
     @classmethod
     def parse(cls, arguments: object) -> Self:

@@ -5,7 +5,7 @@ from typing import NoReturn
 
 from pydantic import ValidationError
 from vllm import AsyncEngineArgs
-from vllm.config import ModelConfig
+from vllm.config import CacheConfig, ModelConfig
 from vllm.entrypoints.common.cli_args import init_parser_plugin, make_arg_parser, validate_parsed_serve_args
 from vllm.transformers_utils.config import maybe_override_with_speculators
 from vllm.transformers_utils.utils import is_cloud_storage
@@ -38,6 +38,11 @@ def parse_arguments(settings: ModelSettings) -> Namespace:
     except (TypeError, ValueError) as error:
         parser.error(str(error))
     init_parser_plugin(arguments)
+    if settings.alias:
+        arguments.served_model_name = settings.names
+    if settings.gpu_fraction is not None and arguments.gpu_memory_utilization is None:
+        # Ray only counts the fractions. vLLM's default would take nearly the whole GPU.
+        arguments.gpu_memory_utilization = settings.gpu_fraction * CacheConfig.DEFAULT_GPU_MEMORY_UTILIZATION
     arguments.allowed_media_domains = arguments.allowed_media_domains or [_NO_HOST]
     return arguments
 
