@@ -6,15 +6,25 @@ import re
 import time
 
 import ray
-from pydantic import ValidationError
 from ray import serve
-from ray.serve.config import AutoscalingConfig, RequestRouterConfig
+from ray.serve.config import RequestRouterConfig
 
 from kvgrid.cluster.devices import expects_gpus, gpus_per_node
 from kvgrid.cluster.ray_compat import haproxy_http_options, head_node_resources
 from kvgrid.cluster.serve_proxy import HAPROXY_HOSTS, HAPROXY_VARIABLE
 from kvgrid.config.engine_flags import USUAL_GPUS_PER_NODE, check_flags
-from kvgrid.config.section import suggest
+from kvgrid.config.serve_options import (
+    REQUIRED_VARIABLES,
+    THREADS_VARIABLE,
+    accelerator_resources,
+    application_warnings,
+    check_application,
+    gpus_on_each_node,
+    node_labels,
+    replica_runtime_env,
+    scaling_options,
+    with_threads,
+)
 from kvgrid.config.settings import ModelSettings, Settings
 from kvgrid.engine.environment import QUIET_SERVE
 from kvgrid.gateway.access import is_loopback, key_variables
@@ -37,16 +47,9 @@ _REPLICA_SHUTDOWN_S = 120
 _GATEWAY_SHUTDOWN_S = 5 * _REPLICA_SHUTDOWN_S
 """A gateway's last requests may first have to wait for a new replica."""
 _HEALTH_CHECK_PERIOD_S = 2
-_TARGET_ONGOING_REQUESTS = 16
-"""The autoscaler's target for each replica, unless the config gives one."""
 _MAX_FAILED_STARTS = 1_000_000
 """So high that only Serve's other limit applies, which is three failed starts for each replica of the deployment."""
-_REQUIRED_VARIABLES = {
-    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
-    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
-}
-"""One event loop per process spares every token two thread hops, and makes routing and counting load one step."""
-CHECKED_VARIABLES = {"OMP_NUM_THREADS", *_REQUIRED_VARIABLES}
+CHECKED_VARIABLES = {THREADS_VARIABLE, *REQUIRED_VARIABLES}
 """Those of the application's `env_vars` that `build` acts on."""
 _GPU_VARIABLES = {"RAY_NUM_THREADS_ENV_VARS": ""}
 """Stops Ray from setting OMP_NUM_THREADS=1. vLLM then loads weights on many threads, and serves on one."""
@@ -57,7 +60,12 @@ logger = logging.getLogger("ray.serve")
 
 def build(args: JsonObject) -> serve.Application:
     """Builds the application from the arguments that docs/configuration.md lists."""
-    settings = _with_threads(Settings.parse(args))
+    settings = Settings.parse(args).with_redis_from(os.environ)
+    runtime_env = _application_runtime_env()
+    check_application(settings, runtime_env)
+    for warning in application_warnings(settings):
+        logger.warning(warning)
+    settings = with_threads(settings, runtime_env)
     generation = time.time_ns()
     replicas: dict[str, serve.Application] = {}
     on_gpus = [expects_gpus() if model.device == "auto" else model.device == "cuda" for model in settings.models]
@@ -90,7 +98,7 @@ def _gateway_deployment(settings: Settings) -> serve.Deployment:
         graceful_shutdown_timeout_s=_GATEWAY_SHUTDOWN_S,
         max_surge_percent=100,  # in an update, the old gateways serve until the new ones are ready
         max_constructor_retry_count=_MAX_FAILED_STARTS,
-        ray_actor_options=_actor_options(default_variables={}) | placement,
+        ray_actor_options=_actor_options(_application_runtime_env(), default_variables={}) | placement,
         logging_config={"enable_access_log": False},
     )
 
@@ -100,7 +108,7 @@ def _fitted_to_nodes(model: ModelSettings, on_gpu: bool) -> ModelSettings:
     flags = model.flags
     if not on_gpu or flags.nnodes is not None or flags.gpus < 2:
         return model
-    topology = flags.topology.spread(gpus_per_node(model.node_selector) or USUAL_GPUS_PER_NODE)
+    topology = flags.topology.spread(gpus_per_node(node_labels(model)) or USUAL_GPUS_PER_NODE)
     if topology.nodes == 1:
         return model
     if not flags.may_span_nodes:
@@ -132,9 +140,9 @@ def _placement_group(model: ModelSettings, on_gpu: bool, strategy: str) -> dict[
             f"Invalid configuration: {model.names[0]} spans {topology.nodes} nodes, "
             "and Serve then allows no max_replicas_per_node."
         )
-    bundle = {"GPU": topology.workers_per_node} if on_gpu else _CPU_BUNDLE
+    bundle: dict[str, float] = {"GPU": topology.workers_per_node} if on_gpu else _CPU_BUNDLE
     return {
-        "placement_group_bundles": [dict(bundle) for _ in range(topology.nodes)],
+        "placement_group_bundles": [bundle | accelerator_resources(model) for _ in range(topology.nodes)],
         "placement_group_strategy": strategy,
         "placement_group_bundle_label_selector": [model.node_selector] if model.node_selector else None,
     }
@@ -143,9 +151,12 @@ def _placement_group(model: ModelSettings, on_gpu: bool, strategy: str) -> dict[
 def _replica_deployment(
     name: str, model: ModelSettings, on_gpu: bool, routing: Policy, strategy: str
 ) -> serve.Deployment:
-    options = _actor_options(default_variables=_GPU_VARIABLES if on_gpu else {})
+    runtime_env = replica_runtime_env(model, _application_runtime_env())
+    options = _actor_options(runtime_env, default_variables=_GPU_VARIABLES if on_gpu else {})
     topology = model.flags.topology
-    options["num_gpus"] = topology.workers_per_node if on_gpu else 0
+    options["num_gpus"] = gpus_on_each_node(model) if on_gpu else 0
+    if model.accelerator_type is not None:
+        options["resources"] = accelerator_resources(model)
     placement = _placement_group(model, on_gpu, strategy) if topology.nodes > 1 else {}
     if model.node_selector and not placement:
         options["label_selector"] = model.node_selector
@@ -163,7 +174,7 @@ def _replica_deployment(
         request_router_config=router,
         logging_config={"enable_access_log": False},
         **placement,
-        **_scaling_options(model),
+        **scaling_options(model),
     )
 
 
@@ -190,40 +201,7 @@ def _application_runtime_env() -> JsonObject:
     return dict(ray.get_runtime_context().runtime_env) if ray.is_initialized() else {}
 
 
-def _actor_options(default_variables: dict[str, str]) -> dict[str, object]:
-    """Serve passes the application's `runtime_env` only to deployments that have none, so it is merged in here."""
-    runtime_env = _application_runtime_env()
-    given = runtime_env.get("env_vars", {})
-    for name, value in _REQUIRED_VARIABLES.items():
-        if given.get(name, value) != value:
-            raise SetupError(f"Invalid configuration: runtime_env.env_vars: kvgrid needs {name}={value}; remove it.")
-    runtime_env["env_vars"] = QUIET_SERVE | default_variables | given | _REQUIRED_VARIABLES
-    return {"num_cpus": 0, "runtime_env": runtime_env}
-
-
-def _with_threads(settings: Settings) -> Settings:
-    """Makes the application's OMP_NUM_THREADS the default of each model's `threads`, which would overwrite it."""
-    threads = _application_runtime_env().get("env_vars", {}).get("OMP_NUM_THREADS")
-    if threads is None:
-        return settings
-    if not threads.isdecimal() or int(threads) < 1:
-        raise SetupError("Invalid configuration: runtime_env.env_vars: OMP_NUM_THREADS must be a number from 1 up.")
-    models = [model.model_copy(update={"threads": model.threads or int(threads)}) for model in settings.models]
-    return settings.model_copy(update={"models": models})
-
-
-def _scaling_options(model: ModelSettings) -> dict[str, object]:
-    if model.autoscaling is None:
-        return {"num_replicas": model.replicas}
-    known = AutoscalingConfig.model_fields.keys()
-    unknown = model.autoscaling.keys() - known
-    if unknown:
-        key = min(unknown)
-        raise SetupError(f"Invalid configuration: autoscaling: unknown key {key!r}; {suggest(key, known)}")
-    options = {"target_ongoing_requests": _TARGET_ONGOING_REQUESTS, **model.autoscaling}
-    try:
-        return {"autoscaling_config": AutoscalingConfig(**options)}
-    except ValidationError as error:
-        problem = error.errors()[0]
-        path = ".".join(str(part) for part in ("autoscaling", *problem["loc"]))
-        raise SetupError(f"Invalid configuration: {path}: {problem['msg']}") from None
+def _actor_options(runtime_env: JsonObject, default_variables: dict[str, str]) -> dict[str, object]:
+    """Serve passes the application's `runtime_env` only to deployments that have none, so each is given it here."""
+    variables = QUIET_SERVE | default_variables | runtime_env.get("env_vars", {}) | REQUIRED_VARIABLES
+    return {"num_cpus": 0, "runtime_env": runtime_env | {"env_vars": variables}}

@@ -107,6 +107,8 @@ class ModelSettings(Section):
     max_replicas_per_node: int | None = Field(None, ge=1, le=MAX_REPLICAS_PER_NODE)
     caching: Literal["proved", "unproved", "none"] = "proved"
     fair_scheduling: bool = True
+    restart: Annotated[int, NotBool] = Field(0, ge=0)
+    """Changing it restarts the model's engines, as for new weights at the same path."""
     engine_args: Annotated[list[str], BeforeValidator(to_flags)] = Field([], repr=False)  # it may hold a token
 
     @field_validator("engine_args")

@@ -93,7 +93,8 @@ def _make_model_path_absolute(entry: JsonObject) -> None:
     path = Path(_expand_home(given))
     if given and path.exists() and not Path(given).is_absolute():
         entry["model"] = str(path.absolute())
-        entry["engine_args"] = [f"--served-model-name={given}", *entry["engine_args"]]
+        if not entry["alias"]:
+            entry["engine_args"] = [f"--served-model-name={given}", *entry["engine_args"]]
 
 
 def _spread_replicas(entry: JsonObject, nodes: int) -> None:
