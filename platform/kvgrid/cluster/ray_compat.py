@@ -40,6 +40,20 @@ def head_node_resources() -> dict[str, float]:
     return {_HEAD_NODE_RESOURCE: 0.001}
 
 
+def key_value_client() -> Any:
+    """The client of Ray's own key-value store, in which Serve keeps its state too. Ray has no public store."""
+    from ray.experimental.internal_kv import internal_kv_get_gcs_client
+
+    return internal_kv_get_gcs_client()
+
+
+def metrics_export_interval_s() -> float:
+    """How often this process hands its metrics to its node's agent. Ray has no public getter, and no flush."""
+    import ray
+
+    return max(1.0, float(ray._config.metrics_report_interval_ms()) / 1000)
+
+
 def selects(selector: Mapping[str, str], labels: Mapping[str, str]) -> bool:
     """Whether a node with these labels matches a label selector, which may hold operators. Ray has no public call."""
     from ray._raylet import node_labels_match_selector  # type: ignore[attr-defined]

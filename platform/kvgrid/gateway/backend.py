@@ -18,6 +18,7 @@ from kvgrid.gateway.metrics import GatewayMetrics
 from kvgrid.gateway.recorder import Recorder
 from kvgrid.gateway.rendering import CallRenderer
 from kvgrid.gateway.replica_set import ReplicaSet
+from kvgrid.gateway.request_record import RequestRecord
 from kvgrid.gateway.waiting_room import Permit
 from kvgrid.messages import Call, Head, asked_rank, settings_digest, split_rank_name, to_rank
 from kvgrid.relay.client import RelayClient, Reply
@@ -66,7 +67,12 @@ class Backend:
         return model in self.names or model in self.replicas.adapters
 
     async def relay(
-        self, call: Call, prompt: Prompt, only: str | None = None, permit: Permit | None = None
+        self,
+        call: Call,
+        prompt: Prompt,
+        only: str | None = None,
+        permit: Permit | None = None,
+        record: RequestRecord | None = None,
     ) -> AsyncGenerator[Head | bytes, None]:
         """Yields the answer's head and then its body. If a replica fails before its first byte, another one answers.
 
@@ -82,6 +88,8 @@ class Backend:
                 head = None
                 try:
                     reply = await self._send(call, attempt, permit)
+                    if record is not None:
+                        record.sent_to(self.name, attempt.replica, reply)
                     with closing(reply):
                         head = await reply.head()
                         yield head

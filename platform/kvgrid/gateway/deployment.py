@@ -5,6 +5,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+import ray
 from fastapi import FastAPI
 from ray import serve
 from ray.serve.handle import DeploymentHandle
@@ -24,7 +25,11 @@ from kvgrid.gateway.metrics import GatewayMetrics
 from kvgrid.gateway.recorder import Recorder
 from kvgrid.gateway.rendering import CallRenderer
 from kvgrid.gateway.replica_set import ReplicaSet
+from kvgrid.gateway.request_record import RecordRequests
 from kvgrid.gateway.routes import ModelRoutes
+from kvgrid.gateway.usage.book import UsageBook
+from kvgrid.gateway.usage.ledger_store import LedgerStore
+from kvgrid.gateway.usage.ray_head import RayHead
 from kvgrid.weights import fetch_model
 from kvgrid_cache.tasks import Background
 from kvgrid_cache.types.epochs import Epochs, tenant_scope
@@ -39,9 +44,10 @@ _REMIND_TIMEOUT_S = 30
 _SAMPLE_INTERVAL_S = 2.0
 
 
-def build_http_app(model_routes: ModelRoutes, cache_routes: CacheRoutes) -> FastAPI:
+def build_http_app(model_routes: ModelRoutes, cache_routes: CacheRoutes, usage: UsageBook) -> FastAPI:
     refuse = model_routes.refuse
     app = FastAPI(openapi_url=None, exception_handlers={Refusal: refuse, ConnectionError: refuse})
+    app.add_middleware(RecordRequests, on_started=usage.follow)
     model_routes.add_to(app)
     cache_routes.add_to(app)
     return app
@@ -80,6 +86,10 @@ class Gateway:
         always_restore = settings.cache.restore == "always"
         self._routers = Routers(f"gateway:{own_id}", deployed.index.open(), settings.routing, always_restore)
         self._metrics = GatewayMetrics(app, own_id, [model.names[0] for model in settings.models])
+        self._metrics.configure(settings)
+        actor_name = ray.get_runtime_context().get_actor_name()
+        assert actor_name  # Serve names each of its actors
+        self._usage = UsageBook(LedgerStore(RayHead(), app), actor_name, self._metrics)
         self._tokens = TokenCache(settings.token_cache)
         backends = []
         for model, (deployment, handle) in zip(settings.models, handles.items(), strict=True):
@@ -101,19 +111,20 @@ class Gateway:
         self._recorders = [backend.recorder for backend in backends if backend.recorder]
         self._fleet = Fleet(app, backends, supervisor, self._routers.mirror)
         self._model_routes = ModelRoutes(self._fleet, access, settings.limits, self._metrics)
-        self._cache_routes = CacheRoutes(self._fleet, access, settings, self._tokens.forget)
+        self._cache_routes = CacheRoutes(self._fleet, access, settings, self._tokens.forget, self._usage)
 
         self._background = Background()
         self._background.spawn(self._routers.mirror.run())
         self._background.spawn(self._routers.publisher.run())
         self._background.spawn(self._remind_supervisor(deployed))
         self._background.spawn(self._sample_metrics())
+        self._usage.start()
         for recorder in self._recorders:
             self._background.spawn(recorder.run())
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         """Serve calls it once, after the constructor."""
-        return build_http_app(self._model_routes, self._cache_routes)
+        return build_http_app(self._model_routes, self._cache_routes, self._usage)
 
     async def __del__(self) -> None:
         """Serve awaits it when the gateway stops, also if the constructor failed part of the way."""
@@ -122,6 +133,7 @@ class Gateway:
             for recorder in self._recorders:
                 await recorder.save(everything=True)
             await self._routers.publisher.leave()
+            await self._usage.close()
 
     async def _remind_supervisor(self, deployed: Deployed) -> None:
         """A supervisor that Ray has restarted knows no settings, and one that was killed must be made anew.

@@ -1,19 +1,28 @@
 """One gateway's Ray metrics."""
 
+import asyncio
+import time
 from http import HTTPStatus
 
 from ray.util.metrics import Counter, Gauge, Histogram
 
+from kvgrid.cluster.ray_compat import metrics_export_interval_s
+from kvgrid.config.settings import Settings
+from kvgrid.relay.channel import Usage
 from kvgrid.replica.metrics import LATENCY_BUCKETS_S
 from kvgrid_cache.index.mirror import Mirror
 from kvgrid_cache.shard.counters import add
+from kvgrid_cache.types.chunk import Tier
 from kvgrid_router.router import REASONS
 
 _USUAL_STATUSES = (200, 400, 401, 413, 429, 503)
+_MAX_IDLE_PAIRS = 256
+"""With more pairs of a tenant and a model, a pair's series start at its first request. Each pair has seven."""
+_EXPORT_MARGIN_S = 0.5
 
 
 class GatewayMetrics:
-    """Counts one gateway's answers and routing decisions. docs/operating.md lists the metrics."""
+    """Counts one gateway's answers, routing decisions and usage. docs/operating.md lists the metrics."""
 
     def __init__(self, app: str, gateway: str, models: list[str]) -> None:
         self._tags = {"application": app, "gateway": gateway}
@@ -29,12 +38,42 @@ class GatewayMetrics:
         self._lag = Gauge("kvgrid_index_lag_seconds", "The age of the last index update on arrival.", tag_keys)
         self._index_up = Gauge("kvgrid_index_up", "1 while the gateway can read the index.", tag_keys)
         self._replicas = Gauge("kvgrid_replicas", "Running replicas, as this gateway knows them.", by_model)
+        by_tenant = (*by_model, "tenant")
+        self._requests = Counter("kvgrid_usage_requests", "Requests that reached an engine.", by_tenant)
+        self._prompt_tokens = Counter("kvgrid_usage_prompt_tokens", "Prompt tokens, cached or not.", by_tenant)
+        self._cached_tokens = Counter("kvgrid_usage_cached_tokens", "Prompt tokens that hit.", (*by_tenant, "tier"))
+        self._output_tokens = Counter("kvgrid_usage_output_tokens", "Generated tokens.", by_tenant)
+        self._least_replicas = Gauge("kvgrid_min_replicas", "The fewest replicas that the config allows.", by_model)
+        self._least_by_model: dict[str, int] = {}
+        self._used_at: float | None = None
         # These series start at 0, so that Prometheus sees their first step up.
         for status in _USUAL_STATUSES:
             add(self._answers, 0, self._tags | {"status": str(status)})
         for model in models:
-            for reason in REASONS:
-                add(self._routed, 0, self._tags | {"model": model, "reason": reason})
+            self._start_model(model)
+
+    def configure(self, settings: Settings) -> None:
+        """Starts the series of new models and tenants at 0. The counts so far stay."""
+        self._least_by_model = {model.names[0]: model.least_replicas for model in settings.models}
+        for model in self._least_by_model:
+            self._start_model(model)
+        tenants = settings.caches
+        if len(tenants) * len(settings.models) > _MAX_IDLE_PAIRS:
+            return
+        nothing = Usage(cached={tier.value: 0 for tier in Tier})
+        for tenant in tenants:
+            for model in self._least_by_model:
+                self._add_usage(tenant, model, 0, nothing)
+
+    def used(self, tenant: str, model: str, usage: Usage) -> None:
+        """Counts one request."""
+        self._add_usage(tenant, model, 1, usage)
+        self._used_at = time.monotonic()
+
+    async def wait_for_export(self) -> None:
+        """Ray exports a process's metrics at intervals, and not when Serve ends it. Await this before it does."""
+        if self._used_at is not None:
+            await asyncio.sleep(self._used_at + metrics_export_interval_s() + _EXPORT_MARGIN_S - time.monotonic())
 
     def answered(self, status: int | HTTPStatus) -> None:
         self._answers.inc(1, self._tags | {"status": str(int(status))})
@@ -53,3 +92,17 @@ class GatewayMetrics:
         self._index_up.set(int(mirror.error is None), self._tags)
         for model, count in replicas.items():
             self._replicas.set(count, self._tags | {"model": model})
+        for model, count in self._least_by_model.items():
+            self._least_replicas.set(count, self._tags | {"model": model})
+
+    def _start_model(self, model: str) -> None:
+        for reason in REASONS:
+            add(self._routed, 0, self._tags | {"model": model, "reason": reason})
+
+    def _add_usage(self, tenant: str, model: str, requests: int, usage: Usage) -> None:
+        tags = self._tags | {"model": model, "tenant": tenant}
+        add(self._requests, requests, tags)
+        add(self._prompt_tokens, usage.prompt_tokens, tags)
+        add(self._output_tokens, usage.output_tokens, tags)
+        for tier, tokens in usage.cached.items():
+            add(self._cached_tokens, tokens, tags | {"tier": tier})

@@ -1,8 +1,7 @@
 """Sends a replica's answer to the client as it comes, and stops it when the client goes."""
 
 import asyncio
-import json
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 from http import HTTPStatus
 
@@ -22,15 +21,23 @@ async def _wait_for_disconnect(receive: Receive) -> None:
 class RelayResponse(Response):
     """Streams a replica's answer. Unlike a StreamingResponse, it also notices a disconnect before the head."""
 
-    def __init__(self, parts: AsyncGenerator[Head | bytes, None], limit: int, on_status: Callable[[int], None]) -> None:
+    def __init__(
+        self,
+        parts: AsyncGenerator[Head | bytes, None],
+        limit: int,
+        on_status: Callable[[int], None],
+        headers: Sequence[tuple[bytes, bytes]] = (),
+    ) -> None:
         """The response closes `parts`, and calls `on_status` once with the status that the client gets.
 
         `limit` bounds a stream's bytes, because Serve's Python proxy buffers all that a slow client has not read.
+        `headers` are added to the replica's.
         """
         super().__init__()
         self._parts = parts
         self._limit = limit
         self._on_status = on_status
+        self._added_headers = headers
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         relaying = asyncio.create_task(self._relay(scope, receive, send))
@@ -52,11 +59,12 @@ class RelayResponse(Response):
                     if isinstance(part, Head):
                         self._on_status(part.status)
                         is_stream = b"content-length" not in dict(part.headers)
-                        await send({"type": "http.response.start", "status": part.status, "headers": part.headers})
+                        headers = [*part.headers, *self._added_headers]
+                        await send({"type": "http.response.start", "status": part.status, "headers": headers})
                         continue
                     body_bytes += len(part)
                     if is_stream and body_bytes > self._limit:
-                        await send({"type": "http.response.body", "body": self._limit_event(), "more_body": True})
+                        await send({"type": "http.response.body", "body": self._limit_event(scope), "more_body": True})
                         break
                     await send({"type": "http.response.body", "body": part, "more_body": True})
         except Refusal as refusal:
@@ -65,8 +73,7 @@ class RelayResponse(Response):
         else:
             await send({"type": "http.response.body", "body": b""})
 
-    def _limit_event(self) -> bytes:
+    def _limit_event(self, scope: Scope) -> bytes:
         """The last event of a stream that is too long."""
         refusal = Refusal(HTTPStatus.BAD_REQUEST, f"The stream exceeds limits.stream, {units.size(self._limit)}.")
-        error = json.dumps({"type": "error", "error": refusal.details})
-        return f"event: error\ndata: {error}\n\n".encode()
+        return refusal.event(scope)

@@ -2,6 +2,9 @@
 
 Both ends first prove that they know the replica's secret, which never crosses the connection. After that, each frame
 is an 8-byte length and a MessagePack list of messages.
+
+In a rolling update two releases read each other's messages. So a new field goes last and has a default, and a new
+kind of message is sent only to an end that has asked for it.
 """
 
 import asyncio
@@ -33,6 +36,25 @@ class Endpoint(NamedTuple):
         return f"{self.host}:{self.port}"
 
 
+class Usage(msgspec.Struct, array_like=True, frozen=True):
+    """What the engine has done for one request. A prompt counts once it has been computed to its end."""
+
+    cached: dict[str, int] = {}
+    """Prompt tokens by tier."""
+    missed: dict[str, int] = {}
+    """The other prompt tokens, by reason."""
+    output_tokens: int = 0
+    prefill_saved_s: float = 0.0
+
+    @property
+    def cached_tokens(self) -> int:
+        return sum(self.cached.values())
+
+    @property
+    def prompt_tokens(self) -> int:
+        return self.cached_tokens + sum(self.missed.values())
+
+
 class Message(msgspec.Struct, array_like=True, gc=False):
     """The base of all messages on a connection."""
 
@@ -44,6 +66,7 @@ class Open(Message, tag=0):
     """Starts a request."""
 
     call: Call
+    wants_progress: bool = False
 
 
 class Credit(Message, tag=1):
@@ -73,13 +96,21 @@ class Data(Message, tag=5):
 
 
 class End(Message, tag=6):
-    """The last message of a stream. Unless it is `complete`, the replica failed."""
+    """The last message of a stream, also of a cancelled one. Unless it is `complete`, the answer broke off."""
 
     complete: bool
+    usage: Usage | None = None
+    """None if the request gave the engine nothing to do."""
+
+
+class Progress(Message, tag=7):
+    """A running request's usage so far. It goes with each heartbeat, so that little is lost if the replica dies."""
+
+    usage: Usage
 
 
 ToReplica = Open | Credit | Cancel
-ToGateway = FirstToken | Start | Data | End
+ToGateway = FirstToken | Start | Data | End | Progress
 Incoming = TypeVar("Incoming", ToReplica, ToGateway)
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import ssl
+import time
 from collections import deque
 from collections.abc import Callable
 
@@ -10,10 +11,24 @@ import msgspec
 
 from kvgrid.messages import Call, Head
 from kvgrid.relay import channel as wire
-from kvgrid.relay.channel import Cancel, Channel, Credit, Data, Endpoint, FirstToken, Open, Start, ToGateway
+from kvgrid.relay.channel import (
+    Cancel,
+    Channel,
+    Credit,
+    Data,
+    Endpoint,
+    FirstToken,
+    Open,
+    Progress,
+    Start,
+    ToGateway,
+    Usage,
+)
 from kvgrid_cache.tasks import Background
 from kvgrid_cache.types import handshake
 
+SETTLE_S = 5.0
+"""How long a cancelled request waits for its final usage. A replica of an older release sends none."""
 _decoder = msgspec.msgpack.Decoder(list[ToGateway])
 
 
@@ -42,6 +57,17 @@ class Reply:
         self._arrival: asyncio.Future[None] | None = None
         self._uncredited = 0
         """The bytes that the caller has read, and for which the replica has had no `Credit` yet."""
+        self.first_token_at: float | None = None
+        """By `time.monotonic`."""
+        self.usage: Usage | None = None
+        """As the replica last reported it."""
+        self.complete = False
+        """Whether the replica has sent all of the answer."""
+        self.cancelled = False
+        """Whether the caller closed the reply while it was running."""
+        self._settled = False
+        self._on_settled: Callable[[], None] | None = None
+        self._settle_timer: asyncio.TimerHandle | None = None
 
     async def head(self) -> Head:
         """Raises OSError if the replica fails first. The request can then go to another."""
@@ -69,24 +95,42 @@ class Reply:
 
     def close(self) -> None:
         """Stops the request, if it is still running."""
-        self._link.replies.pop(self._stream, None)
+        self._pieces.clear()
         if not self._ended:
             self._ended = True
+            self.cancelled = True
             self._link.channel.send(Cancel(self._stream))
+            self._settle_timer = self._loop.call_later(SETTLE_S, self._settle)
+
+    def when_settled(self, callback: Callable[[], None]) -> None:
+        """Calls back once `usage` is final: at once if it is, and at most `SETTLE_S` after `close`."""
+        if self._settled:
+            callback()
+        else:
+            self._on_settled = callback
 
     def deliver(self, message: ToGateway) -> None:
         """The connection's task calls it for each message of this request."""
         if isinstance(message, Data):
             self._pieces.append(message.body)
         elif isinstance(message, FirstToken):
-            self._on_first_token()
+            self.first_token_at = self.first_token_at or time.monotonic()
+            if not self.cancelled:
+                self._on_first_token()
+            return
+        elif isinstance(message, Progress):
+            self.usage = message.usage
             return
         elif isinstance(message, Start):
             self._head = message.head
-        elif message.complete:
-            self._ended = True
         else:
-            self.fail(ConnectionError("the replica could not finish the answer"))
+            self.usage = message.usage
+            self.complete = message.complete
+            if message.complete:
+                self._ended = True
+                self._settle()
+            else:
+                self.fail(ConnectionError("the replica could not finish the answer"))
         self._wake()
 
     def fail(self, error: OSError) -> None:
@@ -95,6 +139,18 @@ class Reply:
             self._ended = True
             self._error = error
             self._wake()
+        self._settle()
+
+    def _settle(self) -> None:
+        """Nothing more will be delivered."""
+        self._settled = True
+        self._link.replies.pop(self._stream, None)
+        if self._settle_timer is not None:
+            self._settle_timer.cancel()
+        callback = self._on_settled
+        self._on_settled = None
+        if callback is not None:
+            callback()
 
     def _next_arrival(self) -> asyncio.Future[None]:
         self._arrival = self._loop.create_future()
@@ -121,7 +177,7 @@ class _Link:
         stream = next(self._streams)
         reply = Reply(self, stream, on_first_token)
         self.replies[stream] = reply
-        self.channel.send(Open(stream, _without_block_hashes(call)))
+        self.channel.send(Open(stream, _without_block_hashes(call), wants_progress=True))
         self.channel.flush()  # prompts are large, and a frame of hundreds would stall both ends
         return reply
 
@@ -143,7 +199,7 @@ class _Link:
             self._ended = True
             watchdog.cancel()
             self.channel.abort()
-            for reply in self.replies.values():
+            for reply in list(self.replies.values()):
                 reply.fail(ConnectionError(f"the connection to the replica ended: {reason}"))
 
     async def _abort_when_silent(self) -> None:

@@ -1,6 +1,7 @@
 """The replica's end of its sockets to gateways."""
 
 import asyncio
+import logging
 import secrets
 import ssl
 from collections.abc import Callable, Coroutine
@@ -10,11 +11,24 @@ import msgspec
 
 from kvgrid.messages import Call, Head
 from kvgrid.relay import channel as wire
-from kvgrid.relay.channel import Channel, Credit, Data, End, Endpoint, FirstToken, Open, Start, ToReplica
+from kvgrid.relay.channel import (
+    Channel,
+    Credit,
+    Data,
+    End,
+    Endpoint,
+    FirstToken,
+    Open,
+    Progress,
+    Start,
+    ToReplica,
+    Usage,
+)
 from kvgrid_cache.tasks import Background, Signal
 from kvgrid_cache.types import handshake
 
 _decoder = msgspec.msgpack.Decoder(list[ToReplica])
+logger = logging.getLogger("ray.serve")
 
 
 class Answer:
@@ -28,6 +42,9 @@ class Answer:
         self._window_changed = Signal()
         self.ended = asyncio.Event()
         """Set by `end`, and when the client or its gateway has gone."""
+        self.read_usage: Callable[[], Usage | None] = lambda: None
+        """The handler sets it. It gives the request's usage so far."""
+        self._end_sent = False
 
     def first_token(self) -> None:
         if not self.ended.is_set():
@@ -49,8 +66,16 @@ class Answer:
     def end(self, complete: bool) -> None:
         """Unless the answer is `complete`, the gateway treats the request as failed."""
         if not self.ended.is_set():
-            self._channel.send(End(self._stream, complete))
-            self.cancel()
+            self._send_end(complete)
+
+    def close(self) -> None:
+        """The server calls it when the handler has returned. A gateway that has cancelled waits for the usage."""
+        if not self._end_sent:
+            self._send_end(complete=False)
+
+    def send_progress(self) -> None:
+        if not self._end_sent and (usage := self._usage()) is not None:
+            self._channel.send(Progress(self._stream, usage))
 
     def credit(self, size: int) -> None:
         """The server calls it when the gateway has passed on `size` more bytes."""
@@ -61,6 +86,18 @@ class Answer:
         """Ends the answer without a word to the gateway. The handler notices that by `ended`."""
         self.ended.set()
         self._window_changed.fire()
+
+    def _send_end(self, complete: bool) -> None:
+        self._end_sent = True
+        self.cancel()
+        self._channel.send(End(self._stream, complete, self._usage()))
+
+    def _usage(self) -> Usage | None:
+        try:
+            return self.read_usage()
+        except Exception:  # it must stop neither the end of this answer nor the heartbeats
+            logger.exception("Could not count a request's usage")
+            return None
 
 
 class RelayServer:
@@ -74,6 +111,8 @@ class RelayServer:
         self._handler = handler
         self._secret = secrets.token_bytes(handshake.SECRET_BYTES)
         self._channels: set[Channel[ToReplica]] = set()
+        self._progressing: set[Answer] = set()
+        """The running requests whose gateway wants `Progress`."""
         self._background = Background()
         self._request_ended = Signal()
         self.running = 0
@@ -130,17 +169,22 @@ class RelayServer:
 
     async def _handle(self, request: Open, answers: dict[int, Answer]) -> None:
         answer = answers[request.stream]
+        if request.wants_progress:
+            self._progressing.add(answer)
         try:
             if not answer.ended.is_set():
                 await self._handler(request.call, answer)
         finally:
-            answer.end(complete=False)
+            self._progressing.discard(answer)
             del answers[request.stream]
             self.running -= 1
             self._request_ended.fire()
+            answer.close()
 
     async def _send_heartbeats(self) -> None:
         while True:
             await asyncio.sleep(wire.HEARTBEAT_S)
+            for answer in self._progressing:
+                answer.send_progress()
             for channel in self._channels:
                 channel.flush()

@@ -1,5 +1,6 @@
 """Runs one request through vLLM's ASGI application, in process, and writes the response to the gateway's socket."""
 
+import json
 from collections.abc import Callable
 from http import HTTPStatus
 
@@ -26,6 +27,8 @@ class AsgiBridge:
         self._is_stream = False
         self._started = False
         self._pieces: list[bytes] = []
+        self.on_beam_usage: Callable[[int, int], None] = lambda *_: None
+        """Gets the prompt tokens and the output tokens that a whole answer to a beam search states."""
 
     async def run(self, app: ASGIApp) -> None:
         """Returns when `app` does. If the client goes, `app` hears of a disconnect."""
@@ -73,10 +76,17 @@ class AsgiBridge:
     async def _send_whole(self, body: bytes) -> None:
         if self._head.status == HTTPStatus.OK and self._call.path.startswith("/v1/"):
             body = annotate_json(body, self._report)
+            if self._call.beam_search:
+                self._report_beam_usage(body)
         headers = [*self._head.headers, (b"content-length", b"%d" % len(body))]
         self._start(Head(self._head.status, headers))
         if body:
             await self._answer.write(body)
+
+    def _report_beam_usage(self, body: bytes) -> None:
+        usage = json.loads(body).get("usage") or {}
+        if usage.get("completion_tokens") is not None:
+            self.on_beam_usage(usage["prompt_tokens"], usage["completion_tokens"])
 
     def _start(self, head: Head) -> None:
         """Sends the head. That waits for the body's first bytes, because the gateway can retry only until then."""

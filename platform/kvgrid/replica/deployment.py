@@ -17,6 +17,7 @@ from kvgrid.cluster.supervisor import ensure_supervisor
 from kvgrid.config.settings import ModelSettings, Settings
 from kvgrid.engine.admission import Admission, current_admission
 from kvgrid.engine.environment import cpu_threads, detach_resource_tracker, prepare_process
+from kvgrid.engine.patches.samples import watch_samples
 from kvgrid.engine.rank import current_rank
 from kvgrid.messages import Call, TokenisedPrompt, settings_digest
 from kvgrid.relay.server import Answer, RelayServer
@@ -27,6 +28,7 @@ from kvgrid.replica.metrics import ReplicaMetrics
 from kvgrid.replica.ranks import Ranks
 from kvgrid.replica.status import CachingReplicaStatus, ReplicaStatus
 from kvgrid.replica.usage import KvgridMember
+from kvgrid.replica.usage_meter import UsageMeter, current_meter, note_sample
 from kvgrid.weights import fetch_model
 from kvgrid_cache.tasks import Background
 from kvgrid_cache.types.errors import SetupError
@@ -92,6 +94,7 @@ class Replica:
         self._background.spawn(self._ping_engine())
 
         accept_token_ids(self._engine.app.state)
+        watch_samples(self._engine.llm.output_processor, note_sample)
         self._server = RelayServer(self._answer)
         self._endpoint = await self._server.start(host)
 
@@ -196,9 +199,12 @@ class Replica:
         current_rank.set(rank.number)
         admission = Admission(rank.cache, call, self._engine.bypass, answer.first_token)
         current_admission.set(admission)
+        meter = UsageMeter(admission, rank.engine.prefill_meter)
+        current_meter.set(meter)
+        answer.read_usage = meter.usage
 
         def report() -> KvgridMember:
-            member = cast(KvgridMember, {"replica": self._id, "node": rank.node, **admission.report()})
+            member = cast(KvgridMember, {"replica": self._id, "node": rank.node, **meter.report()})
             if rank.number is not None:
                 member["rank"] = rank.number
             return member
@@ -207,13 +213,14 @@ class Replica:
             if call.tokenised is not None:
                 self._use_keys(call.tokenised, admission)
             bridge = AsgiBridge(call, answer, report, engine_failed=lambda: self._engine.llm.errored)
+            bridge.on_beam_usage = meter.take_beam_usage
             await bridge.run(self._engine.app)
         finally:
-            if admission.prompts:
+            if admission.prompts or meter.samples:
                 self._requests_served += 1
             admission.close()
             await self._engine.llm.dismiss(admission.prompts)
-            for counts in admission.token_counts():
+            for counts in meter.token_counts():
                 self._metrics.count(counts, rank.engine.prefill_meter.cost)
 
     def _use_keys(self, tokenised: TokenisedPrompt, admission: Admission) -> None:

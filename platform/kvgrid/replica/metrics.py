@@ -1,22 +1,16 @@
-"""What one replica's prompts hit and missed: as Ray metrics, and as totals and a short history for /cache/status."""
+"""What one replica's prompts hit and missed: as Ray metrics, and as totals for /cache/status."""
 
-import time
 from collections import Counter
 
 from ray.util import metrics
 
 from kvgrid.engine.token_counts import MISS_REASONS, TokenCounts
-from kvgrid.replica.status import COMPUTED, HISTORY_STEP_S, HISTORY_STEPS, ReplicaTotals
+from kvgrid.replica.status import ReplicaTotals
 from kvgrid_cache.shard.counters import add
 from kvgrid_cache.types.chunk import Tier
 from kvgrid_cache.types.rates import PrefillCost
 
 LATENCY_BUCKETS_S = [0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.2, 0.35, 0.5, 0.75, 1, 2, 3.5, 5, 10, 20, 60]
-
-
-def current_step() -> int:
-    """The start of the history's current step, in seconds since 1970."""
-    return int(time.time()) // HISTORY_STEP_S * HISTORY_STEP_S
 
 
 class ReplicaMetrics:
@@ -34,7 +28,6 @@ class ReplicaMetrics:
             "kvgrid_restore_wait_seconds", "A prompt's wait for its node's shard.", LATENCY_BUCKETS_S, tag_keys
         )
         self._totals = TokenCounts(cached=Counter(), missed=Counter())
-        self._history: dict[int, Counter[str]] = {}
         self._saved_s = 0.0
         self._waited_s = 0.0
         # Every series starts at 0, so that Prometheus sees its first step up.
@@ -54,12 +47,6 @@ class ReplicaMetrics:
         self._totals.cached.update(counts.cached)
         self._totals.missed.update(counts.missed)
 
-        step = self._history.setdefault(current_step(), Counter())
-        step.update(counts.cached)
-        step[COMPUTED] += counts.missed.total()
-        if len(self._history) > HISTORY_STEPS:
-            del self._history[min(self._history)]
-
     def waited(self, seconds: float) -> None:
         """Counts one prompt's wait for the shard."""
         self._waited_s += seconds
@@ -71,5 +58,5 @@ class ReplicaMetrics:
             missed={reason: tokens for reason, tokens in self._totals.missed.items() if tokens > 0},
             prefill_saved_s=self._saved_s,
             waited_for_shard_s=self._waited_s,
-            history={start: dict(step) for start, step in self._history.items()},
+            history={},
         )

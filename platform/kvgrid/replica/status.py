@@ -17,7 +17,7 @@ TokenHistory = dict[int, dict[str, int]]
 
 
 class TokenTotals(TypedDict):
-    """What prompts have hit and missed since their replicas started."""
+    """What prompts have hit and missed."""
 
     cached: dict[str, int]
     """Prompt tokens by tier."""
@@ -31,7 +31,7 @@ class ReplicaTotals(TokenTotals):
 
     waited_for_shard_s: float
     history: NotRequired[TokenHistory]
-    """A replica always reports it. /cache/status leaves it out, and gives the sum over all replicas."""
+    """Empty, since the gateways keep the history. One of an older release reads it, and /cache/status leaves it out."""
 
 
 class ReplicaStatus(ReplicaTotals):

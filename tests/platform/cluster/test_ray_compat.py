@@ -153,3 +153,13 @@ def test_a_counter_can_be_started_at_zero():
     counter._metric = Mock()
     add(counter, 0, {"tier": "dram"})
     counter._metric.record.assert_called_once_with(0, tags={"tier": "dram"})
+
+
+def test_rays_own_store_has_the_calls_that_hold_the_usage_totals(monkeypatch):
+    monkeypatch.setattr("ray.experimental.internal_kv.global_gcs_client", ray._raylet.InnerGcsClient)
+    client = ray_compat.key_value_client()
+    assert all(hasattr(client, f"async_internal_kv_{call}") for call in ("put", "multi_get", "keys", "del"))
+
+
+def test_the_interval_of_metric_exports_is_known():
+    assert 1 <= ray_compat.metrics_export_interval_s() <= 60

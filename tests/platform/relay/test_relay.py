@@ -109,7 +109,7 @@ async def test_a_prompt_crosses_as_the_seven_fields_that_every_release_reads(ser
     _, endpoint = await serve(echo)
     prompt = TokenisedPrompt([b"ids"], None, b"n", 1, 1, [b"k"], "a", block_hashes=[b"hash"])
     await whole(client, endpoint, CALL._replace(tokenised=prompt))
-    ((_tag, _stream, call),) = msgspec.msgpack.decode(frames[0])
+    ((_tag, _stream, call, _wants_progress),) = msgspec.msgpack.decode(frames[0])
     assert call[5] == [[b"ids"], None, b"n", 1, 1, [b"k"], "a"]
 
 

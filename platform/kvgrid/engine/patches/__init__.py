@@ -10,6 +10,7 @@ tests/platform/engine/patches/ that fails when vLLM moves what it hooks.
 | `media`         | replica                  | The names of images                                           |
 | `object_stores` | replica                  | The Run:ai streamer's clients for S3 and Google Cloud Storage |
 | `outputs`       | replica                  | The output processor, for the scheduler's hit counts          |
+| `samples`       | replica                  | The output processor's state of each request, for its usage   |
 | `ranks`         | replica                  | Utility calls to one data-parallel rank                       |
 | `config`        | replica and whole engine | The default of `enable_mm_embeds`                             |
 | `block_hashes`  | scheduler                | The block hasher, and an adapter's part in a hash             |

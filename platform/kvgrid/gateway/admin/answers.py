@@ -31,6 +31,35 @@ class UnreachableShard(TypedDict):
 Unreachable = UnreachableReplica | UnreachableShard
 
 
+# GET /cache/usage
+
+
+class UsageCounts(TypedDict):
+    """The sum of some requests' usage."""
+
+    requests: int
+    prompt_tokens: int
+    """The cached ones included."""
+    cached_tokens: int
+    output_tokens: int
+    cached: dict[str, int]
+    """`cached_tokens` by tier."""
+
+
+class TenantTotals(UsageCounts):
+    """What one tenant has used of all models together, and of each."""
+
+    models: dict[str, UsageCounts]
+
+
+class UsageAnswer(TypedDict):
+    """The answer of /cache/usage."""
+
+    since: float
+    """When the counts began, in seconds since 1970."""
+    tenants: dict[str, TenantTotals]
+
+
 # GET /cache/status
 
 ReplicaEntry = ReplicaStatus | UnreachableReplica
@@ -57,6 +86,10 @@ class TenantUsage(TypedDict):
     disk_bytes: int
 
 
+class UsageStatus(UsageAnswer, TokenTotals):
+    """The usage of each tenant that has any, and the hits and misses of all together."""
+
+
 class StatusAnswer(TypedDict):
     """The answer of /cache/status."""
 
@@ -72,6 +105,8 @@ class StatusAnswer(TypedDict):
     reuses_tokens: dict[str, bool]
     """For each model, whether the gateway reuses the tokens of earlier turns."""
     totals: TokenTotals
+    """Of the replicas that are running, since each started."""
+    usage: UsageStatus
     history: list[HistoryStep]
     tenants: dict[str, TenantUsage]
     pins: dict[str, float]

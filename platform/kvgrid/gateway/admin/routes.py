@@ -17,8 +17,11 @@ from kvgrid.gateway.admin.cache_control import CacheControl
 from kvgrid.gateway.admin.fleet import Fleet
 from kvgrid.gateway.admin.prefix_control import ClientRequest, PrefixControl
 from kvgrid.gateway.admin.status import gather_status
+from kvgrid.gateway.admin.usage import usage_answer
 from kvgrid.gateway.body import read_body
 from kvgrid.gateway.errors import Refusal
+from kvgrid.gateway.request_record import RequestRecord
+from kvgrid.gateway.usage.book import UsageBook
 from kvgrid_cache.types.keys import DEFAULT_TENANT
 
 _PATH_BY_PROMPT_FIELD = {"messages": "/v1/chat/completions", "prompt": "/v1/completions", "input": "/v1/responses"}
@@ -30,20 +33,27 @@ BodyType = TypeVar("BodyType", bound=Section)
 class CacheRoutes:
     """Checks the admin's rights, parses each body, and hands the work to `CacheControl` or `PrefixControl`."""
 
-    def __init__(self, fleet: Fleet, access: Access, settings: Settings, forget_tokens: Callable[[str], None]) -> None:
+    def __init__(
+        self, fleet: Fleet, access: Access, settings: Settings, forget_tokens: Callable[[str], None], usage: UsageBook
+    ) -> None:
         """`forget_tokens` removes a tenant from this gateway's token cache."""
         self._fleet = fleet
         self._access = access
-        self._settings = settings
         self._forget_tokens = forget_tokens
-        self._cache = CacheControl(fleet, settings.cache.shared)
-        self._prefixes = PrefixControl(fleet, self._cache, settings.limits.json_depth)
+        self._usage = usage
         self._page = files(__package__).joinpath("page.html").read_text()
+        self.configure(settings)
+
+    def configure(self, settings: Settings) -> None:
+        self._settings = settings
+        self._cache = CacheControl(self._fleet, settings.cache.shared)
+        self._prefixes = PrefixControl(self._fleet, self._cache, settings.limits.json_depth)
 
     def add_to(self, app: FastAPI) -> None:
         """Every route under /cache. A new one gets a line here, a type in answers.py and perhaps one in bodies.py."""
         app.add_api_route("/cache/", self.page, methods=["GET"])
         app.add_api_route("/cache", self.page, methods=["GET"])
+        app.add_api_route("/cache/usage", self.usage, methods=["GET"])
         self._add_admin_route(app, "GET", "/cache/status", self.status)
         self._add_admin_route(app, "POST", "/cache/flush", self.flush)
         self._add_admin_route(app, "POST", "/cache/clear", self.clear)
@@ -59,7 +69,15 @@ class CacheRoutes:
         return HTMLResponse(self._page, headers={"content-security-policy": _PAGE_POLICY})
 
     async def status(self, request: Request) -> answers.StatusAnswer:
-        return await gather_status(self._fleet, self._settings)
+        return await gather_status(self._fleet, self._settings, self._usage)
+
+    async def usage(self, request: Request) -> Response:
+        """The admin reads every tenant's usage, and a tenant its own."""
+        reader = self._usage_reader(request)
+        RequestRecord.of(request).tenant = reader
+        total = await self._usage.total()
+        tenants = total.tenants.keys() | self._settings.caches.keys() if reader is None else [reader]
+        return JSONResponse(usage_answer(total, tenants))
 
     async def flush(self, request: Request) -> answers.FlushAnswer:
         for backend in self._fleet.backends:
@@ -103,6 +121,19 @@ class CacheRoutes:
         tenant = body.tenant if is_former_tenant else self._access.cache_owner(body.tenant)
         self._forget_tokens(tenant)
         return await self._cache.purge_tenant(tenant)
+
+    def _usage_reader(self, request: Request) -> str | None:
+        """The tenant that asks, or None for the admin. With `x-kvgrid-tenant`, the admin asks as that tenant."""
+        try:
+            self._access.require_admin(request.headers)
+            if "x-kvgrid-tenant" not in request.headers:
+                return None
+        except Refusal:
+            if not self._settings.tenants:  # the default tenant's usage is then the whole server's
+                raise
+        tenant = self._access.tenant(request.headers)
+        self._access.cache_owner(tenant)  # refuses a name that is not in the config
+        return tenant
 
     def _add_admin_route(
         self, app: FastAPI, method: str, path: str, handler: Callable[[Request], Awaitable[object]]

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from contextlib import suppress
 
 import ray
@@ -11,19 +11,12 @@ from ray.exceptions import RayError
 from kvgrid.cluster.ray_compat import ask_for_haproxy
 from kvgrid.cluster.serve_proxy import PYTHON_PROXY_COST, PYTHON_PROXY_FIX
 from kvgrid.config.settings import Settings
-from kvgrid.gateway.admin.answers import (
-    HistoryStep,
-    IndexStatus,
-    Proxy,
-    ReplicaEntry,
-    ShardEntry,
-    StatusAnswer,
-    TenantUsage,
-)
+from kvgrid.gateway.admin.answers import IndexStatus, Proxy, ReplicaEntry, ShardEntry, StatusAnswer, TenantUsage
 from kvgrid.gateway.admin.fleet import QUERY_TIMEOUT_S, Fleet
 from kvgrid.gateway.admin.status_warnings import device_warnings, short_node_id, tier_warnings, transport_warnings
-from kvgrid.replica.metrics import current_step
-from kvgrid.replica.status import COMPUTED, HISTORY_STEP_S, HISTORY_STEPS, ReplicaStatus, TokenTotals
+from kvgrid.gateway.admin.usage import history, usage_status
+from kvgrid.gateway.usage.book import UsageBook
+from kvgrid.replica.status import ReplicaStatus, TokenTotals
 from kvgrid_cache.index.feed import GatewayInfo
 from kvgrid_cache.types.chunk import Tier
 from kvgrid_cache.types.keys import tenant_tag
@@ -34,11 +27,12 @@ _proxy: Proxy | None = None
 """Set once Serve has answered. It cannot change while the cluster runs."""
 
 
-async def gather_status(fleet: Fleet, settings: Settings) -> StatusAnswer:
-    replicas, shards, proxy = await asyncio.gather(
+async def gather_status(fleet: Fleet, settings: Settings, usage: UsageBook) -> StatusAnswer:
+    replicas, shards, proxy, usage_problems = await asyncio.gather(
         fleet.ask_replicas(lambda replica: replica.status(), QUERY_TIMEOUT_S),
         fleet.ask_shards(lambda shard: shard.status(), QUERY_TIMEOUT_S),
         _ask_for_proxy(),
+        _refresh_usage(usage),
     )
     replica_entries: list[ReplicaEntry] = [*replicas.answers, *replicas.failures]
     replica_entries.sort(key=lambda replica: replica["id"])
@@ -51,8 +45,9 @@ async def gather_status(fleet: Fleet, settings: Settings) -> StatusAnswer:
         problems=[fleet.mirror.error] if fleet.mirror.error else [],
     )
     warnings = await _warnings(replicas.answers, shards.answers, proxy, settings)
+    problems = _reported_problems(replica_entries, shard_entries, index) + _missing_processes(fleet, settings)
     status = StatusAnswer(
-        degraded=_reported_problems(replica_entries, shard_entries, index) + _missing_processes(fleet, settings),
+        degraded=problems + usage_problems,
         warnings=warnings,
         replicas=replica_entries,
         shards=shard_entries,
@@ -60,12 +55,22 @@ async def gather_status(fleet: Fleet, settings: Settings) -> StatusAnswer:
         proxy=proxy,
         reuses_tokens={backend.name: backend.renderer.reuses_tokens for backend in fleet.backends},
         totals=_totals(replicas.answers),
-        history=_history(replicas.answers),
+        usage=usage_status(usage.last_total),
+        history=history(usage.last_total),
         tenants=_tenants(settings, shards.answers),
         pins={name: until for shard in shards.answers for name, until in shard["pins"].items()},
     )
     _remove_summed_members(replicas.answers, shards.answers)
     return status
+
+
+async def _refresh_usage(usage: UsageBook) -> list[str]:
+    """Returns the problem, if there is one. The status then has the last totals that were read."""
+    try:
+        await asyncio.wait_for(usage.total(), QUERY_TIMEOUT_S)
+    except (ConnectionError, TimeoutError) as error:
+        return [f"usage: {str(error) or 'the totals could not be read in time'}"]
+    return []
 
 
 async def _ask_for_proxy() -> Proxy | None:
@@ -142,21 +147,6 @@ def _totals(replicas: list[ReplicaStatus]) -> TokenTotals:
     )
 
 
-def _history(replicas: list[ReplicaStatus]) -> list[HistoryStep]:
-    """The sum of the replicas' histories, with every step up to the current one, oldest first."""
-    steps: defaultdict[int, Counter[str]] = defaultdict(Counter)
-    for replica in replicas:
-        for start, counts in replica["history"].items():
-            steps[start].update(counts)
-    last = current_step()
-    first = last - (HISTORY_STEPS - 1) * HISTORY_STEP_S
-    sources = [*(tier.value for tier in Tier), COMPUTED]
-    return [
-        {"at": start} | {source: steps[start][source] for source in sources}
-        for start in range(first, last + 1, HISTORY_STEP_S)
-    ]
-
-
 def _tenants(settings: Settings, shards: list[ShardStatus]) -> dict[str, TenantUsage]:
     """A tenant that shares another's cache is not listed."""
     usage = {}
@@ -172,7 +162,7 @@ def _tenants(settings: Settings, shards: list[ShardStatus]) -> dict[str, TenantU
 def _remove_summed_members(replicas: list[ReplicaStatus], shards: list[ShardStatus]) -> None:
     """The answer gives these members once for the whole cluster, and not in each entry."""
     for replica in replicas:
-        del replica["history"]
+        replica.pop("history", None)
     for shard in shards:  # a shard always reports these, so `ShardStatus` requires them
         del shard["pins"]  # type: ignore[misc]
         del shard["dram"]["by_tenant"]  # type: ignore[misc]

@@ -8,6 +8,7 @@ from kvgrid.config.settings import Settings
 from kvgrid.gateway.admin import status
 from kvgrid.gateway.admin.fleet import Replies
 from kvgrid.gateway.admin.status_warnings import device_warnings, tier_warnings, transport_warnings
+from kvgrid.gateway.usage.ledger import Ledger
 
 GIB = 1 << 30
 
@@ -77,6 +78,7 @@ async def test_the_status_warns_if_serve_says_that_it_runs_its_python_proxy(monk
     fleet = SimpleNamespace(
         ask_replicas=nobody, ask_shards=nobody, mirror=NoChunks(), backends=[], supervisor_error=None
     )
-    found = await status.gather_status(fleet, Settings.parse({"models": [{"model": "m"}]}))
+    usage = SimpleNamespace(total=nobody, last_total=Ledger(since=0.0))
+    found = await status.gather_status(fleet, Settings.parse({"models": [{"model": "m"}]}), usage)
     assert (found["proxy"], found["degraded"]) == (proxy, [])
     assert ["RAY_SERVE_ENABLE_HA_PROXY=1" in warning for warning in found["warnings"]] == [True] * (proxy == "python")
