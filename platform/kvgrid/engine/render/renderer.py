@@ -2,6 +2,7 @@
 
 import json
 import logging
+from argparse import Namespace
 from array import array
 from collections.abc import Awaitable, Callable, Sequence
 from contextvars import ContextVar
@@ -52,12 +53,19 @@ class _Route(NamedTuple):
 class Renderer:
     """Turns one model's requests into token ids and chunk keys. The gateway calls it on its event loop."""
 
-    def __init__(self, render: ServingRender, names: Sequence[str], cache: TokenCache) -> None:
+    def __init__(self, render: ServingRender, arguments: Namespace, names: Sequence[str], cache: TokenCache) -> None:
         self._names = names
         self._cache = cache
         self._max_model_len = render.online_renderer.model_config.max_model_len
         self.reuses_tokens = _tokenise_by_pieces(render.online_renderer.renderer)
         """Whether this model's tokenizer lets a follow-up turn reuse the token ids of earlier turns."""
+        self.cors_options = {
+            "allow_origins": arguments.allowed_origins,
+            "allow_credentials": arguments.allow_credentials,
+            "allow_methods": arguments.allowed_methods,
+            "allow_headers": arguments.allowed_headers,
+        }
+        """Those of the replica's `CORSMiddleware`."""
         self._routes = {
             "/v1/chat/completions": _Route(ChatCompletionRequest, render.render_chat_request),
             "/v1/completions": _Route(CompletionRequest, render.render_completion_request),
@@ -69,7 +77,8 @@ class Renderer:
     async def start(cls, settings: ModelSettings, cache: TokenCache) -> "Renderer":
         """Start one at a time, since each model's token is in the process's environment meanwhile."""
         with hub_token(settings):
-            return cls(await _start_vllm_renderer(settings), settings.names, cache)
+            arguments = parse_arguments(settings)
+            return cls(await _start_vllm_renderer(arguments), arguments, settings.names, cache)
 
     async def tokenise(
         self, call: Call, fields: JsonObject, geometry: Geometry, adapter: str | None
@@ -129,8 +138,7 @@ class Renderer:
             return None
 
 
-async def _start_vllm_renderer(settings: ModelSettings) -> ServingRender:
-    arguments = parse_arguments(settings)
+async def _start_vllm_renderer(arguments: Namespace) -> ServingRender:
     engine_arguments = AsyncEngineArgs.from_cli_args(arguments)
     for name in _NEEDS_GPU:
         setattr(engine_arguments, name, False)
