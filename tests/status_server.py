@@ -37,10 +37,18 @@ def healthy() -> JsonObject:
         "replicas": [{"id": "k3v9x2ab", "model": "llama", "bypass": None, "requests_running": 17, **place, **counts}],
         "shards": [{"id": "5e1f0c9a77b2", "draining": False, **place, **fills}],
         "totals": counts,
+        "usage": {"since": now - 86_400, "tenants": {"acme": tenant_usage(1000), "beta": tenant_usage(1)}, **counts},
         "history": _history(now),
         "tenants": {"acme": {"dram_bytes": 3 * _GIB, "disk_bytes": 300 * _GIB}},
         "pins": {"9c41d7e0": now + 3 * 3600},
     }
+
+
+def tenant_usage(scale: int, model: str = "llama") -> JsonObject:
+    cached = {"hbm": 400 * scale, "dram": 200 * scale, "disk": 120 * scale, "remote": 30 * scale}
+    counts = {"requests": 2 * scale, "prompt_tokens": 999 * scale, "cached_tokens": 750 * scale, "cached": cached}
+    counts["output_tokens"] = 64 * scale
+    return counts | {"models": {model: counts}}
 
 
 def _history(now: int) -> list[dict[str, int]]:
@@ -79,7 +87,8 @@ def idle() -> JsonObject:
     status["replicas"][0] |= nothing | {"requests_running": 0}
     status["shards"][0]["disk"] = {"capacity_bytes": 0, "used_bytes": 0}
     history = [dict.fromkeys(step, 0) | {"at": step["at"]} for step in status["history"]]
-    return status | {"totals": nothing, "history": history, "pins": {}}
+    usage = status["usage"] | nothing | {"tenants": {}}
+    return status | {"totals": nothing, "usage": usage, "history": history, "pins": {}}
 
 
 class StatusServer(ThreadingHTTPServer):

@@ -2,8 +2,25 @@
 groups:
   - name: kvgrid
     rules:
+      # Only a gateway's own gauges show that it runs: Ray keeps exporting the counters of one that has ended.
+      - alert: KvgridNoGateway
+        expr: |
+          (
+            group by (application) (ray_kvgrid_shard_problems)
+              or group by (application) (last_over_time(ray_kvgrid_index_up[30m]))
+          ) unless on (application) ray_kvgrid_index_up
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: >-
+            No gateway of {{ $labels.application }} is reporting, so its requests fail. Run `serve status`, and check
+            that Prometheus reaches the nodes. If you deleted the application, this ends after 30 minutes.
+
+      # A model that may scale to zero is left out.
       - alert: KvgridNoReplica
-        expr: max by (application, model) (ray_kvgrid_replicas) == 0
+        expr: |
+          max by (application, model) (ray_kvgrid_replicas) == 0
+            unless on (application, model) ray_kvgrid_min_replicas == 0
         for: 2m
         labels: {severity: critical}
         annotations:

@@ -20,12 +20,18 @@ QUIET = TRAFFIC | {
     'missed_tokens_total{model="m", reason="new"}': "0+9000x20",
     'missed_tokens_total{model="m", reason="deadline"}': "0+100x20",
 }
+GATEWAY = {"index_up{}": "1x20"}
 CASES = [
     (None, QUIET),
-    (None, {SHARD: "0x9 stale", 'shard_problems{node="n2", shard="s1"}': "_x11 0x9"}),
-    (None, {SHARD: "0x9 stale", 'shard_problems{node="n1", shard="s2"}': "_x11 0x9"}),
-    ("KvgridShardGone", {SHARD: "0x9 stale", 'shard_problems{node="n2", shard="s2"}': "0x20"}),
+    (None, GATEWAY | {SHARD: "0x9 stale", 'shard_problems{node="n2", shard="s1"}': "_x11 0x9"}),
+    (None, GATEWAY | {SHARD: "0x9 stale", 'shard_problems{node="n1", shard="s2"}': "_x11 0x9"}),
+    ("KvgridShardGone", GATEWAY | {SHARD: "0x9 stale", 'shard_problems{node="n2", shard="s2"}': "0x20"}),
     ("KvgridNoReplica", QUIET | {'replicas{model="other"}': "1x9 0x10"}),
+    ("KvgridNoReplica", QUIET | {'replicas{model="other"}': "1x9 0x10", 'min_replicas{model="other"}': "1x20"}),
+    (None, QUIET | {'replicas{model="other"}': "1x9 0x10", 'min_replicas{model="other"}': "0x20"}),
+    ("KvgridNoGateway", TRAFFIC | {"index_up{}": "1x9 stale"}),
+    ("KvgridNoGateway", {SHARD: "0x20"}),
+    (None, QUIET | {'index_up{gateway="replaced"}': "1x9 stale"}),
     ("KvgridRefusingRequests", QUIET | {'answers_total{status="503"}': "0+60x20"}),
     ("KvgridIndexDown", QUIET | {'index_up{gateway="other"}': "1x9 0x10"}),
     ("KvgridIndexLag", QUIET | {"index_lag_seconds{}": "5x20"}),

@@ -21,7 +21,7 @@ def status(
     url: Url = DEFAULT_URL,
     admin_key: AdminKey = None,
 ) -> None:
-    """Show a server's health, nodes, hits and misses. Exits with 1 if anything is degraded."""
+    """Show a server's health, nodes, hits, misses and usage. Exits with 1 if anything is degraded."""
     from kvgrid.tools.admin import status_view
 
     client = AdminClient(url, admin_key)

@@ -11,7 +11,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from kvgrid.gateway.admin.answers import HistoryStep, ReplicaEntry, ShardEntry, StatusAnswer, TenantUsage
+from kvgrid.gateway.admin.answers import HistoryStep, ReplicaEntry, ShardEntry, StatusAnswer, TenantUsage, UsageAnswer
 from kvgrid.replica.status import COMPUTED, TokenTotals
 from kvgrid.tools.admin.names import short_node_id
 from kvgrid.units import number, percent, size
@@ -25,6 +25,7 @@ _SPARKLINE_LEVELS = "·▁▂▃▄▅▆▇█"
 _SPARKLINE_CELLS = 45
 _FILL_BAR_CELLS = 6
 _MISS_BAR_CELLS = 24
+_MAX_TENANT_ROWS = 20
 _SECONDS_PER_UNIT = {"d": 86_400, "h": 3600, "min": 60}
 _ALARM_STYLE = "bold reverse red"
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x1f\x7f-\x9f]")
@@ -88,14 +89,18 @@ def _health(status: StatusAnswer) -> Iterator[Text]:
 
 
 def _figures(status: StatusAnswer) -> Iterator[RenderableType]:
-    totals = status["totals"]
+    usage = status.get("usage")  # an older server has none
+    totals: TokenTotals = usage or status["totals"]
+    since = _date(usage["since"]) if usage else "the replicas started"
     hit_rate = _hit_rate(totals["cached"], totals["missed"])
     saved = number(totals["prefill_saved_s"])
-    yield Text(f"Hit rate {hit_rate}, and {saved} s of prefill saved, since the replicas started.")
+    yield Text(f"Hit rate {hit_rate}, and {saved} s of prefill saved, since {since}.")
     yield from _nodes(status["shards"])
     yield from _replicas(status["replicas"])
     yield from _sources(totals, status["history"])
     yield from _misses(totals["missed"])
+    if usage:
+        yield from _usage(usage)
     yield from _tenants(status["tenants"])
     yield from _pins(status["pins"])
 
@@ -189,10 +194,35 @@ def _misses(missed: Mapping[str, int]) -> Iterator[RenderableType]:
     yield from _table(columns, rows)
 
 
+def _usage(usage: UsageAnswer) -> Iterator[RenderableType]:
+    """The pairs of a tenant and a model that have used the most tokens."""
+    tenants = usage["tenants"]
+    pairs = [(tenant, model, counts) for tenant in tenants for model, counts in tenants[tenant]["models"].items()]
+    pairs.sort(key=lambda pair: pair[2]["prompt_tokens"] + pair[2]["output_tokens"], reverse=True)
+    rows = []
+    tier_rows = []
+    for tenant, model, counts in pairs[:_MAX_TENANT_ROWS]:
+        figures = (counts["requests"], counts["prompt_tokens"], counts["cached_tokens"], counts["output_tokens"])
+        rows.append([tenant, model, *(f"{figure:,}" for figure in figures)])
+        if counts["cached_tokens"]:
+            tier_rows.append([tenant, model, *(f"{counts['cached'][tier]:,}" for tier in Tier)])
+    figure_columns = [_Column(heading, "right") for heading in ("Requests", "Prompt", "Cached", "Output")]
+    yield from _table([_Column("Usage of"), _Column("Model"), *figure_columns], rows)
+    yield from _rest(len(pairs))
+    yield from _table([_Column("Cached for"), _Column("Model"), *(_Column(tier, "right") for tier in Tier)], tier_rows)
+
+
 def _tenants(tenants: Mapping[str, TenantUsage]) -> Iterator[RenderableType]:
     columns = [_Column("Tenant"), _Column("DRAM", "right"), _Column("Disk", "right")]
-    rows = [[name, size(usage["dram_bytes"]), size(usage["disk_bytes"])] for name, usage in tenants.items()]
-    yield from _table(columns, rows)
+    largest_first = sorted(tenants.items(), key=lambda item: -item[1]["dram_bytes"] - item[1]["disk_bytes"])
+    rows = [[name, size(held["dram_bytes"]), size(held["disk_bytes"])] for name, held in largest_first]
+    yield from _table(columns, rows[:_MAX_TENANT_ROWS])
+    yield from _rest(len(rows))
+
+
+def _rest(rows: int) -> Iterator[Text]:
+    if rows > _MAX_TENANT_ROWS:
+        yield Text(f"And {rows - _MAX_TENANT_ROWS:,} smaller. --json gives all.", "dim")
 
 
 def _pins(ends_at: Mapping[str, float]) -> Iterator[RenderableType]:
@@ -208,7 +238,8 @@ def _table(columns: Sequence[_Column], rows: Sequence[_Row]) -> Iterator[Rendera
         return
     table = Table(box=None, pad_edge=False)
     for column in columns:
-        table.add_column(column.heading, justify=column.justify, overflow="fold")
+        is_figure = column.justify == "right"
+        table.add_column(column.heading, justify=column.justify, overflow="fold", no_wrap=is_figure)
     for row in rows:
         table.add_row(*(_plain(cell) for cell in row))
     yield Text()
@@ -227,6 +258,10 @@ def _share(part: int, whole: int) -> str:
 def _bar(share: float, cells: int) -> str:
     filled = round(min(1, share) * cells)
     return ("█" * filled).ljust(cells, "░")
+
+
+def _date(moment: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(moment))
 
 
 def _expiry(left_s: float) -> str:

@@ -5,7 +5,7 @@ from importlib.resources import files
 import pytest
 
 from tests.browser import open_browser
-from tests.status_server import MARKUP, PAGE_POLICY, StatusServer, degraded, healthy, idle
+from tests.status_server import MARKUP, PAGE_POLICY, StatusServer, degraded, healthy, idle, tenant_usage
 
 
 @pytest.fixture(scope="module")
@@ -41,6 +41,27 @@ def test_a_healthy_cache_shows_its_figures_under_a_route_prefix(browser, server,
     ):
         assert expected in text
     assert browser.evaluate("document.querySelectorAll('#chart rect[fill*=dram]').length") == 90
+
+
+def test_usage_and_the_shared_tier_are_shown_as_plain_text(browser, server):
+    server.status["totals"] = idle()["totals"]  # the replicas have restarted
+    server.status["usage"]["tenants"] |= {f"team-{number}": tenant_usage(2, MARKUP) for number in range(101)}
+    view = {"location": "s3://kv/a", "available": True, "capacity_bytes": 4 << 40, "used_bytes": 1 << 40}
+    view |= {"erasing": True, "read": {"bytes": 1 << 30}, "write": {"bytes": 1 << 20}}
+    cut_off = view | {"available": False, "capacity_bytes": 0}
+    server.status["shards"] = [server.status["shards"][0] | {"shared": shared} for shared in (cut_off, view)]
+    text = " ".join(browser.open(server.url + "/cache/").split())
+    for expected in (
+        "Hit rate 75.0%",
+        f"acme llama 2,000 999,000 750,000 400,000 200,000 120,000 30,000 64,000 team-0 {MARKUP} 4",
+        "And 3 smaller.",
+        "Shared tier s3://kv/aerasing",
+        "Used 25.0% 1 TiB of 4 TiB 2 GiB read, 2 MiB written",
+        "1 of 2 shards cannot reach it",
+    ):
+        assert expected in text
+    browser.page.fill("#find", "BETA")
+    assert "team-0" not in browser.text(containing="beta")
 
 
 def test_a_warning_is_shown_as_plain_text(browser, server):

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from kvgrid.tools.up.banner import describe_shared_tier
-from tests.status_server import MARKUP, StatusServer, degraded, healthy, idle
+from tests.status_server import MARKUP, StatusServer, degraded, healthy, idle, tenant_usage
 
 
 @pytest.fixture
@@ -57,6 +57,21 @@ def test_a_healthy_server_is_shown_in_80_columns(kvgrid, server):
     assert text.index("new") < text.index("evicted") < text.index("deadline")
 
 
+def test_usage_is_shown_exactly_and_outlasts_the_replicas(kvgrid, server):
+    server.status["totals"] = idle()["totals"]
+    server.status["usage"]["tenants"]["large"] = tenant_usage(10**8 + 1, model="organisation/a-model-with-a-long-name")
+    text = kvgrid("status")[1]
+    assert "Hit rate 75.0%" in text and "200,000,002  99,900,000,999  75,000,000,750  6,400,000,064" in text
+    assert {"acme llama 2,000 999,000 750,000 64,000", "acme llama 400,000 200,000 120,000 30,000"} <= {*lines_of(text)}
+
+
+def test_of_hundreds_of_tenants_the_largest_are_shown(kvgrid, server):
+    server.status["usage"]["tenants"] = {f"team-{number}": tenant_usage(number) for number in range(1, 301)}
+    server.status["tenants"] = {f"team-{number}": {"dram_bytes": number, "disk_bytes": 0} for number in range(1, 301)}
+    text = kvgrid("status")[1]
+    assert [text.count(part) for part in ("team-281", "team-280", "And 280 smaller")] == [3, 0, 2]
+
+
 def test_the_shared_tier_is_shown_once_as_a_shard_that_reaches_it_sees_it(kvgrid, server):
     view = {"location": "s3://kv/a", "available": False, "capacity_bytes": 0, "used_bytes": 0, "erasing": False}
     shard = server.status["shards"][0]
@@ -85,9 +100,10 @@ def test_a_warning_is_shown_and_is_no_failure(kvgrid, server):
     assert code == 0 and "\nWarning: The disk tier is small.\n" in text
 
 
-def test_a_server_of_the_first_release_has_no_warnings(kvgrid, server):
-    del server.status["warnings"]
-    assert kvgrid("status")[0] == 0
+def test_a_server_of_the_first_release_has_no_warnings_and_no_usage(kvgrid, server):
+    del server.status["warnings"], server.status["usage"]
+    code, text = kvgrid("status")
+    assert code == 0 and "since the replicas started" in text
 
 
 def test_an_idle_server_with_no_disk_has_no_hit_rate(kvgrid, server):
