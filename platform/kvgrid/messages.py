@@ -9,6 +9,8 @@ import secrets
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import msgspec
+
 from kvgrid.config.engine_flags import without_token
 from kvgrid.config.settings import ModelSettings, Restore
 from kvgrid_cache.types.groups import Groups
@@ -19,6 +21,8 @@ TOKEN_IDS_KEY = "kvgrid.token_ids"
 """The key under which an ASGI scope holds `TokenisedPrompt.token_ids`."""
 RANK_HEADER = b"x-data-parallel-rank"
 """vLLM's header for a request that one data-parallel rank must serve."""
+SHARE_HEADER = b"x-kvgrid-share"
+"""It carries a `Share`. Only a gateway sets it."""
 _RANK_SEPARATOR = "."
 _STAGE_ID_BITS = 62
 
@@ -107,6 +111,17 @@ class Call(NamedTuple):
     """False if nothing of this request may be stored."""
 
 
+class Share(NamedTuple):
+    """Whose request this is, as an engine needs to know it to treat tenants fairly."""
+
+    tenant: str
+    """Its own name, even if it uses another tenant's cache."""
+    priority: int = 0
+    """A higher one goes first."""
+    low_latency: bool = True
+    """Whether another tenant's flood must run in short steps while this tenant is active."""
+
+
 class Head(NamedTuple):
     """The status and headers of an answer."""
 
@@ -138,6 +153,20 @@ def asked_rank(call: Call, ranks: int) -> int | None:
 def to_rank(call: Call, rank: int) -> Call:
     others = [header for header in call.headers if header[0] != RANK_HEADER]
     return call._replace(headers=[*others, (RANK_HEADER, b"%d" % rank)])
+
+
+def with_share(call: Call, share: Share) -> Call:
+    """It goes in a header, since a replica of an earlier release would refuse another field of `Call`."""
+    others = [header for header in call.headers if header[0] != SHARE_HEADER]
+    return call._replace(headers=[*others, (SHARE_HEADER, msgspec.json.encode(share))])
+
+
+def share_of(call: Call) -> Share:
+    """The gateway's own calls have no share, nor have those of an earlier release."""
+    try:
+        return msgspec.json.decode(dict(call.headers).get(SHARE_HEADER, b""), type=Share)
+    except msgspec.DecodeError:
+        return Share(call.tenant)
 
 
 def settings_digest(settings: ModelSettings) -> str:

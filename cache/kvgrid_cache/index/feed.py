@@ -64,6 +64,17 @@ ReadTimes = tuple[float, float, float]
 """Seconds of reading, for each of `READ_SOURCES`."""
 
 
+class Spending(msgspec.Struct, frozen=True, array_like=True):
+    """What a gateway has charged to one limit of a tenant since its last update, and what it counts as left."""
+
+    spent: int
+    left: float
+
+
+SpendingByTenant = dict[str, dict[str, Spending]]
+"""By tenant, and then by the limit's unit."""
+
+
 class GatewayInfo(msgspec.Struct, frozen=True, tag="gateway"):
     """What a gateway tells the other gateways' routers."""
 
@@ -72,6 +83,8 @@ class GatewayInfo(msgspec.Struct, frozen=True, tag="gateway"):
     """By deployment: the sessions and prompt ends routed since the last update, and where to. Losing some is fine."""
     reads: dict[str, ReadTimes] = {}
     """By node: the predicted restores of the requests sent there that have no token yet."""
+    spent: SpendingByTenant = {}
+    """For the tenants with limits that have spent something since the last update."""
 
 
 Info = ShardInfo | ReplicaInfo | GatewayInfo

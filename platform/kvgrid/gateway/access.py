@@ -133,6 +133,7 @@ class Access:
         self._needs_key = bool(tenants or settings.tenants)
         self._has_admin_key = bool(admin_key)
         self._caches = settings.caches
+        self._caches_in_use = {self._caches[name] for name in tenants.values()}
 
     def tenant(self, headers: Mapping[str, str]) -> str:
         """The tenant of the request's key. The admin is the default tenant, or the one that `x-kvgrid-tenant` names."""
@@ -150,6 +151,10 @@ class Access:
         if tenant not in self._caches:
             raise Refusal(HTTPStatus.NOT_FOUND, f"There is no tenant {tenant!r}; {suggest(tenant, self._caches)}")
         return self._caches[tenant]
+
+    def has_clients(self, tenant: str) -> bool:
+        """Whether requests can use this tenant's cache with an API key, or with none."""
+        return not self._needs_key or self._caches.get(tenant) in self._caches_in_use
 
     def require_admin(self, headers: Mapping[str, str]) -> None:
         """With no admin key, every client of a server on loopback has admin rights."""

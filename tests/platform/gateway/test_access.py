@@ -136,3 +136,10 @@ def test_keys_can_be_checked_where_the_gateways_variables_are_not_set():
     check_keys(settings_with(tenants=tenants), {}, require_variables=False)
     with pytest.raises(SetupError, match="in common"):
         check_keys(settings_with(tenants=tenants | {"c": {"api_keys": "k"}}), {}, require_variables=False)
+
+
+def test_a_cache_has_clients_if_a_key_uses_it():
+    tenants = {"a": {}, "b": {"api_keys": "b1", "shares_with": "a"}, "c": {}}
+    access = access_with(admin_key="root", tenants=tenants)
+    assert [access.has_clients(name) for name in ("a", "b", "c", "default")] == [True, True, False, False]
+    assert access_with().has_clients("default")
