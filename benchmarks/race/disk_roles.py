@@ -72,7 +72,7 @@ def vllm_disk(setup: Setup) -> Ready:
 
     prefix = setup.prefix
     target = prefix.target()
-    rows = memoryview(target.memory).cast("B", (prefix.count, prefix.chunk_bytes))
+    rows = target.memory.cast("B", (prefix.count, prefix.chunk_bytes))
     tier = manager.FileSystemTierManager(_vllm_spec(), rows, "fs", str(Path(setup.directory, "chunks")))
     if not (tier._use_o_direct and io._HAS_FSIO_C):
         raise RuntimeError("vLLM's fs tier lacks O_DIRECT or its C extension here, so the race would be unfair")

@@ -62,7 +62,7 @@ def raw_tcp_reader(setup: Setup) -> Ready:
 
 def _share(buffer: Buffer, index: int, shares: int) -> memoryview:
     size = len(buffer.memory) // shares
-    return memoryview(buffer.memory)[index * size : (index + 1) * size]
+    return buffer.memory[index * size : (index + 1) * size]
 
 
 def mooncake_holder(setup: Setup) -> Ready:

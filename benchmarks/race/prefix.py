@@ -1,7 +1,5 @@
 """The bytes that every contestant moves."""
 
-import ctypes
-import mmap
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,19 +8,20 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
+from kvgrid_cache.dram import pages
 from kvgrid_cache.dram.arena import SHARED_MEMORY_DIR
 
 
 class Buffer(NamedTuple):
     """One process's mapping of a prefix."""
 
-    memory: mmap.mmap
+    memory: memoryview
     address: int
     chunks: list[memoryview]
 
 
 class Prefix(msgspec.Struct, frozen=True):
-    """Two files in shared memory, like kvgrid's arena: the prefix itself, and the place to fetch it into."""
+    """Two files with pages like those of kvgrid's arena: the prefix itself, and the place to fetch it into."""
 
     count: int
     chunk_bytes: int
@@ -45,11 +44,12 @@ class Prefix(msgspec.Struct, frozen=True):
 
     def _map(self, path: str) -> Buffer:
         fd = os.open(path, os.O_RDWR)
-        memory = mmap.mmap(fd, self.size, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE)
+        memory = pages.map_file(fd, self.size)
         os.close(fd)
-        whole = memoryview(memory)
-        chunks = [whole[start : start + self.chunk_bytes] for start in range(0, self.size, self.chunk_bytes)]
-        return Buffer(memory, ctypes.addressof(ctypes.c_char.from_buffer(memory)), chunks)
+        address = pages.address_of(memory)
+        pages.populate(address, self.size)
+        chunks = [memory[start : start + self.chunk_bytes] for start in range(0, self.size, self.chunk_bytes)]
+        return Buffer(memory, address, chunks)
 
 
 @contextmanager
@@ -57,7 +57,7 @@ def random_prefix(count: int, chunk_bytes: int) -> Iterator[Prefix]:
     files = [os.open(SHARED_MEMORY_DIR, os.O_TMPFILE | os.O_RDWR, 0o600) for _ in range(2)]
     try:
         for fd in files:
-            os.posix_fallocate(fd, 0, count * chunk_bytes)
+            pages.reserve(fd, count * chunk_bytes)
         prefix = Prefix(count, chunk_bytes, *(f"/proc/{os.getpid()}/fd/{fd}" for fd in files))
         generator = np.random.default_rng(0)
         for chunk in prefix.source().chunks:

@@ -1,9 +1,7 @@
 """The node's shared memory: made by the shard, mapped by every engine worker."""
 
-import ctypes
 import errno
 import fcntl
-import mmap
 import os
 import secrets
 import shutil
@@ -11,17 +9,15 @@ import struct
 import threading
 from pathlib import Path
 
+from kvgrid_cache.dram import pages
 from kvgrid_cache.types.chunk import PAGE_BYTES
 from kvgrid_cache.types.errors import SetupError
 from kvgrid_cache.types.protocol import ID_BITS, ArenaRef
 
 SHARED_MEMORY_DIR = "/dev/shm"
-_MADV_POPULATE_WRITE = 23
 _POPULATE_BYTES = 32 << 20
 _FLOCK = struct.Struct("hhqqi4x")
 """Linux's `struct flock`: type, whence, start, length and pid."""
-_madvise = ctypes.CDLL(None).madvise  # mmap's own would hold the GIL
-_madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
 def require_shared_memory(size: int) -> None:
@@ -53,8 +49,8 @@ class Arena:
     def __init__(self, fd: int, ref: ArenaRef) -> None:
         self.ref = ref
         self._fd = fd
-        self._memory = mmap.mmap(fd, ref.size)
-        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
+        self._memory = pages.map_file(fd, ref.size)
+        self.address = pages.address_of(self._memory)
         self._closing = threading.Event()
         self._populating = threading.Thread(target=self._populate, name="kvgrid-populate", daemon=True)
         self._populating.start()
@@ -66,7 +62,7 @@ class Arena:
         fd = os.open(SHARED_MEMORY_DIR, os.O_TMPFILE | os.O_RDWR, 0o600)
         try:
             # Reserved now, because touching a page that tmpfs cannot supply would kill an engine with SIGBUS.
-            os.posix_fallocate(fd, 0, size)
+            pages.reserve(fd, size)
         except OSError as error:
             os.close(fd)
             raise SetupError(f"Cannot reserve {size} bytes in {SHARED_MEMORY_DIR}: {error.strerror}.") from error
@@ -96,7 +92,7 @@ class Arena:
             return True
 
     def view(self, offset: int, size: int) -> memoryview:
-        return memoryview(self._memory)[offset : offset + size]
+        return self._memory[offset : offset + size]
 
     def close(self) -> None:
         self._closing.set()
@@ -111,5 +107,5 @@ class Arena:
         """
         for start in range(0, self.ref.size, _POPULATE_BYTES):
             size = min(_POPULATE_BYTES, self.ref.size - start)
-            if self._closing.is_set() or _madvise(self.address + start, size, _MADV_POPULATE_WRITE):
+            if self._closing.is_set() or not pages.populate(self.address + start, size):
                 return
