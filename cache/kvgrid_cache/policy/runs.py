@@ -8,7 +8,7 @@ a conversation after its system prompt. It stays in one stripe, and its chunks a
 """
 
 import bisect
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -26,6 +26,8 @@ _MAX_FOLLOWERS = 2
 _POPULAR_ARENAS = 3
 """A chunk that is in so many other nodes' arenas ends a prefix that many requests share."""
 _REMEMBERED = 16384
+_MAX_LEAD_CHUNKS = 3
+"""A shard passes over a node that it has given so many chunks more than that node's share."""
 
 
 class Stripes:
@@ -44,6 +46,9 @@ class Stripes:
         """A stripe that is chosen in proportion to its weight, and is the same for all chunks with one time of use."""
         point = xxhash.xxh3_64_intdigest(str(used_at).encode()) * self._weight_ends[-1] >> 64
         return min(bisect.bisect_right(self._weight_ends, point), len(self._stripes) - 1)
+
+    def members(self, stripe: int) -> list[Home]:
+        return self._stripes[stripe]
 
     def choose(self, key: bytes, stripe: int, count: int, is_usable: Callable[[str], bool]) -> list[str]:
         """Up to `count` usable nodes, from `stripe` and, if it has too few, from the next ones."""
@@ -82,6 +87,8 @@ class Runs:
         self._whereabouts = whereabouts
         self._recent: OrderedDict[bytes | int, _Placed] = OrderedDict()
         """By key, since the index lags. And by a request's time of use, for its chunks that have no stored parent."""
+        self._leads: defaultdict[str, float] = defaultdict(float)
+        """By node: how many more chunks than its share this shard has placed there."""
 
     def place(
         self, stripes: Stripes, key: bytes, parent: bytes, used_at: int, count: int, is_usable: Callable[[str], bool]
@@ -91,11 +98,23 @@ class Runs:
             return []
         node = self._node_to_follow(stripes, parent, used_at)
         stripe = stripes.by_node[node] if node in stripes.by_node else stripes.for_request(used_at)
-        nodes = stripes.choose(key, stripe, count, is_usable)
+        first = self._choose_evenly(key, [home for home in stripes.members(stripe) if is_usable(home.node)])
+        nodes = first + stripes.choose(
+            key, stripe, count - len(first), lambda node: is_usable(node) and node not in first
+        )
         if nodes:
             self._remember(key, _Placed(nodes[0]))
             self._remember(used_at, _Placed(nodes[0]))
         return nodes
+
+    def _choose_evenly(self, key: bytes, homes: list[Home]) -> list[str]:
+        """One of `homes`, if there is any. By the hash alone, a prefix would often lie mostly on one drive."""
+        not_ahead = [home for home in homes if self._leads[home.node] < _MAX_LEAD_CHUNKS]
+        chosen = choose_homes(key, not_ahead or homes, 1)
+        total_weight = sum(home.weight for home in homes)
+        for home in homes:
+            self._leads[home.node] += (home.node in chosen) - home.weight / total_weight
+        return chosen
 
     def _node_to_follow(self, stripes: Stripes, parent: bytes, used_at: int) -> str | None:
         """None at a fork. If all its children followed, a popular system prompt would draw everything to one stripe."""

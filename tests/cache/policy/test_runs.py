@@ -87,3 +87,14 @@ def test_a_prefix_that_was_scattered_goes_on_beside_its_last_chunk():
 @pytest.mark.parametrize("count", [0, 1, 7])
 def test_a_small_pool_is_one_stripe(count):
     assert len(Shards(HOMES[:count]).store(keys_of("prefix", 60))) == count
+
+
+@pytest.mark.parametrize("weights", [(1, 1, 1), (1, 2, 5, 8)])
+def test_no_node_gets_more_than_four_chunks_over_its_share_of_one_shards_writes(weights):
+    for seed in range(20):
+        shards = Shards([Home(f"node {n}", f"{seed} {n}", weight) for n, weight in enumerate(weights)])
+        shard = shards.new_shard()
+        for name in range(40):
+            shards.store(keys_of(name, 8), shard)
+        counts = Counter(node for (node,) in shards.nodes.values())
+        assert all(counts[f"node {n}"] <= 320 * weight / sum(weights) + 4 for n, weight in enumerate(weights))
