@@ -18,6 +18,8 @@ _UNMEASURED_PREFILL = PrefillCost(seconds_per_token=1e-4, doubling_tokens=32768)
 _CANDIDATES_PER_CHANGE = 16
 """The medians are taken anew after one change for every so many candidates."""
 _BYTE_BITS = 8
+SAMPLE_COLUMNS = 64
+"""So many of a prompt's chunks are looked up at once: one for each bit of a word."""
 
 
 class Candidate(NamedTuple):
@@ -56,7 +58,7 @@ class Lineup:
         by_node = [*shards.values(), None]
         holders = np.array(_holders(owners, Tier.HBM) + _holders(by_node, Tier.DRAM) + _holders(by_node, Tier.DISK))
         self.holder_rows = holders // _BYTE_BITS
-        self.holder_bits = (1 << holders % _BYTE_BITS).astype(np.uint8)[:, None]
+        self.holder_bits = (1 << holders % _BYTE_BITS).astype(np.uint8)[:, None].repeat(SAMPLE_COLUMNS, axis=1)
         """These two find, in `HolderBits`, each candidate's HBM, then each node's DRAM, and then each node's disk."""
         self.count_rows = np.array([self.nodes, self.nodes + self.node_count, np.full_like(self.nodes, -1)])
         """For each candidate, three rows of a table that has one for each DRAM, one for each node, and one for all."""

@@ -263,7 +263,7 @@ async def test_what_no_node_holds_is_read_from_the_shared_tier_by_the_nodes_that
     recompute_s = REPLICA.prefill.seconds(0, 256 * 100)
     assert [estimate.restore_s for estimate in estimates(cluster, prompt_of(DOCUMENT))] == [0, 0, 0]
     if known_from == "the index":
-        await cluster.publish("c", hbm=DOCUMENT[-1:])
+        await cluster.publish("c", hbm=DOCUMENT[-2:])
     else:
         cluster.router.loads.finished(cluster.send(prompt_of(DOCUMENT)))
     restores_s = [estimate.restore_s for estimate in estimates(cluster, prompt_of(DOCUMENT + PREAMBLE))]
@@ -280,11 +280,11 @@ async def test_a_model_that_bypasses_the_cache_gets_nothing_from_the_shared_tier
 
 
 async def test_chunks_are_counted_by_source_from_each_replicas_own_hbm_hit():
-    rng, keys = random.Random(0), keys_of("long", 200)
+    rng, keys = random.Random(0), keys_of("longest without samples", 63)
     cluster = await Cluster("abcdef").start(disk_rate=1e12, remote_rate=1e12)
-    held = {node: {tier: set(rng.sample(keys, 80)) for tier in ("dram", "disk")} for node in "ABCDEF"}
+    held = {node: {tier: set(rng.sample(keys, 25)) for tier in ("dram", "disk")} for node in "ABCDEF"}
     held["A"]["disk"] = set(keys)
-    hits = dict(zip("abcdef", (0, 1, 63, 64, 130, 200), strict=True))
+    hits = dict(zip("abcdef", (0, 1, 7, 8, 62, 63), strict=True))
     for replica, node in cluster.candidates:
         await cluster.publish(node, **held[node])
         await cluster.publish(replica, hbm=keys[: hits[replica]] + keys[hits[replica] + 1 :])
@@ -304,3 +304,25 @@ async def test_new_speeds_and_a_gateway_that_leaves_change_the_next_decision():
     await cluster.publish("A", ShardInfo("A", "A", 1, {"disk": 1e9}))
     await cluster.mirror.apply(Update("other", 1, 2, info=None))
     assert cluster.send(prompt_of(DOCUMENT)).replica == "b"
+
+
+@pytest.mark.parametrize("cached", [0, 1, 63, 64, 1237, 3999, 4000])
+async def test_the_end_of_a_long_prefix_is_exact_and_a_shorter_hit_is_near(cached):
+    cluster, keys = await Cluster().start(), keys_of("book", 4000)
+    await cluster.publish("a", hbm=keys[:cached])
+    await cluster.publish("b", hbm=keys[: cached // 3])
+    forecast = cluster.router.decide(Prompt(256 * 4000 + 5, keys, 256, CHUNK_BYTES), cluster.candidates).forecast
+    assert forecast.cached_chunks == forecast.estimate_for("a").hbm_chunks == cached
+    assert 0 <= cached // 3 - forecast.estimate_for("b").hbm_chunks <= 4000 / 62
+
+
+async def test_the_samples_of_a_long_prefix_show_its_sources_and_a_lost_node():
+    cluster, keys = await Cluster().start(), keys_of("book", 1000)
+    await cluster.publish("A", disk=keys[:400])
+    await cluster.publish("B", disk=keys[400:800] + keys[800::2])
+    forecast = cluster.router.decide(Prompt(256 * 1000 + 5, keys, 256, CHUNK_BYTES), cluster.candidates).forecast
+    assert forecast.cached_chunks == pytest.approx(800, abs=32)
+    disk_s, remote_s, shared_s = forecast.estimate_for("a").reads_s
+    assert (disk_s * 3e9 / CHUNK_BYTES, remote_s * 1e9 / CHUNK_BYTES, shared_s) == pytest.approx(
+        (400, 400, 0), rel=0.08
+    )
