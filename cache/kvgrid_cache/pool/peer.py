@@ -270,7 +270,9 @@ class Peer:
     async def _verify(self, arrived: list[SourceChunk | None], batch: list[Fetch]) -> list[SourceChunk | None]:
         """Returns `arrived` with None for each chunk that is damaged, and marks those fetches as corrupt."""
         verified: list[SourceChunk | None]
-        if batch[0].size < _VERIFY_ALONE_BYTES:
+        if all(fetch.checksum is not None for fetch in batch):
+            verified = list(map(_if_intact, arrived, batch))
+        elif batch[0].size < _VERIFY_ALONE_BYTES:
             verified = await in_thread(lambda: list(map(_if_intact, arrived, batch)))
         else:
             checks = [partial(_if_intact, source, fetch) for source, fetch in zip(arrived, batch, strict=True)]
@@ -285,5 +287,5 @@ class Peer:
 def _if_intact(source: SourceChunk | None, fetch: Fetch) -> SourceChunk | None:
     if source is None or source.chunk.key != fetch.key or source.chunk.size != fetch.size:
         return None
-    checksum = payload_checksum(fetch.buffer[: fetch.size])
+    checksum = payload_checksum(fetch.buffer[: fetch.size]) if fetch.checksum is None else fetch.checksum
     return source if checksum == source.checksum else None

@@ -9,16 +9,19 @@ import asyncio
 import os
 import socket
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
+from kvgrid_cache.disk.format import payload_hasher
 from kvgrid_cache.types.handshake import exchange_proofs
 
 HOLDER = b"shard holder"
 READER = b"shard reader"
 _TAG_BYTES = 8
+_HASH_STEP_BYTES = 512 << 10
+"""So many bytes are still in the core's cache when they are hashed, which is then three times as fast."""
 _HEAD = struct.Struct(f"<{_TAG_BYTES}sH")
 _RANGE = struct.Struct("<QQ")
 _TIMEVAL = struct.Struct("ll")
@@ -40,6 +43,8 @@ class Piece(NamedTuple):
 
     offset: int
     buffer: memoryview
+    on_checksum: Callable[[int], None] | None = None
+    """If it is set, the piece is hashed as it arrives, and the reading thread calls it with the result."""
 
 
 class Stream:
@@ -73,7 +78,10 @@ class Stream:
         tag = os.urandom(_TAG_BYTES)
         self._socket.sendall(b"".join([_HEAD.pack(tag, len(ranges)), *ranges]))
         for piece in pieces:
-            self._fill(piece.buffer)
+            if piece.on_checksum is None:
+                self._fill(piece.buffer)
+            else:
+                piece.on_checksum(self._fill_and_hash(piece.buffer))
         if self._receive(_TAG_BYTES) != tag:
             raise ConnectionAbortedError("the stream is out of step")
 
@@ -109,6 +117,14 @@ class Stream:
         received = bytearray(size)
         self._fill(memoryview(received))
         return received
+
+    def _fill_and_hash(self, buffer: memoryview) -> int:
+        hasher = payload_hasher()
+        for start in range(0, len(buffer), _HASH_STEP_BYTES):
+            step = buffer[start : start + _HASH_STEP_BYTES]
+            self._fill(step)
+            hasher.update(step)
+        return hasher.intdigest()
 
     def _fill(self, buffer: memoryview) -> None:
         while buffer:

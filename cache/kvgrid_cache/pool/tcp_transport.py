@@ -35,8 +35,23 @@ class _Link:
         self._turns = asyncio.Semaphore(_STREAMS_PER_LINK)
         self._idle: dict[Stream, asyncio.TimerHandle] = {}
         """Each with the timer that closes it."""
+        self._reads: set[asyncio.Task[None]] = set()
 
-    async def read(self, pieces: Sequence[Piece]) -> None:
+    def start_reads(self, chunks: Sequence[Piece]) -> list[asyncio.Task[None]]:
+        """Whole chunks are cheaper to verify. They are cut up only if they would leave most streams idle."""
+        are_enough = len(self._reads) + len(chunks) >= _STREAMS_PER_BATCH
+        stripes = _whole_chunks(chunks) if are_enough else _equal_parts(chunks)
+        reads = [asyncio.create_task(self._read(stripe)) for stripe in stripes]
+        for read in reads:
+            self._reads.add(read)
+            read.add_done_callback(self._reads.discard)
+        return reads
+
+    def close_idle(self) -> None:
+        while self._idle:
+            self._take_idle().close()
+
+    async def _read(self, pieces: Sequence[Piece]) -> None:
         """Even if it fails or is cancelled, it ends only once nothing can write to the pieces."""
         async with self._turns:
             stream = self._take_idle() if self._idle else await self._connect()
@@ -50,10 +65,6 @@ class _Link:
                 stream.close()
                 raise
             self._idle[stream] = loop.call_later(_IDLE_S, self._close, stream)
-
-    def close_idle(self) -> None:
-        while self._idle:
-            self._take_idle().close()
 
     def _take_idle(self) -> Stream:
         stream, timer = self._idle.popitem()
@@ -120,8 +131,8 @@ class TcpTransport:
         if link is None:
             link = _Link(offer, self._threads)
             self._links[offer] = link
-        pieces = [Piece(source.offset, fetch.buffer[: fetch.size]) for source, fetch in claimed]
-        reads = [asyncio.create_task(link.read(stripe)) for stripe in _stripes(pieces)]
+        pieces = [Piece(source.offset, fetch.buffer[: fetch.size], fetch.set_checksum) for source, fetch in claimed]
+        reads = link.start_reads(pieces)
 
         def stop_if_unwanted() -> None:
             if all(fetch.abandoned for _, fetch in claimed):
@@ -147,13 +158,20 @@ class TcpTransport:
             self._server.close()
 
 
-def _stripes(pieces: Sequence[Piece]) -> list[list[Piece]]:
+def _whole_chunks(chunks: Sequence[Piece]) -> list[list[Piece]]:
+    """Deals a batch's chunks out to the streams."""
+    total = sum(len(chunk.buffer) for chunk in chunks)
+    streams = min(len(chunks), _STREAMS_PER_LINK, -(-total // _MIN_STRIPE_BYTES))
+    return [list(chunks[stream::streams]) for stream in range(streams)]
+
+
+def _equal_parts(pieces: Sequence[Piece]) -> list[list[Piece]]:
     """Cuts a batch into equal parts, one for each stream. So even a single chunk comes over several streams."""
     total = sum(len(piece.buffer) for piece in pieces)
     stripe_bytes = max(_MIN_STRIPE_BYTES, -(-total // _STREAMS_PER_BATCH))
     stripes: list[list[Piece]] = []
     room = 0
-    for offset, buffer in pieces:
+    for offset, buffer, _ in pieces:
         while buffer:
             if not room:
                 stripes.append([])

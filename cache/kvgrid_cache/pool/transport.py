@@ -34,6 +34,11 @@ class Fetch(BatchItem):
     key: bytes
     buffer: memoryview
     corrupt: bool = False
+    checksum: int | None = None
+    """Of the bytes that have arrived in `buffer`, if the transport has hashed them."""
+
+    def set_checksum(self, checksum: int) -> None:
+        self.checksum = checksum
 
 
 class Transport(Protocol):

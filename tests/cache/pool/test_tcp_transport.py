@@ -10,7 +10,7 @@ from contextlib import closing, suppress
 import psutil
 import pytest
 
-from kvgrid_cache.pool import peer, tcp_server, tcp_transport
+from kvgrid_cache.pool import peer, tcp_server, tcp_stream, tcp_transport
 from kvgrid_cache.pool.tcp_stream import HOLDER, READER, Piece, Stream
 from kvgrid_cache.pool.tcp_transport import TcpTransport
 from kvgrid_cache.pool.transport import RayTransport
@@ -177,9 +177,17 @@ async def test_tcp_is_avoided_for_a_while_and_then_used_again(pool, reader, rela
     assert (await hits(reader), link(pool)["transport"], link(pool)["transport_error"]) == (4, "tcp", None)
 
 
-async def test_a_flipped_bit_is_a_miss(pool, reader, relay):
+async def test_whole_chunks_on_several_streams_are_hashed_once_as_they_arrive(pool, reader, relay, monkeypatch):
+    monkeypatch.setattr(tcp_transport, "_MIN_STRIPE_BYTES", 1)
+    monkeypatch.setattr(tcp_stream, "_HASH_STEP_BYTES", 1000)
+    monkeypatch.delattr(peer, "payload_checksum")
+    assert (await hits(reader), link(pool)["transport"], relay.connections) == (4, "tcp", 4)
+
+
+@pytest.mark.parametrize("count", [3, 4], ids=["hashed afterwards", "hashed on arrival"])
+async def test_a_flipped_bit_is_a_miss(pool, reader, relay, count):
     relay.fault = flip
-    staged = await get(reader, KEYS)
+    staged = await get(reader, KEYS[:count])
     assert (len(staged.offsets), staged.shortfall) == (1, Shortfall.CORRUPT)
     await eventually(pool.idle)
     relay.fault = None
