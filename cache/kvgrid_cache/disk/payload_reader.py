@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from kvgrid_cache.disk.format import payload_checksum, payload_hasher
 from kvgrid_cache.disk.slot_file import SlotFile
 
-_PIECE_BYTES = 8 << 20
+_PIECE_BYTES = 4 << 20
 _PIECES_PER_IO_THREAD = 2
 
 
