@@ -131,27 +131,6 @@ class DriveTable(Allocator):
         for row, when in zip(rows[is_newer].tolist(), used_at[is_newer].tolist(), strict=True):
             self._touch_row(row, when)
 
-    def acquire(self, slot: Slot) -> None:
-        if not slot.ref_count:
-            row = self._row_in(slot)
-            assert row and slot.offset not in self._occupants, "the slot is a copy that is out of date"
-            self._occupants[slot.offset] = slot
-            self._kinds.set_evictable(row, False)
-            self._count_in_use(slot.extent, 1)
-        slot.ref_count += 1
-
-    def release(self, slot: Slot) -> None:
-        assert slot.ref_count > 0
-        slot.ref_count -= 1
-        if slot.ref_count:
-            return
-        self._count_in_use(slot.extent, -1)
-        if row := self._row_in(slot):
-            del self._occupants[slot.offset]
-            self._kinds.set_evictable(row, not slot.pinned)
-        else:
-            self._vacate(slot)
-
     def discard(self, slot: Slot) -> None:
         row = self._row_in(slot)
         if slot.chunk is None or not row:
@@ -352,6 +331,19 @@ class DriveTable(Allocator):
     def _count_published(self, kind: Kind, change: int) -> None:
         self.chunks += change
         self.used_bytes += change * kind.slot_bytes
+
+    def _begin_use(self, slot: Slot) -> None:
+        row = self._row_in(slot)
+        assert row and slot.offset not in self._occupants, "the slot is a copy that is out of date"
+        self._occupants[slot.offset] = slot
+        self._kinds.set_evictable(row, False)
+
+    def _end_use(self, slot: Slot) -> None:
+        if row := self._row_in(slot):
+            del self._occupants[slot.offset]
+            self._kinds.set_evictable(row, not slot.pinned)
+        else:
+            self._vacate(slot)
 
     def _enqueue(self, slot: Slot) -> None:
         self._kinds.set_evictable(self._row_in(slot), not slot.pinned and slot.offset not in self._occupants)

@@ -104,6 +104,19 @@ class Allocator(ABC):
         self._charge(slot, tenant)
         return slot
 
+    def acquire(self, slot: Slot) -> None:
+        if not slot.ref_count:
+            self._begin_use(slot)
+            self._count_in_use(slot.extent, 1)
+        slot.ref_count += 1
+
+    def release(self, slot: Slot) -> None:
+        assert slot.ref_count > 0
+        slot.ref_count -= 1
+        if not slot.ref_count:
+            self._count_in_use(slot.extent, -1)
+            self._end_use(slot)
+
     def fit_quota(self, tenant: bytes, size: int, priority: Rank | None = None) -> bool:
         """Evicts the tenant's own chunks until it may hold `size` bytes more. False if that cannot be done."""
         while not self.ledger.allows(tenant, size):
@@ -139,6 +152,14 @@ class Allocator(ABC):
     @abstractmethod
     def discard(self, slot: Slot) -> None:
         """Hides the chunk at once. Whoever has acquired the slot may go on reading it."""
+
+    @abstractmethod
+    def _begin_use(self, slot: Slot) -> None:
+        """Takes a published slot out of the order of eviction."""
+
+    @abstractmethod
+    def _end_use(self, slot: Slot) -> None:
+        """Puts a slot back into the order of eviction, or frees it if its chunk is gone."""
 
     @abstractmethod
     def _enqueue(self, slot: Slot) -> None:

@@ -82,24 +82,6 @@ class SlotTable(Allocator):
             self._enqueue(slot)
         return slot
 
-    def acquire(self, slot: Slot) -> None:
-        if not slot.ref_count:
-            assert self._holds(slot), "the slot's place may have been reused"
-            self._dequeue(slot)
-            self._count_in_use(slot.extent, 1)
-        slot.ref_count += 1
-
-    def release(self, slot: Slot) -> None:
-        assert slot.ref_count > 0
-        slot.ref_count -= 1
-        if slot.ref_count:
-            return
-        self._count_in_use(slot.extent, -1)
-        if self._holds(slot):
-            self._enqueue(slot)
-        else:
-            self._vacate(slot)
-
     def discard(self, slot: Slot) -> None:
         if slot.chunk is None or not self._holds(slot):
             return
@@ -149,6 +131,16 @@ class SlotTable(Allocator):
                 yield
         self._tenant_queues_are_whole = True
         yield from super()._trim()
+
+    def _begin_use(self, slot: Slot) -> None:
+        assert self._holds(slot), "the slot's place may have been reused"
+        self._dequeue(slot)
+
+    def _end_use(self, slot: Slot) -> None:
+        if self._holds(slot):
+            self._enqueue(slot)
+        else:
+            self._vacate(slot)
 
     def _enqueue(self, slot: Slot) -> None:
         if not slot.ref_count and slot.chunk is not None:
