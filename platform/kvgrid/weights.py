@@ -27,6 +27,7 @@ _MEMO_FILE = "weights-1.json"
 """Maps the `file_stamp` of each file that was read to its digest."""
 _MAX_MEMO_ENTRIES = 512
 _DIGEST_THREADS = 8
+_NS_PER_S = 10**9
 _STREAMER_MODULES = {
     "s3": "runai_model_streamer_s3",
     "gs": "runai_model_streamer_gcs",
@@ -160,20 +161,28 @@ def file_stamp(path: Path) -> str:
 def digest_files(files: list[Path], memo_directory: Path | None) -> dict[str, str]:
     """Each file's SHA-256 by name. Digests are remembered in `memo_directory`, so a restart reads no weights."""
     memo = {} if memo_directory is None else _read_memo(memo_directory)
+    stamps = {path: file_stamp(path) for path in files if _has_true_ctime(path)}
 
-    def digest(path: Path, stamp: str) -> str:
-        if stamp in memo:
-            return str(memo[stamp])
+    def digest(path: Path) -> str:
+        if path in stamps and stamps[path] in memo:
+            return str(memo[stamps[path]])
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
 
-    stamps = [file_stamp(path) for path in files]
     with ThreadPoolExecutor(_DIGEST_THREADS) as pool:
-        digests = list(pool.map(digest, files, stamps))
-    if memo_directory is not None and any(stamp not in memo for stamp in stamps):
-        memo.update(zip(stamps, digests, strict=True))
-        _write_memo(memo_directory, memo)
-    return {path.name: value for path, value in zip(files, digests, strict=True)}
+        digests = dict(zip(files, pool.map(digest, files), strict=True))
+    new_entries = {stamp: digests[path] for path, stamp in stamps.items() if stamp not in memo}
+    if memo_directory is not None and new_entries:
+        _write_memo(memo_directory, memo | new_entries)
+    return {path.name: value for path, value in digests.items()}
+
+
+def _has_true_ctime(path: Path) -> bool:
+    """In a squashfs or other reproducible image, the ctime is a whole second that the image's builder chose.
+
+    Two such images can give different weights the same stamp.
+    """
+    return path.stat().st_ctime_ns % _NS_PER_S != 0
 
 
 def _read_memo(directory: Path) -> dict[str, str]:

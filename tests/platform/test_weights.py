@@ -1,10 +1,13 @@
+import json
 import os
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from kvgrid.config.settings import ModelSettings
 from kvgrid.messages import settings_digest
-from kvgrid.weights import digest_files, fetch_model, hub_token, model_files
+from kvgrid.weights import digest_files, fetch_model, file_stamp, hub_token, model_files
 from kvgrid_cache.types.errors import SetupError
 
 
@@ -25,6 +28,18 @@ def test_weights_are_known_by_content_and_not_by_path_size_or_date(tmp_path):
         path.write_bytes(b"WEIGHTS")
         os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert digest(tmp_path / "a", tmp_path) != first
+
+
+def test_two_reproducible_images_with_equal_stamps_are_told_apart(tmp_path, monkeypatch):
+    """The status is as squashfs gives it. The memo may be one that an earlier release wrote."""
+    path, real_stat = tmp_path / "model.safetensors", Path.stat
+    built = SimpleNamespace(st_dev=1792, st_ino=1, st_size=7, st_mtime_ns=17 * 10**17, st_ctime_ns=17 * 10**17)
+    monkeypatch.setattr(Path, "stat", lambda self, **options: built if self == path else real_stat(self, **options))
+    path.write_bytes(b"weights")
+    first = digest_files([path], tmp_path)
+    (tmp_path / "weights-1.json").write_text(json.dumps({file_stamp(path): first[path.name]}))
+    path.write_bytes(b"WEIGHTS")
+    assert digest_files([path], tmp_path) == digest_files([path], None) != first
 
 
 def test_digests_are_remembered_and_a_damaged_memo_is_ignored(tmp_path, monkeypatch):
