@@ -21,21 +21,28 @@ _fallocate.argtypes = ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64
 
 
 def claim_directory(directory: Path) -> int:
-    """Locks `directory` for one shard, until the returned descriptor is closed."""
+    """Locks `directory` for one shard of this machine, until the returned descriptor is closed."""
     try:
         directory.mkdir(mode=0o700, parents=True, exist_ok=True)
         fd = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
     except OSError as error:
         raise SetupError(f"Cannot use {directory} as a cache directory: {error.strerror}.") from error
     try:
+        _lock(fd, directory)
+    except SetupError:
+        os.close(fd)
+        raise
+    return fd
+
+
+def _lock(fd: int, directory: Path) -> None:
+    try:
         fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
-        os.close(fd)
         raise SetupError(
             f"The cache directory {directory} is in use by another kvgrid shard. "
             "Stop that one, or choose another directory with cache.dirs (--cache-dir)."
         ) from None
-    return fd
 
 
 def _page(content: bytes = b"") -> memoryview:
@@ -57,6 +64,7 @@ class SlotFile:
         self.path = directory / SLOT_FILE
         self._fd = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o600)
         try:
+            _lock(self._fd, directory)  # over NFS, a file's lock keeps other machines out, and a directory's does not
             head = os.pread(self._fd, PAGE_BYTES, 0)
             check_file_header(head, self.path)
             if not head.startswith(file_header()):

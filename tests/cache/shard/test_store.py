@@ -3,6 +3,7 @@ import errno
 import fcntl
 import os
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -231,6 +232,16 @@ async def test_a_directory_serves_one_shard_and_only_its_owner(stores, tmp_path)
     with pytest.raises(SetupError, match="in use by another kvgrid shard"):
         open_store([tmp_path / "a"])
     assert all(path.stat().st_mode & 0o077 == 0 for path in [tmp_path / "a", *(tmp_path / "a").iterdir()])
+
+
+async def test_a_shard_of_another_machine_is_refused_and_changes_nothing(stores, tmp_path, monkeypatch):
+    """Over NFS, each machine has its own lock on a directory."""
+    store = await on_disk_only(stores)
+    flock = fcntl.flock
+    monkeypatch.setattr(fcntl, "flock", lambda fd, how: Path(f"/proc/self/fd/{fd}").is_dir() or flock(fd, how))
+    with pytest.raises(SetupError, match="in use by another kvgrid shard"):
+        open_store([tmp_path / "a"], disk=64 << 10)
+    assert len((await get(store, KEYS)).offsets) == 8
 
 
 def test_too_little_shared_memory_names_the_fix():
