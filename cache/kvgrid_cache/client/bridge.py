@@ -5,10 +5,9 @@ import secrets
 import socket
 import ssl
 from contextlib import ExitStack, suppress
-from typing import NamedTuple
 
 from kvgrid_cache.tasks import Background
-from kvgrid_cache.types.handshake import HANDSHAKE_S, SECRET_BYTES, authenticate, tls_context
+from kvgrid_cache.types.handshake import HANDSHAKE_S, SECRET_BYTES, Endpoint, authenticate, tls_context
 from kvgrid_cache.types.protocol import require_same_user
 
 _PIECE_BYTES = 1 << 16
@@ -16,18 +15,7 @@ _ENGINE_ROLE = b"engine"
 _BRIDGE_ROLE = b"bridge"
 
 
-class BridgeAddress(NamedTuple):
-    """Where a `ShardBridge` listens."""
-
-    host: str
-    port: int
-    secret: bytes
-
-    def __repr__(self) -> str:
-        return f"{self.host}:{self.port}"
-
-
-ShardAddress = str | BridgeAddress
+ShardAddress = str | Endpoint
 """A string is the socket of the shard on the caller's own node."""
 _Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
@@ -57,7 +45,7 @@ class ShardBridge:
         self._secret = secrets.token_bytes(SECRET_BYTES)
         self._background = Background()
 
-    async def start(self, host: str) -> BridgeAddress:
+    async def start(self, host: str) -> Endpoint:
         """Listens on a free port of `host`."""
 
         def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -65,7 +53,7 @@ class ShardBridge:
 
         self._server = await asyncio.start_server(accept, host, 0, ssl=tls_context(ssl.Purpose.CLIENT_AUTH))
         port = self._server.sockets[0].getsockname()[1]
-        return BridgeAddress(host, port, self._secret)
+        return Endpoint(host, port, self._secret)
 
     async def close(self) -> None:
         self._server.close()

@@ -9,9 +9,9 @@ import threading
 from contextlib import ExitStack, closing, suppress
 
 from kvgrid_cache.dram.arena import Arena
-from kvgrid_cache.pool.tcp_stream import HOLDER, READER, Endpoint, Stream
+from kvgrid_cache.pool.tcp_stream import HOLDER, READER, Stream
 from kvgrid_cache.tasks import Background
-from kvgrid_cache.types.handshake import SECRET_BYTES
+from kvgrid_cache.types.handshake import SECRET_BYTES, Endpoint
 
 SILENCE_S = 60.0
 """A connection whose reader neither asks nor reads for this long is closed. Readers close idle ones sooner."""

@@ -15,7 +15,7 @@ from functools import partial
 from typing import NamedTuple
 
 from kvgrid_cache.disk.format import payload_hasher
-from kvgrid_cache.types.handshake import exchange_proofs
+from kvgrid_cache.types.handshake import Endpoint, exchange_proofs
 
 HOLDER = b"shard holder"
 READER = b"shard reader"
@@ -25,17 +25,6 @@ _HASH_STEP_BYTES = 512 << 10
 _HEAD = struct.Struct(f"<{_TAG_BYTES}sH")
 _RANGE = struct.Struct("<QQ")
 _TIMEVAL = struct.Struct("ll")
-
-
-class Endpoint(NamedTuple):
-    """Where a shard listens. It reaches other shards in the reply to a Ray call, and in no other way."""
-
-    host: str
-    port: int
-    secret: bytes
-
-    def __repr__(self) -> str:
-        return f"{self.host}:{self.port}"
 
 
 class Piece(NamedTuple):

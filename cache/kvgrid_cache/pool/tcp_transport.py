@@ -9,9 +9,10 @@ from weakref import WeakValueDictionary
 from kvgrid_cache.dram.arena import Arena
 from kvgrid_cache.pool.messages import PEER_TIMEOUT_S
 from kvgrid_cache.pool.tcp_server import HANDSHAKE_S, SILENCE_S, TcpServer
-from kvgrid_cache.pool.tcp_stream import HOLDER, READER, Endpoint, Piece, Stream
+from kvgrid_cache.pool.tcp_stream import HOLDER, READER, Piece, Stream
 from kvgrid_cache.pool.transport import Fetch, SourceChunk, TransportError
 from kvgrid_cache.tasks import Background, outlast
+from kvgrid_cache.types.handshake import Endpoint
 
 _STREAMS_PER_LINK = 8
 """One stream is bound by one core, and clouds limit each flow."""

@@ -7,11 +7,23 @@ import secrets
 import ssl
 from collections.abc import Awaitable, Callable
 from functools import partial
+from typing import NamedTuple
 
 HANDSHAKE_S = 10.0
 SECRET_BYTES = 32
 _NONCE_BYTES = 32
 _PROOF_BYTES = 32
+
+
+class Endpoint(NamedTuple):
+    """Where a server listens, and the secret that both ends must know. It travels only in Ray's own calls."""
+
+    host: str
+    port: int
+    secret: bytes
+
+    def __repr__(self) -> str:
+        return f"{self.host}:{self.port}"
 
 
 async def exchange_proofs(

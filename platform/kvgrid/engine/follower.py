@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 from kvgrid.engine.connector.options import ConnectorOptions
 from kvgrid.weights import UnknownWeights
-from kvgrid_cache.client.bridge import BridgeAddress
+from kvgrid_cache.types.handshake import Endpoint
 
 
 class NodeOrder(NamedTuple):
@@ -25,7 +25,7 @@ class Follower(Protocol):
         """How the processes on that node reach its shard."""
 
     @property
-    def bridge(self) -> BridgeAddress:
+    def bridge(self) -> Endpoint:
         """How the processes on other nodes do."""
 
     async def start(self, order: NodeOrder) -> None:

@@ -17,7 +17,8 @@ from kvgrid.engine.environment import detach_resource_tracker, prepare_process
 from kvgrid.engine.follower import NodeOrder
 from kvgrid.engine.headless import HeadlessProcess
 from kvgrid.weights import UnknownWeights, fetch_model
-from kvgrid_cache.client.bridge import BridgeAddress, ShardBridge
+from kvgrid_cache.client.bridge import ShardBridge
+from kvgrid_cache.types.handshake import Endpoint
 from kvgrid_cache.types.protocol import socket_address
 
 _KILL_EVERY_S = 1.0
@@ -28,7 +29,7 @@ class _Place(NamedTuple):
 
     node: str
     shard_socket: str
-    bridge: BridgeAddress
+    bridge: Endpoint
 
 
 class EngineFollower:
@@ -62,7 +63,7 @@ class FollowerHandle:
     actor: Any
     node: str
     shard_socket: str
-    bridge: BridgeAddress
+    bridge: Endpoint
 
     async def start(self, order: NodeOrder) -> None:
         await self.actor.start.remote(order)

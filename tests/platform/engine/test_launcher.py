@@ -7,9 +7,9 @@ import pytest
 
 from kvgrid.config.settings import CacheSettings, ModelSettings
 from kvgrid.weights import UnknownWeights
-from kvgrid_cache.client.bridge import BridgeAddress
 from kvgrid_cache.types.errors import SetupError
 from kvgrid_cache.types.groups import Groups
+from kvgrid_cache.types.handshake import Endpoint
 from tests.models import make_tiny_llama
 
 OWN_CONNECTOR = {"kv_connector": "OffloadingConnector", "kv_role": "kv_both"}
@@ -75,7 +75,7 @@ def launch_on_two_nodes(portable_cpu, tiny_llama, monkeypatch):
             return Mock(vllm_config=config, ranks=ranks)
 
         weights = EngineWeights(AsyncEngineArgs(model=str(folder)).create_engine_config())
-        follower = AsyncMock(shard_socket="\0second", bridge=BridgeAddress("10.0.0.2", 1, b"secret"))
+        follower = AsyncMock(shard_socket="\0second", bridge=Endpoint("10.0.0.2", 1, b"secret"))
         follower.model_digest.return_value = digest or weights.model_digest(weights.digests(None))
         monkeypatch.setattr(launcher.CachedLLM, "from_vllm_config", start)
         monkeypatch.setattr(launcher, "_start_app", AsyncMock())

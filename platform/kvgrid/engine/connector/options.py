@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple, NotRequired, TypedDict
 
-from kvgrid_cache.client.bridge import BridgeAddress
 from kvgrid_cache.types.groups import Groups
+from kvgrid_cache.types.handshake import Endpoint
 
 OPTIONS_FIELD = "kvgrid"
 """The member of `kv_connector_extra_config` that holds the `ConnectorOptions`, as a list."""
@@ -33,7 +33,7 @@ class ConnectorOptions(NamedTuple):
     tokens_per_step: int
     arena_wait_s: float
     """Pinning hundreds of GiB for a GPU takes minutes. After this long the engine serves meanwhile, and misses."""
-    bridges: tuple[BridgeAddress, ...] = ()
+    bridges: tuple[Endpoint, ...] = ()
     """To the shards of the other nodes on which this node's scheduler has workers."""
 
 
