@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: setup run test tests check lint soak gpu-check
+.PHONY: setup run test platform-tests other-tests test-tools check lint soak gpu-check
 
 setup: .venv/installed
 
@@ -25,19 +25,26 @@ lint: setup
 	$(BIN)/lint-imports --no-logo
 	@test ! -e platform/__init__.py || { echo "platform/__init__.py would shadow the standard library" >&2; exit 1; }
 
-# The linters and the first tests each use one core, so they run side by side.
-check: setup
-	@$(MAKE) --no-print-directory -j2 lint tests MARKS='not e2e'
+# The linters and two halves of the tests each use one core, so they run side by side. A cluster needs both cores.
+SIDE_BY_SIDE := --no-print-directory --jobs=2 --keep-going --output-sync platform-tests other-tests lint
 
-test: setup
-	@$(MAKE) --no-print-directory -j2 lint tests MARKS='not long'
+check: test-tools
+	@$(MAKE) $(SIDE_BY_SIDE) MARKS='not e2e'
 
-tests: setup
+test: test-tools
+	@$(MAKE) $(SIDE_BY_SIDE) MARKS='not long'
+	$(BIN)/pytest -m 'not long' tests/e2e
+
+platform-tests:
+	$(BIN)/pytest -m '$(MARKS)' tests/platform
+
+other-tests:
+	$(BIN)/pytest -m '$(MARKS)' --ignore tests/platform --ignore tests/e2e
+
+test-tools: setup
 	@scripts/install-test-tools
-	$(BIN)/pytest -m '$(MARKS)'
 
-soak: setup
-	@scripts/install-test-tools
+soak: test-tools
 	$(BIN)/pytest -m long -s
 
 gpu-check: setup
