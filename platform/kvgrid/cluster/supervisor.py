@@ -19,6 +19,7 @@ from kvgrid.cluster.ray_compat import head_node_resources
 from kvgrid.cluster.shard_keeper import STARTING, ShardKeeper, ShardState, stop_shard
 from kvgrid.cluster.shard_settings import shards_on_machine
 from kvgrid.cluster.supervisor_api import ShardProblems, SupervisorApi
+from kvgrid.responses.memory_records import MemoryRecords
 from kvgrid_cache.index.embedded_feed import EmbeddedFeed
 from kvgrid_cache.named_actor import NAMESPACE, NamedActor, Remote, supervisor_name
 from kvgrid_cache.tasks import Background, Signal
@@ -72,6 +73,8 @@ class ShardSupervisor:
         self._embedded_feed = EmbeddedFeed()
         """The whole index, if the application has no Redis."""
         self._epochs = EpochLog(self._embedded_feed)
+        self._responses = MemoryRecords()
+        """The stored responses, if the application has no Redis."""
         self._states: dict[str, ShardState] = {}
         self._keepers: dict[str, asyncio.Task[None]] = {}
         self._changed = Signal()
@@ -109,6 +112,9 @@ class ShardSupervisor:
 
     async def feed(self, method: str, *arguments: object) -> object:
         return await getattr(self._embedded_feed, method)(*arguments)
+
+    async def responses(self, method: str, *arguments: object) -> object:
+        return await getattr(self._responses, method)(*arguments)
 
     async def _watch(self) -> None:
         for round_number in itertools.count(1):

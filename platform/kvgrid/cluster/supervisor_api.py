@@ -3,6 +3,7 @@
 from typing import Protocol
 
 from kvgrid.cluster.deployed import Deployed
+from kvgrid.responses.records import RecordsHost
 from kvgrid_cache.index.embedded_feed import FeedHost
 from kvgrid_cache.types.epochs import Epochs
 
@@ -10,7 +11,7 @@ ShardProblems = dict[str, str | None]
 """For each node that should have a shard: what is wrong with the shard, or None if it runs."""
 
 
-class SupervisorApi(FeedHost, Protocol):
+class SupervisorApi(FeedHost, RecordsHost, Protocol):
     """The methods of the supervisor actor. All run on the actor's event loop, and leave nothing to release."""
 
     async def configure(self, deployed: Deployed) -> Epochs:

@@ -1,5 +1,6 @@
 """Gives the gateway's own answers the CORS headers that vLLM gives to its own."""
 
+import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -34,10 +35,14 @@ class OwnResponse(JSONResponse):
     The /cache routes get no CORS headers, since other sites must not read them.
     """
 
+    def render(self, content: object) -> bytes:
+        return json.dumps(content).encode()  # as ASCII, since a client's text may have half of a surrogate pair
+
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         options = getattr(scope["app"].state, "cors_options", None) if "app" in scope else None
         if options is None or is_admin_path(route_path(scope)):
             await super().__call__(scope, receive, send)
             return
-        exposed = [name.decode() for name, _ in self.raw_headers if name not in _USUAL_HEADERS]
+        own = [name.decode() for name, _ in self.raw_headers if name not in _USUAL_HEADERS]
+        exposed = [*own, "x-request-id"]  # Serve adds that one
         await CORSMiddleware(super().__call__, expose_headers=exposed, **options())(scope, receive, send)

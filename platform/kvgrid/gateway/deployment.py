@@ -30,6 +30,7 @@ from kvgrid.gateway.routes import ModelRoutes
 from kvgrid.gateway.usage.book import UsageBook
 from kvgrid.gateway.usage.ledger_store import LedgerStore
 from kvgrid.gateway.usage.ray_head import RayHead
+from kvgrid.responses.store import ResponseStore, open_records
 from kvgrid.weights import fetch_model
 from kvgrid_cache.tasks import Background
 from kvgrid_cache.types.epochs import Epochs, tenant_scope
@@ -110,14 +111,17 @@ class Gateway:
             backends.append(backend)
         self._recorders = [backend.recorder for backend in backends if backend.recorder]
         self._fleet = Fleet(app, backends, supervisor, self._routers.mirror)
-        self._model_routes = ModelRoutes(self._fleet, access, settings.limits, self._metrics)
-        self._cache_routes = CacheRoutes(self._fleet, access, settings, self._tokens.forget, self._usage)
+        responses = ResponseStore(open_records(deployed.index), settings.responses)
+        self._model_routes = ModelRoutes(self._fleet, access, settings, self._metrics, responses)
+        self._model_routes.tenant_limits.share_through(self._routers)
+        self._cache_routes = CacheRoutes(self._fleet, access, settings, self._tokens.forget, self._usage, responses)
 
         self._background = Background()
         self._background.spawn(self._routers.mirror.run())
         self._background.spawn(self._routers.publisher.run())
         self._background.spawn(self._remind_supervisor(deployed))
         self._background.spawn(self._sample_metrics())
+        self._background.spawn(responses.run())
         self._usage.start()
         for recorder in self._recorders:
             self._background.spawn(recorder.run())

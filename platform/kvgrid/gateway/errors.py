@@ -81,9 +81,6 @@ class _RefusalResponse(OwnResponse):
         super().__init__({"error": refusal.details}, refusal.status, refusal.headers)
         self._anthropic_error = TypedError(type="error", error=refusal.anthropic_details)
 
-    def render(self, content: object) -> bytes:
-        return json.dumps(content).encode()  # as ASCII, since a message may quote half of a surrogate pair
-
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if _is_for_anthropic(scope):
             self.body = self.render(self._anthropic_error)

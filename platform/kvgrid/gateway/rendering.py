@@ -31,6 +31,7 @@ class CallRenderer:
         self._renderer = renderer
         self._replicas = replicas
         self.reuses_tokens = renderer.reuses_tokens
+        self.cors_options = renderer.cors_options
 
     async def render(self, call: Call, body: Body, session_header: str | None) -> RenderedCall:
         session_name = session_header or body.session

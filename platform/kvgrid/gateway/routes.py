@@ -1,99 +1,105 @@
 """The routes that any client may call, as docs/api.md describes them. No other route of vLLM's is exposed."""
 
-import asyncio
-import json
-from collections.abc import AsyncGenerator
 from http import HTTPStatus
-from typing import TypeVar, get_args
+from typing import NamedTuple, get_args
 
 from fastapi import FastAPI, Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 
-from kvgrid.config.settings import Limits, Restore
+from kvgrid.config.settings import Restore, Settings
+from kvgrid.engine.fair.turns import Turns
 from kvgrid.gateway.access import Access
-from kvgrid.gateway.admin.fleet import QUERY_TIMEOUT_S, Fleet
+from kvgrid.gateway.admin.fleet import Fleet
 from kvgrid.gateway.backend import Backend
-from kvgrid.gateway.body import inspect_body, read_body
+from kvgrid.gateway.body import Body, inspect_body, read_body
+from kvgrid.gateway.calls import header_choice, new_call
+from kvgrid.gateway.cors import OwnResponse, set_cors_options
 from kvgrid.gateway.errors import Refusal
 from kvgrid.gateway.metrics import GatewayMetrics
+from kvgrid.gateway.model_list import MODELS_PATH, ModelList
 from kvgrid.gateway.relay_response import RelayResponse
+from kvgrid.gateway.request_record import RequestRecord
+from kvgrid.gateway.response_draft import ResponseDraft
+from kvgrid.gateway.response_routes import ResponseRoutes
+from kvgrid.gateway.tenant_limits import TenantLimits
+from kvgrid.gateway.token_counting import COUNT_TOKENS_PATH, INPUT_TOKENS_PATH, count_in_gateway
+from kvgrid.gateway.unknown_routes import explain_unknown_routes
 from kvgrid.gateway.waiting_room import Permit, WaitingRoom
-from kvgrid.messages import Call, Head, split_rank_name
-from kvgrid_cache.types.json import JsonObject
-from kvgrid_cache.types.keys import DEFAULT_TENANT
+from kvgrid.messages import Call
+from kvgrid.responses.store import ResponseStore
 from kvgrid_router.cost import Prompt
 
-_RELAYED_PATHS = (
-    "/v1/chat/completions",
-    "/v1/completions",
-    "/v1/responses",
-    "/v1/messages",
-    "/tokenize",
-    "/detokenize",
-)
+_RESPONSES_PATH = "/v1/responses"
+_ENGINE_PATHS = ("/v1/chat/completions", "/v1/completions", _RESPONSES_PATH, "/v1/messages", "/v1/embeddings")
+"""The POST routes that use an engine, and so are billed."""
+_COUNTING_PATHS = (COUNT_TOKENS_PATH, INPUT_TOKENS_PATH)
+_RELAYED_PATHS = (*_ENGINE_PATHS, *_COUNTING_PATHS, "/tokenize", "/detokenize")
 """The POST routes that a replica's vLLM answers."""
-_WITHHELD_HEADERS = {b"authorization", b"x-api-key", b"content-length", b"transfer-encoding", b"connection"}
 _RESTORE_MODES: tuple[Restore, ...] = get_args(Restore)
 
-Choice = TypeVar("Choice", bound=str)
+
+class _Accepted(NamedTuple):
+    """A request that has been read, and whose tenant may use its model."""
+
+    request: Request
+    tenant: str
+    permit: Permit
+    backend: Backend
+    call: Call
+    """It has no body yet."""
+    only: str | None
+    """The replica that must answer."""
+    draft: ResponseDraft | None
+    """Only for the Responses API."""
 
 
 class ModelRoutes:
     """Checks each client's key and limits, and hands its request to the model's `Backend`."""
 
-    def __init__(self, fleet: Fleet, access: Access, limits: Limits, metrics: GatewayMetrics) -> None:
+    def __init__(
+        self, fleet: Fleet, access: Access, settings: Settings, metrics: GatewayMetrics, responses: ResponseStore
+    ) -> None:
         self._fleet = fleet
         self._access = access
-        self._limits = limits
+        self._limits = settings.limits
         self._metrics = metrics
-        self.waiting = WaitingRoom(limits.queued_requests)
+        self._responses = responses
+        self._turns = Turns()
+        self.tenant_limits = TenantLimits(settings)
+        self.waiting = WaitingRoom(settings.limits.queued_requests)
+
+    def configure(self, settings: Settings) -> None:
+        """Takes changed settings while requests run. All counters stay."""
+        self._limits = settings.limits
+        self._responses.configure(settings.responses)
+        self.tenant_limits.configure(settings)
+        self.waiting.configure(settings)
 
     def add_to(self, app: FastAPI) -> None:
         """Every route that any client may call. Each handler must check the key itself."""
+        models = ModelList(self._fleet, self.tenant_limits, self._tenant)
+        stored = ResponseRoutes(self._responses, self._tenant)
         for path in _RELAYED_PATHS:
-            app.add_api_route(path, self.generate, methods=["POST"])
-        for path in (*_RELAYED_PATHS, "/v1/models"):
-            app.add_api_route(path, self.preflight, methods=["OPTIONS"])
-        app.add_api_route("/v1/models", self.models, methods=["GET"])
-        app.add_api_route("/health", self.health, methods=["GET"])
+            app.add_api_route(path, self.relay, methods=["POST"])
+        app.add_api_route("/v1/responses/{response_id}", stored.retrieve, methods=["GET"])
+        app.add_api_route("/v1/responses/{response_id}", stored.delete, methods=["DELETE"])
+        app.add_api_route("/v1/responses/{response_id}/input_items", stored.input_items, methods=["GET"])
+        app.add_api_route(MODELS_PATH, models.models, methods=["GET"])
+        app.add_api_route("/v1/models/{model:path}", models.model, methods=["GET"])
+        app.add_api_route("/health", models.health, methods=["GET"])
+        explain_unknown_routes(app)
+        set_cors_options(app, lambda: self._fleet.backends[0].renderer.cors_options)
 
-    async def generate(self, request: Request) -> Response:
-        tenant = self._access.tenant(request.headers)
-        cache_owner = self._access.cache_owner(tenant)
+    async def relay(self, request: Request) -> Response:
+        tenant = self._tenant(request)
+        if request.scope["route"].path in _ENGINE_PATHS:
+            self.tenant_limits.check_rate(tenant)
         permit = self.waiting.enter(tenant)
         try:
-            parts = await self._prepare(request, cache_owner, permit)
-            return RelayResponse(parts, self._limits.stream, self._metrics.answered)
+            return await self._read_and_answer(request, tenant, permit)
         except BaseException:
             permit.release()
             raise
-
-    async def preflight(self, request: Request) -> Response:
-        """Browsers send no key with a CORS preflight. vLLM answers it by its own settings."""
-        answer = await self._fleet.backends[0].fetch(_new_call(request), Prompt(0))
-        return Response(answer.body, answer.head.status, _response_headers(answer.head))
-
-    async def models(self, request: Request) -> Response:
-        self._access.tenant(request.headers)
-        models: list[JsonObject] = []
-        headers: dict[str, str] = {}
-        for backend in self._fleet.backends:
-            scaled_to_zero = not backend.least_replicas and not backend.replicas.running
-            if scaled_to_zero:  # asking for its list would start a replica
-                models += [{"id": name, "object": "model", "created": 0, "owned_by": "vllm"} for name in backend.names]
-                continue
-            answer = await backend.fetch(_new_call(request), Prompt(0))
-            models += json.loads(answer.body)["data"]
-            headers = _response_headers(answer.head)
-        return JSONResponse({"object": "list", "data": models}, headers=headers)
-
-    async def health(self) -> Response:
-        backends = self._fleet.backends
-        healthy = await asyncio.gather(*(_is_healthy(backend) for backend in backends))
-        for backend, is_healthy in zip(backends, healthy, strict=True):
-            if not is_healthy:
-                raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, f"No replica of {backend.name} is running.")
-        return Response()
 
     async def refuse(self, request: Request, error: Exception) -> Response:
         """FastAPI's handler for a `Refusal` or a ConnectionError from any route, the /cache routes included."""
@@ -102,57 +108,80 @@ class ModelRoutes:
             self._metrics.answered(refusal.status)
         return refusal.response()
 
-    async def _prepare(self, request: Request, cache_owner: str, permit: Permit) -> AsyncGenerator[Head | bytes, None]:
-        """Reads and renders the request. It goes to a replica when the caller starts on the returned generator."""
+    def _tenant(self, request: Request) -> str:
+        """Checks the request's key, and notes its tenant for the log."""
+        tenant = self._access.tenant(request.headers)
+        self._access.cache_owner(tenant)  # the admin may have named a tenant that does not exist
+        RequestRecord.of(request).tenant = tenant
+        return tenant
+
+    async def _read_and_answer(self, request: Request, tenant: str, permit: Permit) -> Response:
         only = request.headers.get("x-kvgrid-replica")
         if only is not None or "x-kvgrid-restore" in request.headers:
             self._access.require_admin(request.headers)
-        restore = _header_choice(request, "x-kvgrid-restore", _RESTORE_MODES)
-        stores = _header_choice(request, "x-kvgrid-store", ("true", "false")) != "false"
-
+        restore = header_choice(request, "x-kvgrid-restore", _RESTORE_MODES)
+        stores = header_choice(request, "x-kvgrid-store", ("true", "false")) != "false"
+        call = new_call(request, self._access.cache_owner(tenant))._replace(restore=restore, stores=stores)
         content = await read_body(request, self._limits.body)
-        body = inspect_body(content, self._limits.json_depth)
-        backend = self._fleet.backend_for(body.model)
+
+        async with self._turns.rendering(tenant, len(content)):
+            body = inspect_body(content, self._limits.json_depth)
+            backend = self._backend(request, tenant, body.model, only)
+            draft = None
+            if call.path.startswith(_RESPONSES_PATH):
+                draft = ResponseDraft(self._responses, tenant, body, stores)
+            accepted = _Accepted(request, tenant, permit, backend, call, only, draft)
+            if draft is None or draft.previous_id is None:
+                return await self._answer(accepted, body)
+
+        body = await draft.join(body, self._limits)  # out of turn, so that a slow Redis holds up no other request
+        async with self._turns.rendering(tenant, len(body.content)):
+            return await self._answer(accepted, body)
+
+    def _backend(self, request: Request, tenant: str, model: str | None, only: str | None) -> Backend:
+        self.tenant_limits.require_model(tenant, model)
+        backend = self._fleet.backend_for(model)
+        if model is None or backend.serves(model):
+            RequestRecord.of(request).model = backend.name
         if only is not None and not backend.replicas.has(only):
             raise Refusal(HTTPStatus.NOT_FOUND, f"{backend.name} has no replica {only!r}. See /cache/status.")
+        return backend
 
-        call = _new_call(request, body.content, cache_owner)
-        call = call._replace(beam_search=body.beam_search, restore=restore, stores=stores)
-        call, prompt = await backend.renderer.render(call, body, request.headers.get("x-session-id"))
-        parts = backend.relay(call, prompt, only, permit)
-        if backend.recorder and call.tokenised and stores:
-            return backend.recorder.watch(prompt, parts)
-        return parts
+    async def _answer(self, accepted: _Accepted, body: Body) -> Response:
+        """The request goes to a replica only when the response is sent."""
+        call = accepted.call._replace(body=body.content, beam_search=body.beam_search)
+        if call.path in _ENGINE_PATHS:
+            return await self._use_engine(accepted, call, body)
+        return await self._use_tokenizer(accepted, call, body)
+
+    async def _use_engine(self, accepted: _Accepted, call: Call, body: Body) -> Response:
+        backend = accepted.backend
+        call, prompt = await backend.renderer.render(call, body, accepted.request.headers.get("x-session-id"))
+        grant = self.tenant_limits.admit(accepted.tenant, _prompt_tokens(call))
+        record = RequestRecord.of(accepted.request)
+        record.on_finished(lambda finished: grant.settle(finished.used_tokens, finished.cancelled))
+
+        parts = backend.relay(grant.mark(call), prompt, accepted.only, accepted.permit, record)
+        if backend.recorder and call.tokenised and call.stores:
+            parts = backend.recorder.watch(prompt, parts)
+        if accepted.draft is not None:
+            parts = accepted.draft.watch(parts)
+        return RelayResponse(parts, self._limits.stream, self._metrics.answered, grant.headers)
+
+    async def _use_tokenizer(self, accepted: _Accepted, call: Call, body: Body) -> Response:
+        backend = accepted.backend
+        if call.path in _COUNTING_PATHS and accepted.only is None:
+            count = await count_in_gateway(backend.renderer, call, body)
+            if count is not None:
+                accepted.permit.release()
+                self._metrics.answered(HTTPStatus.OK)
+                return OwnResponse(count)
+        parts = backend.relay(call, Prompt(0), accepted.only, accepted.permit, RequestRecord.of(accepted.request))
+        return RelayResponse(parts, self._limits.stream, self._metrics.answered)
 
 
-def _new_call(request: Request, body: bytes = b"", tenant: str = DEFAULT_TENANT) -> Call:
-    headers = [(name, value) for name, value in request.headers.raw if name not in _WITHHELD_HEADERS]
-    path = request.scope["route"].path  # without the application's route prefix
-    return Call(request.method, path, headers, body, tenant)
-
-
-def _header_choice(request: Request, header: str, choices: tuple[Choice, ...]) -> Choice | None:
-    """Which of `choices` a header names, in upper or lower case. None if the request lacks the header."""
-    value = request.headers.get(header)
-    if value is None:
+def _prompt_tokens(call: Call) -> int | None:
+    """Of all the request's prompts. None if the gateway has not tokenised it."""
+    if call.tokenised is None:
         return None
-    for choice in choices:
-        if value.lower() == choice:
-            return choice
-    raise Refusal(HTTPStatus.BAD_REQUEST, f"{header} must be {' or '.join(choices)}.")
-
-
-def _response_headers(head: Head) -> dict[str, str]:
-    return {name.decode(): value.decode("latin-1") for name, value in head.headers if name != b"content-length"}
-
-
-async def _is_healthy(backend: Backend) -> bool:
-    """Whether one of the model's replicas answers, or the model may scale to zero."""
-    ranks = backend.router.heard_from(backend.replicas.ranks)
-    for replica in dict.fromkeys(split_rank_name(rank.replica)[0] for rank in ranks):
-        try:
-            await backend.replicas.replica(replica, QUERY_TIMEOUT_S).ping()
-        except Exception:
-            continue
-        return True
-    return not backend.least_replicas
+    return sum(len(memoryview(packed).cast("I")) for packed in call.tokenised.token_ids) or call.tokenised.tokens

@@ -75,6 +75,7 @@ class Replica:
         for node in self._nodes:
             await supervisor.within(None).wait_for_shards(node)  # if a shard has failed, every request misses
 
+        from kvgrid.engine.added_routes import add_routes
         from kvgrid.engine.launcher import launch
         from kvgrid.engine.patches.token_ids import accept_token_ids
 
@@ -95,6 +96,7 @@ class Replica:
 
         accept_token_ids(self._engine.app.state)
         watch_samples(self._engine.llm.output_processor, note_sample)
+        add_routes(self._engine.app)
         self._server = RelayServer(self._answer)
         self._endpoint = await self._server.start(host)
 

@@ -111,9 +111,10 @@ class ResponseStore:
         if sealed is None:
             return None
         try:
-            return await asyncio.to_thread(unseal, key, "response", sealed)
+            response: JsonObject = await asyncio.to_thread(unseal, key, "response", sealed)
         except Unreadable:
             return None
+        return response
 
     async def turns(self, tenant: str, response_id: str) -> list[Turn] | None:
         """The conversation up to and with this response, oldest first."""
@@ -130,7 +131,7 @@ class ResponseStore:
 
     async def purge(self, tenant: str) -> None:
         """Removes all of a tenant's responses. Those that are being generated will not be stored."""
-        await self._records.purge(self._terms(), _digest(tenant))
+        await _explained(self._records.purge(self._terms(), _digest(tenant)))
 
     async def _save(self, finished: Finished) -> bool:
         began = time.monotonic()

@@ -188,9 +188,7 @@ def test_models_are_listed(grid):
     assert [(model.id, model.max_model_len) for model in models] == [("tiny", 4096)]
 
 
-@pytest.mark.parametrize(
-    "path", ["/metrics", "/docs", "/version", "/v1/embeddings", "/invocations", "/reset_prefix_cache"]
-)
+@pytest.mark.parametrize("path", ["/metrics", "/docs", "/version", "/pooling", "/invocations", "/reset_prefix_cache"])
 def test_no_other_route_of_vllm_is_exposed(grid, path):
     assert grid.http.get(path).status_code == grid.http.post(path, json={}).status_code == 404
 

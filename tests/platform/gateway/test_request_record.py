@@ -65,7 +65,7 @@ class Gateway(logging.Handler):
         self.app.add_middleware(RecordRequests, on_started=self.book.follow)
         self.app.add_api_route("/v1/{secret}", self.generate)
         self.app.add_api_route("/health", lambda: Response())
-        routes = CacheRoutes(Mock(), Access(settings, {}, loopback=True), settings, Mock(), self.book)
+        routes = CacheRoutes(Mock(), Access(settings, {}, loopback=True), settings, Mock(), self.book, Mock())
         self.app.add_api_route("/cache/usage", routes.usage)
 
     def emit(self, record):

@@ -7,6 +7,7 @@ tests/platform/engine/patches/ that fails when vLLM moves what it hooks.
 |-----------------|--------------------------|---------------------------------------------------------------|
 | `tokenizer`     | gateway                  | The renderer's step from text to token ids                    |
 | `token_ids`     | replica                  | The HTTP handlers, to hand them the gateway's token ids       |
+| `counting`      | replica                  | The HTTP handlers' renderers, to count a request's tokens     |
 | `media`         | replica                  | The names of images                                           |
 | `object_stores` | replica                  | The Run:ai streamer's clients for S3 and Google Cloud Storage |
 | `outputs`       | replica                  | The output processor, for the scheduler's hit counts          |

@@ -22,6 +22,7 @@ from kvgrid.gateway.body import read_body
 from kvgrid.gateway.errors import Refusal
 from kvgrid.gateway.request_record import RequestRecord
 from kvgrid.gateway.usage.book import UsageBook
+from kvgrid.responses.store import ResponseStore
 from kvgrid_cache.types.keys import DEFAULT_TENANT
 
 _PATH_BY_PROMPT_FIELD = {"messages": "/v1/chat/completions", "prompt": "/v1/completions", "input": "/v1/responses"}
@@ -34,13 +35,20 @@ class CacheRoutes:
     """Checks the admin's rights, parses each body, and hands the work to `CacheControl` or `PrefixControl`."""
 
     def __init__(
-        self, fleet: Fleet, access: Access, settings: Settings, forget_tokens: Callable[[str], None], usage: UsageBook
+        self,
+        fleet: Fleet,
+        access: Access,
+        settings: Settings,
+        forget_tokens: Callable[[str], None],
+        usage: UsageBook,
+        responses: ResponseStore,
     ) -> None:
         """`forget_tokens` removes a tenant from this gateway's token cache."""
         self._fleet = fleet
         self._access = access
         self._forget_tokens = forget_tokens
         self._usage = usage
+        self._responses = responses
         self._page = files(__package__).joinpath("page.html").read_text()
         self.configure(settings)
 
@@ -120,7 +128,9 @@ class CacheRoutes:
         is_former_tenant = body.force and body.tenant not in self._settings.caches
         tenant = body.tenant if is_former_tenant else self._access.cache_owner(body.tenant)
         self._forget_tokens(tenant)
-        return await self._cache.purge_tenant(tenant)
+        answer = await self._cache.purge_tenant(tenant)
+        await self._responses.purge(body.tenant)  # they are its own, also if it shares a cache
+        return answer
 
     def _usage_reader(self, request: Request) -> str | None:
         """The tenant that asks, or None for the admin. With `x-kvgrid-tenant`, the admin asks as that tenant."""
