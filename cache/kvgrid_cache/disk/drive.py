@@ -5,7 +5,7 @@ import logging
 import os
 import time
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -30,6 +30,7 @@ from kvgrid_cache.types.keys import KEY_BYTES
 Pause = Callable[[], Awaitable[None]]
 """Long work awaits it after each step. It lets the event loop run, and may wait until the index has caught up."""
 _POLL_S = 0.02
+_GIB = 1 << 30
 _KEYS_PER_ERASE = 128
 _FIXED_OVERHEAD_BYTES = 8 * PAGE_BYTES
 _BYTES_PER_OVERHEAD_BYTE = 4096
@@ -62,7 +63,6 @@ class Drive:
 
     def __init__(self, directory: Path, budget: int, threads: int, on_change: OnChange, on_changes: OnChanges) -> None:
         self.directory = directory
-        self.table = DriveTable(PAGE_BYTES, slot_file_limit(budget), on_change, on_changes)
         self.corrupt = 0
         """How many chunks have failed their checksum."""
         self.corrupt_at = 0.0
@@ -80,6 +80,7 @@ class Drive:
                     disk_format.save_manifest(directory, self.manifest)
             except OSError as error:
                 raise SetupError(f"Cannot use {directory} as a cache directory: {error.strerror}.") from error
+            self.table = DriveTable(PAGE_BYTES, self.file.limit, on_change, on_changes)
             extents = [extent for row in self.manifest.extents for extent in self.table.extents.restore(*row)]
             self.manifest = replace(self.manifest, extents=[])  # the table has them from now on
             self._recovery = Recovery(self.file, extents, threads)
@@ -89,6 +90,7 @@ class Drive:
             self._io = IoQueue(threads)
             resources.callback(self._io.close)
             self._resources = resources.pop_all()
+        self._is_short_of_budget = self.file.limit < slot_file_limit(budget)
         self._is_cleared = cleared_by(self.manifest.epochs, Tier.DISK)
         self._saved = self.manifest
         self._saved_changes: int | None = None
@@ -107,6 +109,15 @@ class Drive:
     @property
     def unread_slots(self) -> int:
         return self._recovery.unread_slots
+
+    def problems(self) -> list[str]:
+        problems = [self.error] if self.error else []
+        if self._is_short_of_budget:
+            problems.append(
+                f"its file system allows files of {self.file.limit / _GIB:,.0f} GiB, which is less than its part of "
+                "cache.disk. Name more folders on this drive in cache.dirs, or use XFS."
+            )
+        return [f"{self.directory}: {problem}" for problem in problems]
 
     def reopen_now(self) -> None:
         """Blocks until it has found every chunk. Call this or `reopen`."""
@@ -313,8 +324,7 @@ class Drive:
     def _erase(self, runs: list[ByteRange]) -> None:
         for run in runs:
             self.file.erase(run.start, run.end)
-            with suppress(OSError):
-                self.file.reserve(run.start, run.end)
+            self.file.reserve(run.start, run.end)
 
     async def _save_manifest(self) -> None:
         async with self._saving:

@@ -1,5 +1,6 @@
 """Blocking I/O on one slot file. Any thread may call it."""
 
+import bisect
 import ctypes
 import errno
 import fcntl
@@ -14,6 +15,7 @@ from kvgrid_cache.types.chunk import PAGE_BYTES
 from kvgrid_cache.types.errors import SetupError
 
 _thread_local = threading.local()
+_ALLOCATE = 0
 _PUNCH_HOLE_KEEPING_SIZE = 3
 """FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE"""
 _fallocate = ctypes.CDLL(None).fallocate
@@ -75,6 +77,15 @@ class SlotFile:
             os.close(self._fd)
             raise
         self.direct = self._try_direct()
+        self.limit = PAGE_BYTES * bisect.bisect_left(range(1, limit // PAGE_BYTES + 1), True, key=self._is_too_large)
+        """It is below `limit` if the file system allows no file of that size. On ext4 a file ends at 16 TiB."""
+
+    def _is_too_large(self, pages: int) -> bool:
+        try:
+            os.lseek(self._fd, pages * PAGE_BYTES, os.SEEK_SET)
+        except OSError:
+            return True
+        return False
 
     def _try_direct(self) -> bool:
         flags = fcntl.fcntl(self._fd, fcntl.F_GETFL)
@@ -109,8 +120,8 @@ class SlotFile:
         self._drop_from_page_cache(offset, len(buffer))
 
     def reserve(self, start: int, end: int) -> None:
-        """Allocates ahead, since a write that extends the file locks readers out."""
-        os.posix_fallocate(self._fd, start, end - start)
+        """Allocates ahead, since a write that extends the file locks readers out. Writes work even if this fails."""
+        _fallocate(self._fd, _ALLOCATE, start, end - start)
 
     def erase(self, start: int, end: int) -> None:
         """Makes a range read as zeros."""

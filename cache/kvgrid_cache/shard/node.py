@@ -237,7 +237,7 @@ class Shard:
         return SharedTier(config.shared, local_chunks, config.io_threads, throttle)
 
     def _problems(self) -> list[str]:
-        problems = [f"{drive.directory}: {drive.error}" for drive in self.store.disk.drives if drive.error]
+        problems = [problem for drive in self.store.disk.drives for problem in drive.problems()]
         if self._publisher.error:
             problems.append(f"index: {self._publisher.error}")
         if self.store.writes.is_behind:

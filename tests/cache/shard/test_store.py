@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from kvgrid_cache.disk import slot_file
 from kvgrid_cache.disk.slot_file import SlotFile
 from kvgrid_cache.dram.arena import Arena
 from kvgrid_cache.shard import write_behind
@@ -211,6 +212,27 @@ async def test_a_smaller_budget_takes_effect_at_start_up(stores, tmp_path):
     store = await stores(disk=MIB)
     assert disk_usage(tmp_path / "a") <= MIB
     assert len((await get(store, keys)).offsets) >= 40
+
+
+async def test_a_file_system_without_fallocate_takes_every_write(stores, monkeypatch):
+    monkeypatch.setattr(slot_file, "_fallocate", lambda *_: -1)
+    monkeypatch.delattr(os, "posix_fallocate")
+    monkeypatch.setattr("kvgrid_cache.dram.pages.reserve", os.ftruncate)
+    store = await on_disk_only(stores)
+    assert (len((await get(store, KEYS)).offsets), store.disk.drives[0].problems()) == (8, [])
+
+
+async def test_a_budget_beyond_the_largest_file_is_reported_and_old_chunks_make_room(stores, tmp_path, monkeypatch):
+    lseek = os.lseek
+    monkeypatch.setattr(os, "lseek", lambda fd, offset, how: lseek(fd, offset if offset <= MIB else -1, how))
+    store = await stores(disk=30 * 10**12)
+    for name in range(20):
+        await put(store, keys_of(name, 8))
+        await store.flush()
+    assert all(key in store.disk for key in keys_of(19, 8))
+    assert store.disk.capacity == MIB - 4096 >= (tmp_path / "a/chunks.kvg").stat().st_size - 4096
+    (problem,) = store.disk.drives[0].problems()
+    assert "Name more folders on this drive in cache.dirs" in problem
 
 
 async def test_a_file_system_without_direct_io_falls_back_to_buffered(stores, monkeypatch):
