@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -128,6 +129,17 @@ def flag_problems(flags: list[str], allow_connector: bool = False) -> Iterator[s
 def flag_name(flag: str) -> str:
     """vLLM takes one member of a JSON flag as `--flag.member`. Its name is then `--flag`."""
     return _dashed(flag).partition("=")[0].partition(".")[0]
+
+
+def flag_groups(flags: list[str]) -> dict[str, list[str]]:
+    """Each flag with its values, by `flag_name`. Values before the first flag come under the empty name."""
+    groups: dict[str, list[str]] = {}
+    name = ""
+    for flag in flags:
+        if re.match(r"--?[A-Za-z]", flag):
+            name = flag_name(flag)
+        groups.setdefault(name, []).append(flag)
+    return groups
 
 
 def without_token(flags: list[str]) -> list[str]:

@@ -1,6 +1,8 @@
 """What to tell a user who gives kvgrid a key of Ray Serve LLM's."""
 
 CONVERT = "`kvgrid convert FILE` rewrites a whole Ray Serve LLM config"
+APPLICATION_KEYS = ("llm_configs", "llm_config", "prefill_config", "decode_config")
+"""The arguments of each of Ray Serve LLM's builders have one of these."""
 
 
 def _hints(advice: dict[str, str]) -> dict[str, str]:

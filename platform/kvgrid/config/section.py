@@ -60,11 +60,11 @@ Key = Annotated[str, BeforeValidator(_check_key)]
 """An API key or an admin key."""
 
 
-def list_problems(error: ValidationError) -> list[str]:
+def list_problems(error: ValidationError, within: str = "") -> list[str]:
     """Each problem after the path of its field. It leaves out the field's value, which might be a secret."""
     problems = []
     for problem in error.errors():
-        path = ".".join(str(part) for part in problem["loc"])
+        path = ".".join(str(part) for part in (within, *problem["loc"]) if part != "")
         message = problem["msg"].removeprefix("Value error, ")
         problems.append(": ".join(part for part in (path, message) if part))
     return problems

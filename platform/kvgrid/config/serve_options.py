@@ -97,16 +97,16 @@ def _runtime_env_problems(runtime_env: JsonObject) -> Iterator[str]:
 
 
 def application_warnings(settings: Settings) -> list[str]:
-    """What does not stop a start, but is unlikely to be what the user meant."""
+    """What does not stop a start, but is unlikely to be what the user meant. Each is a sentence and its fix."""
     known = {value.lower(): value for name, value in vars(accelerators).items() if name.isupper()}
     warnings = settings.warnings
     for position, model in enumerate(settings.models):
         kind = model.accelerator_type
         if kind is not None and kind not in known.values():
-            advice = f" Did you mean {known[kind.lower()]!r}?" if kind.lower() in known else ""
+            advice = f"Write {known[kind.lower()]}." if kind.lower() in known else "Compare it with `ray status`."
             warnings.append(
                 f"models.{position}.accelerator_type is not one that Ray lists, "
-                f"so the replicas wait until a node has the resource accelerator_type:{kind}.{advice}"
+                f"so the replicas wait until a node has the resource accelerator_type:{kind}. {advice}"
             )
     return warnings
 

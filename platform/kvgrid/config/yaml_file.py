@@ -22,13 +22,27 @@ class _StrictLoader(yaml.SafeLoader):
 
 
 def read_yaml(path: Path) -> Any:
-    """Returns whatever the file holds, unchecked. Raises `SetupError` if it cannot be read or parsed."""
+    """Returns whatever the file holds, unchecked. Raises `SetupError` unless that is at most one YAML document."""
+    documents = read_documents(path)
+    if len(documents) > 1:
+        raise SetupError(f"{path} holds {len(documents)} YAML documents, and must hold one.")
+    return documents[0] if documents else None
+
+
+def read_documents(path: Path) -> list[Any]:
+    """The file's documents that are not empty. Raises `SetupError` if it cannot be read or parsed."""
     try:
-        return yaml.load(path.read_bytes(), _StrictLoader)
+        return parse_documents(path.read_bytes(), str(path))
     except OSError as error:
         raise SetupError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def parse_documents(text: bytes | str, name: str) -> list[Any]:
+    """`name` says in an error where the text is from."""
+    try:
+        return [document for document in yaml.load_all(text, _StrictLoader) if document is not None]
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise SetupError(f"{path}{line} is not valid YAML: {error.problem}.") from None
+        raise SetupError(f"{name}{line} is not valid YAML: {error.problem}.") from None
     except yaml.YAMLError:
-        raise SetupError(f"{path} is not text in UTF-8, or in UTF-16 with a byte order mark.") from None
+        raise SetupError(f"{name} is not text in UTF-8, or in UTF-16 with a byte order mark.") from None

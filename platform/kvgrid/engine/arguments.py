@@ -1,6 +1,7 @@
 """Parses a model's flags with vLLM's own parser, the same way for gateway and replica."""
 
 from argparse import Namespace
+from functools import cached_property
 from typing import NoReturn
 
 from pydantic import ValidationError
@@ -14,6 +15,9 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 from kvgrid.config.settings import ModelSettings
 from kvgrid_cache.types.errors import SetupError
 
+REJECTION = "vLLM rejects the engine arguments: "
+NEEDS_GPU = ("enable_sleep_mode", "enable_cumem_allocator", "checkpoint_prepare_on_startup")
+"""The arguments that a process with no GPU must turn off before it resolves a model."""
 _NO_HOST = "none, unless engine_args.allowed_media_domains names some"
 """vLLM takes an empty list to allow every host. This one shows in its refusal."""
 
@@ -24,27 +28,51 @@ class _Parser(FlexibleArgumentParser):
     """Raises an error where argparse would print one and exit the process."""
 
     def error(self, message: str) -> NoReturn:
-        raise SetupError(f"vLLM rejects the engine arguments: {message}")
+        raise SetupError(REJECTION + message)
+
+
+class FlagParser:
+    """The parser of `vllm serve`. Its methods raise `SetupError` for flags that vLLM rejects."""
+
+    def __init__(self) -> None:
+        self._parser = make_arg_parser(_Parser())
+        # An action's own `option_strings` lack the names that vLLM hides from its help, such as --no-enable-lora.
+        actions = self._parser._option_string_actions
+        self.names: list[str] = list(actions)
+        self._switches = {name for name, action in actions.items() if action.nargs == 0}
+
+    @cached_property
+    def defaults(self) -> Namespace:
+        return self.parse_flags([])
+
+    def knows(self, name: str) -> bool:
+        """Whether `name` is a flag's full name. One with a single dash may have its value attached, as -O3 has."""
+        return name in self.names or not name.startswith("--") or _is_needless_negation(name, self._switches)
+
+    def parse_flags(self, flags: list[str]) -> Namespace:
+        """It does not check the flags against each other."""
+        needed = [flag for flag in flags if not _is_needless_negation(flag, self._switches)]
+        arguments: Namespace = self._parser.parse_args(needed)
+        return arguments
+
+    def parse_model(self, settings: ModelSettings) -> Namespace:
+        arguments = self.parse_flags([*settings.engine_args, f"--model={settings.model}", *_FIXED_FLAGS])
+        try:
+            validate_parsed_serve_args(arguments)
+        except (TypeError, ValueError) as error:
+            self._parser.error(str(error))
+        init_parser_plugin(arguments)
+        if settings.alias:
+            arguments.served_model_name = settings.names
+        if settings.gpu_fraction is not None and arguments.gpu_memory_utilization is None:
+            # Ray only counts the fractions. vLLM's default would take nearly the whole GPU.
+            arguments.gpu_memory_utilization = settings.gpu_fraction * CacheConfig.DEFAULT_GPU_MEMORY_UTILIZATION
+        arguments.allowed_media_domains = arguments.allowed_media_domains or [_NO_HOST]
+        return arguments
 
 
 def parse_arguments(settings: ModelSettings) -> Namespace:
-    parser = make_arg_parser(_Parser())
-    # An action's own `option_strings` lack the names that vLLM hides from its help, such as --no-enable-lora.
-    switches = {name for name, action in parser._option_string_actions.items() if action.nargs == 0}
-    flags = [flag for flag in settings.engine_args if not _is_needless_negation(flag, switches)]
-    arguments: Namespace = parser.parse_args([*flags, f"--model={settings.model}", *_FIXED_FLAGS])
-    try:
-        validate_parsed_serve_args(arguments)
-    except (TypeError, ValueError) as error:
-        parser.error(str(error))
-    init_parser_plugin(arguments)
-    if settings.alias:
-        arguments.served_model_name = settings.names
-    if settings.gpu_fraction is not None and arguments.gpu_memory_utilization is None:
-        # Ray only counts the fractions. vLLM's default would take nearly the whole GPU.
-        arguments.gpu_memory_utilization = settings.gpu_fraction * CacheConfig.DEFAULT_GPU_MEMORY_UTILIZATION
-    arguments.allowed_media_domains = arguments.allowed_media_domains or [_NO_HOST]
-    return arguments
+    return FlagParser().parse_model(settings)
 
 
 def use_own_workers(arguments: AsyncEngineArgs, settings: ModelSettings) -> None:

@@ -9,8 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from kvgrid.cluster.serve_proxy import ANSWER_MARK, HAPROXY_VARIABLE, PYTHON_PROXY_COST, PYTHON_PROXY_FIX
-from kvgrid.config.yaml_file import read_yaml
+from kvgrid.config.manifests import member
 from kvgrid.tools.doctor.findings import Finding, ok, warning
+from kvgrid.tools.up.config_file import read_config
 
 _CONNECT_TIMEOUT_S = 3.0
 _ANSWER_TIMEOUT_S = 60.0
@@ -34,9 +35,8 @@ def check_proxy(config: Path | None) -> Finding:
 
 def _configured_value(config: Path | None) -> str:
     """The value that a Serve config gives `HAPROXY_VARIABLE` in `controller_options`. Empty if it gives none."""
-    value = read_yaml(config) if config else None
-    for key in ("controller_options", "runtime_env", "env_vars", HAPROXY_VARIABLE):
-        value = value.get(key) if isinstance(value, dict) else None
+    serve_config = read_config(config).serve_config if config else None
+    value = member(serve_config, "controller_options", "runtime_env", "env_vars", HAPROXY_VARIABLE)
     return "" if value is None else str(value)
 
 

@@ -1,4 +1,4 @@
-"""Reads the file given to `kvgrid up`: a Serve config, or just the application's arguments."""
+"""Reads the file given to a command: a Serve config, a RayService, or just the application's arguments."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,7 +9,9 @@ from typing import NamedTuple
 from pydantic import BaseModel, ValidationError
 
 from kvgrid.cluster.ray_compat import export_env_vars
-from kvgrid.config.yaml_file import read_yaml
+from kvgrid.config.manifests import SERVE_CONFIG_KEY, is_manifest, mappings_in, member, ray_services, serve_config_of
+from kvgrid.config.ray_llm_keys import APPLICATION_KEYS, CONVERT
+from kvgrid.config.yaml_file import read_documents
 from kvgrid_cache.types.errors import SetupError
 from kvgrid_cache.types.json import JsonObject
 
@@ -26,6 +28,10 @@ class ConfigFile(NamedTuple):
     """The `env_vars` of Serve's controller and of the application."""
     unused: Sequence[str] = ()
     """The other keys of the application's `runtime_env`."""
+    serve_config: JsonObject | None = None
+    """None if the file has only the arguments."""
+    ray_service: JsonObject | None = None
+    """The manifest that holds `serve_config`."""
 
     @contextmanager
     def exported(self) -> Iterator[None]:
@@ -53,10 +59,8 @@ class _RayOptions(BaseModel):
 
 
 def read_config(path: Path) -> ConfigFile:
-    content = read_yaml(path)
-    if not isinstance(content, dict):
-        raise SetupError(f"{path} must hold a mapping: a Serve config, or keys such as `models` and `cache`.")
-    if "applications" not in content:
+    content, ray_service = _find_config(read_documents(path), path)
+    if ray_service is None and "applications" not in content:
         return ConfigFile(content)
     application = _find_application(content, path)
     port = _find_port(content, path)
@@ -67,14 +71,43 @@ def read_config(path: Path) -> ConfigFile:
         port=port,
         variables=controller_env.env_vars | application_env.env_vars,
         unused=sorted(application_env.model_extra or ()),
+        serve_config=content,
+        ray_service=ray_service,
     )
 
 
+def _find_config(documents: list[object], path: Path) -> tuple[JsonObject, JsonObject | None]:
+    """The one config among the file's documents, and the RayService that holds it, if one does."""
+    found: list[tuple[JsonObject, JsonObject | None]] = []
+    found += [(document, None) for document in mappings_in(documents) if not is_manifest(document)]
+    for ray_service in ray_services(documents):
+        if (serve_config := serve_config_of(ray_service, path)) is not None:
+            found.append((serve_config, ray_service))
+    if not found and any(map(is_manifest, documents)):
+        raise SetupError(f"{path} holds no Serve config: it has no RayService with spec.{SERVE_CONFIG_KEY}.")
+    if not found:
+        raise SetupError(f"{path} must hold a mapping: a Serve config, or keys such as `models` and `cache`.")
+    ours = [(content, holder) for content, holder in found if _is_ours(content)]
+    if len(ours) > 1:
+        raise SetupError(f"{path} holds {len(ours)} configs, in separate YAML documents. Give one at a time.")
+    return (ours or found)[0]
+
+
+def _is_ours(content: JsonObject) -> bool:
+    """Only a Serve config can be another application's."""
+    return "applications" not in content or bool(_our_applications(content))
+
+
+def _our_applications(serve_config: JsonObject) -> list[JsonObject]:
+    applications = mappings_in(serve_config.get("applications"))
+    return [app for app in applications if str(app.get("import_path")).startswith("kvgrid.app")]
+
+
 def _find_application(serve_config: JsonObject, path: Path) -> JsonObject:
-    listed = serve_config["applications"]
-    if not isinstance(listed, list):
-        listed = []
-    ours = [app for app in listed if isinstance(app, dict) and str(app.get("import_path")).startswith("kvgrid.app")]
+    ours = _our_applications(serve_config)
+    applications = mappings_in(serve_config.get("applications"))
+    if not ours and any(member(app, "args", key) for app in applications for key in APPLICATION_KEYS):
+        raise SetupError(f"{path} is for Ray Serve LLM, and has no kvgrid application. {CONVERT}.")
     if len(ours) != 1 or not isinstance(ours[0].get("args"), dict):
         raise SetupError(f"{path} must have one application with `import_path: kvgrid.app:build` and `args`.")
     return ours[0]

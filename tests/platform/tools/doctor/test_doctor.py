@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 from redis import Redis
 
-from kvgrid.tools.doctor import hardware, network, proxy_check, redis_check
+from kvgrid.tools.doctor import config_checks, hardware, network, proxy_check, redis_check
 from kvgrid.tools.examples import configs_directory
 from kvgrid.tools.up import cuda_driver
 from kvgrid.tools.up.processes import free_port
@@ -37,6 +37,7 @@ def doctor(kvgrid, monkeypatch, tmp_path):
     """Returns each check's last finding as one line. It first asserts what must be true of every report."""
     monkeypatch.setattr(network, "RDMA_DEVICES", tmp_path / "infiniband")
     monkeypatch.setattr(network, "VERBS_DEVICES", tmp_path)
+    monkeypatch.setattr(config_checks, "ask_parser", lambda questions: [[] for _ in questions])
     for variable in ("UCX_TLS", "UCX_NET_DEVICES"):
         monkeypatch.delenv(variable, raising=False)
 
