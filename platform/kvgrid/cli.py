@@ -12,6 +12,7 @@ import typer
 from kvgrid.tools.admin.cache import cache
 from kvgrid.tools.admin.status import status
 from kvgrid.tools.bench.command import bench
+from kvgrid.tools.convert.command import convert
 from kvgrid.tools.doctor.command import doctor
 from kvgrid.tools.examples import configs
 from kvgrid.tools.paced import paced
@@ -118,6 +119,7 @@ app.command()(plan)
 app.command()(paced)
 app.command()(status)
 app.command()(doctor)
+app.command()(convert)
 app.command()(configs)
 
 
