@@ -1,7 +1,5 @@
 import json
 import math
-import re
-import shlex
 import subprocess
 import time
 from collections import Counter
@@ -12,7 +10,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from kvgrid.replica.metrics import LATENCY_BUCKETS_S
 from tests.browser import page_text
-from tests.e2e.harness import BIN, Server, bench, tokens
+from tests.e2e.harness import BIN, bench, tokens
+from tests.e2e.prometheus import started_prometheus
 from tests.monitoring import named_metrics, panel_queries
 from tests.support import wait_for
 
@@ -50,19 +49,9 @@ def test_every_metric_of_a_panel_or_an_alert_is_exported_and_the_token_counts_ar
 
 @pytest.fixture
 def prometheus(grid):
-    """Started with the command that `kvgrid up` printed, on a free port."""
-    server = Server(shlex.split(re.search("Metrics: (.+)", grid.output)[1].replace(":9090", ":{port}")))
-
-    def query(expression):
-        found = server.http.get("/api/v1/query", params={"query": expression}).raise_for_status().json()
-        return {"/".join(row["metric"].values()): float(row["value"][1]) for row in found["data"]["result"]}
-
-    try:
-        wait_for(lambda: "ready to receive" in server.output)
+    with started_prometheus(grid) as query:
         wait_for(lambda: query("count_over_time(ray_kvgrid_index_up[1m]) > 2"), pause_s=1)
         yield query
-    finally:
-        server.stop()
 
 
 @pytest.mark.long
@@ -92,6 +81,7 @@ def test_every_panel_shows_what_a_benchmark_reports(grid, prometheus, tmp_path):
     assert panels["Answers by status"][0]["200"] == close_to(run["requests"])
     assert sum(panels["Routing decisions"][0].values()) == close_to(run["requests"])
     assert panels["Generated tokens"] == [{"tiny": close_to(run["output_tokens"])}]
+    assert panels["Output tokens by tenant"][0]["tiny/default"] == close_to(run["output_tokens"])
     assert panels["Running and waiting requests"] == [{"tiny": 0}, {"tiny": 0}]
     for shown, percentile in zip(panels["Time to first token"], ("p50", "p95"), strict=True):
         edges = sorted((shown["tiny"], run["ttft_s"][percentile]))

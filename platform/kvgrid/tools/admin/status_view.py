@@ -11,7 +11,15 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from kvgrid.gateway.admin.answers import HistoryStep, ReplicaEntry, ShardEntry, StatusAnswer, TenantUsage, UsageAnswer
+from kvgrid.gateway.admin.answers import (
+    HistoryStep,
+    ReplicaEntry,
+    ShardEntry,
+    StatusAnswer,
+    TenantUsage,
+    UsageAnswer,
+    UsageCounts,
+)
 from kvgrid.replica.status import COMPUTED, TokenTotals
 from kvgrid.tools.admin.names import short_node_id
 from kvgrid.units import number, percent, size
@@ -195,21 +203,30 @@ def _misses(missed: Mapping[str, int]) -> Iterator[RenderableType]:
 
 
 def _usage(usage: UsageAnswer) -> Iterator[RenderableType]:
-    """The pairs of a tenant and a model that have used the most tokens."""
-    tenants = usage["tenants"]
-    pairs = [(tenant, model, counts) for tenant in tenants for model, counts in tenants[tenant]["models"].items()]
-    pairs.sort(key=lambda pair: pair[2]["prompt_tokens"] + pair[2]["output_tokens"], reverse=True)
+    by_model: dict[str, dict[str, UsageCounts]] = {}
+    for tenant, totals in usage["tenants"].items():
+        for model, counts in totals["models"].items():
+            by_model.setdefault(model, {})[tenant] = counts
+    for model in sorted(by_model):
+        yield Text()
+        yield _plain(f"Usage of {model}, in requests and tokens", "bold")
+        yield from _model_usage(by_model[model])
+
+
+def _model_usage(tenants: Mapping[str, UsageCounts]) -> Iterator[RenderableType]:
+    """The tenants that have used the most tokens."""
+    largest_first = sorted(tenants.items(), key=lambda item: -item[1]["prompt_tokens"] - item[1]["output_tokens"])
     rows = []
     tier_rows = []
-    for tenant, model, counts in pairs[:_MAX_TENANT_ROWS]:
+    for tenant, counts in largest_first[:_MAX_TENANT_ROWS]:
         figures = (counts["requests"], counts["prompt_tokens"], counts["cached_tokens"], counts["output_tokens"])
-        rows.append([tenant, model, *(f"{figure:,}" for figure in figures)])
+        rows.append([tenant, *(f"{figure:,}" for figure in figures)])
         if counts["cached_tokens"]:
-            tier_rows.append([tenant, model, *(f"{counts['cached'][tier]:,}" for tier in Tier)])
+            tier_rows.append([tenant, *(f"{counts['cached'][tier]:,}" for tier in Tier)])
     figure_columns = [_Column(heading, "right") for heading in ("Requests", "Prompt", "Cached", "Output")]
-    yield from _table([_Column("Usage of"), _Column("Model"), *figure_columns], rows)
-    yield from _rest(len(pairs))
-    yield from _table([_Column("Cached for"), _Column("Model"), *(_Column(tier, "right") for tier in Tier)], tier_rows)
+    yield from _table([_Column("Tenant"), *figure_columns], rows)
+    yield from _rest(len(tenants))
+    yield from _table([_Column("Cached for"), *(_Column(tier, "right") for tier in Tier)], tier_rows)
 
 
 def _tenants(tenants: Mapping[str, TenantUsage]) -> Iterator[RenderableType]:

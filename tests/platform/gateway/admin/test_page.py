@@ -53,7 +53,7 @@ def test_usage_and_the_shared_tier_are_shown_as_plain_text(browser, server):
     text = " ".join(browser.open(server.url + "/cache/").split())
     for expected in (
         "Hit rate 75.0%",
-        f"acme llama 2,000 999,000 750,000 400,000 200,000 120,000 30,000 64,000 team-0 {MARKUP} 4",
+        f"acme llama 2,000 999,000 64,000 750,000 400K 200K 120K 30K team-0 {MARKUP} 4",
         "And 3 smaller.",
         "Shared tier s3://kv/aerasing",
         "Used 25.0% 1 TiB of 4 TiB 2 GiB read, 2 MiB written",

@@ -62,7 +62,8 @@ def test_usage_is_shown_exactly_and_outlasts_the_replicas(kvgrid, server):
     server.status["usage"]["tenants"]["large"] = tenant_usage(10**8 + 1, model="organisation/a-model-with-a-long-name")
     text = kvgrid("status")[1]
     assert "Hit rate 75.0%" in text and "200,000,002  99,900,000,999  75,000,000,750  6,400,000,064" in text
-    assert {"acme llama 2,000 999,000 750,000 64,000", "acme llama 400,000 200,000 120,000 30,000"} <= {*lines_of(text)}
+    of_llama = lines_of(text[text.index("Usage of llama") : text.index("Usage of organisation/a-model")])
+    assert {"acme 2,000 999,000 750,000 64,000", "acme 400,000 200,000 120,000 30,000"} <= set(of_llama)
 
 
 def test_of_hundreds_of_tenants_the_largest_are_shown(kvgrid, server):
