@@ -28,10 +28,14 @@ groups:
             No replica of {{ $labels.model }} is running. Run `serve status` to see whether it lacks resources or
             fails to start, and read its log.
 
+      # A tenant that exceeds its own limit is no fault of the server's, so those refusals are taken off.
       - alert: KvgridRefusingRequests
         expr: |
-          sum by (application, status) (rate(ray_kvgrid_answers_total{status=~"429|503"}[5m]))
-            / on (application) group_left sum by (application) (rate(ray_kvgrid_answers_total[5m])) > 0.01
+          (
+            sum by (application, status) (rate(ray_kvgrid_answers_total{status="429"}[5m]))
+              - on (application) group_left sum by (application) (rate(ray_kvgrid_rate_limited_total[5m]))
+            or sum by (application, status) (rate(ray_kvgrid_answers_total{status=~"429|503"}[5m]))
+          ) / on (application) group_left sum by (application) (rate(ray_kvgrid_answers_total[5m])) > 0.01
         for: 5m
         labels: {severity: critical}
         annotations:

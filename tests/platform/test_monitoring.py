@@ -33,6 +33,8 @@ CASES = [
     ("KvgridNoGateway", {SHARD: "0x20"}),
     (None, QUIET | {'index_up{gateway="replaced"}': "1x9 stale"}),
     ("KvgridRefusingRequests", QUIET | {'answers_total{status="503"}': "0+60x20"}),
+    (None, QUIET | {'answers_total{status="429"}': "0+900x20", 'rate_limited_total{tenant="t"}': "0+899x20"}),
+    ("KvgridRefusingRequests", QUIET | {'answers_total{status="429"}': "0+90x20", "rate_limited_total{}": "0+9x20"}),
     ("KvgridIndexDown", QUIET | {'index_up{gateway="other"}': "1x9 0x10"}),
     ("KvgridIndexLag", QUIET | {"index_lag_seconds{}": "5x20"}),
     ("KvgridShardProblems", QUIET | {SHARD: "0x9 1x10"}),

@@ -43,6 +43,9 @@ class GatewayMetrics:
         self._prompt_tokens = Counter("kvgrid_usage_prompt_tokens", "Prompt tokens, cached or not.", by_tenant)
         self._cached_tokens = Counter("kvgrid_usage_cached_tokens", "Prompt tokens that hit.", (*by_tenant, "tier"))
         self._output_tokens = Counter("kvgrid_usage_output_tokens", "Generated tokens.", by_tenant)
+        self._rate_limited = Counter(
+            "kvgrid_rate_limited", "Requests over their tenant's limit.", (*tag_keys, "tenant")
+        )
         self._least_replicas = Gauge("kvgrid_min_replicas", "The fewest replicas that the config allows.", by_model)
         self._least_by_model: dict[str, int] = {}
         self._used_at: float | None = None
@@ -58,6 +61,8 @@ class GatewayMetrics:
         for model in self._least_by_model:
             self._start_model(model)
         tenants = settings.caches
+        for tenant in tenants:
+            add(self._rate_limited, 0, self._tags | {"tenant": tenant})
         if len(tenants) * len(settings.models) > _MAX_IDLE_PAIRS:
             return
         nothing = Usage(cached={tier.value: 0 for tier in Tier})
@@ -69,6 +74,9 @@ class GatewayMetrics:
         """Counts one request."""
         self._add_usage(tenant, model, 1, usage)
         self._used_at = time.monotonic()
+
+    def rate_limited(self, tenant: str) -> None:
+        self._rate_limited.inc(1, self._tags | {"tenant": tenant})
 
     async def wait_for_export(self) -> None:
         """Ray exports a process's metrics at intervals, and not when Serve ends it. Await this before it does."""

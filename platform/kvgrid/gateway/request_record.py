@@ -3,7 +3,7 @@
 import logging
 import time
 import uuid
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from http import HTTPStatus
 from urllib.parse import quote_from_bytes
 
@@ -19,6 +19,7 @@ MAX_ID_LENGTH = 128
 _ID_HEADER = b"x-request-id"
 _ID_PUNCTUATION = ":/=+@;,"
 """With letters, digits and `_.-~`, these stay as they are in an id."""
+_RATE_LIMIT_PREFIX = b"x-ratelimit-"
 _SCOPE_KEY = "kvgrid.record"
 logger = logging.getLogger("ray.serve")
 
@@ -43,6 +44,8 @@ class RequestRecord:
         """The last one that got the request, with its rank if it has several."""
         self.tries = 0
         self.status = CLIENT_LEFT
+        self.rate_limited = False
+        """Whether a limit of its own tenant refused it. A full queue gives the same status."""
         self.arrived_wall_time = time.time()
         self.arrived_at = time.monotonic()
         self.sent_at: float | None = None
@@ -64,6 +67,11 @@ class RequestRecord:
         self.tries += 1
         self.sent_at = self.sent_at or time.monotonic()
         self._reply = reply
+
+    def answered(self, status: int, headers: Iterable[tuple[bytes, bytes]]) -> None:
+        self.status = int(status)
+        if status == HTTPStatus.TOO_MANY_REQUESTS:
+            self.rate_limited = any(name.startswith(_RATE_LIMIT_PREFIX) for name, _ in headers)
 
     def on_finished(self, callback: RecordCallback) -> None:
         """`callback` runs once, however the request ends, when its usage is final."""
@@ -134,7 +142,7 @@ class RecordRequests:
 
         def note_status(message: Message) -> Awaitable[None]:  # it is no coroutine, which would slow each token
             if "status" in message:
-                record.status = int(message["status"])
+                record.answered(message["status"], message.get("headers", ()))
             return send(message)
 
         try:

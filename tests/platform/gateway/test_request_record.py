@@ -19,6 +19,7 @@ from kvgrid.gateway.errors import Refusal
 from kvgrid.gateway.relay_response import RelayResponse
 from kvgrid.gateway.replica_set import ReplicaSet
 from kvgrid.gateway.request_record import RecordRequests, RequestRecord
+from kvgrid.gateway.tenant_limits import TenantLimits
 from kvgrid.gateway.usage.book import UsageBook
 from kvgrid.gateway.usage.ledger_store import LedgerStore
 from kvgrid.messages import Call, Head, settings_digest
@@ -36,6 +37,7 @@ from tests.usage_support import FakeHead, finished_request
 MODEL = ModelSettings(model="m")
 CALL = Call("POST", "/v1/completions", [], b"{}", "acme")
 TENANTS = {"acme": {"api_keys": "acme-key"}, "beta": {"api_keys": "beta-key", "shares_with": "acme"}}
+TENANTS["acme"]["requests_per_minute"] = 1
 
 
 def used(output_tokens):
@@ -58,6 +60,8 @@ class Gateway(logging.Handler):
         self.book = UsageBook(LedgerStore(FakeHead(), "app"), "gateway", Mock())
         settings = Settings(models=[MODEL], admin_key="admin-key", tenants=tenants)
 
+        self.limits = TenantLimits(settings)
+
         async def refuse(request, refusal):
             return refusal.response()
 
@@ -78,6 +82,8 @@ class Gateway(logging.Handler):
         record.on_finished(lambda record: self.settled.append(record.used_tokens))
         if request.path_params["secret"] == "flood":
             raise Refusal(HTTPStatus.TOO_MANY_REQUESTS, "a message with the client's text")
+        if request.path_params["secret"] == "limited":
+            self.limits.admit("acme", None)
         return RelayResponse(self.backend.relay(CALL, Prompt(10), record=record), 1 << 20, Mock(), [(b"x-a", b"b")])
 
     async def add(self, *handlers):
@@ -242,6 +248,14 @@ async def test_errors_and_refusals_are_logged_without_text_and_cost_nothing(gate
     await gateway.get("/a path with text")
     assert await gateway.line("status", "route") == (404, None)
     assert (await gateway.counted(), gateway.settled) == (None, [0, 0, 0])
+
+
+async def test_a_refusal_by_a_tenants_own_limit_is_told_from_one_by_a_full_queue(gateway):
+    await gateway.add(well)
+    for path in ("/v1/limited", "/v1/limited", "/v1/flood"):
+        await gateway.get(path)
+    assert [await gateway.line("outcome") for _ in range(3)] == [("completed",), ("rate_limited",), ("refused",)]
+    gateway.book._metrics.rate_limited.assert_called_once_with("acme")
 
 
 @pytest.mark.parametrize(

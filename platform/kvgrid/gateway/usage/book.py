@@ -86,6 +86,8 @@ class UsageBook:
             self._ledger.count(record.tenant, record.model, usage)
             self._unsaved = True
             self._metrics.used(record.tenant, record.model, usage)
+        if record.rate_limited and record.tenant is not None:
+            self._metrics.rate_limited(record.tenant)
         log_request(record)
 
     async def _save(self) -> None:

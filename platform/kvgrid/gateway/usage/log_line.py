@@ -56,6 +56,8 @@ def _members(record: RequestRecord) -> dict[str, object]:
 def _outcome(record: RequestRecord) -> str:
     if record.cancelled:
         return "cancelled"
+    if record.rate_limited:
+        return "rate_limited"
     if record.broke_off or record.status >= HTTPStatus.INTERNAL_SERVER_ERROR:
         return "failed"
     return "refused" if record.status >= HTTPStatus.BAD_REQUEST else "completed"
