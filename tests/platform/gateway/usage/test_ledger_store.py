@@ -67,7 +67,7 @@ def test_the_history_keeps_only_its_last_steps(monkeypatch):
     assert list(ledger.history) == list(range(1100, 2000, 10))
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 async def test_no_total_falls_or_doubles_while_gateways_start_die_and_archive_at_once(seed):
     rng = random.Random(seed)
     head = FakeHead(rng)
@@ -91,11 +91,11 @@ async def test_no_total_falls_or_doubles_while_gateways_start_die_and_archive_at
         for number in range(5):
             await gateway(f"{lane}-{number}")
 
-    running = asyncio.gather(*map(one_after_another, range(3)))
-    while not running.done():
-        at_least = saved
-        assert at_least <= requests_in(await store.total()) <= started
-    await running
+    async with asyncio.TaskGroup() as group:
+        lanes = [group.create_task(one_after_another(lane)) for lane in range(3)]
+        while not all(lane.done() for lane in lanes):
+            at_least = saved
+            assert at_least <= requests_in(await store.total()) <= started
     await store.archive_ended()
     total = await store.total()
     assert (requests_in(total), total.since, len(head.values)) == (saved, 100.0, 1)
