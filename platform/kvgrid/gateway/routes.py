@@ -35,6 +35,7 @@ _ENGINE_PATHS = ("/v1/chat/completions", "/v1/completions", _RESPONSES_PATH, "/v
 _COUNTING_PATHS = (COUNT_TOKENS_PATH, INPUT_TOKENS_PATH)
 _RELAYED_PATHS = (*_ENGINE_PATHS, *_COUNTING_PATHS, "/tokenize", "/detokenize")
 """The POST routes that a replica's vLLM answers."""
+_TOKEN_ID_BYTES = 4
 _RESTORE_MODES: tuple[Restore, ...] = get_args(Restore)
 
 
@@ -184,4 +185,5 @@ def _prompt_tokens(call: Call) -> int | None:
     """Of all the request's prompts. None if the gateway has not tokenised it."""
     if call.tokenised is None:
         return None
-    return sum(len(memoryview(packed).cast("I")) for packed in call.tokenised.token_ids) or call.tokenised.tokens
+    packed_bytes = sum(len(packed) for packed in call.tokenised.token_ids)
+    return packed_bytes // _TOKEN_ID_BYTES or call.tokenised.tokens
