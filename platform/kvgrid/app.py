@@ -2,16 +2,26 @@
 
 import logging
 import os
-import re
 import time
+from collections import ChainMap
 
 import ray
 from ray import serve
 from ray.serve.config import RequestRouterConfig
+from ray.serve.exceptions import RayServeException
 
 from kvgrid.cluster.devices import expects_gpus, gpus_per_node
-from kvgrid.cluster.ray_compat import haproxy_http_options, head_node_resources
+from kvgrid.cluster.model_check import check_models
+from kvgrid.cluster.ray_compat import (
+    application_being_built,
+    deployment_targets,
+    haproxy_http_options,
+    head_node_resources,
+    set_version,
+)
+from kvgrid.cluster.running import GATEWAY_NAME, PlacedModel, Running
 from kvgrid.cluster.serve_proxy import HAPROXY_HOSTS, HAPROXY_VARIABLE
+from kvgrid.cluster.versions import gateway_version, replica_version
 from kvgrid.config.engine_flags import USUAL_GPUS_PER_NODE, check_flags
 from kvgrid.config.serve_options import (
     REQUIRED_VARIABLES,
@@ -27,8 +37,9 @@ from kvgrid.config.serve_options import (
 )
 from kvgrid.config.settings import ModelSettings, Settings
 from kvgrid.engine.environment import QUIET_SERVE
-from kvgrid.gateway.access import is_loopback, key_variables
-from kvgrid.gateway.deployment import REPLICA_NAME_PREFIX, Gateway
+from kvgrid.gateway.access import check_keys, is_loopback
+from kvgrid.gateway.deployment import Gateway
+from kvgrid.gateway.live_settings import KeyVariables, key_variable_names
 from kvgrid.replica.deployment import Replica
 from kvgrid_cache.types.errors import SetupError
 from kvgrid_cache.types.json import JsonObject
@@ -58,47 +69,101 @@ _CPU_BUNDLE = {"CPU": 0.001}
 logger = logging.getLogger("ray.serve")
 
 
+class _Refused(SetupError, RayServeException):  # type: ignore[misc]
+    """Serve shows an error of its own kind with no traceback, and does not try the build three more times."""
+
+
 def build(args: JsonObject) -> serve.Application:
     """Builds the application from the arguments that docs/configuration.md lists."""
+    try:
+        return build_update(args, application_being_built())
+    except SetupError as error:
+        raise _Refused(str(error)) from None
+
+
+def build_update(args: JsonObject, app: str | None) -> serve.Application:
+    """Builds what is to replace the application named `app`, if one runs. Raises `SetupError` for a bad config."""
     settings = Settings.parse(args).with_redis_from(os.environ)
-    runtime_env = _application_runtime_env()
+    running = Running(deployment_targets(app) if app else {})
+    runtime_env, keys = _split_off_keys(settings, running)
     check_application(settings, runtime_env)
+    check_keys(settings, ChainMap(keys.given, os.environ))
     for warning in application_warnings(settings):
         logger.warning(warning)
     settings = with_threads(settings, runtime_env)
+
     generation = time.time_ns()
-    replicas: dict[str, serve.Application] = {}
-    on_gpus = [expects_gpus() if model.device == "auto" else model.device == "cuda" for model in settings.models]
-    given_models = settings.models
-    settings = settings.model_copy(update={"models": list(map(_fitted_to_nodes, given_models, on_gpus))})
-    for position, (model, on_gpu) in enumerate(zip(settings.models, on_gpus, strict=True)):
-        name = _deployment_name(model)
-        if name in replicas:
-            name += f"-{position}"
+    deployments = {}
+    placed_models = []
+    to_start = []
+    for model, name in zip(settings.models, running.deployment_names(settings.models), strict=True):
+        version = replica_version(settings, model, runtime_env)
+        unchanged = running.unchanged_model(name, version)
+        placed = _place(model, unchanged)
+        placed_models.append(placed)
+        if unchanged is None:
+            to_start.append(placed.settings)
         # A count of nodes that kvgrid has chosen may be too high, and the replica must then still start.
-        strategy = "STRICT_SPREAD" if given_models[position].flags.nnodes else "PACK"
-        deployment = _replica_deployment(name, model, on_gpu, settings.routing, strategy)
-        replicas[name] = deployment.bind(settings, generation, position, on_gpu)
-    return _gateway_deployment(settings).bind(settings, generation, replicas, key_variables(os.environ))
+        strategy = "STRICT_SPREAD" if model.flags.nnodes else "PACK"
+        scaling = _scaling(model, unchanged)
+        deployments[name] = _replica_deployment(name, placed, runtime_env, settings.routing, strategy, scaling)
+        set_version(deployments[name], version, generation)
+    settings = settings.model_copy(update={"models": [placed.settings for placed in placed_models]})
+
+    gateway_placement = _gateway_placement()
+    if running:  # a first deploy has nothing to lose, and finds the same mistakes as it starts
+        check_models(to_start, runtime_env, gateway_placement)
+    gateway = _gateway_deployment(settings, runtime_env, gateway_placement)
+    set_version(gateway, gateway_version(settings), generation)
+    replicas = {
+        name: deployment.bind(settings, generation, position, placed_models[position].on_gpu)
+        for position, (name, deployment) in enumerate(deployments.items())
+    }
+    return gateway.bind(settings, generation, keys, handles=replicas)
 
 
-def _deployment_name(model: ModelSettings) -> str:
-    """The last part of the model's name or path, with a hyphen in place of any unusual characters."""
-    last_part = model.names[0].rstrip("/").rpartition("/")[2]
-    return REPLICA_NAME_PREFIX + re.sub(r"[^A-Za-z0-9_.]+", "-", last_part)
+def _split_off_keys(settings: Settings, running: Running) -> tuple[JsonObject, KeyVariables]:
+    """The application's `runtime_env` without the variables that hold keys, and those variables.
+
+    A variable stays among the keys when its tenant is removed. Otherwise that removal would restart every engine.
+    """
+    names = key_variable_names(settings)
+    for argument in running.gateway_arguments():
+        if isinstance(argument, KeyVariables):
+            names.update(argument.given)
+    runtime_env = _application_runtime_env()
+    variables = runtime_env.get("env_vars", {})
+    others = {name: value for name, value in variables.items() if name not in names}
+    return runtime_env | {"env_vars": others}, KeyVariables.find(names, variables)
 
 
-def _gateway_deployment(settings: Settings) -> serve.Deployment:
-    placement = _gateway_placement()
+def _place(model: ModelSettings, unchanged: PlacedModel | None) -> PlacedModel:
+    """Engines that need no restart stay as they were placed, whichever nodes have come or gone since."""
+    if unchanged is not None:
+        return unchanged._replace(settings=model.model_copy(update={"engine_args": unchanged.settings.engine_args}))
+    on_gpu = expects_gpus() if model.device == "auto" else model.device == "cuda"
+    return PlacedModel(_fitted_to_nodes(model, on_gpu), on_gpu)
+
+
+def _scaling(model: ModelSettings, unchanged: PlacedModel | None) -> dict[str, object]:
+    """Serve would go back to `initial_replicas` at every change, and stop the engines that it has added since."""
+    if unchanged is not None and model.autoscaling is not None:
+        initial_before = (unchanged.settings.autoscaling or {}).get("initial_replicas")
+        if model.autoscaling.get("initial_replicas") == initial_before:
+            model = model.model_copy(update={"autoscaling": model.autoscaling | {"initial_replicas": None}})
+    return scaling_options(model)
+
+
+def _gateway_deployment(settings: Settings, runtime_env: JsonObject, placement: JsonObject) -> serve.Deployment:
     return serve.deployment(
         serve.ingress()(Gateway),
-        name="Gateway",
+        name=GATEWAY_NAME,
         num_replicas=settings.gateways,
         max_ongoing_requests=_MAX_REQUESTS_PER_GATEWAY,
         graceful_shutdown_timeout_s=_GATEWAY_SHUTDOWN_S,
         max_surge_percent=100,  # in an update, the old gateways serve until the new ones are ready
         max_constructor_retry_count=_MAX_FAILED_STARTS,
-        ray_actor_options=_actor_options(_application_runtime_env(), default_variables={}) | placement,
+        ray_actor_options=_actor_options(runtime_env, default_variables={}) | placement,
         logging_config={"enable_access_log": False},
     )
 
@@ -149,9 +214,10 @@ def _placement_group(model: ModelSettings, on_gpu: bool, strategy: str) -> dict[
 
 
 def _replica_deployment(
-    name: str, model: ModelSettings, on_gpu: bool, routing: Policy, strategy: str
+    name: str, placed: PlacedModel, application_env: JsonObject, routing: Policy, strategy: str, scaling: JsonObject
 ) -> serve.Deployment:
-    runtime_env = replica_runtime_env(model, _application_runtime_env())
+    model, on_gpu = placed
+    runtime_env = replica_runtime_env(model, application_env)
     options = _actor_options(runtime_env, default_variables=_GPU_VARIABLES if on_gpu else {})
     topology = model.flags.topology
     options["num_gpus"] = gpus_on_each_node(model) if on_gpu else 0
@@ -172,9 +238,10 @@ def _replica_deployment(
         max_replicas_per_node=model.max_replicas_per_node,
         ray_actor_options=options,
         request_router_config=router,
+        user_config={"max_ongoing_requests": model.max_ongoing_requests},
         logging_config={"enable_access_log": False},
         **placement,
-        **scaling_options(model),
+        **scaling,
     )
 
 

@@ -172,4 +172,6 @@ def share_of(call: Call) -> Share:
 def settings_digest(settings: ModelSettings) -> str:
     """A gateway and a replica with the same digest tokenise alike."""
     identity = repr((settings.model, without_token(settings.engine_args)))
+    if settings.restart:  # the files at the model's path may have changed
+        identity += f" restart {settings.restart}"
     return hashlib.sha256(identity.encode()).hexdigest()

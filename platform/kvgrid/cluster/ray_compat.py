@@ -10,16 +10,19 @@ One more use is in the cache package, which cannot import this module: `kvgrid_c
 `Counter._record`. It is tested in the same file. The router package uses nothing private.
 """
 
+import inspect
 import json
+import pickle  # noqa: TID251 (it reads only what Serve's controller holds, which every new replica unpickles too)
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from ray import ObjectRef
+    from ray.serve import Deployment
     from ray.serve.config import HTTPOptions
     from ray.serve.request_router import PendingRequest
 
@@ -29,6 +32,7 @@ RUNNING_REQUESTS_METRIC = "running_requests"
 _HEAD_NODE_RESOURCE = "node:__internal_head__"
 _CONTROLLER_NAME_PREFIX = "SERVE_CONTROLLER"
 _AUTOSCALER_CONFIG_OPTION = "--autoscaling-config="
+_BUILD_TASK = "build_serve_application"
 _LOOPBACK = "127.0.0.1"
 
 
@@ -146,6 +150,105 @@ def ask_for_haproxy() -> "ObjectRef":
     except ValueError:  # Serve has not started, and its controller would start on the head node
         return ray.remote(num_cpus=0, resources=head_node_resources())(read_setting).remote()
     return controller.__ray_call__.remote(read_controller)
+
+
+# Updates that restart only what has changed
+
+
+class DeploymentTarget(NamedTuple):
+    """What Serve starts a deployment's next replica with."""
+
+    version: str
+    pickled_arguments: bytes
+
+    def __repr__(self) -> str:
+        return f"DeploymentTarget({self.version})"  # the arguments hold keys
+
+    def arguments(self) -> tuple[Any, ...]:
+        """The constructor's positional arguments."""
+        return tuple(pickle.loads(self.pickled_arguments))
+
+
+def set_version(deployment: "Deployment", version: str, generation: int) -> None:
+    """Makes Serve keep the deployment's replicas for as long as `version` and their actor options stay the same.
+
+    Serve would give every deployment a version of its own choice: a hash of the whole config, or in `serve.run` a
+    random one. It has no option against that, so this overrides it as the deployment is sent to the controller.
+
+    The controller takes new constructor arguments only together with some other change. So `generation` goes into a
+    list of names that has no effect on replicas.
+    """
+    from ray.serve._private.config import DeploymentConfig
+
+    class VersionedConfig(DeploymentConfig):  # type: ignore[misc]
+        """A deployment's config that keeps its version."""
+
+        def to_proto(self) -> Any:
+            proto = super().to_proto()
+            proto.version = version
+            proto.user_configured_option_names.append(f"kvgrid-generation-{generation}")
+            return proto
+
+    deployment._deployment_config = VersionedConfig(**dict(deployment._deployment_config))
+
+
+def application_being_built() -> str | None:
+    """The application's name, if Serve's build task is among the callers. Serve does not tell it to a builder."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name == _BUILD_TASK:
+            return str(frame.f_locals["name"])
+        frame = frame.f_back
+    return None
+
+
+def deployment_targets(app: str) -> dict[str, DeploymentTarget]:
+    """Each deployment of an application, by name. Serve's public status has neither versions nor arguments."""
+    import ray
+    from ray.serve.context import _get_global_client
+
+    client = _get_global_client(raise_if_no_controller_running=False)
+    if client is None:
+        return {}
+    targets = {}
+    for deployment in ray.get(client._controller.list_deployment_ids.remote()):
+        if deployment.app_name == app:
+            with suppress(KeyError):  # it has just been deleted
+                answer = ray.get(client._controller.get_deployment_info.remote(deployment.name, app))
+                targets[deployment.name] = _read_target(answer)
+    return targets
+
+
+async def deployment_target(app: str, deployment: str) -> DeploymentTarget:
+    """Like `deployment_targets`, for one. Raises a `RayError` if there is none, or the controller is away."""
+    from ray.serve.context import _get_global_client
+
+    return _read_target(await _get_global_client()._controller.get_deployment_info.remote(deployment, app))
+
+
+def _read_target(answer: bytes) -> DeploymentTarget:
+    from ray.serve.generated import serve_pb2
+
+    info = serve_pb2.DeploymentRoute.FromString(answer).deployment_info
+    return DeploymentTarget(info.version, info.replica_config.init_args)
+
+
+def report_load_after_changes() -> None:
+    """Makes a running replica start to report its load when its deployment gets an `autoscaling_config`.
+
+    Serve calls `record_autoscaling_stats` only in replicas that started with one. And it logs an error every few
+    seconds in those that lose theirs, so they keep it. The controller then ignores their reports.
+    """
+    from ray.serve._private.replica import ReplicaMetricsManager
+
+    set_config = ReplicaMetricsManager.set_autoscaling_config
+
+    def set_config_and_report(manager: Any, config: Any) -> None:
+        if config is not None:
+            set_config(manager, config)
+            manager.start_metrics_pusher()
+
+    ReplicaMetricsManager.set_autoscaling_config = set_config_and_report
 
 
 # Ports that Serve opens on every interface

@@ -7,6 +7,7 @@ import asyncio
 import itertools
 import logging
 import os
+from contextlib import suppress
 from importlib.metadata import version
 from typing import TYPE_CHECKING
 
@@ -33,8 +34,12 @@ _CONFIGURE_TIMEOUT_S = 120
 logger = logging.getLogger(__name__)
 
 
-async def ensure_supervisor(deployed: Deployed) -> Remote[SupervisorApi]:
-    """Starts the application's supervisor if there is none, and tells it this deployment's settings."""
+async def ensure_supervisor(deployed: Deployed, may_start: bool = True) -> Remote[SupervisorApi]:
+    """Starts the application's supervisor if there is none, and tells it this deployment's settings.
+
+    The supervisor and its shards inherit the `runtime_env` of whoever starts it. So a replica that has one of its own
+    passes `may_start=False`, and waits for a gateway to do that.
+    """
     name = supervisor_name(deployed.index.app)
     actor_class = ray.remote(
         num_cpus=0,
@@ -47,6 +52,11 @@ async def ensure_supervisor(deployed: Deployed) -> Remote[SupervisorApi]:
         max_restarts=-1,
     )(ShardSupervisor)
     supervisor = NamedActor(name, SupervisorApi)
+    while not may_start:
+        with suppress(ConnectionError):
+            await supervisor.within(_CONFIGURE_TIMEOUT_S).configure(deployed)
+            return supervisor
+        await asyncio.sleep(_ROUND_S)
     for tries_left in reversed(range(_START_TRIES)):
         await asyncio.to_thread(actor_class.remote, deployed.index.app)
         try:

@@ -15,6 +15,7 @@ from kvgrid_cache.types.keys import DEFAULT_TENANT
 
 _API_KEY_VARIABLE = "KVGRID_API_KEY"
 _ADMIN_KEY_VARIABLE = "KVGRID_ADMIN_KEY"
+KEY_VARIABLES = (_API_KEY_VARIABLE, _ADMIN_KEY_VARIABLE)
 _ADMIN = "<admin>"
 """The holder of the admin key. No tenant can have this name."""
 
@@ -28,7 +29,7 @@ def is_loopback(host: str | None) -> bool:
 
 def key_variables(environment: Mapping[str, str]) -> list[str]:
     """The names of the variables that give a key in this environment."""
-    return [name for name in (_API_KEY_VARIABLE, _ADMIN_KEY_VARIABLE) if environment.get(name, "").strip()]
+    return [name for name in KEY_VARIABLES if environment.get(name, "").strip()]
 
 
 def _is_from_another_site(headers: Mapping[str, str]) -> bool:

@@ -24,7 +24,7 @@ from kvgrid.messages import Call, Head, asked_rank, settings_digest, split_rank_
 from kvgrid.relay.client import RelayClient, Reply
 from kvgrid.replica.api import Identity
 from kvgrid_router.cost import Candidate, Prompt
-from kvgrid_router.router import Router
+from kvgrid_router.router import Policy, Router
 from kvgrid_router.serve_adapter import Preference
 
 _MAX_TRIES = 4
@@ -62,6 +62,11 @@ class Backend:
         self._settings_digest = settings_digest(settings)
         self._data_parallel_size = settings.flags.data_parallel_size
         self._relay = RelayClient()
+
+    def configure(self, settings: ModelSettings, routing: Policy) -> None:
+        """Takes what can change while the gateway runs. Any other change of the model replaces the gateway."""
+        self.least_replicas = settings.least_replicas
+        self.router.policy = routing
 
     def serves(self, model: str | None) -> bool:
         return model in self.names or model in self.replicas.adapters

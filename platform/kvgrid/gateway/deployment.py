@@ -1,7 +1,6 @@
 """The gateway as Serve sees it: it puts the parts together."""
 
 import asyncio
-import os
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,7 +10,9 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from kvgrid.cluster.deployed import Deployed
+from kvgrid.cluster.model_variables import model_variables
 from kvgrid.cluster.ray_compat import keep_serve_port_local, serve_http_options
+from kvgrid.cluster.running import REPLICA_NAME_PREFIX
 from kvgrid.cluster.supervisor import ensure_supervisor
 from kvgrid.config.settings import ModelSettings, Settings
 from kvgrid.engine.environment import prepare_process
@@ -21,6 +22,7 @@ from kvgrid.gateway.admin.fleet import Fleet
 from kvgrid.gateway.admin.routes import CacheRoutes
 from kvgrid.gateway.backend import Backend
 from kvgrid.gateway.errors import Refusal
+from kvgrid.gateway.live_settings import KeyVariables, LiveSettings, Revision
 from kvgrid.gateway.metrics import GatewayMetrics
 from kvgrid.gateway.recorder import Recorder
 from kvgrid.gateway.rendering import CallRenderer
@@ -38,8 +40,6 @@ from kvgrid_cache.types.errors import SetupError
 from kvgrid_cache.types.keys import tenant_tag
 from kvgrid_router.routers import Routers
 
-REPLICA_NAME_PREFIX = "Replica-"
-"""The name of each model's deployment starts with it."""
 _REMIND_SUPERVISOR_S = 3.0
 _REMIND_TIMEOUT_S = 30
 _SAMPLE_INTERVAL_S = 2.0
@@ -65,15 +65,18 @@ class Gateway:
     """Takes clients' requests for all models. All of it runs on one event loop."""
 
     async def __init__(  # type: ignore[misc]
-        self, settings: Settings, generation: int, handles: dict[str, DeploymentHandle], key_variables: list[str]
+        self, settings: Settings, generation: int, keys: KeyVariables, *, handles: dict[str, DeploymentHandle]
     ) -> None:
         """Serve awaits the constructor. `handles` has each model's deployment, in the order of `settings.models`."""
         deployed = Deployed.here(settings, generation)
-        access = Access(settings, os.environ, is_loopback(serve_http_options().host), key_variables)
+        self._live = LiveSettings(deployed.index.app, Revision(settings, generation, keys))
+        access = Access(settings, self._live.environment, is_loopback(serve_http_options().host), keys.expected)
+        self._access = access
         prepare_process(on_gpu=False)
         keep_serve_port_local()
         for model in settings.models:
-            await asyncio.to_thread(fetch_model, model, weights=False)
+            with model_variables(model):
+                await asyncio.to_thread(fetch_model, model, weights=False)
         supervisor = await ensure_supervisor(deployed)
         problems = await supervisor.within(None).wait_for_shards()
         if None not in problems.values():  # no shard runs
@@ -87,7 +90,6 @@ class Gateway:
         always_restore = settings.cache.restore == "always"
         self._routers = Routers(f"gateway:{own_id}", deployed.index.open(), settings.routing, always_restore)
         self._metrics = GatewayMetrics(app, own_id, [model.names[0] for model in settings.models])
-        self._metrics.configure(settings)
         actor_name = ray.get_runtime_context().get_actor_name()
         assert actor_name  # Serve names each of its actors
         self._usage = UsageBook(LedgerStore(RayHead(), app), actor_name, self._metrics)
@@ -95,7 +97,8 @@ class Gateway:
         backends = []
         for model, (deployment, handle) in zip(settings.models, handles.items(), strict=True):
             try:
-                renderer = await Renderer.start(model, self._tokens)
+                with model_variables(model):
+                    renderer = await Renderer.start(model, self._tokens)
             except (ValueError, OSError) as error:
                 raise SetupError(f"vLLM cannot start {model.model}: {error}") from error
             recorder = _recorder(settings, model, deployment)
@@ -109,6 +112,7 @@ class Gateway:
                 metrics=self._metrics,
             )
             backends.append(backend)
+        self._backends = backends
         self._recorders = [backend.recorder for backend in backends if backend.recorder]
         self._fleet = Fleet(app, backends, supervisor, self._routers.mirror)
         responses = ResponseStore(open_records(deployed.index), settings.responses)
@@ -116,10 +120,14 @@ class Gateway:
         self._model_routes.tenant_limits.share_through(self._routers)
         self._cache_routes = CacheRoutes(self._fleet, access, settings, self._tokens.forget, self._usage, responses)
 
+        self._configure(settings)
+        await self._live.catch_up(self._configure)  # a key may have been revoked while this gateway started
+
         self._background = Background()
+        self._background.spawn(self._live.run(self._configure))
         self._background.spawn(self._routers.mirror.run())
         self._background.spawn(self._routers.publisher.run())
-        self._background.spawn(self._remind_supervisor(deployed))
+        self._background.spawn(self._remind_supervisor())
         self._background.spawn(self._sample_metrics())
         self._background.spawn(responses.run())
         self._usage.start()
@@ -130,6 +138,11 @@ class Gateway:
         """Serve calls it once, after the constructor."""
         return build_http_app(self._model_routes, self._cache_routes, self._usage)
 
+    async def check_health(self) -> None:
+        """A gateway that cannot take new keys must not go on with the old ones. Serve replaces it."""
+        if self._live.failure:
+            raise SetupError(self._live.failure)
+
     async def __del__(self) -> None:
         """Serve awaits it when the gateway stops, also if the constructor failed part of the way."""
         if hasattr(self, "_background"):
@@ -139,14 +152,32 @@ class Gateway:
             await self._routers.publisher.leave()
             await self._usage.close()
 
-    async def _remind_supervisor(self, deployed: Deployed) -> None:
+    def _configure(self, settings: Settings) -> None:
+        """Hands the settings to every part that can take new ones. `cluster/versions.py` says which those are.
+
+        If models have changed too, this gateway is about to be replaced. Until then it serves those that remain.
+        """
+        self._access.configure(settings)
+        models = {model.names[0]: model for model in settings.models}
+        remaining = [backend for backend in self._backends if backend.name in models]
+        for backend in remaining:
+            backend.configure(models[backend.name], settings.routing)
+        self._fleet.backends = remaining or self._backends
+        self._model_routes.configure(settings)
+        self._cache_routes.configure(settings)
+        self._metrics.configure(settings)
+
+    async def _remind_supervisor(self) -> None:
         """A supervisor that Ray has restarted knows no settings, and one that was killed must be made anew.
 
-        Its answer also shows which tenants were purged through another gateway, so that this one forgets their tokens.
+        This is also how the shards get new quotas. The answer shows which tenants were purged through another gateway,
+        so that this one forgets their tokens.
         """
-        tenants = {tenant_scope(tenant_tag(name)): name for name in deployed.settings.caches}
         known: Epochs = {}
         while True:
+            settings, generation, _ = self._live.revision
+            deployed = Deployed.here(settings, generation)
+            tenants = {tenant_scope(tenant_tag(name)): name for name in settings.caches}
             try:
                 epochs = await self._fleet.supervisor.within(_REMIND_TIMEOUT_S).configure(deployed)
                 for scope in tenants.keys() & epochs.keys():

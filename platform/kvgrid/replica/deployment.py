@@ -12,7 +12,7 @@ from ray import serve
 from ray.exceptions import RayError
 
 from kvgrid.cluster.deployed import Deployed
-from kvgrid.cluster.ray_compat import RUNNING_REQUESTS_METRIC, keep_serve_port_local
+from kvgrid.cluster.ray_compat import RUNNING_REQUESTS_METRIC, keep_serve_port_local, report_load_after_changes
 from kvgrid.cluster.supervisor import ensure_supervisor
 from kvgrid.config.settings import ModelSettings, Settings
 from kvgrid.engine.admission import Admission, current_admission
@@ -26,12 +26,14 @@ from kvgrid.replica.asgi_bridge import AsgiBridge
 from kvgrid.replica.followers import Followers
 from kvgrid.replica.metrics import ReplicaMetrics
 from kvgrid.replica.ranks import Ranks
+from kvgrid.replica.request_slots import RequestSlots
 from kvgrid.replica.status import CachingReplicaStatus, ReplicaStatus
 from kvgrid.replica.usage import KvgridMember
 from kvgrid.replica.usage_meter import UsageMeter, current_meter, note_sample
 from kvgrid.weights import fetch_model
 from kvgrid_cache.tasks import Background
 from kvgrid_cache.types.errors import SetupError
+from kvgrid_cache.types.json import JsonObject
 from kvgrid_cache.types.protocol import socket_address
 
 _ENGINE_ID_BITS = 62
@@ -67,8 +69,9 @@ class Replica:
         prepare_process(on_gpu, threads, host=host if model.flags.topology.nodes > 1 else None)
         detach_resource_tracker()
         keep_serve_port_local()
+        report_load_after_changes()
         await asyncio.to_thread(fetch_model, model, weights=False)
-        supervisor = await ensure_supervisor(deployed)
+        supervisor = await ensure_supervisor(deployed, may_start=not model.runtime_env)
         self._followers = Followers()
         await self._followers.start(deployed.index.app, model, on_gpu, threads)
         self._nodes = [self._node, *(follower.node for follower in self._followers.handles)]
@@ -97,10 +100,15 @@ class Replica:
         accept_token_ids(self._engine.app.state)
         watch_samples(self._engine.llm.output_processor, note_sample)
         add_routes(self._engine.app)
-        self._server = RelayServer(self._answer)
+        self._slots = RequestSlots()
+        self._server = RelayServer(self._slots.guard(self._answer))
         self._endpoint = await self._server.start(host)
 
     # Serve calls these.
+
+    async def reconfigure(self, limits: JsonObject) -> None:
+        """`limits` is the deployment's `user_config`. Serve calls it after the constructor, and at each change."""
+        self._slots.configure(limits["max_ongoing_requests"])
 
     def record_replica_metadata(self) -> ReplicaMetadata:
         served_adapters = self._engine.app.state.openai_serving_models.lora_requests

@@ -25,9 +25,9 @@ def update(arguments):
     return arguments | {"models": [model | {"autoscaling": scaling}, split]}
 
 
-def deploy_with_variables(cluster, arguments):
+def deploy_with_variables(cluster, arguments, variables=VARIABLES):
     application = {"name": "kvgrid", "import_path": "kvgrid.app:build", "args": arguments}
-    cluster._deploy_all([application | {"runtime_env": {"env_vars": VARIABLES}}])
+    cluster._deploy_all([application | {"runtime_env": {"env_vars": variables}}])
 
 
 def starting_replica(cluster, deployment):
@@ -35,12 +35,54 @@ def starting_replica(cluster, deployment):
     return next((replica.get("pid") for replica in replicas if replica["state"] == "STARTING"), None)
 
 
-def test_a_rolling_update_outlasts_a_failed_start_fails_no_request_and_keeps_the_shards(cluster, update, plain):
+def open_stream(cluster, length):
+    long_answer = {"prompt": tokens(5), "max_tokens": length, "ignore_eos": True, "stream": True}
+    return cluster.http.send(cluster.http.build_request("POST", "/v1/completions", json=long_answer), stream=True)
+
+
+def assert_whole(stream):
+    events = stream.read()
+    assert (events.count(b'"finish_reason":"length"'), events.endswith(b"[DONE]\n\n")) == (1, True)
+
+
+def processes(cluster):
+    """The ids of the gateways' processes, of the shards' and of the replicas'."""
+    gateways = cluster.application()["deployments"]["Gateway"]["replicas"]
+    status = cluster.status()
+    return [{part["pid"] for part in parts} for parts in (gateways, status["shards"], status["replicas"])]
+
+
+def test_a_new_key_and_fewer_replicas_restart_nothing_and_fail_no_request(cluster, arguments):
+    cluster.deploy(**arguments, gateways=2)
+    gateways, shards, replicas = processes(cluster.ready())
+    stream = open_stream(cluster, 500)
+    fewer = arguments | {"models": [arguments["models"][0] | {"replicas": 1}], "gateways": 2}
+    deploy_with_variables(cluster, fewer, {"KVGRID_ADMIN_KEY": VARIABLES["KVGRID_ADMIN_KEY"]})
+
+    def changed():
+        cluster.complete(tokens(5))
+        application = cluster.application()
+        assert application["status"] != "DEPLOY_FAILED", application
+        return application["status"] == "RUNNING"
+
+    wait_for(changed, 200, pause_s=0.5)
+    assert_whole(stream)
+    wait_for(lambda: cluster.http.get("/cache/status", headers={"authorization": "Bearer other"}).status_code == 401)
+    *others, remaining = processes(cluster)
+    assert (others, len(remaining)) == ([gateways, shards], 1)
+    assert remaining < replicas
+
+
+@pytest.mark.long
+def test_a_rolling_update_outlasts_a_failed_start_fails_no_request_and_keeps_the_shards(
+    cluster, arguments, update, plain
+):
+    cluster.deploy(**arguments, gateways=2)
+    cluster.ready()
     prompt = tokens(800)
     old = cluster.complete(prompt)["kvgrid"]["replica"]
     shards = {shard["pid"] for shard in cluster.status()["shards"]}
-    long_answer = {"prompt": tokens(5), "max_tokens": 1500, "ignore_eos": True, "stream": True}
-    stream = cluster.http.send(cluster.http.build_request("POST", "/v1/completions", json=long_answer), stream=True)
+    stream = open_stream(cluster, 1500)
     deploy_with_variables(cluster, update)
     reference = plain.uncached(prompt)
     os.kill(wait_for(lambda: starting_replica(cluster, "Replica-split"), 200, pause_s=0.5), signal.SIGKILL)
@@ -54,10 +96,10 @@ def test_a_rolling_update_outlasts_a_failed_start_fails_no_request_and_keeps_the
     wait_for(updated, 500, pause_s=1)
     assert {shard["pid"] for shard in cluster.status()["shards"]} == shards
     assert old not in cluster.replicas()
-    events = stream.read()
-    assert (events.count(b'"finish_reason":"length"'), events.endswith(b"[DONE]\n\n")) == (1, True)
+    assert_whole(stream)
 
 
+@pytest.mark.long
 def test_the_applications_variables_reach_the_gateway_and_vllm(cluster):
     assert cluster.http.get("/cache/status", headers={"authorization": "Bearer other"}).status_code == 401
     refusal = cluster.http.post("/v1/completions", json={"model": "tiny", "prompt": [5], "n": 8})
@@ -71,6 +113,7 @@ def test_the_status_knows_that_serve_runs_haproxy(cluster):
     assert not [warning for warning in status["warnings"] if "proxy" in warning]
 
 
+@pytest.mark.long
 def test_a_tensor_parallel_model_is_cached_apart_from_the_other(cluster, plain):
     prompt = tokens(1300)
     assert [model["id"] for model in cluster.http.get("/v1/models").json()["data"]] == ["tiny", "split"]

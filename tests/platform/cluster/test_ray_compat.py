@@ -110,6 +110,36 @@ def test_a_replicas_port_is_local_on_a_loopback_node(monkeypatch, node, address)
     assert replica.add_port_to_grpc_server(None, "[::]:0") == address
 
 
+def test_a_builder_learns_its_applications_name_from_serves_build_task():
+    source = ray_source("_private/application_state.py")
+    assert "def build_serve_application(\n    import_path: str,\n    code_version: str,\n    name: str," in source
+
+    def build_serve_application(name):
+        return ray_compat.application_being_built()
+
+    assert (build_serve_application("shop"), ray_compat.application_being_built()) == ("shop", None)
+
+
+def test_the_controller_has_the_calls_that_give_a_deployments_target():
+    """tests/platform/test_changes.py passes versions and arguments through Serve's own code."""
+    source = ray_source("_private/controller.py")
+    assert "def list_deployment_ids(self) -> List[DeploymentID]:" in source
+    assert 'def get_deployment_info(self, name: str, app_name: str = "") -> bytes:' in source
+    assert "deployment_info=deployment_info.to_proto(), route=route" in source
+    assert "self._controller: Any = controller" in ray_source("_private/client.py")
+
+
+def test_a_running_replica_reports_its_load_once_it_is_autoscaled(monkeypatch):
+    manager_class = replica.ReplicaMetricsManager
+    assert callable(manager_class.start_metrics_pusher)
+    monkeypatch.setattr(manager_class, "set_autoscaling_config", manager_class.set_autoscaling_config)  # to put it back
+    ray_compat.report_load_after_changes()
+    manager = Mock(should_collect_ongoing_requests=lambda: False)
+    for config in ("autoscaled", None):
+        manager_class.set_autoscaling_config(manager, config)
+        assert (manager._autoscaling_config, manager.start_metrics_pusher.call_count) == ("autoscaled", 1)
+
+
 def test_haproxys_metrics_port_is_local(monkeypatch):
     assert "= start_metrics_wsgi_server(" in ray_source("_private/haproxy.py")
     start = http_token_authentication.start_metrics_wsgi_server

@@ -1,0 +1,67 @@
+"""Has vLLM judge the models that an update would start, before Serve stops anything for them."""
+
+import asyncio
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+
+import ray
+from ray.exceptions import RuntimeEnvSetupError
+
+from kvgrid.cluster.model_variables import model_variables
+from kvgrid.config.settings import ModelSettings
+from kvgrid.engine.argument_report import Question
+from kvgrid.engine.environment import prepare_process
+from kvgrid.engine.token_cache import TokenCache
+from kvgrid.weights import fetch_model
+from kvgrid_cache.types.errors import SetupError
+from kvgrid_cache.types.json import JsonObject
+
+_HARMLESS = ("abbreviated", "ignored")
+"""An engine starts in spite of these objections."""
+
+
+def check_models(models: Sequence[ModelSettings], runtime_env: JsonObject, placement: JsonObject) -> None:
+    """Raises one `SetupError` with each model's problem. `runtime_env` is the application's.
+
+    Each task imports vLLM, which takes seconds and a gigabyte. So models share a task unless they have packages or
+    files of their own, and the tasks run in turn. `placement` has the actor options of the gateways.
+    """
+    by_environment: defaultdict[str, list[ModelSettings]] = defaultdict(list)
+    for model in models:
+        environment = runtime_env | model.runtime_env | {"env_vars": runtime_env.get("env_vars", {})}
+        by_environment[json.dumps(environment, sort_keys=True)].append(model)
+
+    problems = []
+    for environment_json, group in by_environment.items():
+        options = {"num_cpus": 0, "max_calls": 1, "runtime_env": json.loads(environment_json), **placement}
+        try:
+            problems += ray.get(ray.remote(**options)(find_problems).remote(group))
+        except RuntimeEnvSetupError as error:
+            problems.append(f"{group[0].names[0]}: Ray cannot set up its runtime_env: {error}")
+    if problems:
+        raise SetupError(f"Invalid configuration: {'; '.join(problems)}")
+
+
+def find_problems(models: Sequence[ModelSettings]) -> list[str]:
+    """Makes `kvgrid doctor`'s check of each model, and then reads its tokenizer as a gateway would."""
+    prepare_process(on_gpu=False)
+
+    from kvgrid.engine.argument_check import find_objections
+    from kvgrid.engine.arguments import FlagParser
+    from kvgrid.engine.render.renderer import Renderer
+
+    parser = FlagParser()
+    problems = []
+    for model in models:
+        try:
+            with model_variables(model):
+                fetch_model(model, weights=False)
+                objections = find_objections(Question(model.model, model.engine_args, opens_model=True), parser)
+                found = [each.message for each in objections if each.kind not in _HARMLESS]
+                if not found:
+                    asyncio.run(Renderer.start(model, TokenCache(0)))
+        except Exception as error:  # vLLM refuses with errors of many kinds, whose later lines may quote a token
+            found = str(error).strip().splitlines()[:1] or [type(error).__name__]
+        problems += [f"{model.names[0]}: {problem}" for problem in found]
+    return problems
