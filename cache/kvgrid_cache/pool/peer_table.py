@@ -23,6 +23,8 @@ class PeerTable:
         self._local = local
         self._connect = connect
         self._peers: dict[str, Peer] = {}
+        self.leaving: Collection[str] = ()
+        """Nodes that may soon go, though the index does not say so yet. Their disks count as draining."""
 
     @property
     def index_is_down(self) -> bool:
@@ -42,11 +44,11 @@ class PeerTable:
         return self._peers[node]
 
     def refresh(self) -> list[ShardInfo]:
-        """Drops the peers that have left the index, and returns the shards that are in it."""
+        """Drops the peers that have left the index, and returns the shards that are in it and are not `leaving`."""
         shards = self._shards()
         for node in self._peers.keys() - {shard.node for shard in shards}:
             del self._peers[node]
-        return shards
+        return [shard for shard in shards if shard.node not in self.leaving]
 
     def best_holder(self, key: bytes, tried: Collection[str]) -> Peer | None:
         """The peer with the shortest expected wait, of those that hold `key` and answer."""
@@ -78,7 +80,10 @@ class PeerTable:
         return {
             shard.node
             for shard, tier in self._holders(key)
-            if tier is Tier.DISK and shard.disk_bytes and not self.peer(shard.node).failing
+            if tier is Tier.DISK
+            and shard.disk_bytes
+            and shard.node not in self.leaving
+            and not self.peer(shard.node).failing
         }
 
     def arena_count(self, key: bytes) -> int:

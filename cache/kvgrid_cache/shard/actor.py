@@ -16,7 +16,9 @@ from kvgrid_cache.pool.messages import FetchReply, FetchRequest
 from kvgrid_cache.shard.api import ShardApi, shard_actor
 from kvgrid_cache.shard.metrics import ShardMetrics
 from kvgrid_cache.shard.node import Shard, ShardConfig, SizingHints
+from kvgrid_cache.shard.orders import Order, PinOrder, Version
 from kvgrid_cache.shard.pins import Pin
+from kvgrid_cache.shard.report import ShardReport
 from kvgrid_cache.shard.results import FlushResult, ForgetResult, PinResult, SurveyResult
 from kvgrid_cache.tasks import Background
 from kvgrid_cache.types.chunk import Chunk
@@ -100,6 +102,15 @@ class CacheShard:
     async def arena_bytes(self) -> int:
         return self._running.store.dram.arena.ref.size if self._running else 0
 
+    async def check_in(self, is_leaving: bool, may_leave: frozenset[str]) -> ShardReport:
+        return self._shard.check_in(is_leaving, may_leave)
+
+    async def order_versions(self) -> dict[str, Version]:
+        return self._shard.order_versions()
+
+    async def exchange_orders(self, orders: dict[str, Order], versions: dict[str, Version]) -> dict[str, Order]:
+        return await self._shard.exchange_orders(orders, versions)
+
     async def stop(self) -> None:
         await self._background.close()
         if self._running is None:
@@ -126,6 +137,9 @@ class CacheShard:
 
     async def forget(self, keys: list[bytes]) -> ForgetResult:
         return await self._shard.forget(keys)
+
+    async def take_pin(self, name: str, order: PinOrder) -> list[bool]:
+        return await self._shard.take_pin(name, order)
 
     async def set_pin(self, name: str, pin: Pin | None) -> PinResult:
         return await self._shard.set_pin(name, pin)

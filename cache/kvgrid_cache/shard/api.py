@@ -8,7 +8,9 @@ from kvgrid_cache.named_actor import NamedActor, shard_name
 from kvgrid_cache.policy.quotas import Quota
 from kvgrid_cache.pool.messages import PeerApi
 from kvgrid_cache.shard.node import ShardConfig, SizingHints
+from kvgrid_cache.shard.orders import Order, PinOrder, Version
 from kvgrid_cache.shard.pins import Pin
+from kvgrid_cache.shard.report import ShardReport
 from kvgrid_cache.shard.results import FlushResult, ForgetResult, PinResult, SurveyResult
 from kvgrid_cache.types.epochs import Epochs
 from kvgrid_cache.types.protocol import Stage
@@ -22,7 +24,7 @@ class ShardApi(PeerApi, Protocol):
     must get to show the call's effect, and is None if the index cannot be reached.
     """
 
-    # The supervisor calls these three.
+    # The supervisor calls these.
 
     async def ensure(
         self,
@@ -40,6 +42,15 @@ class ShardApi(PeerApi, Protocol):
 
     async def arena_bytes(self) -> int:
         """0 until the shard has started."""
+
+    async def check_in(self, is_leaving: bool, may_leave: frozenset[str]) -> ShardReport:
+        """The shard drains for as long as it `is_leaving`. A drain sends nothing to the nodes that `may_leave`."""
+
+    async def order_versions(self) -> dict[str, Version]:
+        """The pins and drains that the shard knows."""
+
+    async def exchange_orders(self, orders: dict[str, Order], versions: dict[str, Version]) -> dict[str, Order]:
+        """Applies and saves `orders`, and returns the shard's orders that are later than `versions`."""
 
     async def stop(self) -> None:
         """Saves what it can and frees the directories. The caller then kills the actor."""
@@ -60,17 +71,26 @@ class ShardApi(PeerApi, Protocol):
     async def forget(self, keys: list[bytes]) -> ForgetResult:
         """Removes chunks from this node's arena and drives."""
 
+    async def take_pin(self, name: str, order: PinOrder) -> list[bool]:
+        """Applies an order that the supervisor has dated. Says for each key whether its chunk is pinned here."""
+
     async def set_pin(self, name: str, pin: Pin | None) -> PinResult:
-        """Sets or replaces the pin with this name. None removes it."""
+        """Sets or replaces the pin with this name. None removes it. Older gateways call it in a rolling update."""
 
     async def wait_for(self, marks: list[FeedMark], timeout_s: float) -> None:
         """Waits until this shard's mirror shows what the other shards had published at `marks`."""
 
     async def set_draining(self, draining: bool) -> FeedMark | None:
-        """A draining shard takes no new chunks onto its disk. Raises SetupError if no other node has a disk."""
+        """A draining shard takes no new chunks onto its disk, and moves its own away, also after a restart.
+
+        Raises SetupError if no other node has a disk.
+        """
 
     async def spread(self) -> SpreadCounts:
-        """Copies each chunk on this disk that has too few copies to the disks that are not draining."""
+        """Copies each chunk on this disk that has too few copies to the disks that are not draining.
+
+        It joins a drain that is under way, and raises SetupError if that is undone.
+        """
 
 
 def shard_actor(app: str, node: str) -> NamedActor[ShardApi]:

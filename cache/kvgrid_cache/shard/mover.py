@@ -4,7 +4,7 @@ import asyncio
 import time
 from array import array
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from kvgrid_cache.disk.passes import hottest_first
 from kvgrid_cache.disk.table import DriveTable
@@ -26,11 +26,12 @@ _WATCH_S = 1.0
 
 
 @dataclass(slots=True)
-class _SendOutcome:
-    """Of a drive's chunks that lacked a copy, how many got one, and the rows of those that did not."""
+class Progress:
+    """How far `Mover.spread` has got."""
 
-    sent: int = 0
-    failed: "array[int]" = field(default_factory=lambda: array("I"))
+    moved: int = 0
+    left: int | None = None
+    """The chunks that are still to be looked at, or that no disk has taken. None until they were counted."""
 
 
 class Mover:
@@ -40,29 +41,39 @@ class Mover:
         self._store = store
         self._pool = pool
         self._peers = peers
+        self._arriving: set[asyncio.Future[list[bool]]] = set()
 
     async def adopt(self, origin: str, chunks: list[tuple[Chunk, int]], epochs: Epochs) -> list[bool]:
         """Fetches chunks from `origin` and writes them to this shard's disk."""
         self._store.advance_epochs(epochs)
-        adoptions = [self._adopt(origin, chunk, used_at) for chunk, used_at in chunks]
-        return await asyncio.gather(*adoptions)
+        adoptions = asyncio.gather(*(self._adopt(origin, chunk, used_at) for chunk, used_at in chunks))
+        self._arriving.add(adoptions)
+        adoptions.add_done_callback(self._arriving.discard)
+        return await adoptions
 
-    async def spread(self) -> SpreadCounts:
-        """Sends away every chunk on this disk that has too few copies on the disks that are not draining."""
+    async def spread(self, progress: Progress | None = None) -> SpreadCounts:
+        """Sends away every chunk on this disk that has too few copies on the disks that are not draining.
+
+        Pinned chunks go first, and then the most recently used, so it may be cancelled when time is up.
+        """
+        progress = progress or Progress()
         disk = self._store.disk
         await disk.reopened.wait()
-        queues = [await hottest_first(drive.table) for drive in disk.drives]
-        moved = 0
+        if self._arriving:  # their senders count on this disk
+            await asyncio.wait(self._arriving)
+        await self._store.flush()
+        tables = [drive.table for drive in disk.drives]
+        queues = [await hottest_first(table) for table in tables]
+        progress.left = sum(table.chunks for table in tables)
         for tries_left in reversed(range(_TRIES)):
-            sends = [self._send_all(drive.table, rows) for drive, rows in zip(disk.drives, queues, strict=True)]
-            outcomes = await asyncio.gather(*sends)
-            moved += sum(outcome.sent for outcome in outcomes)
-            not_moved = sum(len(outcome.failed) for outcome in outcomes)
-            if not not_moved or not tries_left:
+            sends = [self._send_all(table, rows, progress) for table, rows in zip(tables, queues, strict=True)]
+            failed = await asyncio.gather(*sends)
+            progress.left = sum(map(len, failed))
+            if not progress.left or not tries_left:
                 break
-            queues = [iter(outcome.failed) for outcome in outcomes]
+            queues = [iter(rows) for rows in failed]
             await asyncio.sleep(AVOID_PEER_S)
-        return {"moved": moved, "not_moved": not_moved}
+        return {"moved": progress.moved, "not_moved": progress.left}
 
     async def maintain_copies(self) -> None:
         """Runs for ever, and spreads again REPAIR_AFTER_S after a disk has left or joined the pool."""
@@ -72,30 +83,35 @@ class Mover:
             if known_nodes != self._pool.home_nodes:
                 await asyncio.sleep(REPAIR_AFTER_S)
                 known_nodes = self._pool.home_nodes
-                await self.spread()
+                if not self._pool.draining:  # the drain does it
+                    await self.spread()
 
-    async def _send_all(self, table: DriveTable, rows: Iterator[int]) -> _SendOutcome:
-        outcome = _SendOutcome()
+    async def _send_all(self, table: DriveTable, rows: Iterator[int], progress: Progress) -> "array[int]":
+        """Returns the rows of the chunks that lack a copy, and that no disk has taken."""
+        failed = array("I")
+        began = time.time_ns()
 
-        async def send(row: int, chunk: Chunk, used_at: int) -> None:
+        async def is_safe(chunk: Chunk, used_at: int) -> bool:
             if self._lacks_a_copy(chunk.key):
-                if await self._pool.replicate(chunk, used_at):
-                    outcome.sent += 1
-                else:
-                    outcome.failed.append(row)
-            elif self._pool.draining and not await self._pool.confirm(chunk, used_at):  # the index may be wrong
-                outcome.failed.append(row)
+                sent = await self._pool.replicate(chunk, used_at)
+                progress.moved += sent
+                return sent
+            return not self._pool.draining or await self._pool.confirm(chunk, used_at)  # the index may be wrong
 
         async def work() -> None:
             for row in rows:
                 slot = table.slot_in(row)
                 if slot and slot.chunk:
-                    await send(row, slot.chunk, slot.used_at)
+                    # A full disk refuses a chunk that is older than its own, so a pinned one goes as if just used.
+                    if not await is_safe(slot.chunk, began if slot.pinned else slot.used_at):
+                        failed.append(row)
+                    elif progress.left:
+                        progress.left -= 1
                 await asyncio.sleep(0)
 
         workers = max(1, _PARALLEL_MOVES // len(self._store.disk.drives))
         await asyncio.gather(*(work() for _ in range(workers)))
-        return outcome
+        return failed
 
     def _lacks_a_copy(self, key: bytes) -> bool:
         return self._pool.needs_write(key) or not self._pool.is_on_a_disk(key)
@@ -103,9 +119,11 @@ class Mover:
     async def _adopt(self, origin: str, chunk: Chunk, used_at: int) -> bool:
         dram = self._store.dram
         disk = self._store.disk
+        if not self._pool.weight:  # also if it has the chunk, or two draining nodes could each count on the other
+            return False
         if disk.touch(chunk.key, used_at):
             return True
-        if not self._pool.weight or not disk.admit_write(chunk):
+        if not disk.admit_write(chunk):
             return False
         slot = await self._allocate(page_aligned(chunk.size))
         if slot is None:

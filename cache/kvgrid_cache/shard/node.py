@@ -2,7 +2,7 @@
 
 import asyncio
 import secrets
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
@@ -21,11 +21,14 @@ from kvgrid_cache.policy.ghosts import Ghosts
 from kvgrid_cache.policy.lower_tier import LowerTier
 from kvgrid_cache.pool.peer_table import Connect
 from kvgrid_cache.shard.default_budgets import default_disk, default_dram
+from kvgrid_cache.shard.drain import Drain
 from kvgrid_cache.shard.fetch_server import FetchServer
 from kvgrid_cache.shard.local_chunks import LocalChunks
 from kvgrid_cache.shard.mover import Mover
+from kvgrid_cache.shard.orders import Order, PinOrder, Version
 from kvgrid_cache.shard.pins import Pin, Pins
 from kvgrid_cache.shard.pool_member import PoolConfig, PoolMember
+from kvgrid_cache.shard.report import ShardReport
 from kvgrid_cache.shard.results import FlushResult, ForgetResult, PinResult
 from kvgrid_cache.shard.server import EngineServer
 from kvgrid_cache.shard.store import Store
@@ -35,7 +38,6 @@ from kvgrid_cache.shared.tier import SharedConfig, SharedTier
 from kvgrid_cache.tasks import Background
 from kvgrid_cache.types.chunk import Tier
 from kvgrid_cache.types.epochs import Epochs
-from kvgrid_cache.types.errors import SetupError
 from kvgrid_cache.types.protocol import socket_address
 from kvgrid_cache.types.status import CacheStatus, SpreadCounts
 
@@ -114,9 +116,10 @@ class Shard:
         tables = [dram, *(drive.table for drive in disk.drives)]
         self.pins = Pins(tables, directory=disk.drives[0].directory if disk.drives else None)
         self._upkeep = Upkeep(tables, self._pause)
-        self._saving_pins = asyncio.Lock()
+        self._saving_orders = asyncio.Lock()
         self._engine_server = EngineServer(self.store)
         self._background = Background()
+        self.drain = Drain(config.node, self.id, disk, self.pool, self.mover, self._background)
 
     async def serve(self, epochs: Epochs) -> None:
         """Applies the clears that it missed, and only then accepts engines and peers."""
@@ -149,11 +152,29 @@ class Shard:
 
     async def set_pin(self, name: str, pin: Pin | None) -> PinResult:
         previous = self.pins.set(name, pin)
-        async with self._saving_pins:
-            await asyncio.to_thread(self.pins.save)
-        await self._upkeep.finish(Chore.PIN)
-        keys = pin.keys if pin else []
-        return PinResult(previous, pinned=[self.pins.is_pinned(key) for key in keys])
+        await self._save_orders(pins=True)
+        return PinResult(previous, await self._are_pinned(pin.keys if pin else []))
+
+    async def take_pin(self, name: str, order: PinOrder) -> list[bool]:
+        await self._save_orders(pins=self.pins.merge({name: order}))
+        return await self._are_pinned(order.keys)
+
+    def check_in(self, is_leaving: bool, may_leave: Collection[str]) -> ShardReport:
+        return ShardReport(
+            shard=self.id,
+            has_disk=bool(self.store.disk.drives),
+            orders_digest=self.pins.orders.digest ^ self.drain.orders.digest,
+            drain=self.drain.follow(is_leaving, may_leave),
+        )
+
+    def order_versions(self) -> dict[str, Version]:
+        return self.pins.orders.versions() | self.drain.orders.versions()
+
+    async def exchange_orders(self, orders: Mapping[str, Order], versions: Mapping[str, Version]) -> dict[str, Order]:
+        pins = {name: order for name, order in orders.items() if isinstance(order, PinOrder)}
+        drains = {name: order for name, order in orders.items() if name not in pins}
+        await self._save_orders(pins=self.pins.merge(pins), drains=self.drain.merge(drains))
+        return {**self.pins.orders.newer_than(versions), **self.drain.orders.newer_than(versions)}
 
     async def flush(self) -> FlushResult:
         await self.store.flush()
@@ -162,18 +183,12 @@ class Shard:
         return FlushResult(self.store.writes.dropped, mark=await self._publisher.sync())
 
     async def set_draining(self, draining: bool) -> FeedMark | None:
-        pool = self.pool.tier
-        pool.refresh()
-        other_disks = pool.home_nodes - {self.config.node}
-        if draining and self.store.disk.drives and not other_disks:
-            raise SetupError("No other node has a disk that could take this one's chunks.")
-        pool.draining = draining
-        pool.refresh()
+        self.drain.set(draining)
+        await self._save_orders(drains=True)
         return await self._publisher.sync()
 
     async def spread(self) -> SpreadCounts:
-        await self.store.flush()
-        return await self.mover.spread()
+        return await self.drain.spread()
 
     def status(self) -> CacheStatus:
         store = self.store
@@ -212,6 +227,18 @@ class Shard:
         if self.shared is not None:
             await self.shared.stop()
         await self.store.close()
+
+    async def _save_orders(self, pins: bool = False, drains: bool = False) -> None:
+        """With nothing to save, it still waits for a save that is under way."""
+        async with self._saving_orders:
+            if pins:
+                await asyncio.to_thread(self.pins.save)
+            if drains:
+                await asyncio.to_thread(self.drain.orders.save)
+
+    async def _are_pinned(self, keys: list[bytes]) -> list[bool]:
+        await self._upkeep.finish(Chore.PIN)
+        return [self.pins.is_pinned(key) for key in keys]
 
     def _open_disk(self, hints: SizingHints) -> DiskTier:
         directories = [Path(directory).expanduser() for directory in self.config.directories]
@@ -280,5 +307,6 @@ class Shard:
             self._engine_server.reap()
             self.store.writes.shed()
             self.pins.expire()
+            self.drain.orders.forget_old()
             self.pool.tier.refresh()
             self.fetch_server.expire()

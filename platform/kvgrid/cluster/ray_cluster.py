@@ -9,6 +9,7 @@ import ray
 from ray import serve
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from kvgrid.cluster.autoscaler import Autoscaler, ManagedNode
 from kvgrid.cluster.ray_compat import serve_controller_exists
 from kvgrid_cache.named_actor import NAMESPACE, Remote, shard_name
 from kvgrid_cache.shard.actor import CacheShard
@@ -31,9 +32,14 @@ class RayCluster:
 
     def __init__(self, app: str) -> None:
         self._app = app
+        self._autoscaler = Autoscaler()
 
     async def alive_nodes(self) -> list[RayNode]:
         return [node for node in await asyncio.to_thread(ray.nodes) if node["Alive"]]
+
+    async def managed_nodes(self) -> dict[str, ManagedNode]:
+        """The nodes that Ray's autoscaler has started. There are none if the cluster has no autoscaler."""
+        return await asyncio.to_thread(self._autoscaler.managed_nodes)
 
     async def application_exists(self) -> bool:
         """True also while Serve's controller is restarting, and cannot say."""

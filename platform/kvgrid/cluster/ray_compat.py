@@ -13,6 +13,7 @@ One more use is in the cache package, which cannot import this module: `kvgrid_c
 import inspect
 import json
 import pickle  # noqa: TID251 (it reads only what Serve's controller holds, which every new replica unpickles too)
+from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
@@ -34,6 +35,7 @@ _CONTROLLER_NAME_PREFIX = "SERVE_CONTROLLER"
 _AUTOSCALER_CONFIG_OPTION = "--autoscaling-config="
 _BUILD_TASK = "build_serve_application"
 _LOOPBACK = "127.0.0.1"
+_GCS_TIMEOUT_S = 10
 
 
 # The cluster
@@ -88,6 +90,72 @@ def autoscaler_config_file(gcs_address: str) -> Path | None:
                 path = Path(argument.removeprefix(_AUTOSCALER_CONFIG_OPTION)).expanduser()
                 return path if path.is_file() else None
     return None
+
+
+def autoscaler_only_watches(gcs_address: str) -> bool:
+    """Whether this machine runs the read-only autoscaler of a fixed cluster, which reports just as a real one does."""
+    import psutil
+
+    for process in psutil.process_iter(["cmdline"]):
+        command = process.info["cmdline"] or []
+        is_autoscaler = any(Path(argument).match("autoscaler/*/monitor.py") for argument in command[:3])
+        if is_autoscaler and f"--gcs-address={gcs_address}" in command:
+            return not any(argument.startswith(_AUTOSCALER_CONFIG_OPTION) for argument in command)
+    return False
+
+
+class NodeActivity(NamedTuple):
+    """A live node as the autoscaler sees it."""
+
+    node: str
+    group: str
+    uses_resources: bool
+    """Other than its object store, which a shard uses too."""
+    idle_s: float
+
+
+def autoscaler_state() -> tuple[int | None, list[NodeActivity]]:
+    """The version of the autoscaler, or None if none has reported, and the nodes. Only `ray status` shows these."""
+    from ray._private.ray_constants import DEBUG_AUTOSCALING_STATUS
+    from ray._private.worker import global_worker
+    from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply, NodeStatus
+
+    gcs = global_worker.gcs_client
+    status = GetClusterStatusReply.FromString(gcs.get_cluster_status(timeout_s=_GCS_TIMEOUT_S))
+    version = None
+    if status.autoscaling_state.last_seen_cluster_resource_state_version:
+        version = 2
+    elif gcs.internal_kv_get(DEBUG_AUTOSCALING_STATUS.encode(), None, timeout=_GCS_TIMEOUT_S):
+        version = 1
+    nodes = []
+    for state in status.cluster_resource_state.node_states:
+        if state.status == NodeStatus.DEAD:
+            continue
+        in_use = {
+            name for name, total in state.total_resources.items() if state.available_resources.get(name, 0) < total
+        }
+        uses_resources = bool(in_use - {"object_store_memory"})
+        idle_s = state.idle_duration_ms / 1000
+        nodes.append(NodeActivity(state.node_id.hex(), state.ray_node_type_name, uses_resources, idle_s))
+    return version, nodes
+
+
+def actor_classes_by_node() -> dict[str, list[str]]:
+    """The actors that run or are starting. Ray's public list needs the dashboard, and is cut off if it is long."""
+    from ray._private.state import actors
+
+    classes = defaultdict(list)
+    for state in ("PENDING_CREATION", "ALIVE"):  # in this order, so that one that starts meanwhile is not missed
+        for actor in actors(actor_state_name=state).values():
+            classes[actor["Address"]["NodeID"]].append(actor["ActorClassName"])
+    return classes
+
+
+def serve_replica_class(app: str, deployment: str) -> str:
+    """The class name that Serve gives the actors of a deployment."""
+    from ray.serve._private.common import DeploymentID
+
+    return str(DeploymentID(deployment, app).to_replica_actor_class_name())
 
 
 def allow_second_node_on_loopback() -> None:

@@ -4,33 +4,22 @@ import asyncio
 import logging
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 
 from kvgrid.cluster.deployed import Deployed
 from kvgrid.cluster.epoch_log import EpochLog
+from kvgrid.cluster.order_log import OrderLog
 from kvgrid.cluster.ray_cluster import RayCluster, RayNode
 from kvgrid.cluster.shard_settings import shard_config, tenant_quotas
+from kvgrid.cluster.shard_state import STARTING, Phase, ShardState
 from kvgrid_cache.shard.node import SizingHints
 from kvgrid_cache.types.errors import SetupError
 
-STARTING = "starting"
-"""The problem of a shard that has neither started nor failed."""
 _CHECK_INTERVAL_S = 1.0
 _RETRY_SETUP_S = 10.0
 _START_TRIES = 5
 """The first tries may fail unreported, because the actor's name may still belong to a shard that is just leaving."""
 _STOP_TIMEOUT_S = 15.0
 logger = logging.getLogger("kvgrid.cluster.supervisor")
-
-
-@dataclass(slots=True)
-class ShardState:
-    """What the supervisor knows of one node's shard. It outlives the node's keeper, which a redeploy replaces."""
-
-    problem: str | None = STARTING
-    """None while the shard runs."""
-    last_arena_bytes: int = 0
-    """The size of the last arena that the shard had."""
 
 
 async def stop_shard(cluster: RayCluster, node: str) -> None:
@@ -41,13 +30,14 @@ async def stop_shard(cluster: RayCluster, node: str) -> None:
 
 
 class ShardKeeper:
-    """Starts a node's shard, starts it again when it dies, and tells it of clears."""
+    """Starts a node's shard, starts it again when it dies, and tells it of clears, pins and drains."""
 
     def __init__(
         self,
         cluster: RayCluster,
         epochs: EpochLog,
-        deployed: Deployed,
+        orders: OrderLog,
+        deployed: Callable[[], Deployed],
         code_version: str,
         node: RayNode,
         shards_on_machine: int,
@@ -57,6 +47,7 @@ class ShardKeeper:
         """The keeper updates `state` after each check, and then calls `on_checked`, on the supervisor's event loop."""
         self._cluster = cluster
         self._epochs = epochs
+        self._orders = orders
         self._deployed = deployed
         self._code_version = code_version
         self._node = node
@@ -71,9 +62,11 @@ class ShardKeeper:
     async def run(self) -> None:
         """Runs until it is cancelled, which leaves the shard running."""
         while True:
+            if self._state.phase is Phase.RELEASED:
+                await self._stay_away()
             misconfigured = False
             try:
-                if not await self._ensure_shard():
+                if not (await self._ensure_shard() and await self._check_in()):
                     await stop_shard(self._cluster, self._node_id)
                     continue
                 self._state.problem = None
@@ -87,9 +80,19 @@ class ShardKeeper:
             else:
                 await asyncio.sleep(_CHECK_INTERVAL_S)
 
+    async def _stay_away(self) -> None:
+        """Leaves the node without a shard until it is needed again."""
+        await stop_shard(self._cluster, self._node_id)
+        while self._state.phase is Phase.RELEASED:
+            await asyncio.sleep(_CHECK_INTERVAL_S)
+        self._state.problem = STARTING
+        self._shard = self._cluster.shard(self._node_id)  # the old one holds the handle of the dead actor
+        self._tries_left = _START_TRIES
+
     async def _ensure_shard(self) -> bool:
         """Returns False if the shard runs with other settings or other code, and must be replaced."""
-        config = shard_config(self._deployed, self._node)
+        deployed = self._deployed()
+        config = shard_config(deployed, self._node)
         was_down = self._state.problem is not None
         if was_down:
             await self._create_actor()
@@ -100,10 +103,10 @@ class ShardKeeper:
             epochs = await self._epochs.known()
         shard_epochs = await self._shard.within(None).ensure(
             config,
-            self._deployed.index,
+            deployed.index,
             self._code_version,
             epochs,
-            tenant_quotas(self._deployed.settings),
+            tenant_quotas(deployed.settings),
             SizingHints(self._shards_on_machine, self._state.last_arena_bytes),
         )
         if shard_epochs is None:
@@ -112,6 +115,17 @@ class ShardKeeper:
             await self._note_arena_size()
         if shard_epochs != epochs:
             await self._epochs.merge(shard_epochs)
+        return True
+
+    async def _check_in(self) -> bool:
+        """Tells the shard whether to drain, and exchanges orders with it. False if its release knows neither."""
+        shard = self._shard.within(None)
+        try:
+            report = await shard.check_in(self._state.phase is not Phase.STAYS, self._state.may_leave)
+        except AttributeError:
+            return False
+        self._state.report = report
+        await self._orders.reconcile(shard, report.orders_digest)
         return True
 
     async def _note_arena_size(self) -> bool:

@@ -1,4 +1,4 @@
-"""Keeps one shard on every node for as long as the application exists.
+"""Keeps one shard on every node for as long as the application exists, or until the node is idle and may go.
 
 The supervisor is a detached actor and not a Serve deployment, so that shards and their DRAM outlive a redeploy.
 """
@@ -15,20 +15,26 @@ import ray
 
 from kvgrid.cluster.deployed import Deployed
 from kvgrid.cluster.epoch_log import EpochLog
+from kvgrid.cluster.order_log import OrderLog, PlacedPin
+from kvgrid.cluster.overview import Overview
 from kvgrid.cluster.ray_cluster import RayCluster
 from kvgrid.cluster.ray_compat import head_node_resources
-from kvgrid.cluster.shard_keeper import STARTING, ShardKeeper, ShardState, stop_shard
+from kvgrid.cluster.scale_down import ScaleDown
+from kvgrid.cluster.shard_keeper import ShardKeeper, stop_shard
 from kvgrid.cluster.shard_settings import shards_on_machine
+from kvgrid.cluster.shard_state import STARTING, Phase, ShardState
 from kvgrid.cluster.supervisor_api import ShardProblems, SupervisorApi
 from kvgrid.responses.memory_records import MemoryRecords
 from kvgrid_cache.index.embedded_feed import EmbeddedFeed
 from kvgrid_cache.named_actor import NAMESPACE, NamedActor, Remote, supervisor_name
+from kvgrid_cache.shard.orders import PinOrder
 from kvgrid_cache.tasks import Background, Signal
 from kvgrid_cache.types.epochs import Epochs
 
 _ROUND_S = 1.0
 _ROUNDS_PER_SERVE_STATUS = 10
 """Each status costs Serve's controller tens of milliseconds of CPU."""
+_ROUNDS_PER_SCALE_DOWN = 5
 _START_TRIES = 5
 _CONFIGURE_TIMEOUT_S = 120
 logger = logging.getLogger(__name__)
@@ -85,23 +91,30 @@ class ShardSupervisor:
         self._epochs = EpochLog(self._embedded_feed)
         self._responses = MemoryRecords()
         """The stored responses, if the application has no Redis."""
+        self._orders = OrderLog()
         self._states: dict[str, ShardState] = {}
+        self._scale_down = ScaleDown(app, self._states)
         self._keepers: dict[str, asyncio.Task[None]] = {}
         self._changed = Signal()
         self._matching_nodes = asyncio.Lock()
         self._background = Background()
         self._background.spawn(self._watch())
+        self._background.spawn(self._watch_idle_nodes())
 
     async def configure(self, deployed: Deployed) -> Epochs:
         if self._deployed is None or deployed.generation > self._deployed.generation:
             if version("kvgrid") != self._code_version:
                 os._exit(0)  # Ray restarts the actor, from the code that is installed by then
+            before = self._deployed
             self._deployed = deployed
-            self._epochs.index = deployed.index.open() if deployed.index.redis_url else self._embedded_feed
+            same_cache = before and (before.index, before.settings.cache) == (deployed.index, deployed.settings.cache)
+            if not same_cache:
+                self._epochs.index = deployed.index.open() if deployed.index.redis_url else self._embedded_feed
+            for node, state in self._states.items():  # the other keepers read the new quotas as they go
+                has_failed = state.problem not in (None, STARTING)
+                if node in self._keepers and (has_failed or not same_cache):
+                    self._keepers.pop(node).cancel()
             async with self._matching_nodes:
-                for keeper in self._keepers.values():
-                    keeper.cancel()
-                self._keepers.clear()
                 await self._match_nodes(deployed)
         return await self._epochs.known()
 
@@ -109,13 +122,27 @@ class ShardSupervisor:
         async with self._matching_nodes:
             pass  # a `configure` that is under way has then listed the nodes
         while True:
-            problems = {name: state.problem for name, state in self._states.items() if node in (None, name)}
+            if node is not None:
+                self._scale_down.keep(node)
+            problems = {name: problem for name, problem in (await self.shards()).items() if node in (None, name)}
             if None in problems.values() or STARTING not in problems.values():
                 return problems
             await self._changed.wait()
 
     async def shards(self) -> ShardProblems:
-        return {node: state.problem for node, state in self._states.items()}
+        return {node: state.problem for node, state in self._states.items() if state.phase is not Phase.RELEASED}
+
+    async def overview(self) -> Overview:
+        return Overview(nodes=self._scale_down.notes(), pin_details=self._orders.pin_details())
+
+    async def place_pin(self, name: str, order: PinOrder) -> PlacedPin:
+        return self._orders.place_pin(name, order)
+
+    async def place_drain(self, node: str, draining: bool) -> None:
+        report = self._states[node].report if node in self._states else None
+        self._orders.place_drain(report.shard if report else node, draining)
+        if not draining:
+            self._scale_down.keep(node)
 
     async def begin_clear(self, scopes: list[str]) -> Epochs:
         return await self._epochs.begin_clear(scopes)
@@ -130,6 +157,7 @@ class ShardSupervisor:
         for round_number in itertools.count(1):
             await asyncio.sleep(_ROUND_S)
             try:
+                self._orders.forget_old()
                 asks_serve = round_number % _ROUNDS_PER_SERVE_STATUS == 0
                 if asks_serve and not await self._cluster.application_exists():
                     await self._end()
@@ -138,6 +166,18 @@ class ShardSupervisor:
                         await self._match_nodes(self._deployed)
             except Exception:
                 logger.exception("Could not check the cluster, and will try again")
+
+    async def _watch_idle_nodes(self) -> None:
+        while True:
+            await asyncio.sleep(_ROUND_S * _ROUNDS_PER_SCALE_DOWN)
+            if self._deployed is None or not self._deployed.index.redis_url:  # without Redis there is only one shard
+                continue
+            try:
+                nodes = {node["NodeID"]: node for node in await self._cluster.alive_nodes()}
+                managed = await self._cluster.managed_nodes() if len(nodes) > 1 else {}
+                self._scale_down.update(self._deployed.settings.cache, nodes, managed)
+            except Exception:
+                logger.exception("Could not look for idle nodes, and will try again")
 
     async def _match_nodes(self, deployed: Deployed) -> None:
         """Retires the shards of nodes that have gone or no longer match the selector, and keeps one on each other."""
@@ -159,7 +199,8 @@ class ShardSupervisor:
             keeper = ShardKeeper(
                 cluster=self._cluster,
                 epochs=self._epochs,
-                deployed=deployed,
+                orders=self._orders,
+                deployed=lambda: self._deployed or deployed,
                 code_version=self._code_version,
                 node=nodes[node_id],
                 shards_on_machine=shards_on_machine(nodes[node_id], nodes.values()),

@@ -3,8 +3,11 @@
 from typing import Protocol
 
 from kvgrid.cluster.deployed import Deployed
+from kvgrid.cluster.order_log import PlacedPin
+from kvgrid.cluster.overview import Overview
 from kvgrid.responses.records import RecordsHost
 from kvgrid_cache.index.embedded_feed import FeedHost
+from kvgrid_cache.shard.orders import PinOrder
 from kvgrid_cache.types.epochs import Epochs
 
 ShardProblems = dict[str, str | None]
@@ -23,11 +26,21 @@ class SupervisorApi(FeedHost, RecordsHost, Protocol):
     async def wait_for_shards(self, node: str | None = None) -> ShardProblems:
         """Waits until the shard of `node` runs or has failed. With no `node`: until any shard runs or all have failed.
 
-        Replicas and gateways call it when they start.
+        Replicas and gateways call it when they start. A `node` that was draining for the autoscaler keeps its shard,
+        and one that was released gets it back.
         """
 
     async def shards(self) -> ShardProblems:
         """A gateway calls it to learn which shards to ask for a /cache route."""
+
+    async def overview(self) -> Overview:
+        """A gateway calls it for /cache/status."""
+
+    async def place_pin(self, name: str, order: PinOrder) -> PlacedPin:
+        """Dates and records a pin or its end. Every shard gets it within seconds, or when it returns or joins."""
+
+    async def place_drain(self, node: str, draining: bool) -> None:
+        """Records a drain or its end, which the shard gets when it answers. The end also restarts its idle time."""
 
     async def begin_clear(self, scopes: list[str]) -> Epochs:
         """Opens a new epoch for `scopes`, and returns all clears. A shard that is away applies it when it returns.

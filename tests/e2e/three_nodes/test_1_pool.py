@@ -156,7 +156,7 @@ def test_over_slow_links_the_front_is_computed_while_the_tail_arrives(pool, repl
     assert_same(answer, plain.uncached(prompt))
 
 
-def test_a_drained_node_leaves_without_a_miss_and_returns_with_its_identity(pool, replicas, plain):
+def test_a_drained_node_leaves_without_a_miss_and_returns_with_its_identity_and_its_drain(pool, replicas, plain):
     prompts = [tokens(3900) for _ in range(3)]
     for prompt in prompts:
         pool.complete(prompt, replicas["a"])
@@ -176,7 +176,9 @@ def test_a_drained_node_leaves_without_a_miss_and_returns_with_its_identity(pool
         pool.add_node("store")  # or every later test would wait for it
     wait_for(lambda: not pool.busy() and by_node(pool, "shards").get("store"))
     after = by_node(pool, "shards")["store"]
-    assert (after["id"], after["disk"]["chunks"], after["draining"]) == (before["id"], before["disk"]["chunks"], False)
+    undone = pool.run(BIN / "kvgrid", "cache", "drain", after["node"][:12], "--undo")
+    assert (after["id"], after["disk"]["chunks"], after["draining"]) == (before["id"], before["disk"]["chunks"], True)
+    assert (undone.returncode, by_node(pool, "shards")["store"]["draining"]) == (0, False)
 
 
 def test_under_load_and_faults_every_request_succeeds_and_hits_return(pool, plain):

@@ -52,6 +52,40 @@ def test_the_autoscaler_reads_a_replicas_load_under_that_name():
     assert ray_compat.RUNNING_REQUESTS_METRIC == common.RUNNING_REQUESTS_KEY
 
 
+def test_ray_still_reports_what_decides_whether_a_node_may_go(monkeypatch):
+    from ray._private import state, worker
+    from ray.core.generated import autoscaler_pb2, gcs_pb2
+
+    reply = autoscaler_pb2.GetClusterStatusReply()
+    reply.autoscaling_state.last_seen_cluster_resource_state_version = 1
+    add_node = reply.cluster_resource_state.node_states.add
+    total = {"GPU": 1, "object_store_memory": 9}
+    add_node(node_id=b"\1", ray_node_type_name="gpu", total_resources=total, available_resources={"GPU": 1})
+    add_node(node_id=b"\2", total_resources=total, idle_duration_ms=1500)
+    add_node(node_id=b"\3", status=autoscaler_pb2.NodeStatus.DEAD)
+    gcs = SimpleNamespace(get_cluster_status=lambda timeout_s: reply.SerializeToString())
+    monkeypatch.setattr(worker.global_worker, "gcs_client", gcs, raising=False)
+    assert ray_compat.autoscaler_state() == (2, [("01", "gpu", False, 0), ("02", "", True, 1.5)])
+
+    actor = gcs_pb2.ActorTableData(class_name="Training", address={"node_id": b"\1"}).SerializeToString()
+    table = SimpleNamespace(get_actor_table=lambda job, name: [actor] * (name == "ALIVE"))
+    monkeypatch.setattr(state.state, "_connect_and_get_accessor", lambda: table)
+    assert ray_compat.actor_classes_by_node() == {"01": ["Training"]}
+    assert ray_compat.serve_replica_class("app", "Gateway") == "ServeReplica:app:Gateway"
+
+
+@pytest.mark.parametrize("version_2", [False, True])
+@pytest.mark.parametrize("config", [None, "cluster.yaml"])
+def test_the_autoscaler_of_a_fixed_cluster_is_known_by_its_command_line(monkeypatch, version_2, config):
+    start = Mock()
+    monkeypatch.setattr(services, "start_ray_process", start)
+    services.start_monitor("10.0.0.1:6379", "logs", autoscaling_config=config, autoscaler_v2=version_2)
+    process = SimpleNamespace(info={"cmdline": start.call_args.args[0]})
+    monkeypatch.setattr("psutil.process_iter", lambda _: [process])
+    assert ray_compat.autoscaler_only_watches("10.0.0.1:6379") == (config is None)
+    assert not ray_compat.autoscaler_only_watches("10.0.0.2:6379")
+
+
 def test_exported_variables_are_expanded(monkeypatch):
     monkeypatch.setenv("KVT_ROOT", "/models")
     monkeypatch.setenv("KVT_PATH", "")

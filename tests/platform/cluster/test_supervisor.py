@@ -12,6 +12,7 @@ from kvgrid.cluster.supervisor import ShardSupervisor
 from kvgrid.config.settings import Settings
 from kvgrid_cache.index.address import IndexAddress
 from kvgrid_cache.index.embedded_feed import EmbeddedFeed
+from kvgrid_cache.shard.report import ShardReport
 from kvgrid_cache.types.errors import SetupError
 from tests.support import eventually
 
@@ -36,8 +37,12 @@ class Shard:
             self.hints = hints
         if self.config != config:
             return None
+        self.quotas = quotas
         self.epochs = self.epochs | epochs
         return self.epochs
+
+    async def check_in(self, is_leaving, may_leave):
+        return ShardReport("id", has_disk=True, orders_digest=0, drain=None)
 
     async def arena_bytes(self):
         return ARENA_BYTES if self.config else 0
@@ -81,6 +86,9 @@ class Cluster:
 
     async def alive_nodes(self):
         return list(self.nodes.values())
+
+    async def managed_nodes(self):
+        return {}
 
     async def application_exists(self):
         return self.has_application
@@ -173,6 +181,14 @@ async def test_a_redeploy_replaces_a_shard_only_if_its_config_has_changed(cluste
     assert (cluster.shards["a"].config.dram_bytes, first.stopped) == (2 << 30, True)
 
 
+async def test_a_change_outside_the_cache_leaves_the_keepers_running_and_reaches_the_shards(cluster):
+    await cluster.deploy(generation=1)
+    settings = Settings.parse({"models": [{"model": "m"}], "tenants": {"acme": {"disk": "1GiB"}}})
+    await cluster.supervisor.configure(Deployed(settings, 2, IndexAddress("app", "cluster", "redis://fake")))
+    assert await cluster.supervisor.shards() == {"a": None}
+    await eventually(lambda: cluster.shards["a"].quotas)
+
+
 async def test_an_older_generation_changes_nothing(cluster):
     await cluster.deploy(generation=2, dram="2GiB")
     await cluster.deploy(generation=1, dram="1GiB")
@@ -185,6 +201,12 @@ async def test_a_shard_of_a_release_that_lacks_a_method_is_replaced(cluster):
     cluster.shards["a"] = old
     assert await cluster.deploy() == {"a": None}
     assert (old.stopped, old.config) == (True, None)
+
+
+async def test_a_shard_that_cannot_check_in_is_replaced(cluster):
+    old = cluster.shards["a"] = Shard(cluster)
+    old.check_in = AsyncMock(side_effect=AttributeError)
+    assert (await cluster.deploy(), old.stopped) == ({"a": None}, True)
 
 
 async def test_a_supervisor_exits_when_newer_code_is_deployed(cluster, monkeypatch):
