@@ -81,6 +81,15 @@ def degraded() -> JsonObject:
     return status
 
 
+def with_nodes_and_pins() -> JsonObject:
+    kept = {"state": "kept", "detail": "it runs [bold]Training"}
+    draining = {"node": "b7c2" * 14, "state": "draining", "detail": "5 chunks moved, 9 left"}
+    return healthy() | {
+        "nodes": [draining, {"node": "c1" * 28, **kept}, {"node": "d2" * 28, **kept}],
+        "pin_details": {"9c41d7e0": {"tenant": "acme", "model": "llama", "tokens": 2048, "bytes": _GIB // 4}},
+    }
+
+
 def idle() -> JsonObject:
     status = healthy()
     nothing = {"cached": dict.fromkeys(status["totals"]["cached"], 0), "missed": {}, "prefill_saved_s": 0.0}

@@ -68,6 +68,8 @@ def test_a_pinned_prefix_survives_ten_times_its_tenants_capacity_until_it_expire
 
     grid.complete(control, headers=small)
     name = re.search(r"Pinned 512 tokens as (\w+) until", pin("1h"))[1]
+    details = {"tenant": "small", "model": "tiny", "tokens": 512, "bytes": 2 * (256 << 10)}
+    assert grid.status()["pin_details"][name] == details
     churn(80)
     answer = grid.complete(pinned, headers=small)
     assert (hits(answer), hits(grid.complete(control, headers=small))) == (512, 0)

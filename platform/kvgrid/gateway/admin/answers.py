@@ -5,6 +5,7 @@ The `kvgrid` command reads these too, so this module imports neither Ray nor vLL
 
 from typing import Literal, NotRequired, TypedDict, final
 
+from kvgrid.cluster.overview import Overview
 from kvgrid.replica.status import ReplicaStatus, TokenTotals
 from kvgrid_cache.types.status import ShardStatus, SpreadCounts
 
@@ -90,7 +91,7 @@ class UsageStatus(UsageAnswer, TokenTotals):
     """The usage of each tenant that has any, and the hits and misses of all together."""
 
 
-class StatusAnswer(TypedDict):
+class StatusAnswer(Overview):
     """The answer of /cache/status."""
 
     degraded: list[str]
@@ -178,6 +179,7 @@ class WarmAnswer(TypedDict):
     """The answer of /cache/warm: `prompt_tokens`, and the `kvgrid` member of the request that it made."""
 
     prompt_tokens: int
+    tenant: str
     replica: str
     node: str
     rank: NotRequired[int]
@@ -192,7 +194,10 @@ class PinAnswer(TypedDict):
 
     pin: str
     """The pin's name."""
+    tenant: str
+    model: str
     tokens: int
+    bytes: int
     until: float
     """In seconds since 1970."""
     unreachable: list[Unreachable]
@@ -206,7 +211,7 @@ class UnpinAnswer(TypedDict):
 
 
 class EvictAnswer(TypedDict):
-    """The answer of /cache/evict. It has `chunks` for a prompt, and otherwise the `tenant` or the `model`."""
+    """The answer of /cache/evict. It has `chunks` and `tenant` for a prompt, and else `tenant` or `model`."""
 
     chunks: NotRequired[int]
     tenant: NotRequired[str]

@@ -31,6 +31,15 @@ def _find_node(name: str, shards: list[ShardEntry]) -> str:
     raise Refusal(HTTPStatus.NOT_FOUND, f"{name!r} names no node. The nodes with a shard are {known}.")
 
 
+def _not_yet(node: str, problem: str, undo: bool) -> Refusal:
+    effect = "take chunks again" if undo else "drain"
+    return Refusal(
+        HTTPStatus.SERVICE_UNAVAILABLE,
+        f"The shard of node {short_node_id(node)} does not answer ({problem}). It will {effect} when it is back, "
+        "as `kvgrid status` will show.",
+    )
+
+
 class CacheControl:
     """Flushes, clears and drains the cache. Each method waits until the index shows what it has done."""
 
@@ -82,16 +91,24 @@ class CacheControl:
         """Copies a node's chunks to the other nodes' disks, and sends it no more. It may take as long as it needs."""
         shards = await self._fleet.ask_shards(lambda shard: shard.status(), QUERY_TIMEOUT_S)
         node = _find_node(name, [*shards.answers, *shards.failures])
+        silent = [failure["problems"][0] for failure in shards.failures if failure["node"] == node]
+        if undo or silent:
+            await self._fleet.supervisor.within(WORK_TIMEOUT_S).place_drain(node, not undo)
+        if silent:
+            raise _not_yet(node, silent[0], undo)
         shard = self._fleet.shard(node)
         try:
             mark = await shard.within(WORK_TIMEOUT_S).set_draining(not undo)
+            await self._fleet.wait_for([mark], shards.failures)
+            if undo:
+                return DrainAnswer(node=node, draining=False, moved=0, not_moved=0)
+            await self.flush()
+            try:
+                counts = await shard.within(None).spread()
+            except ConnectionError as error:
+                raise _not_yet(node, str(error), undo) from None
         except SetupError as error:
             raise Refusal(HTTPStatus.CONFLICT, str(error)) from None
-        await self._fleet.wait_for([mark], shards.failures)
-        if undo:
-            return DrainAnswer(node=node, draining=False, moved=0, not_moved=0)
-        await self.flush()
-        counts = await shard.within(None).spread()
         await self.flush()
         return DrainAnswer(node=node, draining=True, **counts)
 

@@ -2,11 +2,14 @@
 
 import asyncio
 import json
+import re
 import time
 from collections.abc import Sequence
 from http import HTTPStatus
 from itertools import chain
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from kvgrid.gateway.admin.answers import (
     EvictAnswer,
@@ -18,6 +21,7 @@ from kvgrid.gateway.admin.answers import (
     WarmAnswer,
 )
 from kvgrid.gateway.admin.cache_control import CacheControl
+from kvgrid.gateway.admin.client_request import ClientRequest
 from kvgrid.gateway.admin.explain import Place, locate_chunks, preview_route, stretches
 from kvgrid.gateway.admin.fleet import QUERY_TIMEOUT_S, WORK_TIMEOUT_S, Fleet, Replies
 from kvgrid.gateway.backend import Backend
@@ -26,27 +30,23 @@ from kvgrid.gateway.errors import Refusal
 from kvgrid.gateway.rendering import RenderedCall
 from kvgrid.messages import Call, Geometry, TokenisedPrompt
 from kvgrid.replica.usage import KvgridMember
-from kvgrid_cache.shard.pins import Pin
-from kvgrid_cache.shard.results import PinResult, SurveyResult
+from kvgrid_cache.shard.orders import PinOrder
+from kvgrid_cache.shard.results import SurveyResult
 from kvgrid_cache.types.chunk import Tier
-from kvgrid_cache.types.json import JsonObject
 from kvgrid_cache.types.protocol import Stage
 
-_OUTPUT_FIELDS = ("stream", "stream_options", "n", "min_tokens", "max_tokens", "max_completion_tokens")
-"""These fields shape only the answer. They are replaced, so that warming a prompt generates as little as it can."""
-_MIN_RESPONSE_TOKENS = 16
-"""The least `max_output_tokens` of the Responses API."""
 _MAX_WARMING_S = 3600
 """A pin whose prefix is still being computed lasts no longer than this."""
 _PIN_NAME_DIGITS = 16
+_PIN_NAME = re.compile(f"[0-9a-f]{{{_PIN_NAME_DIGITS}}}")
+_ENDED = PinOrder(until=0.0)
 
 
-class ClientRequest(NamedTuple):
-    """A request as a client would send it, of which only the prompt matters."""
+class _PinChange(NamedTuple):
+    """The pin that was replaced, and for each shard which of the new pin's chunks it keeps."""
 
-    path: str
-    fields: JsonObject
-    tenant: str
+    previous: PinOrder | None
+    shards: Replies[list[bool], UnreachableShard]
 
 
 class PrefixControl:
@@ -94,27 +94,33 @@ class PrefixControl:
             raise Refusal(HTTPStatus(answer.head.status), _error_message(answer.body))
         report: KvgridMember = json.loads(answer.body)["kvgrid"]
         prompt_tokens = sum(report["cached"].values()) + sum(report["missed"].values())
-        return {"prompt_tokens": prompt_tokens, **report}
+        return {"prompt_tokens": prompt_tokens, "tenant": request.tenant, **report}
 
     async def pin(self, request: ClientRequest, ttl_s: float) -> PinAnswer:
         """Computes the prefix if need be. Either all of it is pinned, or nothing changes."""
         tokenised, geometry = await self._pinnable_prompt(request)
         name = _pin_name(tokenised)
-        # The pin is set before the prefix is computed, so that its chunks cannot be evicted meanwhile.
-        warming_s = min(ttl_s + WORK_TIMEOUT_S, _MAX_WARMING_S)
         keys = geometry.stored_keys(tokenised.keys)
-        before = await self._set_pin(name, Pin(keys, time.time() + warming_s))
+        depths = geometry.restorable_depths(tokenised.tokens)
+        wanted_tokens = depths * geometry.chunk_tokens
+        model = request.fields.get("model") or self._backend_for(request).name
+        size = len(geometry.groups.needed(0, depths)) * geometry.parts * geometry.chunk_bytes
+        # The pin is set before the prefix is computed, so that its chunks cannot be evicted meanwhile.
+        warming_until = time.time() + min(ttl_s + WORK_TIMEOUT_S, _MAX_WARMING_S)
+        pin = PinOrder(
+            keys=keys, until=warming_until, tenant=request.tenant, model=model, tokens=wanted_tokens, size=size
+        )
+        previous, before = await self._set_pin(name, pin)
         try:
             warmed = await self.warm(request)
             if warmed.get("bypass"):
                 raise Refusal(HTTPStatus.CONFLICT, f"Nothing was pinned: {warmed['bypass']}")
             await self._cache.flush()
-            pin = Pin(keys, time.time() + ttl_s)
-            shards = await self._set_pin(name, pin, leave_out=before.failures)
-            parts = [any(result.pinned[index] for result in shards.answers) for index in range(len(keys))]
+            pin = replace(pin, until=time.time() + ttl_s)
+            _, shards = await self._set_pin(name, pin, leave_out=before.failures)
+            parts = [any(flags[index] for flags in shards.answers) for index in range(len(keys))]
             pinned = [all(parts[first : first + geometry.parts]) for first in range(0, len(keys), geometry.parts)]
             pinned_tokens = _matched_tokens(pinned, tokenised, geometry)
-            wanted_tokens = geometry.restorable_depths(tokenised.tokens) * geometry.chunk_tokens
             if pinned_tokens < wanted_tokens:
                 cause = "a shard does not answer" if shards.failures else "pins get half a tier, within the quota"
                 raise Refusal(
@@ -122,15 +128,30 @@ class PrefixControl:
                     f"Nothing was pinned: only {pinned_tokens} of {wanted_tokens} tokens could be kept, as {cause}.",
                 )
         except BaseException:
-            previous_pins = (result.previous for result in before.answers if result.previous is not None)
-            await self._set_pin(name, next(previous_pins, None))
+            await self._set_pin(name, previous or _ENDED, leave_out=before.failures)
             raise
-        return PinAnswer(pin=name, tokens=pinned_tokens, until=pin.until, unreachable=list(shards.failures))
+        return PinAnswer(
+            pin=name,
+            tenant=request.tenant,
+            model=model,
+            tokens=pinned_tokens,
+            bytes=size,
+            until=pin.until,
+            unreachable=list(shards.failures),
+        )
 
-    async def unpin(self, name: str) -> UnpinAnswer:
-        shards = await self._set_pin(name, None)
-        if not shards.failures and all(result.previous is None for result in shards.answers):
-            raise Refusal(HTTPStatus.NOT_FOUND, f"There is no pin {name}. It may have expired.")
+    async def unpin(self, name: str, tenant: str | None = None) -> UnpinAnswer:
+        """`tenant` is given if the name was derived from that tenant's prompt."""
+        if not _PIN_NAME.fullmatch(name):
+            raise Refusal(HTTPStatus.NOT_FOUND, f"There is no pin {name!r}. A pin's name is 16 hexadecimal digits.")
+        previous, shards = await self._set_pin(name, _ENDED)
+        if previous is None and not shards.failures:
+            if tenant is None:
+                raise Refusal(HTTPStatus.NOT_FOUND, f"There is no pin {name}. It may have expired.")
+            raise Refusal(
+                HTTPStatus.NOT_FOUND,
+                f"There is no pin of this prompt for the tenant {tenant}. It may have expired, or be another tenant's.",
+            )
         return UnpinAnswer(pin=name, unreachable=list(shards.failures))
 
     async def pin_name(self, request: ClientRequest) -> str:
@@ -146,34 +167,42 @@ class PrefixControl:
         flushed = await self._cache.flush()
         away = flushed["unreachable"]
         if tokenised.keys:
-            await self._set_pin(_pin_name(tokenised), None, leave_out=away)
+            await self._set_pin(_pin_name(tokenised), _ENDED, leave_out=away)
         shards = await self._fleet.ask_shards(lambda shard: shard.forget(keys), WORK_TIMEOUT_S, away)
         block_hashes = list(tokenised.block_hashes)
         replicas = await self._fleet.ask_replicas(lambda replica: replica.evict(block_hashes), WORK_TIMEOUT_S, backend)
         unreachable: list[Unreachable] = [*shards.failures, *replicas.failures]
         marks = [*(result.mark for result in shards.answers), *chain.from_iterable(replicas.answers)]
         await self._fleet.wait_for(marks, unreachable)
-        return EvictAnswer(chunks=sum(result.chunks for result in shards.answers), unreachable=unreachable)
+        unreachable += await self._released_shards()
+        chunks = sum(result.chunks for result in shards.answers)
+        return EvictAnswer(chunks=chunks, tenant=request.tenant, unreachable=unreachable)
 
     async def _survey(self, stage: Stage) -> Replies[SurveyResult, UnreachableShard]:
         return await self._fleet.ask_shards(lambda shard: shard.survey(stage), QUERY_TIMEOUT_S)
 
-    async def _set_pin(
-        self, name: str, pin: Pin | None, leave_out: Sequence[Unreachable] = ()
-    ) -> Replies[PinResult, UnreachableShard]:
-        return await self._fleet.ask_shards(lambda shard: shard.set_pin(name, pin), WORK_TIMEOUT_S, leave_out)
+    async def _set_pin(self, name: str, pin: PinOrder, leave_out: Sequence[Unreachable] = ()) -> _PinChange:
+        """The shards that do not answer get it from the supervisor later."""
+        order, previous = await self._fleet.supervisor.within(WORK_TIMEOUT_S).place_pin(name, pin)
+        shards = await self._fleet.ask_shards(lambda shard: shard.take_pin(name, order), WORK_TIMEOUT_S, leave_out)
+        return _PinChange(previous, shards)
+
+    async def _released_shards(self) -> list[UnreachableShard]:
+        """Their disks still hold their chunks, and they return if the autoscaler leaves their nodes."""
+        overview = await self._fleet.supervisor.within(WORK_TIMEOUT_S).overview()
+        problem = "its shard has stopped for the autoscaler, and returns if the node stays"
+        return [
+            UnreachableShard(id=None, node=note["node"], problems=[problem])
+            for note in overview["nodes"]
+            if note["state"] == "released"
+        ]
 
     def _backend_for(self, request: ClientRequest) -> Backend:
         model = request.fields.get("model")
         return self._fleet.backend_for(model if isinstance(model, str) else None)
 
     async def _render(self, backend: Backend, request: ClientRequest) -> RenderedCall:
-        fields = {name: value for name, value in request.fields.items() if name not in _OUTPUT_FIELDS}
-        if request.path == "/v1/responses":
-            fields["max_output_tokens"] = _MIN_RESPONSE_TOKENS
-        else:
-            fields["max_tokens"] = 1
-        body = inspect_body(json.dumps(fields).encode(), self._max_json_depth)
+        body = inspect_body(json.dumps(request.with_shortest_answer()).encode(), self._max_json_depth)
         headers = [(b"content-type", b"application/json")]
         call = Call("POST", request.path, headers, body.content, request.tenant, beam_search=body.beam_search)
         return await backend.renderer.render(call, body, session_header=None)

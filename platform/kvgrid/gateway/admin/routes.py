@@ -14,8 +14,9 @@ from kvgrid.config.settings import Settings
 from kvgrid.gateway.access import Access
 from kvgrid.gateway.admin import answers, bodies
 from kvgrid.gateway.admin.cache_control import CacheControl
+from kvgrid.gateway.admin.client_request import ClientRequest, client_request
 from kvgrid.gateway.admin.fleet import Fleet
-from kvgrid.gateway.admin.prefix_control import ClientRequest, PrefixControl
+from kvgrid.gateway.admin.prefix_control import PrefixControl
 from kvgrid.gateway.admin.status import gather_status
 from kvgrid.gateway.admin.usage import usage_answer
 from kvgrid.gateway.body import read_body
@@ -23,9 +24,7 @@ from kvgrid.gateway.errors import Refusal
 from kvgrid.gateway.request_record import RequestRecord
 from kvgrid.gateway.usage.book import UsageBook
 from kvgrid.responses.store import ResponseStore
-from kvgrid_cache.types.keys import DEFAULT_TENANT
 
-_PATH_BY_PROMPT_FIELD = {"messages": "/v1/chat/completions", "prompt": "/v1/completions", "input": "/v1/responses"}
 _PAGE_POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'"
 
 BodyType = TypeVar("BodyType", bound=Section)
@@ -116,8 +115,10 @@ class CacheRoutes:
 
     async def unpin(self, request: Request) -> answers.UnpinAnswer:
         body = await self._read(request, bodies.UnpinBody)
-        name = body.pin or await self._prefixes.pin_name(self._client_request(body))
-        return await self._prefixes.unpin(name)
+        if body.pin:
+            return await self._prefixes.unpin(body.pin)
+        prompt = self._client_request(body)
+        return await self._prefixes.unpin(await self._prefixes.pin_name(prompt), prompt.tenant)
 
     async def evict(self, request: Request) -> answers.EvictAnswer:
         body = await self._read(request, bodies.EvictBody)
@@ -164,12 +165,4 @@ class CacheRoutes:
             raise Refusal(HTTPStatus.BAD_REQUEST, problems_of(error)) from None
 
     def _client_request(self, body: bodies.PromptBody) -> ClientRequest:
-        """Unless the body gives a `path`, the fields of its request tell which API that is for."""
-        fields = body.request or {}
-        paths = [path for field, path in _PATH_BY_PROMPT_FIELD.items() if field in fields]
-        if not paths:
-            raise Refusal(HTTPStatus.BAD_REQUEST, "request: must be a body with `messages`, `prompt` or `input`")
-        is_anthropic = "system" in fields and "messages" in fields
-        inferred_path = "/v1/messages" if is_anthropic else paths[0]
-        tenant = self._access.cache_owner(body.tenant or DEFAULT_TENANT)
-        return ClientRequest(body.path or inferred_path, fields, tenant)
+        return client_request(body, self._access, self._settings)

@@ -8,12 +8,19 @@ from contextlib import suppress
 import ray
 from ray.exceptions import RayError
 
+from kvgrid.cluster.overview import Overview
 from kvgrid.cluster.ray_compat import ask_for_haproxy
 from kvgrid.cluster.serve_proxy import PYTHON_PROXY_COST, PYTHON_PROXY_FIX
 from kvgrid.config.settings import Settings
 from kvgrid.gateway.admin.answers import IndexStatus, Proxy, ReplicaEntry, ShardEntry, StatusAnswer, TenantUsage
 from kvgrid.gateway.admin.fleet import QUERY_TIMEOUT_S, Fleet
-from kvgrid.gateway.admin.status_warnings import device_warnings, short_node_id, tier_warnings, transport_warnings
+from kvgrid.gateway.admin.status_warnings import (
+    device_warnings,
+    drain_warnings,
+    short_node_id,
+    tier_warnings,
+    transport_warnings,
+)
 from kvgrid.gateway.admin.usage import history, usage_status
 from kvgrid.gateway.usage.book import UsageBook
 from kvgrid.replica.status import ReplicaStatus, TokenTotals
@@ -28,11 +35,12 @@ _proxy: Proxy | None = None
 
 
 async def gather_status(fleet: Fleet, settings: Settings, usage: UsageBook) -> StatusAnswer:
-    replicas, shards, proxy, usage_problems = await asyncio.gather(
+    replicas, shards, proxy, usage_problems, overview = await asyncio.gather(
         fleet.ask_replicas(lambda replica: replica.status(), QUERY_TIMEOUT_S),
         fleet.ask_shards(lambda shard: shard.status(), QUERY_TIMEOUT_S),
         _ask_for_proxy(),
         _refresh_usage(usage),
+        _ask_for_overview(fleet),
     )
     replica_entries: list[ReplicaEntry] = [*replicas.answers, *replicas.failures]
     replica_entries.sort(key=lambda replica: replica["id"])
@@ -59,6 +67,7 @@ async def gather_status(fleet: Fleet, settings: Settings, usage: UsageBook) -> S
         history=history(usage.last_total),
         tenants=_tenants(settings, shards.answers),
         pins={name: until for shard in shards.answers for name, until in shard["pins"].items()},
+        **overview,
     )
     _remove_summed_members(replicas.answers, shards.answers)
     return status
@@ -71,6 +80,13 @@ async def _refresh_usage(usage: UsageBook) -> list[str]:
     except (ConnectionError, TimeoutError) as error:
         return [f"usage: {str(error) or 'the totals could not be read in time'}"]
     return []
+
+
+async def _ask_for_overview(fleet: Fleet) -> Overview:
+    """Empty if the supervisor is away, which the status reports elsewhere."""
+    with suppress(ConnectionError):
+        return await fleet.supervisor.within(QUERY_TIMEOUT_S).overview()
+    return Overview(nodes=[], pin_details={})
 
 
 async def _ask_for_proxy() -> Proxy | None:
@@ -88,6 +104,7 @@ async def _warnings(
     replicas: list[ReplicaStatus], shards: list[ShardStatus], proxy: Proxy | None, settings: Settings
 ) -> list[str]:
     warnings = list(tier_warnings(replicas, shards, settings.cache.copies))
+    warnings += drain_warnings(shards)
     warnings += transport_warnings(shards)
     left_on_cpu = list(device_warnings(replicas, settings))
     if left_on_cpu and await _cluster_has_gpus():

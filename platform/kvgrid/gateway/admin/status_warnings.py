@@ -49,6 +49,14 @@ def tier_warnings(replicas: list[ReplicaStatus], shards: list[ShardStatus], copi
         )
 
 
+def drain_warnings(shards: list[ShardStatus]) -> Iterator[str]:
+    """A drain outlasts a restart, after which the other nodes may be missing."""
+    disks = [shard for shard in shards if shard["disk"]["capacity_bytes"]]
+    if disks and all(shard["draining"] for shard in disks):
+        node = short_node_id(disks[0]["node"])
+        yield f"Every disk is drained, so new chunks reach none. Run `kvgrid cache drain {node} --undo`."
+
+
 def transport_warnings(shards: list[ShardStatus]) -> Iterator[str]:
     """One line for each shard that has had to fall back, however many of its peers that concerns."""
     for shard in shards:

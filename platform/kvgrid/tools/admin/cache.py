@@ -15,6 +15,7 @@ from kvgrid.tools.admin.client import DEFAULT_URL, AdminClient, AdminKey, Url
 from kvgrid.tools.admin.explanation import explanation
 from kvgrid.tools.admin.names import short_node_id
 from kvgrid.tools.admin.request_files import read_one
+from kvgrid.units import size
 from kvgrid_cache.types.chunk import Tier
 from kvgrid_cache.types.errors import SetupError
 
@@ -23,7 +24,9 @@ cache = typer.Typer(no_args_is_help=True, help="Control the cache of a running s
 _PIN_NAME = re.compile("[0-9a-f]{16}")
 _FILE_HELP = "A file with a request's JSON body; - for standard input."
 RequestFile = Annotated[Path, typer.Argument(help=_FILE_HELP)]
-Tenant = Annotated[str | None, typer.Option(help="Whose cache. [default: default]")]
+Tenant = Annotated[
+    str | None, typer.Option(help="Whose cache. It is needed unless some client's key is the default tenant's.")
+]
 
 
 class _ClearableTier(StrEnum):
@@ -45,6 +48,11 @@ def _fail_if_unreachable(unreachable: list[Unreachable], consequence: str) -> No
     raise SetupError(f"No answer from {'; '.join(descriptions)}. {consequence}")
 
 
+def _for_tenant(tenant: str | None) -> str:
+    """A server of kvgrid 0.1 does not say which tenant it has acted for."""
+    return f" for the tenant {tenant}" if tenant else ""
+
+
 @cache.command()
 def explain(
     file: RequestFile,
@@ -64,7 +72,7 @@ def explain(
 
 @cache.command()
 def warm(
-    file: Annotated[Path, typer.Argument(help="JSONL: request bodies, or an OpenAI batch file.")],
+    file: Annotated[Path, typer.Argument(help="Request bodies as JSONL or a JSON list, or an OpenAI batch file.")],
     tenant: Tenant = None,
     concurrency: Annotated[int, typer.Option(min=1, help="Requests at once.")] = 4,
     url: Url = DEFAULT_URL,
@@ -77,7 +85,7 @@ def warm(
     totals = warm_from(file, partial(client.warm, tenant=tenant), concurrency)
     flushed = client.flush()
     tokens = f"{totals.prompt_tokens:,} tokens, {totals.cached_tokens:,} cached before"
-    typer.echo(f"Warmed {totals.warmed:,} requests: {tokens}.")
+    typer.echo(f"Warmed {totals.warmed:,} requests{_for_tenant(totals.tenant)}: {tokens}.")
     _fail_if_unreachable(flushed["unreachable"], "Some chunks may not be on disk.")
     if totals.failed:
         raise SetupError(f"{totals.failed:,} requests were not warmed.")
@@ -95,7 +103,9 @@ def pin(
     answer = AdminClient(url, admin_key).pin(read_one(file), tenant, ttl)
     until = time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(answer["until"]))
     typer.echo(f"Pinned {answer['tokens']:,} tokens as {answer['pin']} until {until}.")
-    _fail_if_unreachable(answer["unreachable"], "It does not know the pin.")
+    if "tenant" in answer:
+        typer.echo(f"It holds {size(answer['bytes'])} of {answer['model']}{_for_tenant(answer['tenant'])}.")
+    _fail_if_unreachable(answer["unreachable"], "It gets the pin when it returns.")
 
 
 @cache.command()
@@ -112,7 +122,7 @@ def unpin(
     else:
         answer = client.unpin_name(pinned)
     typer.echo(f"Unpinned {answer['pin']}.")
-    _fail_if_unreachable(answer["unreachable"], "There the pin lasts until it expires.")
+    _fail_if_unreachable(answer["unreachable"], "It ends the pin when it returns.")
 
 
 @cache.command()
@@ -135,7 +145,7 @@ def evict(
     prompt = read_one(file) if file else None
     answer = AdminClient(url, admin_key).evict(prompt, tenant=tenant, model=model, force=force)
     if file:
-        typer.echo(f"Evicted {answer['chunks']:,} chunks.")
+        typer.echo(f"Evicted {answer['chunks']:,} chunks{_for_tenant(answer.get('tenant'))}.")
         _fail_if_unreachable(answer["unreachable"], "Run it again when it is back.")
     else:
         typer.echo(f"Evicted all of {answer.get('tenant') or model}.")
@@ -174,7 +184,10 @@ def drain(
     url: Url = DEFAULT_URL,
     admin_key: AdminKey = None,
 ) -> None:
-    """Copy a node's chunks to the other nodes, so that it can be stopped without losing hits."""
+    """Copy a node's chunks to the other nodes, so that it can be stopped without losing hits.
+
+    The drain goes on if you end this command, and outlasts restarts until you undo it.
+    """
     answer = AdminClient(url, admin_key).drain(node, undo=undo)
     name = short_node_id(answer["node"])
     if undo:

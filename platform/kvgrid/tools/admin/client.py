@@ -1,7 +1,9 @@
 """Calls a running server's /cache routes. It imports nothing slow until the first call."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from http import HTTPStatus
 from typing import Annotated, TypeVar, cast
 from urllib.parse import urlsplit
 
@@ -27,15 +29,16 @@ DEFAULT_URL = "http://127.0.0.1:8000"
 _CONNECT_TIMEOUT_S = 10.0
 _STATUS_TIMEOUT_S = 60.0
 _LOOPBACK_NAMES = ("127.0.0.1", "localhost", "::1")
+_KEY_VARIABLES = ["KVGRID_ADMIN_KEY", "KVGRID_API_KEY"]
+_SERVE_HAS_NO_ROUTE = "/-/routes"
+"""Both of Serve's proxies name this path in their own 404."""
 
 _Answer = TypeVar("_Answer")
 
 Url = Annotated[str, typer.Option("--url", envvar="KVGRID_URL", help="The server.")]
 AdminKey = Annotated[
     str | None,
-    typer.Option(
-        "--admin-key", envvar=["KVGRID_ADMIN_KEY", "KVGRID_API_KEY"], help="Or its API key, if it has no other."
-    ),
+    typer.Option("--admin-key", envvar=_KEY_VARIABLES, help="Or its API key, if it has no other."),
 ]
 
 
@@ -116,11 +119,37 @@ class AdminClient:
             )
         except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
             cause = "the key cannot be sent in a header" if isinstance(error, httpx.LocalProtocolError) else error
-            raise SetupError(f"Cannot reach {self.url}: {cause}. Name the server with --url.") from None
+            raise SetupError(
+                f"Cannot reach {self.url}: {cause}. If it is starting, wait; or name it with --url."
+            ) from None
         try:
             answer = dict(response.json())
             if not response.is_success:
-                raise Refused(answer["error"]["message"], response.status_code)
+                message = answer["error"]["message"]
+                if response.status_code in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+                    message += f" {self._key_origin()}"
+                raise Refused(message, response.status_code)
         except (ValueError, TypeError, KeyError):
-            raise SetupError(f"{self.url} is not a kvgrid server: {path} answered {response.status_code}.") from None
+            raise SetupError(self._no_gateway(path, response.status_code, response.text)) from None
         return cast(_Answer, answer)
+
+    def _key_origin(self) -> str:
+        """A key that was left in the environment is easily overlooked."""
+        if not self.key:
+            return f"No key was sent: pass --admin-key, or set {_KEY_VARIABLES[0]}."
+        origin = next((name for name in _KEY_VARIABLES if os.environ.get(name) == self.key), "--admin-key")
+        return f"The key that was sent came from {origin}."
+
+    def _no_gateway(self, path: str, status: int, text: str) -> str:
+        """Until a gateway is ready, Serve's proxy answers in its place."""
+        if status == HTTPStatus.NOT_FOUND and _SERVE_HAS_NO_ROUTE in text:
+            return (
+                f"Ray Serve runs at {self.url}, but nothing serves {path} yet. kvgrid is still starting, or "
+                "`serve status` shows why not. If it has a route_prefix, add that to --url."
+            )
+        if status >= HTTPStatus.INTERNAL_SERVER_ERROR:
+            return (
+                f"No gateway answered at {self.url}: {path} gave {status}. kvgrid may be starting or restarting. "
+                "If this lasts, see `serve status` and the gateway's log."
+            )
+        return f"{self.url} is not a kvgrid server: {path} answered {status}."

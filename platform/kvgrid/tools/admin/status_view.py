@@ -11,6 +11,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from kvgrid.cluster.overview import NodeNote, PinDetails
 from kvgrid.gateway.admin.answers import (
     HistoryStep,
     ReplicaEntry,
@@ -103,26 +104,38 @@ def _figures(status: StatusAnswer) -> Iterator[RenderableType]:
     hit_rate = _hit_rate(totals["cached"], totals["missed"])
     saved = number(totals["prefill_saved_s"])
     yield Text(f"Hit rate {hit_rate}, and {saved} s of prefill saved, since {since}.")
-    yield from _nodes(status["shards"])
+    yield from _nodes(status["shards"], status.get("nodes", []))
     yield from _replicas(status["replicas"])
     yield from _sources(totals, status["history"])
     yield from _misses(totals["missed"])
     if usage:
         yield from _usage(usage)
     yield from _tenants(status["tenants"])
-    yield from _pins(status["pins"])
+    yield from _pins(status["pins"], status.get("pin_details", {}))
 
 
-def _nodes(shards: list[ShardEntry]) -> Iterator[RenderableType]:
+def _nodes(shards: list[ShardEntry], notes: list[NodeNote]) -> Iterator[RenderableType]:
     columns = [_Column("Node"), _Column("Address"), _Column("DRAM"), _Column("Disk")]
     yield from _table(columns, [_node_row(shard) for shard in shards])
+    yield from _node_notes(notes)
+    described = {note["node"] for note in notes if note["state"] in ("draining", "drained")}
     for shard in shards:
-        if shard.get("draining"):
+        if shard.get("draining") and shard["node"] not in described:
             yield _plain(f"{short_node_id(shard['node'])} is draining.", "yellow")
     if shared := shared_tier_of(shards):
         state = _fill(shared) if shared["available"] and shared["capacity_bytes"] else "no answer"
         erasing = ", erasing" if shared["erasing"] else ""
         yield from _table([_Column("Shared tier"), _Column("")], [[shared["location"], state + erasing]])
+
+
+def _node_notes(notes: list[NodeNote]) -> Iterator[Text]:
+    """Nodes with the same note share a line."""
+    nodes_by_note: dict[tuple[str, str], list[str]] = {}
+    for note in notes:
+        nodes_by_note.setdefault((note["state"], note["detail"]), []).append(short_node_id(note["node"]))
+    for (state, detail), nodes in nodes_by_note.items():
+        subject = f"{nodes[0]} is" if len(nodes) == 1 else f"Each of {', '.join(nodes)} is"
+        yield _plain(f"{subject} {state}: {detail}.", "dim" if state == "kept" else "yellow")
 
 
 def _node_row(shard: ShardEntry) -> _Row:
@@ -242,11 +255,19 @@ def _rest(rows: int) -> Iterator[Text]:
         yield Text(f"And {rows - _MAX_TENANT_ROWS:,} smaller. --json gives all.", "dim")
 
 
-def _pins(ends_at: Mapping[str, float]) -> Iterator[RenderableType]:
+def _pins(ends_at: Mapping[str, float], details: Mapping[str, PinDetails]) -> Iterator[RenderableType]:
     now = time.time()
     soonest_first = sorted(ends_at, key=lambda name: ends_at[name])
-    rows = [[name, _expiry(ends_at[name] - now)] for name in soonest_first]
-    yield from _table([_Column("Pin"), _Column("Expires")], rows)
+    rows = [[name, _expiry(ends_at[name] - now), *_pin_contents(details.get(name))] for name in soonest_first]
+    contents = [_Column("Tenant"), _Column("Model"), _Column("Tokens", "right"), _Column("Size", "right")]
+    yield from _table([_Column("Pin"), _Column("Expires"), *contents], rows)
+
+
+def _pin_contents(pin: PinDetails | None) -> _Row:
+    """Nothing is known of a pin that kvgrid 0.1 has set."""
+    if pin is None or pin["tokens"] is None or pin["bytes"] is None:
+        return ["", "", "", ""]
+    return [pin["tenant"] or "", pin["model"] or "", number(pin["tokens"]), size(pin["bytes"])]
 
 
 def _table(columns: Sequence[_Column], rows: Sequence[_Row]) -> Iterator[RenderableType]:

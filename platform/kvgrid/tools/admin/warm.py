@@ -1,6 +1,7 @@
 """Sends a file of requests through /cache/warm."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from kvgrid_cache.types.errors import SetupError
 
 _PLAIN_REPORTS = 10
 """How many lines of progress stand in for the bar when standard error is not a terminal."""
+_MAX_REFUSALS_ALIKE = 5
 
 
 @dataclass
@@ -28,12 +30,14 @@ class WarmTotals:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     """Those of the `prompt_tokens` that were in the cache before."""
+    tenant: str | None = None
 
 
 def warm_from(path: Path, send: Callable[[Prompt], WarmAnswer], concurrency: int) -> WarmTotals:
     """Checks the whole file, and then calls `send` for each request, on `concurrency` threads.
 
-    A request that the server refuses is reported and skipped. If the server refuses the key, it stops.
+    A request that the server refuses is reported and skipped. It stops if the server refuses the key, or refuses the
+    first requests all for one reason, such as a missing tenant.
     """
     entries: Iterable[Entry]
     if path.is_file():  # read it twice, so that it need not fit in memory
@@ -46,19 +50,19 @@ def warm_from(path: Path, send: Callable[[Prompt], WarmAnswer], concurrency: int
         raise SetupError(f"{path} holds no request.")
 
     report = _Report(path, total)
-    line_of: dict[Future[WarmAnswer], int] = {}
+    place_of: dict[Future[WarmAnswer], str] = {}
 
     def wait_for_one() -> None:
-        for future in wait(line_of, return_when=FIRST_COMPLETED).done:
-            report.add(future, line=line_of.pop(future))
+        for future in wait(place_of, return_when=FIRST_COMPLETED).done:
+            report.add(future, place_of.pop(future))
 
     with report.progress, ThreadPoolExecutor(concurrency) as pool:
         for entry in entries:
             future = pool.submit(send, entry.prompt)
-            line_of[future] = entry.line
-            if len(line_of) >= concurrency:
+            place_of[future] = entry.place
+            if len(place_of) >= concurrency:
                 wait_for_one()
-        while line_of:
+        while place_of:
             wait_for_one()
     return report.totals
 
@@ -74,26 +78,37 @@ class _Report:
         self.progress = Progress(*columns, console=self._console, disable=not self._console.is_terminal)
         self._task = self.progress.add_task("Warming", total=total)
         self.totals = WarmTotals()
+        self._first_refusals: Counter[str] = Counter()
 
-    def add(self, finished: Future[WarmAnswer], line: int) -> None:
+    def add(self, finished: Future[WarmAnswer], place: str) -> None:
         try:
             answer = finished.result()
         except Refused as refusal:
             if refusal.status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
                 raise
-            self._add_failure(line, str(refusal))
+            self._add_failure(place, str(refusal))
+            self._stop_if_all_are_refused(str(refusal))
         else:
             if "bypass" in answer:
-                self._add_failure(line, answer["bypass"])
+                self._add_failure(place, answer["bypass"])
             else:
                 self.totals.warmed += 1
+                self.totals.tenant = answer.get("tenant")
                 self.totals.prompt_tokens += answer["prompt_tokens"]
                 self.totals.cached_tokens += sum(answer["cached"].values())
         self._advance()
 
-    def _add_failure(self, line: int, reason: str) -> None:
+    def _add_failure(self, place: str, reason: str) -> None:
         self.totals.failed += 1
-        self._console.print(f"{self._path}, line {line}: {reason}")
+        self._console.print(f"{self._path}, {place}: {reason}")
+
+    def _stop_if_all_are_refused(self, reason: str) -> None:
+        finished = self.totals.warmed + self.totals.failed
+        if finished > _MAX_REFUSALS_ALIKE:
+            return
+        self._first_refusals[reason] += 1
+        if self._first_refusals[reason] == _MAX_REFUSALS_ALIKE:
+            raise SetupError(f"Stopped, because the first {finished} requests were all refused: {reason}")
 
     def _advance(self) -> None:
         self.progress.advance(self._task)

@@ -5,7 +5,16 @@ from importlib.resources import files
 import pytest
 
 from tests.browser import open_browser
-from tests.status_server import MARKUP, PAGE_POLICY, StatusServer, degraded, healthy, idle, tenant_usage
+from tests.status_server import (
+    MARKUP,
+    PAGE_POLICY,
+    StatusServer,
+    degraded,
+    healthy,
+    idle,
+    tenant_usage,
+    with_nodes_and_pins,
+)
 
 
 @pytest.fixture(scope="module")
@@ -62,6 +71,12 @@ def test_usage_and_the_shared_tier_are_shown_as_plain_text(browser, server):
         assert expected in text
     browser.page.fill("#find", "BETA")
     assert "team-0" not in browser.text(containing="beta")
+
+
+def test_pins_show_what_they_hold_and_nodes_what_happens_to_them(browser, server):
+    server.status = with_nodes_and_pins()
+    text = browser.open(server.url + "/cache/")
+    assert "acme, llama: 2,048 tokens, 256 MiB" in text and "b7c2b7c2b7c2 is draining: 5 chunks moved" in text
 
 
 def test_a_warning_is_shown_as_plain_text(browser, server):

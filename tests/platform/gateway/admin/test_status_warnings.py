@@ -1,5 +1,6 @@
 import asyncio
 from types import MappingProxyType, SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 from ray.exceptions import RayActorError
@@ -7,7 +8,7 @@ from ray.exceptions import RayActorError
 from kvgrid.config.settings import Settings
 from kvgrid.gateway.admin import status
 from kvgrid.gateway.admin.fleet import Replies
-from kvgrid.gateway.admin.status_warnings import device_warnings, tier_warnings, transport_warnings
+from kvgrid.gateway.admin.status_warnings import device_warnings, drain_warnings, tier_warnings, transport_warnings
 from kvgrid.gateway.usage.ledger import Ledger
 
 GIB = 1 << 30
@@ -55,6 +56,13 @@ def test_only_a_model_that_auto_left_on_the_cpu_is_named():
     assert warning.startswith("late runs on the CPU")
 
 
+def test_a_pool_whose_disks_are_all_drained_is_named():
+    drained = shard("a", 1, 8) | {"draining": True}
+    (warning,) = drain_warnings([drained, shard("b", 1, 0) | {"draining": False}])
+    assert "`kvgrid cache drain a --undo`" in warning
+    assert not list(drain_warnings([drained, shard("b", 1, 8) | {"draining": False}]))
+
+
 class NoChunks(list):
     """Stands in for an empty mirror."""
 
@@ -78,6 +86,7 @@ async def test_the_status_warns_if_serve_says_that_it_runs_its_python_proxy(monk
     fleet = SimpleNamespace(
         ask_replicas=nobody, ask_shards=nobody, mirror=NoChunks(), backends=[], supervisor_error=None
     )
+    fleet.supervisor = SimpleNamespace(within=Mock(side_effect=ConnectionError))
     usage = SimpleNamespace(total=nobody, last_total=Ledger(since=0.0))
     found = await status.gather_status(fleet, Settings.parse({"models": [{"model": "m"}]}), usage)
     assert (found["proxy"], found["degraded"]) == (proxy, [])

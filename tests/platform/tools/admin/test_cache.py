@@ -142,3 +142,47 @@ def test_warm_stops_when_its_key_is_refused(complaint, server, tmp_path):
     server.answers = [refusal(401, "The admin key is required.")]
     assert "The admin key is required" in complaint("cache", "warm", "requests.jsonl", "--concurrency", 1)
     assert len(server.calls) == 1
+
+
+def test_warm_stops_when_its_first_requests_are_all_refused_alike(complaint, server, tmp_path):
+    (tmp_path / "requests.jsonl").write_text('{"prompt": "Hello"}\n' * 50)
+    server.answers = [refusal(400, "Say whose prompt this is.")] * 5
+    message = complaint("cache", "warm", "requests.jsonl", "--concurrency", 1)
+    assert message.endswith("the first 5 requests were all refused: Say whose prompt this is.")
+
+
+def test_a_pin_says_whose_it_is_and_what_it_holds(kvgrid, server):
+    server.answers = [{"pin": PIN, "tokens": 2048, "until": 1e9, "tenant": "acme", "model": "m", "bytes": 1 << 28}]
+    assert kvgrid("cache", "pin", "request.json", "--ttl", "1h")[1].endswith("256 MiB of m for the tenant acme.\n")
+
+
+@pytest.mark.parametrize(
+    ("variable", "options", "origin"),
+    [
+        (None, [], "No key was sent"),
+        ("KVGRID_API_KEY", [], "came from KVGRID_API_KEY"),
+        ("KVGRID_ADMIN_KEY", ["--admin-key", "typo"], "came from --admin-key"),
+    ],
+)
+def test_a_refused_key_is_traced_to_its_origin(complaint, server, monkeypatch, variable, options, origin):
+    for name in ("KVGRID_API_KEY", "KVGRID_ADMIN_KEY"):
+        monkeypatch.delenv(name, raising=False)
+    if variable:
+        monkeypatch.setenv(variable, "sesame")
+    server.answers = [refusal(401, "The admin key is wrong.")]
+    message = complaint("cache", "flush", *options)
+    assert origin in message and "sesame" not in message and "typo" not in message
+
+
+@pytest.mark.parametrize(
+    ("status", "text", "expected"),
+    [
+        (404, "Path '/cache/status' not found. Ping http://.../-/routes for available routes.", "still starting"),
+        (500, "Internal Server Error", "may be starting"),
+        (503, "Service Unavailable", "may be starting"),
+        (404, "<h1>Not Found</h1>", "is not a kvgrid server"),
+    ],
+)
+def test_a_server_that_is_starting_is_told_from_another_program(complaint, monkeypatch, status, text, expected):
+    monkeypatch.setattr(httpx, "request", lambda *_, **__: httpx.Response(status, text=text))
+    assert expected in complaint("status")

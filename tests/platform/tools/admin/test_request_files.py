@@ -15,6 +15,9 @@ SAVED = {
     "a bom on each line": TEXT.replace("\n", "\n\ufeff").encode("utf-8-sig"),
     "utf-16": TEXT.encode("utf-16"),
     "blank lines": ("\n \n" + TEXT.replace("\n", "\n\n")).rstrip().encode(),
+    "a list": json.dumps(LINES).encode(),
+    "an indented list": json.dumps(LINES, indent=2).encode("utf-16"),
+    "indented objects": "\n".join(json.dumps(line, indent=2) for line in LINES).encode(),
 }
 
 
@@ -32,11 +35,22 @@ def test_one_request_may_span_lines(tmp_path):
     assert read_one(tmp_path / "f") == {"request": CHAT}
 
 
+def test_a_command_for_one_request_takes_a_list_of_one_and_names_a_second(complaint, tmp_path):
+    (tmp_path / "f").write_text(json.dumps([CHAT], indent=2))
+    assert read_one(tmp_path / "f") == {"request": CHAT}
+    (tmp_path / "f").write_text(TEXT)
+    assert "holds a second request (line 2)" in complaint("cache", "explain", "f", "--url", "not even a url")
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
         (TEXT.encode() + b'\n{"prompt": ', "line 4 is not valid JSON"),
         (TEXT.encode() + b'["a"]', "line 3 must be an object"),
+        (b'[\n{"prompt": "a"},\n{"role": "user"}\n]', "item 2 of the list on line 1 must be an object"),
+        (b'{\n"prompt": "a",\n}', "line 3 is not valid JSON"),
+        (b'{"prompt": "a"\n{"prompt": "b"}', "in the value that starts on line 1"),
+        (b"[]", "holds no request"),
         (b'{"prompt": NaN}', "line 1 is not valid JSON"),
         (b'{"prompt": "\xe9t\xe9"}', "not text in UTF-8"),
         (b"\n\n", "holds no request"),

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from kvgrid.tools.up.banner import describe_shared_tier
-from tests.status_server import MARKUP, StatusServer, degraded, healthy, idle, tenant_usage
+from tests.status_server import MARKUP, StatusServer, degraded, healthy, idle, tenant_usage, with_nodes_and_pins
 
 
 @pytest.fixture
@@ -93,6 +93,15 @@ def test_problems_come_first_word_for_word_and_the_exit_status_is_1(kvgrid, serv
     assert code == 1 and top.startswith("DEGRADED") and MARKUP in top and "ray::Supervisor died " in top
     for expected in ("b7c2b7c2b7c2 no answer", "qwen b7c2b7c2b7c2 - no answer", "is draining", "bypasses the cache"):
         assert expected in rest
+
+
+def test_pins_show_what_they_hold_and_nodes_what_happens_to_them(kvgrid, server):
+    server.status |= with_nodes_and_pins()
+    assert {
+        "9c41d7e0 in 3 h acme llama 2,048 256 MiB",
+        "b7c2b7c2b7c2 is draining: 5 chunks moved, 9 left.",
+        "Each of c1c1c1c1c1c1, d2d2d2d2d2d2 is kept: it runs [bold]Training.",
+    } <= set(lines_of(kvgrid("status")[1]))
 
 
 def test_a_warning_is_shown_and_is_no_failure(kvgrid, server):
