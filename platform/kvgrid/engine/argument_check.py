@@ -115,10 +115,14 @@ def _check_together(settings: ModelSettings, parser: FlagParser, opens_model: bo
     """The steps that a gateway and a replica take before they load anything."""
     try:
         arguments = copy.deepcopy(parser.parse_model(settings))  # vLLM changes the parser's defaults in place
+        # Offline, vLLM at once looks for the model and the tokenizer in Hugging Face's cache.
+        arguments.tokenizer = None
+        if not opens_model:
+            arguments.model = os.curdir
+        engine_arguments = AsyncEngineArgs.from_cli_args(arguments)
     except Exception as error:  # a plugin may raise anything
         yield Objection("refused", None, _first_line(error).removeprefix(REJECTION))
         return
-    engine_arguments = AsyncEngineArgs.from_cli_args(arguments)
     arguments.structured_outputs_config = engine_arguments.create_structured_outputs_config()
     try:
         validate_api_server_args(arguments)

@@ -17,15 +17,21 @@ def parser(portable_cpu):
 
 
 @pytest.fixture
-def objections(parser):
+def objections(parser, monkeypatch):
     from kvgrid.engine.argument_check import find_objections
 
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)  # as the commands run it
     return lambda flags: find_objections(Question("org/model", to_flags(flags)), parser)
 
 
 def test_good_flags_pass_in_every_form(objections):
     flags = {"max_model_len": -1, "enable_lora": False, "disable_log_stats": False, "lora_modules": ["a=/a", "b=/b"]}
-    assert objections([*to_flags(flags), "-tp", "2", "-O3", "--hf-overrides.a", "1", "--hf_overrides.b=2"]) == []
+    assert (
+        objections(
+            [*to_flags(flags), "-tp", "2", "-O3", "--tokenizer=a/b", "--hf-overrides.a", "1", "--hf_overrides.b=2"]
+        )
+        == []
+    )
 
 
 def test_every_fault_is_found_at_once_and_no_token_is_shown(objections):
