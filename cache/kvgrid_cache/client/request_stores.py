@@ -52,6 +52,9 @@ class RequestStores:
         """The positions that this request is expected to store."""
         self._expected = 0
         """How many chunks the stock has been told to expect."""
+        self._owed = 0
+        """The same, once the request is computing."""
+        self._is_computing = False
         self._used_at = 0
         self._offered_at = 0.0
         self.deferred = 0
@@ -94,6 +97,7 @@ class RequestStores:
             self._expect(0)
             self._set_deferred(0)
             self.stock = self._write_slots.paced_stock
+        self._is_computing = True
         self._expect(len(self._unstored))
 
     def begin_store(self, positions: Sequence[int]) -> StorePlan:
@@ -125,9 +129,12 @@ class RequestStores:
     def _expect(self, chunks: int) -> None:
         self.stock.expect(chunks - self._expected, self._used_at)
         self._expected = chunks
+        if self._is_computing:
+            self.stock.owe(self._params.tenant, chunks - self._owed)
+            self._owed = chunks
 
     def _set_deferred(self, chunks: int) -> None:
-        self.stock.deferred += chunks - self.deferred
+        self.stock.defer(self._params.tenant, chunks - self.deferred)
         self.deferred = chunks
 
     def _take_slots(self, positions: Sequence[int], stock: SlotStock, urgent: int) -> StorePlan:
@@ -140,11 +147,13 @@ class RequestStores:
         if staged is None:  # with no clear epoch, the shard could not tell whether these are still wanted
             self._write_slots.dropped += len(positions)
             return plan
+        leave = stock.owed_to_others(self._params.tenant)
         for index, position in enumerate(positions):
             key = keys[position]
             if key not in self._held_keys and not self._write_slots.stored_since(key, self._used_at):
                 chunk = self._chunk_at(position, keys, staged.epoch)
-                offset = self._write_slots.begin(chunk, self._used_at, stock, is_urgent=len(plan.positions) < urgent)
+                is_urgent = len(plan.positions) < urgent
+                offset = self._write_slots.begin(chunk, self._used_at, stock, is_urgent, leave)
                 if offset is None:
                     plan.deferred.extend(positions[index:])
                     break

@@ -2,8 +2,10 @@
 
 import math
 import time
+from collections import Counter
 
 from kvgrid_cache.client.session import Session
+from kvgrid_cache.policy.shares import RecentUse
 from kvgrid_cache.types.chunk import page_aligned
 from kvgrid_cache.types.protocol import Commit, Grant, Granted, Offset
 
@@ -39,12 +41,34 @@ class SlotStock:
         self.is_refilling = False
         self.taken_at = 0.0
         """When a chunk last got a slot."""
-        self.deferred = 0
-        """Chunks that found no slot. That many are set aside, since an ended request is offered just once more."""
+        self._deferred: Counter[bytes] = Counter()
+        """By tenant. That many slots are set aside, since an ended request is offered just once more."""
+        self._owed: Counter[bytes] = Counter()
+        """By tenant, the chunks that its computing requests have yet to store."""
+        self._taken = RecentUse()
         session.on_new_arena(self._start_over)
 
     def __len__(self) -> int:
         return len(self._free)
+
+    @property
+    def deferred(self) -> int:
+        """How many chunks found no slot."""
+        return self._deferred.total()
+
+    def defer(self, tenant: bytes, chunks: int) -> None:
+        """`chunks` may be negative."""
+        _add(self._deferred, tenant, chunks)
+
+    def owe(self, tenant: bytes, chunks: int) -> None:
+        """`chunks` may be negative."""
+        _add(self._owed, tenant, chunks)
+
+    def owed_to_others(self, tenant: bytes) -> int:
+        """The slots that this tenant must leave to those that have lately taken fewer. It is at most half."""
+        taken = self._taken.of(tenant)
+        owed = sum(chunks for other, chunks in self._owed.items() if other != tenant and self._taken.of(other) < taken)
+        return min(owed, self._max_free // 2)
 
     def expect(self, chunks: int, used_at: int) -> None:
         """Adds to the number of chunks that admitted requests are yet to store. `chunks` may be negative."""
@@ -52,11 +76,12 @@ class SlotStock:
         self._newest_used_at = max(self._newest_used_at, used_at)
         self._refill()
 
-    def take(self, is_urgent: bool) -> Offset | None:
-        """Only an urgent chunk gets a slot that is set aside."""
-        set_aside = 0 if is_urgent else self.deferred
-        if len(self._free) <= set_aside:
+    def take(self, tenant: bytes, is_urgent: bool, leave: int) -> Offset | None:
+        """Only an urgent chunk gets a slot that is set aside for its tenant, and none gets the last `leave`."""
+        set_aside = 0 if is_urgent else self._deferred[tenant]
+        if len(self._free) <= set_aside + leave:
             return None
+        self._taken.add(tenant, 1)
         self.taken_at = time.monotonic()
         return self._free.pop()
 
@@ -112,3 +137,10 @@ class SlotStock:
             with self._session.lock:
                 if isinstance(reply, Granted) and self._session.is_current(arena.id):
                     self._free += reply.offsets
+
+
+def _add(counts: Counter[bytes], tenant: bytes, chunks: int) -> None:
+    """Keeps no zeros, so that the count does not grow with the number of tenants."""
+    counts[tenant] += chunks
+    if not counts[tenant]:
+        del counts[tenant]

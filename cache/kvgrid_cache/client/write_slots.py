@@ -42,9 +42,9 @@ class WriteSlotPool:
         """Whether this engine stored `key` after the shard answered a request, which therefore does not know."""
         return key in self.storing or self._stored_at.get(key, 0) > used_at
 
-    def begin(self, chunk: Chunk, used_at: int, stock: SlotStock, is_urgent: bool) -> Offset | None:
+    def begin(self, chunk: Chunk, used_at: int, stock: SlotStock, is_urgent: bool, leave: int) -> Offset | None:
         """An offset in the current arena, or None if no slot is at hand. The caller gives it back with `end`."""
-        offset = stock.take(is_urgent)
+        offset = stock.take(chunk.tenant, is_urgent, leave)
         if offset is None or self._session.arena is None:
             return None
         stored = Stored(offset, chunk, used_at)

@@ -59,17 +59,20 @@ class RestorePlanner:
             return min(deadline_s, max(_MIN_WAIT_S, plan.timeout_s))
 
         sources = [None if key in in_arena else locate(key, ()) for key in keys]
+        meters = {source.name: source.meter for source in sources if source}
+        backlog_bytes = self._prefetcher.backlog_bytes(request.tenant)
+        backlog_bytes.update({name: self._stager.backlog_bytes(request.tenant, name) for name in meters})
         choose = partial(
             plan_restore,
-            self._origins(keys, sources, request.chunk_bytes),
-            {source.name: source.meter for source in sources if source},
+            self._origins(keys, sources, request),
+            meters,
             compute_s,
             concurrent_requests=request.concurrent_requests,
             deadline_s=request.deadline_s,
-            backlog_bytes=self._prefetcher.backlog_bytes,
+            backlog_bytes=backlog_bytes,
         )
         # While the engine computes a split's front, only the prefetcher reads its tail.
-        max_tail = self._prefetcher.free_bytes // page_aligned(request.chunk_bytes)
+        max_tail = self._prefetcher.free_bytes(request.tenant) // page_aligned(request.chunk_bytes)
         plan = choose(split_costs_s=split_overhead_s(prefill) if request.may_split else None, max_tail=max_tail)
         for key in _keys_to_probe(keys, sources, plan):
             self._background.spawn(self._probe(key, request, surveyed.used_at, locate))
@@ -81,15 +84,15 @@ class RestorePlanner:
         queued = choose(is_queued=True)
         return Plans(at_once, Plan(depth_after(max(plan.end, queued.end)), max(at_once.timeout_s, timeout_s(queued))))
 
-    def _origins(self, keys: Sequence[bytes], sources: Sequence[Source | None], chunk_bytes: int) -> list[Origin]:
+    def _origins(self, keys: Sequence[bytes], sources: Sequence[Source | None], request: Stage) -> list[Origin]:
         origins: list[Origin] = []
         for key, source in zip(keys, sources, strict=True):
             if source is None:
                 origins.append(None)
-            elif self._stager.is_loading(key) or self._prefetcher.will_read(key):
+            elif self._stager.is_loading(key) or self._prefetcher.will_read(key, request.tenant):
                 origins.append((source.name, 0))  # its bytes are in the source's backlog, and must not count twice
             else:
-                origins.append((source.name, chunk_bytes))
+                origins.append((source.name, request.chunk_bytes))
         return origins
 
     async def _probe(self, key: bytes, request: Stage, used_at: int, locate: Locator) -> None:

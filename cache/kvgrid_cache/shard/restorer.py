@@ -110,6 +110,8 @@ class Restorer:
 
     async def begin(self, request: Stage, surveyed: Staged, locate: Locator, engine: int, engines: int) -> StageResult:
         """If the answer has a pipeline, the caller must `end` the restore. `engines` share the node."""
+        if request.tenant is not None:
+            self._stager.company.see(request.tenant)
         decision = self._planner.plan(request, surveyed, locate)
         if isinstance(decision, Split):
             return StageResult(replace(surveyed, shortfall=Shortfall.SPLIT, split=decision), [])

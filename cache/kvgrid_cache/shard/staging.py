@@ -1,8 +1,9 @@
 """Brings a prefix into the arena and holds it there."""
 
 import asyncio
+from collections import Counter, defaultdict
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -11,15 +12,21 @@ from cachetools import FIFOCache
 from kvgrid_cache.dram.tier import DramTier
 from kvgrid_cache.policy.eviction import Rank
 from kvgrid_cache.policy.lower_tier import Locator, VerifiedChunk
+from kvgrid_cache.policy.shares import Company, RecentUse
 from kvgrid_cache.policy.slots import Slot
+from kvgrid_cache.shard.fair_gate import FairGate
 from kvgrid_cache.tasks import Background
 from kvgrid_cache.types.chunk import Tier, page_aligned
 from kvgrid_cache.types.errors import CorruptChunk
 from kvgrid_cache.types.protocol import Shortfall
 
+MAX_READS = 32
+"""Enough to keep several drives and links busy."""
 _FREE_SHARE_DIVISOR = 16
 """Keep 1/16 of the arena free, so that nodes fetching from each other cannot deadlock."""
 _MAX_REMEMBERED_CORRUPT = 4096
+_EVEN_USE_FACTOR = 2
+"""Tenants whose recent reads differ by less soon take turns, so each must count on the other's backlog."""
 
 
 class StagingOptions(NamedTuple):
@@ -33,7 +40,7 @@ class StagingOptions(NamedTuple):
     room_timeout_s: float
     read_timeout_s: float
     queued: bool = True
-    """Requests take room one at a time, in order of arrival, since partial prefixes would starve each other.
+    """Requests take room one at a time, since partial prefixes would starve each other.
 
     A single chunk for a peer skips that queue, because the request at its head may be waiting for that peer.
     """
@@ -73,7 +80,13 @@ class Stager:
         self._dram = dram
         self._background = background
         self._loads: dict[bytes, _Load] = {}
-        self._room_queue = asyncio.Lock()
+        self.company = Company()
+        """Of the tenants whose requests have come to this node."""
+        self.reads = RecentUse()
+        """The bytes that each tenant has read. The one with the fewest gets room, and the sources, first."""
+        self._room_queue = FairGate(1, self.reads)
+        self._read_queues = defaultdict[str, FairGate](lambda: FairGate(MAX_READS, self.reads))
+        """By source. A source serves its reads in their order of arrival, so tenants that share it queue here."""
         self._remote_loads = 0
         self.corrupt: FIFOCache[bytes, None] = FIFOCache(_MAX_REMEMBERED_CORRUPT)
         """Keys whose last read found damage. A tier drops such a chunk, so later requests would only find it gone."""
@@ -85,6 +98,15 @@ class Stager:
 
     def is_loading(self, key: bytes) -> bool:
         return key in self._loads and not self._loads[key].task.cancelling()
+
+    def goes_before(self, other: bytes | None, tenant: bytes | None) -> bool:
+        """Whether the reads that `other` has queued would delay this tenant's next."""
+        return other == tenant or self.reads.of(other) <= _EVEN_USE_FACTOR * self.reads.of(tenant)
+
+    def backlog_bytes(self, tenant: bytes | None, source: str) -> int:
+        """The reads that would go before this tenant's next, and that the source's meter has not seen."""
+        waiting = self._read_queues[source].waiting_bytes if source in self._read_queues else Counter()
+        return sum(size for other, size in waiting.items() if self.goes_before(other, tenant))
 
     async def stage(self, keys: Sequence[bytes], options: StagingOptions) -> StagedSlots:
         claims = _Claims()
@@ -130,7 +152,7 @@ class Stager:
     async def _claim_all(self, keys: Sequence[bytes], options: StagingOptions, claims: _Claims) -> Shortfall | None:
         """Adds a slot to `claims` for each key, and returns why it stopped early."""
         needs_room = not all(key in self._dram.published or self.is_loading(key) for key in keys)
-        queue = self._room_queue if options.queued and needs_room else nullcontext()
+        queue = self._room_queue.hold(options.tenant) if options.queued and needs_room else nullcontext()
         try:
             async with asyncio.timeout(options.room_timeout_s), queue:
                 for key in keys:
@@ -219,8 +241,10 @@ class Stager:
         while source := options.locate(key, tried):
             tried.append(source.name)
             try:
-                with source.meter.transfer(size):
-                    found = await source.read(key, size, self._dram.buffer(load.slot))
+                async with self._turn_at(source.name, options):
+                    self.reads.add(options.tenant, size)
+                    with source.meter.transfer(size):
+                        found = await source.read(key, size, self._dram.buffer(load.slot))
             except OSError as error:
                 if isinstance(error, CorruptChunk):
                     self.corrupt[key] = None
@@ -228,3 +252,9 @@ class Stager:
             if found is not None and found.chunk.size == size:
                 return found
         return None
+
+    def _turn_at(self, source: str, options: StagingOptions) -> AbstractAsyncContextManager[None]:
+        """A read for a peer has had its turn there."""
+        if options.queued and self.company.is_shared:
+            return self._read_queues[source].hold(options.tenant, options.chunk_bytes)
+        return nullcontext()

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import Callable, Coroutine
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ class _Write(NamedTuple):
     task: asyncio.Task[bool]
     size: int
     since: float
+    tenant: bytes
 
 
 class WriteBehind:
@@ -59,7 +61,7 @@ class WriteBehind:
         self._dram.unwritten += 1
         task = self._background.spawn(self._persist(slot))
         task.add_done_callback(finish)
-        self._pending[key] = _Write(task, slot.extent.slot_bytes, time.monotonic())
+        self._pending[key] = _Write(task, slot.extent.slot_bytes, time.monotonic(), slot.chunk.tenant)
 
     @property
     def is_behind(self) -> bool:
@@ -71,11 +73,16 @@ class WriteBehind:
         return time.monotonic() - oldest.since if oldest else 0.0
 
     def shed(self) -> None:
-        """Drops the newest writes, which are the tails of their prefixes."""
+        """Drops the newest writes of the tenants with the most. Those are the tails of their prefixes."""
         if self._longest_wait_s < _SHED_AFTER_S:
             return
-        backlog = 0
+        by_tenant: Counter[bytes] = Counter()
+        own_backlog = {}
         for write in self._pending.values():
+            by_tenant[write.tenant] += write.size
+            own_backlog[write] = by_tenant[write.tenant]
+        backlog = 0
+        for write in sorted(own_backlog, key=own_backlog.__getitem__):
             backlog += write.size
             if backlog > self._dram.capacity // 2:
                 write.task.cancel()

@@ -129,6 +129,20 @@ async def test_a_newcomer_does_not_take_the_slots_that_came_for_an_earlier_reque
     assert node.write_slots.stock.deferred == 0
 
 
+async def test_a_flood_leaves_another_tenants_write_slots_alone(node):
+    flood_params = await node.params(keys_of("flood", 40))
+    light_params = replace(await node.params(keys_of("light", 4)), tenant=b"light...")
+    flood = node.begin(flood_params)
+    await eventually(lambda: len(node.write_slots.stock) == 16)
+    with node.session.lock:  # as in a step: no slot can arrive meanwhile
+        flood.running()
+        flood.stores.begin_store(range(2))
+        light = node.begin(light_params)
+        light.running()
+        assert flood.stores.begin_store(range(2, 40)).deferred
+        assert light.stores.begin_store(range(4)).positions == [0, 1, 2, 3]
+
+
 async def test_slots_asked_for_a_long_prompt_go_back_when_it_is_abandoned(node):
     request = node.begin(await node.params(keys_of("long", 20)))
     await eventually(lambda: node.status("write_slots") == 16)
