@@ -64,6 +64,14 @@ class PipelinedConnector(OffloadingConnector):
         late_stores.want_blocks(at_once=True)
         return bool(late_stores)
 
+    @property
+    def holds_finished_requests(self) -> bool:
+        return bool(self._manager.late_stores)
+
+    def want_blocks_soon(self) -> None:
+        """For a waiting request that lacks blocks."""
+        self._manager.late_stores.want_blocks(at_once=False)
+
     def request_finished_all_groups(
         self, request: Request, block_ids: tuple[list[int], ...]
     ) -> tuple[bool, dict[str, Any] | None]:
@@ -75,7 +83,7 @@ class PipelinedConnector(OffloadingConnector):
         with self._manager.lock:
             if late_stores:
                 if self._lacks_blocks:
-                    late_stores.want_blocks(at_once=False)
+                    self.want_blocks_soon()
                 step = copy.copy(step)
                 step.finished_req_ids = late_stores.begin_step(step.finished_req_ids)
             self._lacks_blocks = False

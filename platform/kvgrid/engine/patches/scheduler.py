@@ -13,7 +13,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.kv_offload.base import ReqContext, StoreTrigger
 from vllm.v1.outputs import ModelRunnerOutput
-from vllm.v1.request import Request
+from vllm.v1.request import Request, RequestStatus
 
 
 def add_utility_call(name: str, dispatch: Callable[[str, list[object]], object]) -> None:
@@ -39,6 +39,8 @@ def watch_step_results(scheduler_class: Any) -> None:
         connector = scheduler.get_kv_connector()
         if not hasattr(connector, "translate_reports"):
             return update_from_output(scheduler, step, output)
+        if connector.holds_finished_requests and _loaded_request_lacks_blocks(scheduler):
+            connector.want_blocks_soon()
         reports = connector.translate_reports(output.kv_connector_output)
         if reports is not output.kv_connector_output:
             output = copy.copy(output)  # all empty steps may share one
@@ -49,6 +51,14 @@ def watch_step_results(scheduler_class: Any) -> None:
 
     vars(translate_and_update)["shows_connector"] = True
     scheduler_class.update_from_output = translate_and_update
+
+
+def _loaded_request_lacks_blocks(scheduler: Any) -> bool:
+    """vLLM looks a request up only before its load, so a connector cannot see that it waits for blocks afterwards."""
+    manager = scheduler.kv_cache_manager
+    free_blocks = manager.block_pool.get_num_free_blocks() - manager.watermark_blocks
+    loaded = (each for each in scheduler.kv_holding_waiting if each.status != RequestStatus.WAITING_FOR_REMOTE_KVS)
+    return any(scheduler._request_remaining_blocks(request) > free_blocks for request in loaded)
 
 
 def count_as_loaded(request: Request, end_token: int) -> None:
