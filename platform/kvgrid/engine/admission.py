@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from kvgrid.engine.cache_client import CacheClient
 from kvgrid.engine.prompts import AdmittedPrompt, ComputeFront, IncomingPrompt
 from kvgrid.engine.token_counts import BYPASSED, TokenCounts, count_tokens, shortfall
-from kvgrid.messages import Call, Geometry
+from kvgrid.messages import Call, Geometry, share_of
 from kvgrid_cache.client.params import CacheParams
 from kvgrid_cache.types.chunk import Tier
 from kvgrid_cache.types.keys import tenant_tag
@@ -57,6 +57,7 @@ class Admission:
     def __init__(self, cache: CacheClient, call: Call, bypass: str | None, on_first_token: Callable[[], None]) -> None:
         """`bypass` is why the whole engine bypasses the cache. `on_first_token` is called once for each sample."""
         self.tenant = call.tenant
+        self.share = share_of(call)
         self.stores = call.stores
         self.prompts: list[AdmittedPrompt] = []
         self._cache = cache

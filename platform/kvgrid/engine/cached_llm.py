@@ -2,6 +2,7 @@
 
 import copy
 import secrets
+from contextvars import ContextVar
 from typing import Any
 
 import msgspec
@@ -16,6 +17,7 @@ from kvgrid.engine.bypass import prompt_bypass
 from kvgrid.engine.connector.control import ControlClient
 from kvgrid.engine.connector.options import ADAPTER_FIELD, PARAMS_FIELD
 from kvgrid.engine.hashing import Media, block_hashes, chunk_keys
+from kvgrid.engine.patches.fair_scheduler import is_fair, session_with_share
 from kvgrid.engine.patches.media import name_in_block_hashes, name_media_by_content
 from kvgrid.engine.patches.outputs import watch_outputs
 from kvgrid.engine.patches.ranks import cache_resetter, utility_caller
@@ -23,13 +25,15 @@ from kvgrid.engine.prefill_meter import PrefillMeter
 from kvgrid.engine.prefill_watcher import PrefillWatcher, current_prompt
 from kvgrid.engine.prompts import AdmittedPrompt, IncomingPrompt
 from kvgrid.engine.rank import EngineRank, current_rank
-from kvgrid.messages import Geometry
+from kvgrid.messages import Geometry, Share
 from kvgrid.paced.pace import read_pace
 from kvgrid_cache.client.params import CacheParams
-from kvgrid_cache.types.keys import engine_salt
+from kvgrid_cache.types.keys import DEFAULT_TENANT, engine_salt
 
 _UNKNOWN_ADAPTER = "kvgrid caches only the adapters that lora_modules names"
 _ADAPTER_ON_NODES = "kvgrid cannot cache adapters in an engine that spans nodes"
+_front_share: ContextVar[Share | None] = ContextVar("kvgrid_front_share", default=None)
+"""The front of a split restore has no admission, but it takes its turn as its request would."""
 
 
 class CachedLLM(AsyncLLM):
@@ -66,8 +70,14 @@ class CachedLLM(AsyncLLM):
         if (rank := current_rank.get()) is not None:  # no other rank may get this rank's lease
             kwargs["data_parallel_rank"] = rank
         admission = current_admission.get()
-        if admission is None or not isinstance(prompt, dict) or not isinstance(params, SamplingParams):
+        share = admission.share if admission else _front_share.get() or Share(DEFAULT_TENANT)
+        if is_fair(self.vllm_config):
+            kwargs["session_id"] = session_with_share(share, kwargs.get("session_id"))
+        if admission is None or not isinstance(prompt, dict):
             return await super().add_request(request_id, prompt, params, *args, **kwargs)
+        if not isinstance(params, SamplingParams):  # a pooling model's prefixes in HBM are also kept apart by tenant
+            salt = engine_salt(admission.tenant, prompt.get("cache_salt"), None)
+            return await super().add_request(request_id, {**prompt, "cache_salt": salt}, params, *args, **kwargs)
 
         lora = kwargs.get("lora_request")
         adapter_digest = None
@@ -89,6 +99,7 @@ class CachedLLM(AsyncLLM):
             return chunk_keys(hashes, geometry)
 
         async def compute_front(tokens: int, cache_params: CacheParams) -> range:
+            _front_share.set(share)
             return await self._compute_front(token_ids[:tokens], salt, cache_params, kwargs.get("priority", 0))
 
         incoming = IncomingPrompt(

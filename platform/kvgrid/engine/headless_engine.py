@@ -17,6 +17,7 @@ from kvgrid.engine.checkpoints import EngineWeights
 from kvgrid.engine.connector.transfer_config import set_connector
 from kvgrid.engine.follower import NodeOrder
 from kvgrid.engine.own_connector import adopt_own_connector
+from kvgrid.engine.patches.fair_scheduler import scheduler_class
 from kvgrid.weights import UnknownWeights, hub_token
 
 
@@ -32,6 +33,7 @@ def serve(model: ModelSettings, calls: Connection) -> None:
         set_connector(arguments, order.options, model.engine_args)
         engine_arguments = AsyncEngineArgs.from_cli_args(copy.deepcopy(arguments))  # vLLM changes them
         config = engine_arguments.create_engine_config(UsageContext.OPENAI_API_SERVER, headless=True)
+        arguments.scheduler_cls = scheduler_class(config, model)
         threading.Thread(target=_answer, args=(calls, EngineWeights(config)), daemon=True).start()
         run_headless(arguments)
 

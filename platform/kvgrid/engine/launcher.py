@@ -27,6 +27,7 @@ from kvgrid.engine.connector.transfer_config import set_connector
 from kvgrid.engine.follower import Follower
 from kvgrid.engine.identity import cache_identity
 from kvgrid.engine.own_connector import adopt_own_connector
+from kvgrid.engine.patches.fair_scheduler import scheduler_class
 from kvgrid.engine.spanning import check_topology, model_digests, start_followers, with_bridges
 from kvgrid.engine.stat_logger import StatLogger
 from kvgrid.messages import Geometry, settings_digest
@@ -121,6 +122,7 @@ async def _launch(
     if followers:
         await start_followers(engine_arguments, options, topology, followers)
     config = engine_arguments.create_engine_config(usage_context=UsageContext.OPENAI_API_SERVER)
+    config.scheduler_config.scheduler_cls = scheduler_class(config, model)
     weights = await asyncio.to_thread(EngineWeights, config) if bypass is None else None
 
     async with AsyncExitStack() as resources:

@@ -17,9 +17,10 @@ from kvgrid.cluster.supervisor import ensure_supervisor
 from kvgrid.config.settings import ModelSettings, Settings
 from kvgrid.engine.admission import Admission, current_admission
 from kvgrid.engine.environment import cpu_threads, detach_resource_tracker, prepare_process
+from kvgrid.engine.fair.turns import Turns
 from kvgrid.engine.patches.samples import watch_samples
 from kvgrid.engine.rank import current_rank
-from kvgrid.messages import Call, TokenisedPrompt, settings_digest
+from kvgrid.messages import Call, TokenisedPrompt, settings_digest, share_of
 from kvgrid.relay.server import Answer, RelayServer
 from kvgrid.replica.api import Flushed, Identity, Marks, ReplicaApi, ReplicaMetadata
 from kvgrid.replica.asgi_bridge import AsgiBridge
@@ -100,6 +101,7 @@ class Replica:
         accept_token_ids(self._engine.app.state)
         watch_samples(self._engine.llm.output_processor, note_sample)
         add_routes(self._engine.app)
+        self._turns = Turns()
         self._slots = RequestSlots()
         self._server = RelayServer(self._slots.guard(self._answer))
         self._endpoint = await self._server.start(host)
@@ -205,6 +207,7 @@ class Replica:
 
     async def _answer(self, call: Call, answer: Answer) -> None:
         """Answers one request as vLLM would. The relay's server runs it as a task of its own."""
+        await self._turns.wait(share_of(call).tenant)
         rank = self._ranks.choose(call)
         current_rank.set(rank.number)
         admission = Admission(rank.cache, call, self._engine.bypass, answer.first_token)

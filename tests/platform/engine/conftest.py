@@ -66,3 +66,27 @@ async def start_scheduler(undo_connector_patches, tiny_llama):
 
     yield start
     await rig.stop()
+
+
+@pytest.fixture
+async def start_paced(undo_connector_patches, tiny_llama, monkeypatch):
+    """Starts a `PacedRig`, and stops the one before."""
+    from kvgrid.engine.patches import fair_scheduler
+    from tests.platform.engine.paced_rig import PACE, PacedRig
+
+    monkeypatch.setattr(fair_scheduler, "read_pace", lambda _: PACE)
+    running = []
+
+    async def start(fair_scheduling=True, **options):
+        while running:
+            await running.pop().stop()
+        rig = PacedRig(secrets.token_hex())
+        rig.fair_scheduling = fair_scheduling
+        monkeypatch.setattr(fair_scheduler.FairScheduler, "clock", staticmethod(lambda: rig.now))
+        await rig.start(tiny_llama, **options)
+        running.append(rig)
+        return rig
+
+    yield start
+    while running:
+        await running.pop().stop()

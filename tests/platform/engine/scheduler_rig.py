@@ -25,6 +25,7 @@ from vllm.v1.request import Request
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 from vllm.v1.structured_output import StructuredOutputManager
 
+from kvgrid.config.settings import ModelSettings
 from kvgrid.engine.connector.control import ControlClient
 from kvgrid.engine.connector.options import (
     OPTIONS_FIELD,
@@ -37,11 +38,12 @@ from kvgrid.engine.connector.options import (
 from kvgrid.engine.connector.spec import _PageFormat
 from kvgrid.engine.connector.transfer_config import transfer_config
 from kvgrid.engine.hashing import block_hashes, chunk_keys
+from kvgrid.engine.patches.fair_scheduler import scheduler_class, session_with_share
 from kvgrid.engine.prefill_meter import PrefillMeter
 from kvgrid.engine.prefill_watcher import PrefillWatcher, current_prompt
 from kvgrid.engine.prompts import AdmittedPrompt
 from kvgrid.engine.token_counts import count_tokens
-from kvgrid.messages import Geometry
+from kvgrid.messages import Geometry, Share
 from kvgrid_cache.client.link import ShardLink
 from kvgrid_cache.client.params import CacheParams
 from kvgrid_cache.index.embedded_feed import EmbeddedFeed
@@ -102,6 +104,8 @@ async def until(condition):
 class SchedulerRig:
     """Plays the replica and the workers around a scheduler."""
 
+    fair_scheduling = True
+
     def __init__(self, app, cache_directory=None, dram_slots=None):
         self._app = app
         self._directories = (str(cache_directory),) if cache_directory else ()
@@ -138,6 +142,8 @@ class SchedulerRig:
         return config
 
     def _start_scheduler(self, config, kv_cache_config):
+        model = ModelSettings(model="rig", fair_scheduling=self.fair_scheduling)
+        config.scheduler_config.scheduler_cls = scheduler_class(config, model)
         self.scheduler = config.scheduler_config.get_scheduler_cls()(
             vllm_config=config,
             kv_cache_config=kv_cache_config,
@@ -183,8 +189,9 @@ class SchedulerRig:
         name = f"request-{next(self._request_numbers)}"
         return Request(name, list(token_ids), params, None, cache_salt=SALT, block_hasher=self._hasher)
 
-    def add(self, token_ids, cache_params, max_tokens=1):
+    def add(self, token_ids, cache_params, max_tokens=1, tenant="acme"):
         request = self.request(token_ids, cache_params, max_tokens)
+        request.session_id = session_with_share(Share(tenant), None)
         self.prompts[request.request_id] = AdmittedPrompt(tokens=len(token_ids), cache_params=cache_params)
         scope = current_prompt.set(self.prompts[request.request_id])
         self._watcher.on_request(request.request_id)

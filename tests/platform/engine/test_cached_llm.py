@@ -10,7 +10,7 @@ from kvgrid.engine.admission import current_admission
 from kvgrid.engine.connector.options import ADAPTER_FIELD, PARAMS_FIELD
 from kvgrid.engine.prompts import AdmittedPrompt
 from kvgrid.engine.rank import current_rank
-from kvgrid.messages import Geometry
+from kvgrid.messages import Geometry, Share
 from kvgrid_cache.client.params import CacheParams
 from kvgrid_cache.types.keys import engine_salt
 
@@ -25,25 +25,30 @@ def add_request(portable_cpu, monkeypatch):
 
     from kvgrid.engine.adapters import Adapter
     from kvgrid.engine.cached_llm import CachedLLM
+    from kvgrid.engine.patches.fair_scheduler import FairScheduler
 
     def start_no_engine(llm):
         llm.model_config = SimpleNamespace(model="none", max_model_len=64, get_hidden_size=lambda: 64)
         llm.vllm_config = SimpleNamespace(
-            cache_config=SimpleNamespace(enable_prefix_caching=True), parallel_config=SimpleNamespace(nnodes=1)
+            cache_config=SimpleNamespace(enable_prefix_caching=True),
+            parallel_config=SimpleNamespace(nnodes=1),
+            scheduler_config=SimpleNamespace(scheduler_cls=FairScheduler),
         )
         llm.engine_core = Mock(core_engines=["only"], get_engine_ranks=lambda: [0])
         llm.output_processor = SimpleNamespace(add_request=None, process_outputs=None)
         llm.renderer = SimpleNamespace(_process_multimodal_async=None)
 
-    async def echo(llm, request_id, prompt, params, lora_request, data_parallel_rank=None):
-        salt = prompt["cache_salt"]
-        return SimpleNamespace(salt=salt, extra_args=params.extra_args, lora=lora_request, rank=data_parallel_rank)
+    async def echo(llm, request_id, prompt, params, lora_request, session_id, data_parallel_rank=None):
+        given = SimpleNamespace(salt=prompt["cache_salt"], lora=lora_request, rank=data_parallel_rank)
+        given.extra_args = getattr(params, "extra_args", None)
+        given.session_id = session_id
+        return given
 
     monkeypatch.setattr(AsyncLLM, "__init__", start_no_engine)
     monkeypatch.setattr(AsyncLLM, "__del__", lambda _: None)
     monkeypatch.setattr(AsyncLLM, "add_request", echo)
 
-    async def add_request(lora=None, extra_args=None, has_own_connector=False, stores=True, **options):
+    async def add_request(lora=None, extra_args=None, has_own_connector=False, stores=True, params=None, **options):
         incoming = []
 
         async def admit(prompt):
@@ -53,9 +58,9 @@ def add_request(portable_cpu, monkeypatch):
         llm = CachedLLM()
         llm.has_own_connector = has_own_connector
         llm.adapters = {"known": Adapter("/copy", "digest")}
-        current_admission.set(SimpleNamespace(tenant="acme", stores=stores, admit=admit))
+        current_admission.set(SimpleNamespace(tenant="acme", share=Share("team", 2), stores=stores, admit=admit))
         prompt = {"type": "token", "prompt_token_ids": [5, 6], "cache_salt": "mine"}
-        params = SamplingParams(extra_args=extra_args)
+        params = params or SamplingParams(extra_args=extra_args)
         return incoming, await llm.add_request("r", prompt, params, lora_request=lora, **options)
 
     return add_request
@@ -107,3 +112,14 @@ async def test_the_replicas_own_keys_look_ahead_if_the_engines_do(add_request):
 async def test_vllms_own_connector_is_told_of_a_request_that_must_not_be_stored(add_request, stores):
     _, given = await add_request(adapter("unknown"), has_own_connector=True, stores=stores)
     assert given.extra_args == (None if stores else {"kv_transfer_params": {"max_offload_tokens": 0}})
+
+
+@pytest.mark.parametrize("is_pooling", [False, True])
+async def test_any_kind_of_prompt_takes_its_tenants_share_and_salt_into_the_engine(add_request, is_pooling):
+    from vllm import PoolingParams
+
+    from kvgrid.engine.patches.fair_scheduler import session_with_share
+
+    _, given = await add_request(params=PoolingParams() if is_pooling else None, session_id="the client's")
+    assert given.session_id == session_with_share(Share("team", 2), "the client's")
+    assert given.salt == engine_salt("acme", "mine")
