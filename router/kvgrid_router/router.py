@@ -77,11 +77,18 @@ class Router:
         self._lineup = Lineup([], mirror, loads)
         self._next_turn = 0
 
-    def decide(self, prompt: Prompt, candidates: Sequence[Candidate], counts: bool = True) -> Decision:
-        """A decision that does not count leaves no trace in later ones."""
+    def decide(
+        self, prompt: Prompt, candidates: Sequence[Candidate], counts: bool = True, queue_share: float = 1.0
+    ) -> Decision:
+        """A decision that does not count leaves no trace in later ones.
+
+        The request would wait for `queue_share` of the queued work, and pass the rest.
+        """
         lineup = self._lineup = self._lineup.updated(candidates)
         self.loads.take_reports(self._mirror.gateways)
         loads = self.loads.total(lineup.load_columns)
+        if queue_share < 1:
+            loads = loads._replace(queued_s=loads.queued_s * queue_share, reads_s=loads.reads_s * queue_share)
         routed_chunks = self._routed_chunks(prompt) if self._uses_shared_tier(prompt) else None
         prefix = CachedPrefix(prompt.keys, self._mirror, lineup, routed_chunks)
         predicted = forecast(prompt, prefix, lineup, loads, self.loads.computing, self._always_restore)

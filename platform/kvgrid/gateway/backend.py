@@ -19,8 +19,9 @@ from kvgrid.gateway.recorder import Recorder
 from kvgrid.gateway.rendering import CallRenderer
 from kvgrid.gateway.replica_set import ReplicaSet
 from kvgrid.gateway.request_record import RequestRecord
+from kvgrid.gateway.tenant_backlogs import TenantBacklogs
 from kvgrid.gateway.waiting_room import Permit
-from kvgrid.messages import Call, Head, asked_rank, settings_digest, split_rank_name, to_rank
+from kvgrid.messages import Call, Head, asked_rank, settings_digest, share_of, split_rank_name, to_rank
 from kvgrid.relay.client import RelayClient, Reply
 from kvgrid.replica.api import Identity
 from kvgrid_router.cost import Candidate, Prompt
@@ -61,6 +62,7 @@ class Backend:
         self._metrics = metrics
         self._settings_digest = settings_digest(settings)
         self._data_parallel_size = settings.flags.data_parallel_size
+        self._backlogs = TenantBacklogs() if settings.fair_scheduling else None
         self._relay = RelayClient()
 
     def configure(self, settings: ModelSettings, routing: Policy) -> None:
@@ -88,7 +90,8 @@ class Backend:
         tries_left = 1 if only else _MAX_TRIES
         try:
             while tries_left:
-                attempt = Attempt(self.router, prompt, self._candidates(call, failed, only), only)
+                candidates = self._candidates(call, failed, only)
+                attempt = Attempt(self.router, prompt, candidates, only, self._backlogs, share_of(call))
                 reply = None
                 head = None
                 try:
