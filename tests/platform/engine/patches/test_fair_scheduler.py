@@ -135,7 +135,9 @@ async def test_a_request_that_has_to_wait_for_another_tenants_blocks_does_not_st
     rig = await start_paced(hbm_tokens=LONG + 100)
     long_request = rig.send("heavy", LONG)
     rig.run_until(lambda: len(rig.steps) == 4)
-    ttft_s(rig, "light", 9000)
+    request = rig.send("light", 9000)
+    rig.run_until(lambda: request.is_finished() or len(rig.steps) > 20)
+    assert request.is_finished()
     assert long_request.is_finished() and not long_request.num_preemptions
 
 
