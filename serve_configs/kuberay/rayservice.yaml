@@ -11,8 +11,8 @@ kind: RayService
 metadata:
   name: kvgrid
 spec:
-  # A change here is a rolling update, which keeps the cache. A change to rayClusterConfig starts a second cluster
-  # beside the first, on other machines, and so with the chunks that their drives hold.
+  # A change here restarts only what it affects, and keeps the cache. A change to rayClusterConfig starts a second
+  # cluster beside the first, on other machines, and so with the chunks that their drives hold.
   serveConfigV2: |
     http_options:
       host: 0.0.0.0  # the keys come from the Secret
@@ -88,7 +88,7 @@ spec:
         replicas: 2
         minReplicas: 2
         maxReplicas: 2
-        labels: {kvgrid/shard: "true"}
+        labels: {kvgrid/shard: "true", kvgrid/storage: "false"}  # a pod with no replica may drain and go
         rayStartParams:
           object-store-memory: "4294967296"  # Ray's default grows with the memory limit, and would crowd /dev/shm
         template:
@@ -153,7 +153,7 @@ spec:
   ports:
     - port: 6379
 ---
-# A password in redis_url would show in Ray's dashboard, so this guards Redis instead.
+# This guards Redis. To use a password too, give every pod KVGRID_REDIS_URL from a Secret, and remove redis_url.
 # It has no effect unless the cluster's network plugin enforces policies.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
