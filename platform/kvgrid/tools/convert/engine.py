@@ -5,6 +5,7 @@ from typing import NamedTuple
 from kvgrid.config.engine_flags import flag_name, mapping_to_flags
 from kvgrid.config.topology import Topology
 from kvgrid.engine.argument_report import Question
+from kvgrid.engine.environment import SUPPORTED_VLLM
 from kvgrid.tools.ask_parser import ask_parser
 from kvgrid.tools.convert.fields import Fields, Heading
 from kvgrid_cache.types.errors import SetupError
@@ -66,7 +67,9 @@ def drop_what_vllm_lacks(engines: list[EngineArguments]) -> None:
             key = keys.get(flag or "", "")
             if key and kind in ("unknown", "abbreviated", "ignored"):
                 del arguments[key]
-                given.note(Heading.DROPPED, key, message if message.endswith("?") else f"{message}.")
+                # It is no typo, since Ray refuses those. So the most similar flag would mislead.
+                reason = f"{message}." if kind == "ignored" else f"vLLM {SUPPORTED_VLLM} has no such argument."
+                given.note(Heading.DROPPED, key, reason)
             else:
                 given.note(Heading.TO_DO, key, f"It is kept, but vLLM objects here: {message}")
         if not arguments:

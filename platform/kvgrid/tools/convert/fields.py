@@ -1,6 +1,7 @@
 """Reads a config so that every key is either converted or reported."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from enum import StrEnum
 from typing import Any, NamedTuple
 
@@ -46,6 +47,9 @@ class Fields:
     def take(self, key: str, *types: type) -> Any:
         """None if the key is absent. Raises `SetupError` if `types` are given, and the value has none of them."""
         value = self.left.pop(key, None)
+        if isinstance(value, str) and int in types:
+            with suppress(ValueError):  # Ray takes a number in quotes, as templates often write it
+                value = int(value) if value.isdecimal() else float(value)
         if value is not None and types and type(value) not in types:
             raise SetupError(f"{self.path_of(key)} must be {' or '.join(_TYPE_NAMES[each] for each in types)}.")
         return value

@@ -99,7 +99,7 @@ def placed(group, **engine_kwargs):
             {"engine_args": {"tensor_parallel_size": 16, "nnodes": 1}},
         ),
         (
-            {"deployment_config": {"num_replicas": 3, "max_ongoing_requests": 40, "max_replicas_per_node": 2}},
+            {"deployment_config": {"num_replicas": "3", "max_ongoing_requests": 40, "max_replicas_per_node": 2}},
             {"replicas": 3, "max_ongoing_requests": 40, "max_replicas_per_node": 2},
         ),
         (
@@ -290,7 +290,7 @@ def test_a_ray_service_gets_a_redis_and_passes_doctor(kvgrid, tmp_path):
     admitted = redis[-1]["spec"]["ingress"][0]["from"][0]["podSelector"]["matchLabels"]
     assert service["spec"]["rayClusterConfig"]["workerGroupSpecs"][0]["template"]["metadata"]["labels"] == admitted
     assert 'value: "y"' in text and 'value: "1e3"' in text  # Kubernetes would read them bare as true and 1000
-    assert "swap_space: vLLM has no flag" in text and "LMCACHE_CHUNK_SIZE stays" in text
+    assert "swap_space: vLLM" in text and "LMCACHE_CHUNK_SIZE stays" in text
     assert (tmp_path / "new.yaml").stat().st_mode & 0o777 == 0o600
     status, printed = kvgrid("doctor", "new.yaml")
     assert (status, printed.splitlines()[-1]) == (0, "0 failure(s), 0 warning(s)")
