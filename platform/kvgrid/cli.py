@@ -1,6 +1,5 @@
 """The `kvgrid` command. Imports wait until a command needs them, so that --help is quick."""
 
-import os
 import sys
 from contextlib import suppress
 from enum import StrEnum
@@ -17,12 +16,12 @@ from kvgrid.tools.doctor.command import doctor
 from kvgrid.tools.examples import configs
 from kvgrid.tools.paced import paced
 from kvgrid.tools.plan.command import plan
+from kvgrid.tools.up.reload_command import DEFAULT_PORT, reload
 from kvgrid_cache.types.errors import SetupError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.add_typer(cache, name="cache")
 
-_DEFAULT_PORT = 8000
 _USUAL_DASHBOARD_PORT = 8265
 
 
@@ -73,47 +72,40 @@ def up(
 ) -> None:
     """Serve on this machine until Ctrl-C. Options override the config file."""
     from kvgrid.paced.settings import install_model
-    from kvgrid.tools.up.config_file import ConfigFile, read_config
     from kvgrid.tools.up.listen import Listen
     from kvgrid.tools.up.local_cluster import LocalCluster
-    from kvgrid.tools.up.overrides import override
     from kvgrid.tools.up.processes import free_port
+    from kvgrid.tools.up.source import ConfigSource
 
     if pace is not None:
         if model is not None:
             raise SetupError("Give either --model or --pace, which brings a model of its own.")
         model = install_model(pace)
-    file = read_config(config) if config else ConfigFile({})
-    for key in file.unused:
-        typer.echo(f"Warning: kvgrid up runs in this environment, and does not apply runtime_env.{key}.", err=True)
-    with file.exported(), suppress(KeyboardInterrupt):  # every process of the local cluster inherits the variables
-        api_key = api_key or os.environ.get("KVGRID_API_KEY") or None
-        admin_key = admin_key or os.environ.get("KVGRID_ADMIN_KEY") or None
-        engine_flags = context.obj or []
-        settings = override(
-            file.arguments,
-            top={"record_dir": record_dir, "redis_url": redis_url, "api_key": api_key, "admin_key": admin_key},
-            cache={
-                "dirs": cache_dir,
-                "dram": dram,
-                "disk": disk,
-                "shared": shared_dir,
-                "shared_size": shared_size,
-                "restore": restore.value if restore else None,
-            },
-            model={"model": model, "replicas": replicas},
-            engine_flags=engine_flags,
-            nodes=nodes,
-            drive_rate=drive_rate,
-        )
-        settings = settings.with_redis_from(os.environ)
-        for warning in settings.warnings:
+    source = ConfigSource(
+        path=config,
+        top={"record_dir": record_dir, "redis_url": redis_url, "api_key": api_key, "admin_key": admin_key},
+        cache={
+            "dirs": cache_dir,
+            "dram": dram,
+            "disk": disk,
+            "shared": shared_dir,
+            "shared_size": shared_size,
+            "restore": restore.value if restore else None,
+        },
+        model={"model": model, "replicas": replicas},
+        engine_flags=context.obj or [],
+        nodes=nodes,
+        drive_rate=drive_rate,
+    )
+    with source.read() as first, suppress(KeyboardInterrupt):  # the local cluster inherits the config's variables
+        for warning in first.warnings:
             typer.echo(f"Warning: {warning}", err=True)
         dashboard_port = free_port(preferred=_USUAL_DASHBOARD_PORT) if dashboard else None
-        listen = Listen(host, port or file.port or _DEFAULT_PORT, dashboard_port)
-        LocalCluster(settings, listen, nodes, variable_names=list(file.variables)).run()
+        listen = Listen(host, port or first.file.port or DEFAULT_PORT, dashboard_port)
+        LocalCluster(source, first, listen).run()
 
 
+app.command()(reload)
 app.command(epilog="Flags after -- go to the vLLM of each arm.")(bench)
 app.command()(plan)
 app.command()(paced)

@@ -10,9 +10,9 @@ import ray
 from ray import serve
 from ray.serve.schema import ApplicationStatusOverview
 
-from kvgrid.app import CHECKED_VARIABLES, build
+from kvgrid.app import CHECKED_VARIABLES, build_update
 from kvgrid.tools.up.haproxy import SETUP_HOOK
-from kvgrid.tools.up.order import PROGRESS_MARK, DeployOrder
+from kvgrid.tools.up.order import ACCEPTED_MARK, PROGRESS_MARK, DeployOrder
 
 APP_NAME = "kvgrid"
 _POLL_S = 1.0
@@ -28,17 +28,26 @@ def first_failure(application: ApplicationStatusOverview) -> str | None:
     return None
 
 
-def _watch(failure_file: Path) -> None:
+def _current_failure() -> str | None:
+    application = serve.status().applications.get(APP_NAME)
+    return first_failure(application) if application else None
+
+
+def _watch(failure_file: Path, old_failure: str | None) -> None:
     """Runs on a daemon thread, and prints the progress.
 
     It ends the process at the first failed start, because Serve's retries would hide a mistake for minutes.
+    `old_failure` is that of the deployment which this one replaces.
     """
     while True:
         time.sleep(_POLL_S)
         application = serve.status().applications.get(APP_NAME)
         if application is None:
             continue
-        if failure := first_failure(application):
+        failure = first_failure(application)
+        if failure is None:
+            old_failure = None
+        elif failure != old_failure:
             failure_file.write_text(failure)
             os._exit(1)  # the main thread is waiting in serve.run
         print(f"{PROGRESS_MARK}{_describe_replicas(application)}", flush=True)
@@ -58,24 +67,24 @@ def main(order: DeployOrder) -> None:
     # Workers inherit the config's variables from their node. But `build` checks a few of them, and looks for those
     # in the application's runtime environment.
     variables = {name: os.environ[name] for name in order.variable_names if name in CHECKED_VARIABLES}
+    variables |= order.changed_variables
     variables["HOME"] = order.home
     runtime_env = {"env_vars": variables, "worker_process_setup_hook": SETUP_HOOK}
     ray.init(order.address, log_to_driver=False, runtime_env=runtime_env)
-    application = build(order.arguments)
     serve.start(
         proxy_location="HeadOnly",
         http_options={"host": order.host, "port": order.port},
         logging_config={"enable_access_log": False},
     )
+    application = build_update(order.arguments, APP_NAME)  # it places the gateways by Serve's options
+    print(ACCEPTED_MARK, flush=True)
 
     failure_file = Path(order.failure_file)
-    threading.Thread(target=_watch, args=(failure_file,), daemon=True).start()
+    threading.Thread(target=_watch, args=(failure_file, _current_failure()), daemon=True).start()
     try:
         serve.run(application, name=APP_NAME)
     except RuntimeError as error:
-        status = serve.status().applications.get(APP_NAME)
-        failure = first_failure(status) if status else None
-        failure_file.write_text(failure or str(error))
+        failure_file.write_text(_current_failure() or str(error))
         sys.exit(1)
 
 

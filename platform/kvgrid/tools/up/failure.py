@@ -27,7 +27,8 @@ def failure_cause(traceback: str, run_directory: Path) -> str:
 
 
 def _first_engine_exception(run_directory: Path) -> str | None:
-    for log in run_directory.glob("ray/session_latest/logs/worker-*"):
+    logs = run_directory.glob("ray/session_latest/logs/worker-*")
+    for log in sorted(logs, key=lambda log: log.stat().st_mtime, reverse=True):  # an earlier reload may have failed too
         found = _ENGINE_EXCEPTION.search(log.read_text(errors="replace"))
         if found:
             return found[1]

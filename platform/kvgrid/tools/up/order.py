@@ -4,7 +4,7 @@ The order goes in a file. Progress comes back on the process's standard output, 
 """
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Self
 
@@ -12,6 +12,8 @@ from kvgrid_cache.types.json import JsonObject
 
 PROGRESS_MARK = "progress: "
 """Starts each line in which the deploying process says how many replicas run."""
+ACCEPTED_MARK = "The config has passed its checks."
+"""The deploying process prints it before it tells Serve anything of the order."""
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -28,6 +30,8 @@ class DeployOrder:
     """The user's home directory, for the workers. Ray's own processes have the run's directory as theirs."""
     variable_names: list[str]
     """The environment variables that the config file has set."""
+    changed_variables: dict[str, str] = field(default_factory=dict)
+    """In a reload, the variables that differ from those which the nodes were started with."""
     failure_file: str
     """Where to write why the deployment failed."""
 

@@ -36,12 +36,37 @@ def check_machine(settings: Settings, host: str, port: int, nodes: int) -> None:
     """Raises `SetupError` for the first thing that would keep `nodes` local nodes from serving."""
     check_vllm_version()
     _check_port(host, port)
-    dram_per_node = settings.cache.dram or default_dram(nodes)
-    require_shared_memory(dram_per_node * nodes)
-    if settings.cache.uses_disk:
-        for directory in settings.cache.dirs:
-            for node in range(nodes):
-                _check_cache_directory(Path(directory, subdirectory(node)))
+    require_shared_memory(_dram_bytes(settings, nodes))
+    for directory in _cache_directories(settings, nodes):
+        _check_cache_directory(directory)
+    _check_settings(settings, nodes)
+
+
+def check_change(running: Settings, settings: Settings, nodes: int) -> None:
+    """Like `check_machine`, for a reload. It allows for the memory and the directories that the shards already hold."""
+    added_bytes = _dram_bytes(settings, nodes) - _dram_bytes(running, nodes)
+    if added_bytes > 0 and settings.cache.dram is not None:
+        require_shared_memory(added_bytes)
+    in_use = _cache_directories(running, nodes)
+    for directory in _cache_directories(settings, nodes):
+        if directory not in in_use:
+            _check_cache_directory(directory)
+    if nodes > 1 and not settings.redis_url:
+        raise SetupError("Several nodes need Redis, so redis_url cannot be removed.")
+    _check_settings(settings, nodes)
+
+
+def _dram_bytes(settings: Settings, nodes: int) -> int:
+    return (settings.cache.dram or default_dram(nodes)) * nodes
+
+
+def _cache_directories(settings: Settings, nodes: int) -> list[Path]:
+    if not settings.cache.uses_disk:
+        return []
+    return [Path(directory, subdirectory(node)) for directory in settings.cache.dirs for node in range(nodes)]
+
+
+def _check_settings(settings: Settings, nodes: int) -> None:
     if settings.cache.shared:
         open_storage(settings.cache.shared)  # raises if its client is missing, and touches no mount
     if settings.record_dir:
