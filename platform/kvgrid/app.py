@@ -39,7 +39,7 @@ from kvgrid.config.settings import ModelSettings, Settings
 from kvgrid.engine.environment import QUIET_SERVE
 from kvgrid.gateway.access import check_keys, is_loopback
 from kvgrid.gateway.deployment import Gateway
-from kvgrid.gateway.live_settings import KeyVariables, key_variable_names
+from kvgrid.gateway.live_settings import KeyVariables, Revision, key_variable_names
 from kvgrid.replica.deployment import Replica
 from kvgrid_cache.types.errors import SetupError
 from kvgrid_cache.types.json import JsonObject
@@ -85,14 +85,15 @@ def build_update(args: JsonObject, app: str | None) -> serve.Application:
     """Builds what is to replace the application named `app`, if one runs. Raises `SetupError` for a bad config."""
     settings = Settings.parse(args).with_redis_from(os.environ)
     running = Running(deployment_targets(app) if app else {})
-    runtime_env, keys = _split_off_keys(settings, running)
+    last = _last_revision(running)
+    runtime_env, keys = _split_off_keys(settings, last)
     check_application(settings, runtime_env)
     check_keys(settings, ChainMap(keys.given, os.environ))
     for warning in application_warnings(settings):
         logger.warning(warning)
     settings = with_threads(settings, runtime_env)
 
-    generation = time.time_ns()
+    generation = max(time.time_ns(), last.generation + 1 if last else 0)  # another node's clock may be ahead
     deployments = {}
     placed_models = []
     to_start = []
@@ -122,15 +123,21 @@ def build_update(args: JsonObject, app: str | None) -> serve.Application:
     return gateway.bind(settings, generation, keys, handles=replicas)
 
 
-def _split_off_keys(settings: Settings, running: Running) -> tuple[JsonObject, KeyVariables]:
+def _last_revision(running: Running) -> Revision | None:
+    match running.gateway_arguments():
+        case (Settings() as settings, int(generation), KeyVariables() as keys):
+            return Revision(settings, generation, keys)
+    return None
+
+
+def _split_off_keys(settings: Settings, last: Revision | None) -> tuple[JsonObject, KeyVariables]:
     """The application's `runtime_env` without the variables that hold keys, and those variables.
 
     A variable stays among the keys when its tenant is removed. Otherwise that removal would restart every engine.
     """
     names = key_variable_names(settings)
-    for argument in running.gateway_arguments():
-        if isinstance(argument, KeyVariables):
-            names.update(argument.given)
+    if last is not None:
+        names.update(last.keys.given)
     runtime_env = _application_runtime_env()
     variables = runtime_env.get("env_vars", {})
     others = {name: value for name, value in variables.items() if name not in names}

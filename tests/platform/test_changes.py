@@ -224,6 +224,24 @@ async def test_models_come_go_and_change_one_by_one_even_if_their_names_end_alik
     assert [backend.name for backend in gateway._fleet.backends] == ["a/m", "b/m"]
 
 
+def test_a_build_on_a_node_whose_clock_is_behind_still_counts_as_newer(serve, monkeypatch):
+    def generation():
+        serve.deploy(CONFIG)
+        return serve.infos["Gateway"].replica_config.init_args[1]
+
+    first = generation()
+    monkeypatch.setattr("time.time_ns", lambda: 1)
+    assert generation() > first
+
+
+def test_an_upgrade_replaces_a_release_whose_arguments_cannot_be_read(serve):
+    serve.deploy(CONFIG)
+    for info in serve.infos.values():
+        info.version = "Serve's own"
+        info.replica_config.serialized_init_args = b"ckvgrid.config\nSettings\n."  # where release 0.1 had that class
+    assert (serve.deploy(CONFIG), serve.checked) == (ENGINE | GATEWAY, ["org/m"])
+
+
 def test_nodes_that_have_come_or_gone_restart_no_engine(serve):
     config = changed("models.0.engine_args", {"tensor_parallel_size": 16})
     serve.gpus = 8

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import ray
 from ray.exceptions import RuntimeEnvSetupError
 
-from kvgrid.cluster.model_variables import model_variables
+from kvgrid.config.serve_options import replica_runtime_env
 from kvgrid.config.settings import ModelSettings
 from kvgrid.engine.argument_report import Question
 from kvgrid.engine.environment import prepare_process
@@ -24,12 +24,12 @@ _HARMLESS = ("abbreviated", "ignored")
 def check_models(models: Sequence[ModelSettings], runtime_env: JsonObject, placement: JsonObject) -> None:
     """Raises one `SetupError` with each model's problem. `runtime_env` is the application's.
 
-    Each task imports vLLM, which takes seconds and a gigabyte. So models share a task unless they have packages or
-    files of their own, and the tasks run in turn. `placement` has the actor options of the gateways.
+    Each task imports vLLM, which takes seconds and a gigabyte. So models with the same `runtime_env` share a task, and
+    the tasks run in turn. `placement` has the actor options of the gateways.
     """
     by_environment: defaultdict[str, list[ModelSettings]] = defaultdict(list)
     for model in models:
-        environment = runtime_env | model.runtime_env | {"env_vars": runtime_env.get("env_vars", {})}
+        environment = replica_runtime_env(model, runtime_env)
         by_environment[json.dumps(environment, sort_keys=True)].append(model)
 
     problems = []
@@ -55,12 +55,11 @@ def find_problems(models: Sequence[ModelSettings]) -> list[str]:
     problems = []
     for model in models:
         try:
-            with model_variables(model):
-                fetch_model(model, weights=False)
-                objections = find_objections(Question(model.model, model.engine_args, opens_model=True), parser)
-                found = [each.message for each in objections if each.kind not in _HARMLESS]
-                if not found:
-                    asyncio.run(Renderer.start(model, TokenCache(0)))
+            fetch_model(model, weights=False)
+            objections = find_objections(Question(model.model, model.engine_args, opens_model=True), parser)
+            found = [each.message for each in objections if each.kind not in _HARMLESS]
+            if not found:
+                asyncio.run(Renderer.start(model, TokenCache(0)))
         except Exception as error:  # vLLM refuses with errors of many kinds, whose later lines may quote a token
             found = str(error).strip().splitlines()[:1] or [type(error).__name__]
         problems += [f"{model.names[0]}: {problem}" for problem in found]

@@ -11,7 +11,6 @@ from kvgrid.tools.up.deploying import PROGRESS_POLL_S, Deploying
 from kvgrid.tools.up.order import DeployOrder
 from kvgrid.tools.up.reload_command import DONE, FAILED, is_own_user
 from kvgrid.tools.up.source import ConfigSource
-from kvgrid_cache.types.errors import SetupError
 
 _IDLE_POLL_S = 1.0
 _RESTORED = "The earlier config is back, with its keys."
@@ -75,7 +74,7 @@ class Reloader:
     def _begin(self, client: socket.socket) -> None:
         try:
             change = read_change(self._source, self._first, self.latest)
-        except (SetupError, OSError) as error:
+        except Exception as error:  # no mistake in the file may stop the server
             self._answer(client, FAILED, f"{error}\nNothing has changed.")
             return
         if self._reload is not None:
