@@ -10,8 +10,8 @@ from ray import serve
 from ray.serve.config import RequestRouterConfig
 from ray.serve.exceptions import RayServeException
 
-from kvgrid.cluster.devices import expects_gpus, gpus_per_node
 from kvgrid.cluster.model_check import check_models
+from kvgrid.cluster.placement import place, placement_group
 from kvgrid.cluster.ray_compat import (
     application_being_built,
     deployment_targets,
@@ -22,7 +22,6 @@ from kvgrid.cluster.ray_compat import (
 from kvgrid.cluster.running import GATEWAY_NAME, PlacedModel, Running
 from kvgrid.cluster.serve_proxy import HAPROXY_HOSTS, HAPROXY_VARIABLE
 from kvgrid.cluster.versions import gateway_version, replica_version
-from kvgrid.config.engine_flags import USUAL_GPUS_PER_NODE, check_flags
 from kvgrid.config.serve_options import (
     REQUIRED_VARIABLES,
     THREADS_VARIABLE,
@@ -30,7 +29,6 @@ from kvgrid.config.serve_options import (
     application_warnings,
     check_application,
     gpus_on_each_node,
-    node_labels,
     replica_runtime_env,
     scaling_options,
     with_threads,
@@ -64,8 +62,6 @@ CHECKED_VARIABLES = {THREADS_VARIABLE, *REQUIRED_VARIABLES}
 """Those of the application's `env_vars` that `build` acts on."""
 _GPU_VARIABLES = {"RAY_NUM_THREADS_ENV_VARS": ""}
 """Stops Ray from setting OMP_NUM_THREADS=1. vLLM then loads weights on many threads, and serves on one."""
-_CPU_BUNDLE = {"CPU": 0.001}
-"""Ray refuses an empty bundle."""
 logger = logging.getLogger("ray.serve")
 
 
@@ -100,7 +96,7 @@ def build_update(args: JsonObject, app: str | None) -> serve.Application:
     for model, name in zip(settings.models, running.deployment_names(settings.models), strict=True):
         version = replica_version(settings, model, runtime_env)
         unchanged = running.unchanged_model(name, version)
-        placed = _place(model, unchanged)
+        placed = place(model, unchanged)
         placed_models.append(placed)
         if unchanged is None:
             to_start.append(placed.settings)
@@ -144,14 +140,6 @@ def _split_off_keys(settings: Settings, last: Revision | None) -> tuple[JsonObje
     return runtime_env | {"env_vars": others}, KeyVariables.find(names, variables)
 
 
-def _place(model: ModelSettings, unchanged: PlacedModel | None) -> PlacedModel:
-    """Engines that need no restart stay as they were placed, whichever nodes have come or gone since."""
-    if unchanged is not None:
-        return unchanged._replace(settings=model.model_copy(update={"engine_args": unchanged.settings.engine_args}))
-    on_gpu = expects_gpus() if model.device == "auto" else model.device == "cuda"
-    return PlacedModel(_fitted_to_nodes(model, on_gpu), on_gpu)
-
-
 def _scaling(model: ModelSettings, unchanged: PlacedModel | None) -> dict[str, object]:
     """Serve would go back to `initial_replicas` at every change, and stop the engines that it has added since."""
     if unchanged is not None and model.autoscaling is not None:
@@ -175,51 +163,6 @@ def _gateway_deployment(settings: Settings, runtime_env: JsonObject, placement: 
     )
 
 
-def _fitted_to_nodes(model: ModelSettings, on_gpu: bool) -> ModelSettings:
-    """Gives `--nnodes` to a model that lacks it, and needs more GPUs than any node has."""
-    flags = model.flags
-    if not on_gpu or flags.nnodes is not None or flags.gpus < 2:
-        return model
-    topology = flags.topology.spread(gpus_per_node(node_labels(model)) or USUAL_GPUS_PER_NODE)
-    if topology.nodes == 1:
-        return model
-    if not flags.may_span_nodes:
-        logger.warning(
-            "%s waits for a node with %d GPUs. To span smaller nodes, set engine_args.nnodes to %d.",
-            model.names[0],
-            flags.gpus,
-            topology.nodes,
-        )
-        return model
-    logger.warning(
-        "Each replica of %s takes %d GPUs on each of %d nodes. To choose otherwise, set engine_args.nnodes.",
-        model.names[0],
-        topology.workers_per_node,
-        topology.nodes,
-    )
-    try:
-        engine_args = check_flags([*model.engine_args, f"--nnodes={topology.nodes}"], allow_connector=True)
-    except ValueError as error:
-        raise SetupError(f"Invalid configuration: {model.names[0]} needs {topology.nodes} nodes: {error}") from None
-    return model.model_copy(update={"engine_args": engine_args})
-
-
-def _placement_group(model: ModelSettings, on_gpu: bool, strategy: str) -> dict[str, object]:
-    """The options of a deployment whose replicas span nodes: one bundle for each node."""
-    topology = model.flags.topology
-    if model.max_replicas_per_node is not None:
-        raise SetupError(
-            f"Invalid configuration: {model.names[0]} spans {topology.nodes} nodes, "
-            "and Serve then allows no max_replicas_per_node."
-        )
-    bundle: dict[str, float] = {"GPU": topology.workers_per_node} if on_gpu else _CPU_BUNDLE
-    return {
-        "placement_group_bundles": [bundle | accelerator_resources(model) for _ in range(topology.nodes)],
-        "placement_group_strategy": strategy,
-        "placement_group_bundle_label_selector": [model.node_selector] if model.node_selector else None,
-    }
-
-
 def _replica_deployment(
     name: str, placed: PlacedModel, application_env: JsonObject, routing: Policy, strategy: str, scaling: JsonObject
 ) -> serve.Deployment:
@@ -230,7 +173,7 @@ def _replica_deployment(
     options["num_gpus"] = gpus_on_each_node(model) if on_gpu else 0
     if model.accelerator_type is not None:
         options["resources"] = accelerator_resources(model)
-    placement = _placement_group(model, on_gpu, strategy) if topology.nodes > 1 else {}
+    placement = placement_group(model, on_gpu, strategy) if topology.nodes > 1 else {}
     if model.node_selector and not placement:
         options["label_selector"] = model.node_selector
     router_class = _AFFINITY_ROUTER if routing == "prefix_affinity" else _RANKED_ROUTER
