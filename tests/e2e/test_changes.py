@@ -20,6 +20,8 @@ pytestmark = [pytest.mark.e2e, pytest.mark.long]
 
 STREAMS = 2
 REVOCATION_S = 10
+LONG_DRAIN = {"RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "20"}
+"""How long a draining gateway takes new connections. `kvgrid up` sets 2 s, in which no reload can end."""
 ADMIN_KEY = "none"
 """What the harness's clients send."""
 
@@ -48,7 +50,7 @@ class KvgridUp:
     def __init__(self, directory, config):
         self._file = directory / "config.json"
         self._file.write_text(json.dumps(config, default=str))
-        self.client = kvgrid_up(None, config["cache"]["dirs"], self._file, engine_flags=[])
+        self.client = kvgrid_up(None, config["cache"]["dirs"], self._file, environment=LONG_DRAIN, engine_flags=[])
         self.stop = self.client.stop
 
     def start(self):
@@ -262,7 +264,7 @@ class TestKvgridUp(Changes):
         with streaming(server, streams=1):
             server.send(config)
             wait_for(lambda: served_models() == ["tiny", "second"], START_TIMEOUT_S, pause_s=0.5)
-            revocation_s = seconds_to_revoke(server, config, url)  # Serve lets a gateway drain for 30 s or more
+            revocation_s = seconds_to_revoke(server, config, url)
             wait_for(lambda: not old_gateway.is_running(), 120, pause_s=1)
             assert status_for(server, "leaked-key") == 401
 
