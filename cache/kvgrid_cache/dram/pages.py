@@ -8,9 +8,11 @@ import ctypes
 import mmap
 import os
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 HUGE_PAGE_BYTES = 2 << 20
+_PROT_NONE = 0
 _MAP_FIXED = 0x10
 _MAP_FAILED = ctypes.c_void_p(-1).value
 _MADV_POPULATE_WRITE = 23
@@ -24,6 +26,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _libc.madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 _libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64
 _libc.mmap.restype = ctypes.c_void_p
+_libc.munmap.argtypes = ctypes.c_void_p, ctypes.c_size_t
 
 
 def address_of(memory: memoryview) -> int:
@@ -32,14 +35,14 @@ def address_of(memory: memoryview) -> int:
 
 def map_file(fd: int, size: int) -> memoryview:
     """Maps the file at the boundary of a huge page. It is unmapped when the last view of it goes."""
-    room = memoryview(mmap.mmap(-1, size + HUGE_PAGE_BYTES, flags=mmap.MAP_PRIVATE))
-    start = -address_of(room) % HUGE_PAGE_BYTES
-    memory = room[start : start + size]
-    protection = mmap.PROT_READ | mmap.PROT_WRITE
-    if _libc.mmap(address_of(memory), size, protection, mmap.MAP_SHARED | _MAP_FIXED, fd, 0) == _MAP_FAILED:
-        code = ctypes.get_errno()
-        raise OSError(code, os.strerror(code))
-    return memory
+    room_bytes = size + HUGE_PAGE_BYTES
+    room = _mmap(None, room_bytes, _PROT_NONE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
+    address = room + -room % HUGE_PAGE_BYTES
+    memory = (ctypes.c_ubyte * size).from_address(address)
+    unmap = weakref.finalize(memory, _libc.munmap, room, room_bytes)
+    unmap.atexit = False  # other threads may use it until the process ends
+    _mmap(address, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED, fd)
+    return memoryview(memory).cast("B")
 
 
 def populate(address: int, size: int) -> bool:
@@ -54,6 +57,14 @@ def reserve(fd: int, size: int) -> None:
         first = address_of(memory)
         _gather(range(first, first + size - HUGE_PAGE_BYTES + 1, HUGE_PAGE_BYTES))
     os.posix_fallocate(fd, 0, size)
+
+
+def _mmap(address: int | None, size: int, protection: int, flags: int, fd: int) -> int:
+    mapped: int = _libc.mmap(address, size, protection, flags, fd, 0)
+    if mapped == _MAP_FAILED:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
+    return mapped
 
 
 def _gather(huge_pages: range) -> None:
