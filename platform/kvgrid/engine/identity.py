@@ -6,6 +6,7 @@ need it. tests/released/ holds the namespaces that must not change.
 """
 
 import json
+import re
 
 from vllm.config import ModelConfig, VllmConfig
 from vllm.platforms import current_platform
@@ -13,11 +14,13 @@ from vllm.v1.worker.gpu.spec_decode.speculator_config import DraftModelSpeculato
 
 from kvgrid.engine.connector.options import KvLayout, hashed_layout
 from kvgrid.engine.environment import SUPPORTED_VLLM
+from kvgrid_cache.types.json import JsonObject
 
 _MEDIA_SETTINGS = ("mm_processor_kwargs", "media_io_kwargs", "video_pruning_rate", "language_model_only")
 _ROPE_WITH_FIXED_FREQUENCIES = (None, "default", "linear", "llama3")
 _IGNORED_CONFIG_KEYS = ("_name_or_path", "_commit_hash", "transformers_version")
 """These say where a model's config came from, which differs between nodes."""
+_CREDENTIAL_VARIABLE = re.compile(r"(AWS|AZURE|GOOGLE)_.*|.*_(TOKEN|KEY|SECRET|PASSWORD)")
 _TEMPERATURE_TUNING = "attn_temperature_tuning"
 _MAX_UNTUNED_LENGTH = 32768
 _AUTO_FIT = -1
@@ -25,9 +28,16 @@ _AUTO_FIT = -1
 
 
 def cache_identity(
-    config: VllmConfig, layout: KvLayout, weights: dict[str, str], draft_weights: dict[str, str] | None = None
+    config: VllmConfig,
+    layout: KvLayout,
+    weights: dict[str, str],
+    draft_weights: dict[str, str] | None = None,
+    runtime_env: JsonObject | None = None,
 ) -> dict[str, object]:
-    """`weights` has the digests of the model's weight files, and `draft_weights` those of a draft model's own."""
+    """`weights` has the digests of the model's weight files, and `draft_weights` those of a draft model's own.
+
+    `runtime_env` is the model's own, which can bring a plugin that computes other KV from the same weights.
+    """
     model = config.model_config
     cache = config.cache_config
     identity = {
@@ -49,6 +59,8 @@ def cache_identity(
     }
     if model.hf_text_config.model_type == "llama4_text":
         identity[_TEMPERATURE_TUNING] = _tunes_temperature(model)
+    if environment := _without_credentials(runtime_env or {}):
+        identity["runtime_env"] = environment
     as_json: dict[str, object] = json.loads(json.dumps(identity, default=str))  # a dtype, say, becomes its name
     return as_json
 
@@ -87,6 +99,13 @@ def _drafter_identity(config: VllmConfig, weights: dict[str, str]) -> object:
         "tensor_parallel_size": drafts.draft_tensor_parallel_size,
         "kv": [drafts.kv_cache_dtype, drafts.attention_backend],
     }
+
+
+def _without_credentials(runtime_env: JsonObject) -> JsonObject:
+    """A new token must not empty the cache."""
+    all_variables = runtime_env.get("env_vars", {})
+    variables = {name: value for name, value in all_variables.items() if not _CREDENTIAL_VARIABLE.fullmatch(name)}
+    return {key: value for key, value in (runtime_env | {"env_vars": variables}).items() if value}
 
 
 def _tunes_temperature(model: ModelConfig) -> bool:

@@ -226,10 +226,11 @@ async def _geometry(
     digests, on_other_nodes = await asyncio.gather(
         asyncio.to_thread(weights.digests, memo_directory), model_digests(followers, memo_directory)
     )
-    if on_other_nodes - {weights.model_digest(digests)}:
+    if followers and on_other_nodes != {weights.model_digest(digests)}:
         raise _MustBypass("the engine's nodes have loaded different weights or configs")
+    identity = cache_identity(llm.vllm_config, layout, digests.target, digests.draft, model.runtime_env)
     return Geometry(
-        namespace=namespace_digest(cache_identity(llm.vllm_config, layout, digests.target, digests.draft)),
+        namespace=namespace_digest(identity),
         block_tokens=slot.block_tokens,
         chunk_tokens=slot.chunk_tokens,
         chunk_bytes=slot.chunk_bytes,

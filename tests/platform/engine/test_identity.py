@@ -2,6 +2,7 @@
 
 import copy
 import shutil
+from functools import partial
 
 import pytest
 
@@ -110,3 +111,12 @@ def test_llama_4_is_keyed_by_the_temperature_tuning_that_its_worker_chooses(
     model.original_max_model_len = asked_length
     model.max_model_len = 4096 if asked_length == -1 else asked_length  # as vLLM fits it to the KV cache
     assert cache_identity(config, LAYOUT, {})["attn_temperature_tuning"] is is_tuned
+
+
+def test_a_models_own_runtime_env_is_in_its_identity_and_its_credentials_are_not(model):
+    from kvgrid.engine.identity import cache_identity
+
+    config = engine_arguments(model, {}).create_engine_config()
+    identity = partial(cache_identity, config, LAYOUT, {}, {})
+    assert identity({"env_vars": {"HF_TOKEN": "hf_1", "AWS_ACCESS_KEY_ID": "a"}}) == identity({}) == identity()
+    assert identity({"env_vars": {"VLLM_PLUGINS": "mine"}}) != identity() != identity({"pip": ["mine==1"]})
