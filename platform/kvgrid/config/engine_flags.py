@@ -3,6 +3,7 @@
 import argparse
 import json
 import re
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -15,6 +16,8 @@ from kvgrid_cache.types.errors import SetupError
 USUAL_GPUS_PER_NODE = 8
 _TOKEN_FLAG = "--hf-token"
 _FILE_FLAG = "--config"
+_OVERRIDDEN_IN_FILE = ("model", "host", "port", "prefix-caching-hash-algo")
+"""A file written for `vllm serve` often has these keys, and a release has accepted them there."""
 _RESERVED = {
     "--model": "use the `model` key (--model before the --)",
     "--host": "set http_options in the Serve config",
@@ -91,7 +94,14 @@ def with_file_inlined(flags: list[str]) -> list[str]:
         raise ValueError(str(error)) from None
     if not isinstance(content, dict) or "config" in content:
         raise ValueError(f"{files[0]} must hold a mapping of vLLM's arguments, and name no further file")
-    return [*mapping_to_flags({key: value for key, value in content.items() if value != []}), *others]
+    arguments = {}
+    for key, value in content.items():
+        name = str(key).replace("_", "-")
+        if name in _OVERRIDDEN_IN_FILE:
+            warnings.warn(f"{files[0]}: {key} has no effect: {_RESERVED[f'--{name}']}", stacklevel=1)
+        elif value != []:
+            arguments[key] = value
+    return [*mapping_to_flags(arguments), *others]
 
 
 def check_flags(flags: list[str], allow_connector: bool = False) -> list[str]:

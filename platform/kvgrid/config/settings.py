@@ -30,6 +30,8 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_REPLICAS_PER_NODE = 100
 """Serve refuses a higher limit."""
 REDIS_URL_VARIABLE = "KVGRID_REDIS_URL"
+SERVER_VARIABLES = ("KVGRID_API_KEY", "KVGRID_ADMIN_KEY", REDIS_URL_VARIABLE)
+"""They are for the whole application. As one model's, they would have no effect."""
 
 # Labels of a Ray node. They override the budgets of its shard, and name its folder inside each cache directory.
 DRAM_LABEL = "kvgrid/dram"
@@ -127,6 +129,12 @@ class ModelSettings(Section):
             raise ValueError("env_vars must be a mapping of names to values")
         not_text = [name for name, value in variables.items() if not isinstance(value, str)]
         refuse_all(f"env_vars.{name} must be text; put it in quotes" for name in not_text)
+        refuse_all(
+            f"env_vars.{name} has no effect on one model; "
+            f"set {name.replace('VLLM', 'KVGRID')} on every node, or in the application's runtime_env"
+            for name in (*SERVER_VARIABLES, "VLLM_API_KEY")
+            if name in variables
+        )
         return runtime_env
 
     @field_validator("autoscaling")

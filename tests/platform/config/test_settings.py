@@ -35,6 +35,7 @@ def with_model(**fields):
         (with_model(gpu_fraction=50), "models.0.gpu_fraction"),
         (with_model(max_ongoing_requests=True), "max_ongoing_requests: must be a number"),
         (with_model(runtime_env={"env_vars": {"A": 1}}), "env_vars.A must be text"),
+        (with_model(runtime_env={"env_vars": {"VLLM_API_KEY": "k"}}), "no effect on one model; set KVGRID_API_KEY"),
         (with_model(engine_args={"config": "absent.yaml"}), "Cannot read absent.yaml"),
         (MODELS | {"tenants": {"a": {"models": "org/modle"}}}, "tenants.a.models: .*did you mean 'org/model'"),
         (MODELS | {"tenants": {"a": {"models": []}}}, "tenants.a.models"),
@@ -95,6 +96,9 @@ def test_the_flags_in_vllms_config_file_count_as_given(tmp_path):
     file.write_text("served-model-name: chat\ntensor_parallel_size: 4\nmiddleware: []")
     (model,) = Settings.parse(with_model(engine_args={"tensor_parallel_size": 2, "config": str(file)})).models
     assert (model.names, model.flags.gpus, len(model.engine_args)) == (["chat"], 2, 3)
+    file.write_text("port: 1")
+    with pytest.warns(UserWarning, match="port has no effect"):
+        assert Settings.parse(with_model(engine_args=["--config", str(file)])).models[0].engine_args == []
     file.write_text("api-key: secret")
     with pytest.raises(SetupError, match="--api-key cannot be passed"):
         Settings.parse(with_model(engine_args=["--config", str(file)]))

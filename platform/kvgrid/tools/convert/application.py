@@ -7,14 +7,14 @@ from kvgrid.config.engine_flags import EngineFlags, mapping_to_flags
 from kvgrid.config.manifests import mappings_in, member
 from kvgrid.config.ray_llm_keys import APPLICATION_KEYS
 from kvgrid.tools.convert.engine import EngineArguments
-from kvgrid.tools.convert.environment import convert_runtime_env, merge_runtime_envs
+from kvgrid.tools.convert.environment import merge_runtime_envs
 from kvgrid.tools.convert.fields import Fields, Heading, Note
 from kvgrid.tools.convert.llm_config import ModelConverter
 from kvgrid.tools.convert.scaling import add_replicas
 from kvgrid_cache.types.errors import SetupError
 from kvgrid_cache.types.json import JsonObject
 
-IMPORT_PATH = "kvgrid.app:build"
+_IMPORT_PATH = "kvgrid.app:build"
 _KEPT_KEYS = ("name", "route_prefix", "logging_config", "host", "port")
 _OTHER_NAMES = "It is for Ray Serve LLM's deployments, and kvgrid's have other names. Set each model's own keys."
 _APPLICATION_REASONS = dict.fromkeys(("deployments", "autoscaling_policy", "external_scaler_enabled"), _OTHER_NAMES)
@@ -54,19 +54,27 @@ class ApplicationConverter:
         if member(serve_config, "controller_options", "runtime_env", "env_vars", HAPROXY_VARIABLE) is None:
             text = "Turn on Serve's HAProxy, unless the nodes do: see docs/deploying.md#haproxy."
             self._notes.append(Note(Heading.TO_DO, "", text))
-        applications[main] = ours | {"import_path": IMPORT_PATH, "args": self.arguments}
+        applications[main] = self.application(ours)
         kept = [each for position, each in enumerate(applications) if position == main or position not in positions]
         return serve_config | {"applications": kept}
+
+    def application(self, keys: JsonObject) -> JsonObject:
+        """kvgrid's application, with `keys` such as its name."""
+        runtime_env = merge_runtime_envs(keys.get("runtime_env", {}), {"env_vars": self._models.server_variables})
+        with_environment = keys | {"runtime_env": runtime_env} if runtime_env else keys
+        return with_environment | {"import_path": _IMPORT_PATH, "args": self.arguments}
 
     def _convert_application(self, application: Fields, is_router: bool, is_alone: bool) -> JsonObject:
         """Returns its `runtime_env` under that key, unless its models have taken it."""
         if not str(application.take("import_path")).startswith("ray."):
             application.note(Heading.DROPPED, "import_path", "What your own builder adds to Ray's is not carried over.")
+        runtime_env = self._models.take_runtime_env(application)
         if is_router:
+            if runtime_env:
+                application.note(Heading.DROPPED, "runtime_env", "It was for Ray's router alone.")
             application.drop("args", "kvgrid's gateway routes by model. The models come from their own applications.")
             application.drop_rest(_APPLICATION_REASONS)
             return {}
-        runtime_env = convert_runtime_env(application.section("runtime_env"), self._models.cache)
         first = len(self.engines)
         self.convert_arguments(application.section("args"))
         application.drop_rest(_APPLICATION_REASONS)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from kvgrid.config.manifests import SERVE_CONFIG_KEY, mappings_in, ray_services, serve_config_of
 from kvgrid.config.settings import REDIS_URL_VARIABLE, Settings
 from kvgrid.config.yaml_file import read_documents
-from kvgrid.tools.convert.application import IMPORT_PATH, ApplicationConverter, is_llm_application
+from kvgrid.tools.convert.application import ApplicationConverter, is_llm_application
 from kvgrid.tools.convert.engine import drop_what_vllm_lacks
 from kvgrid.tools.convert.fields import Fields, Heading, Note
 from kvgrid.tools.convert.files import dump_yaml
@@ -38,8 +38,7 @@ def convert_file(path: Path, image: str | None = None, redis_url: str | None = N
     if serve_config is None:
         bare = {"llm_configs": [holder]} if "model_loading_config" in holder else holder
         converter.convert_arguments(Fields(bare, "", notes))
-        application = {"name": "kvgrid", "import_path": IMPORT_PATH, "args": converter.arguments}
-        converted: JsonObject = {"applications": [application]}
+        converted: JsonObject = {"applications": [converter.application({"name": "kvgrid"})]}
     else:
         converted = converter.convert_serve_config(serve_config)
     arguments = converter.arguments

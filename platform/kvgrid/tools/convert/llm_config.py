@@ -47,6 +47,8 @@ class ModelConverter:
         self.cache = CacheSection(folder)
         self.top_level: JsonObject = {}
         """kvgrid's arguments other than `models` and `cache`."""
+        self.server_variables: JsonObject = {}
+        """Those that must be in the application's `runtime_env`."""
 
     def convert(self, entry: object, path: str, has_rank_replicas: bool) -> EngineArguments:
         """`entry` is an `LLMConfig` or its file's name. `has_rank_replicas` if Ray makes each DP rank a replica."""
@@ -86,6 +88,9 @@ class ModelConverter:
         config.drop_rest(_CONFIG_REASONS)
         return EngineArguments(model, engine)
 
+    def take_runtime_env(self, owner: Fields) -> JsonObject:
+        return convert_runtime_env(owner.section("runtime_env"), self.cache, self.server_variables)
+
     def want_gateways(self, count: int) -> None:
         self.top_level["gateways"] = max(count, self.top_level.get("gateways", 1))
 
@@ -98,7 +103,7 @@ class ModelConverter:
         return Fields(read_yaml(file), f"{entry}:", self._notes)
 
     def _runtime_env(self, config: Fields, actor: Fields, source_variables: dict[str, str]) -> JsonObject:
-        given = [convert_runtime_env(fields.section("runtime_env"), self.cache) for fields in (actor, config)]
+        given = [self.take_runtime_env(fields) for fields in (actor, config)]
         runtime_env = merge_runtime_envs({"env_vars": source_variables}, *given)
         if runtime_env.keys() - {"env_vars"}:
             text = (
@@ -112,10 +117,13 @@ class ModelConverter:
         given = engine.take("api_key", str, list)
         if not given:
             return
-        key = given if isinstance(given, str) else given[0]
-        self.top_level.setdefault("api_key", key)
-        text = "The first key is now api_key, which every model requires. For more keys, add tenants."
-        engine.note(Heading.CHANGED, "api_key", text)
+        keys = [given] if isinstance(given, str) else given
+        kept = self.top_level.setdefault("api_key", keys[0])
+        if kept in keys:
+            engine.note(Heading.CHANGED, "api_key", "It is now the top level's api_key, and holds for every model.")
+        if any(key != kept for key in keys):
+            text = "Only the first key in the file is kept. For more keys, or keys for some models, add tenants."
+            engine.note(Heading.DROPPED, "api_key", text)
 
 
 def _drop_lora(lora: Fields, model_id: str) -> None:

@@ -41,6 +41,9 @@ def adapt_pods(ray_service: JsonObject, image: str | None, notes: list[Note]) ->
         if name.startswith(LMCACHE_PREFIX):
             text = f"{name} stays in the pods, with no effect. docs/migrating.md says what takes its place."
             notes.append(Note(Heading.DROPPED, _CLUSTER, text))
+        elif name == "VLLM_API_KEY":
+            text = f"Rename {name} to KVGRID_API_KEY, and give it to every pod. kvgrid does not take it as a key."
+            notes.append(Note(Heading.TO_DO, _CLUSTER, text))
     _remove_server_state(ray_service, notes)
 
 

@@ -161,7 +161,7 @@ def test_everything_else_is_listed(convert):
         "engine_kwargs": {"tensor_parallel_size": 2, "distributed_executor_backend": "ray", "swap_space": 4, "port": 1},
         "lora_config": {"dynamic_lora_loading_path": "s3://bucket/adapters", "max_download_tries": 1},
         "deployment_config": {"name": "n", "request_router_config": {}, "ray_actor_options": {"num_cpus": 4}},
-        "runtime_env": {"env_vars": {"VLLM_RAY_PER_WORKER_GPUS": "1", "VLLM_API_KEY": SECRET}},
+        "runtime_env": {"env_vars": {"VLLM_RAY_PER_WORKER_GPUS": "1", "PYTHONHASHSEED": "0"}},
         "experimental_configs": {"stream_batching_interval_ms": 0, "num_ingress_replicas": 3},
         "server_cls": "mine:Server",
         "callback_config": {"callback_kwargs": {"token": SECRET}},
@@ -186,7 +186,7 @@ def test_everything_else_is_listed(convert):
         "deployment_config.request_router_config",
         "deployment_config.ray_actor_options.num_cpus",
         "runtime_env.env_vars.VLLM_RAY_PER_WORKER_GPUS",
-        "runtime_env.env_vars.VLLM_API_KEY",
+        "runtime_env.env_vars.PYTHONHASHSEED",
         "experimental_configs.stream_batching_interval_ms",
         "server_cls",
         "callback_config",
@@ -199,6 +199,17 @@ def test_everything_else_is_listed(convert):
 
 def test_a_key_of_the_engines_still_guards_the_server(convert):
     assert convert(llm(engine_kwargs={"api_key": [SECRET]})).args["api_key"] == SECRET
+    result = convert({"llm_configs": [llm(name, engine_kwargs={"api_key": SECRET + name}) for name in "ab"]})
+    assert (result.args["api_key"], result.dropped) == (f"{SECRET}a", {"llm_configs.1.engine_kwargs.api_key"})
+
+
+def test_a_key_in_the_environment_still_guards_the_server_wherever_it_was(convert):
+    keyed = {"runtime_env": {"env_vars": {"VLLM_API_KEY": SECRET}}}
+    (plain,) = serve_config(llm("a"), route_prefix="/a")["applications"]
+    (second,) = serve_config(llm("b"), name="b", **keyed)["applications"]
+    router = second | {"args": {"model_applications": {}, **plain["args"]}}
+    for config in (llm(**keyed), {"applications": [plain, second]}, {"applications": [plain, router]}):
+        assert convert(config).application["runtime_env"] == {"env_vars": {"KVGRID_API_KEY": SECRET}}
 
 
 def test_the_user_is_told_that_replicas_will_now_be_added(convert):
