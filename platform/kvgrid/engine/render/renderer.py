@@ -22,7 +22,7 @@ from vllm.renderers.base import BaseRenderer
 from vllm.renderers.chat_utils.chat_message import has_non_text_content
 
 from kvgrid.config.settings import ModelSettings
-from kvgrid.engine.arguments import parse_arguments, resolve_model
+from kvgrid.engine.arguments import NEEDS_GPU, parse_arguments, resolve_model
 from kvgrid.engine.hashing import block_hashes, chunk_keys
 from kvgrid.engine.patches.tokenizer import plain_tokenizer, tokenise_with
 from kvgrid.engine.render.piece_tokenizer import PieceTokenizer
@@ -33,7 +33,6 @@ from kvgrid_cache.types.json import JsonObject
 from kvgrid_cache.types.keys import engine_salt
 
 _NEEDS_PROMPT_TEXT = ("echo", "suffix", "prompt_embeds", "return_token_offsets", "return_prompt_text")
-_NEEDS_GPU = ("enable_sleep_mode", "enable_cumem_allocator", "checkpoint_prepare_on_startup")
 _PLACEHOLDER_PROMPT = {"prompt": [0]}
 """Takes the place of a completion's prompt while vLLM validates the other fields."""
 _NO_CACHE = TokenCache(0)
@@ -140,7 +139,7 @@ class Renderer:
 
 async def _start_vllm_renderer(arguments: Namespace) -> ServingRender:
     engine_arguments = AsyncEngineArgs.from_cli_args(arguments)
-    for name in _NEEDS_GPU:
+    for name in NEEDS_GPU:
         setattr(engine_arguments, name, False)
     model = resolve_model(engine_arguments)
     model.quantization = None  # this process runs no kernels, and may have no GPU to check them against
