@@ -10,6 +10,7 @@ from ray import serve
 from ray.serve.config import RequestRouterConfig
 from ray.serve.exceptions import RayServeException
 
+from kvgrid.cluster.cache_check import check_cache_change
 from kvgrid.cluster.model_check import check_models
 from kvgrid.cluster.placement import place, placement_group
 from kvgrid.cluster.ray_compat import (
@@ -85,6 +86,8 @@ def build_update(args: JsonObject, app: str | None) -> serve.Application:
     runtime_env, keys = _split_off_keys(settings, last)
     check_application(settings, runtime_env)
     check_keys(settings, ChainMap(keys.given, os.environ))
+    if last is not None:
+        check_cache_change(last.settings, settings)
     for warning in application_warnings(settings):
         logger.warning(warning)
     settings = with_threads(settings, runtime_env)

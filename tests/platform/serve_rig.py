@@ -17,7 +17,7 @@ from ray.serve.config import RequestRouterConfig
 from ray.serve.generated.serve_pb2 import DeploymentRoute
 
 from kvgrid import app
-from kvgrid.cluster import placement
+from kvgrid.cluster import cache_check, placement
 from kvgrid.gateway import deployment
 
 
@@ -54,6 +54,8 @@ class FakeServe:
         monkeypatch.setattr(app, "_application_runtime_env", lambda: dict(self._context.runtime_env))
         monkeypatch.setattr(placement, "expects_gpus", lambda: self.gpus > 0)
         monkeypatch.setattr(placement, "gpus_per_node", lambda _: self.gpus)
+        monkeypatch.setattr(ray, "nodes", lambda: [{"Alive": True, "Labels": {"a": "b"}}] * 2)
+        monkeypatch.setattr(cache_check, "_ping", lambda _: None)
         monkeypatch.setattr(app, "check_models", self._check_models)
         monkeypatch.setattr(RequestRouterConfig, "_serialize_request_router_cls", lambda _: None)  # it is slow
         for name in ("KVGRID_API_KEY", "KVGRID_ADMIN_KEY", "KVGRID_REDIS_URL", "VLLM_API_KEY"):

@@ -3,13 +3,16 @@
 import copy
 import os
 import typing
+from unittest.mock import Mock
 
 import pytest
-from ray.exceptions import ActorUnavailableError
+import ray
+from ray.exceptions import ActorUnavailableError, GetTimeoutError
 from ray.serve.exceptions import RayServeException
 
 from kvgrid import app
-from kvgrid.cluster import versions
+from kvgrid.cluster import model_check, versions
+from kvgrid.cluster.cache_check import check_cache_change
 from kvgrid.cluster.deployed import Deployed
 from kvgrid.cluster.model_variables import model_variables
 from kvgrid.cluster.shard_settings import shard_config, tenant_quotas
@@ -327,6 +330,39 @@ async def test_a_gateway_that_cannot_take_the_new_keys_has_itself_replaced(serve
 def test_bad_keys_are_refused_by_the_build_in_a_way_that_serve_does_not_retry(serve, path, value, message):
     with pytest.raises(RayServeException, match=message):
         app.build(changed(path, value))
+
+
+def test_a_key_variable_that_expands_to_nothing_is_refused_and_does_not_open_the_server(serve, monkeypatch):
+    monkeypatch.setenv("KVGRID_API_KEY", "")  # as Ray expands it
+    with pytest.raises(SetupError, match="KVGRID_API_KEY holds keys, and refers to a variable that is not set"):
+        serve.deploy({"models": CONFIG["models"]}, KVGRID_API_KEY="${KVT_MISSPELT}")
+
+
+@pytest.mark.parametrize(
+    ("path", "value", "message"),
+    [("redis_url", None, "would span 2 nodes"), ("cache.node_selector", {"a": "typo"}, "no Ray node has the labels")],
+)
+def test_a_change_that_would_leave_no_shard_is_refused(serve, path, value, message):
+    serve.deploy(CONFIG)
+    with pytest.raises(SetupError, match=message):
+        serve.deploy(changed(path, value))
+
+
+def test_a_new_redis_must_answer_and_the_old_one_need_not(redis_server, monkeypatch):
+    monkeypatch.setattr(ray, "nodes", lambda: [{"Alive": True, "Labels": {}}])
+    well, absent = (Settings.parse(changed("redis_url", redis_server.url + end)) for end in ("", "-absent"))
+    check_cache_change(absent, well)
+    check_cache_change(absent, absent)
+    with pytest.raises(SetupError, match="the new redis_url does not work"):
+        check_cache_change(well, absent)
+
+
+def test_a_check_of_a_model_that_hangs_is_ended(monkeypatch):
+    fake_ray = Mock(get=Mock(side_effect=GetTimeoutError))
+    monkeypatch.setattr(model_check, "ray", fake_ray)
+    with pytest.raises(SetupError, match="vLLM has not read m in"):
+        model_check.check_models([ModelSettings(model="m")], {}, {})
+    fake_ray.cancel.assert_called_once()
 
 
 def test_a_models_variables_are_lent_for_a_block_only(monkeypatch):

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 import ray
-from ray.exceptions import RuntimeEnvSetupError
+from ray.exceptions import GetTimeoutError, RuntimeEnvSetupError
 
 from kvgrid.config.serve_options import replica_runtime_env
 from kvgrid.config.settings import ModelSettings
@@ -19,6 +19,8 @@ from kvgrid_cache.types.json import JsonObject
 
 _HARMLESS = ("abbreviated", "ignored")
 """An engine starts in spite of these objections."""
+_TIMEOUT_S = 900
+"""Ray itself allows 600 s to install a `runtime_env`."""
 
 
 def check_models(models: Sequence[ModelSettings], runtime_env: JsonObject, placement: JsonObject) -> None:
@@ -35,8 +37,13 @@ def check_models(models: Sequence[ModelSettings], runtime_env: JsonObject, place
     problems = []
     for environment_json, group in by_environment.items():
         options = {"num_cpus": 0, "max_calls": 1, "runtime_env": json.loads(environment_json), **placement}
+        task = ray.remote(**options)(find_problems).remote(group)
         try:
-            problems += ray.get(ray.remote(**options)(find_problems).remote(group))
+            problems += ray.get(task, timeout=_TIMEOUT_S)
+        except GetTimeoutError:
+            ray.cancel(task, force=True)
+            names = ", ".join(model.names[0] for model in group)
+            raise SetupError(f"vLLM has not read {names} in {_TIMEOUT_S} s. Check the models' sources.") from None
         except RuntimeEnvSetupError as error:
             problems.append(f"{group[0].names[0]}: Ray cannot set up its runtime_env: {error}")
     if problems:

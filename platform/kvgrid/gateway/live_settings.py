@@ -49,6 +49,9 @@ class KeyVariables(NamedTuple):
     def find(cls, names: Collection[str], application_variables: Mapping[str, str]) -> "KeyVariables":
         """Call it in `build`. Ray has expanded the application's variables into that process's environment."""
         given = {name: os.environ.get(name, value) for name, value in application_variables.items() if name in names}
+        for name, value in given.items():
+            if application_variables[name].strip() and not value.strip():  # the server might be left with no key
+                raise SetupError(f"runtime_env.env_vars.{name} holds keys, and refers to a variable that is not set.")
         return cls(given, key_variables(ChainMap(given, os.environ)))
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from kvgrid.cluster.model_variables import model_variables
 from kvgrid.config.settings import ModelSettings, Settings
 from kvgrid.gateway.access import check_keys
-from kvgrid.gateway.live_settings import key_variable_names
+from kvgrid.gateway.live_settings import KeyVariables, key_variable_names
 from kvgrid.paced.pace import read_pace
 from kvgrid.tools.up.order import DeployOrder
 from kvgrid.tools.up.preflight import check_change
@@ -46,6 +46,7 @@ def read_change(source: ConfigSource, first: Change, current: Change) -> Change:
         if read_pace(config.settings.models[0].model) != read_pace(running.models[0].model):
             raise SetupError(f"The simulated GPU cannot change while it serves. {_RESTART}")
         settings = _with_own_choices(config, first, running)
+        KeyVariables.find(key_variable_names(settings), config.file.variables)  # refuses one that has come out empty
         check_keys(settings, os.environ)
         variables = _changed_variables(first.config, config)
         check_change(running, settings, source.nodes)

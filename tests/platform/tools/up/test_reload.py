@@ -144,6 +144,8 @@ def test_changed_variables_are_passed_on_and_a_removed_key_is_emptied(start):
     assert (order.changed_variables, order.arguments["api_key"]) == ({"KVT_NEW": "2", "KVGRID_API_KEY": ""}, None)
     with pytest.raises(SetupError, match="KVT_SAME cannot be removed"):
         up.change()
+    with pytest.raises(SetupError, match="refers to a variable that is not set"):
+        up.change({"KVT_SAME": "1", "KVGRID_API_KEY": "${KVT_MISSPELT}"})
     with pytest.raises(SetupError, match="RAY_SETTING cannot change"):
         up.change({"KVT_SAME": "1", "RAY_SETTING": "1"})
 

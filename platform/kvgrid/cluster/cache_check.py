@@ -1,0 +1,40 @@
+"""Refuses a change that would leave the cache without shards or an index, before the running ones stop for it."""
+
+import ray
+import redis
+
+from kvgrid.config.settings import Settings
+from kvgrid_cache.types.errors import SetupError
+
+_REDIS_TIMEOUT_S = 5.0
+
+
+def check_cache_change(before: Settings, settings: Settings) -> None:
+    """It checks only what has changed, so that a lost node or a Redis that is down holds up no other change."""
+    selector = settings.cache.node_selector
+    has_other_redis = settings.redis_url != before.redis_url
+    if has_other_redis or selector != before.cache.node_selector:
+        nodes = sum(node["Alive"] and selector.items() <= node["Labels"].items() for node in ray.nodes())
+        if not nodes:
+            raise SetupError("Invalid configuration: no Ray node has the labels of cache.node_selector.")
+        if nodes > 1 and settings.redis_url is None:
+            raise SetupError(
+                f"Invalid configuration: the cache would span {nodes} nodes, which needs Redis. "
+                "Set redis_url, or choose one node with cache.node_selector."
+            )
+    if has_other_redis and settings.redis_url is not None:
+        _ping(settings.redis_url)
+
+
+def _ping(url: str) -> None:
+    """The message leaves the URL out, since it may hold a password."""
+    try:
+        with redis.from_url(url, socket_timeout=_REDIS_TIMEOUT_S, socket_connect_timeout=_REDIS_TIMEOUT_S) as client:
+            client.ping()
+    except redis.exceptions.NoPermissionError:  # it answers, and knows the user
+        return
+    except (redis.RedisError, OSError, TypeError, ValueError) as error:
+        raise SetupError(
+            f"Invalid configuration: the new redis_url does not work ({type(error).__name__}). "
+            "`kvgrid doctor CONFIG` says more."
+        ) from None
