@@ -1,5 +1,6 @@
 """Finds, in a moment, the mistakes that would otherwise show after a minute of starting up."""
 
+import math
 import os
 import socket
 from pathlib import Path
@@ -25,7 +26,8 @@ def subdirectory(node: int) -> str:
 def gpus_wanted(settings: Settings, present: int) -> int:
     """How many GPUs the replicas need at the start. `device: auto` needs none if no GPU is `present`."""
     on_gpu = [model for model in settings.models if model.device == "cuda" or (model.device == "auto" and present)]
-    return sum(model.flags.gpus * model.least_replicas for model in on_gpu)
+    gpus = sum((model.gpu_fraction or model.flags.gpus) * model.least_replicas for model in on_gpu)
+    return math.ceil(round(gpus, 4))  # Ray counts in ten-thousandths
 
 
 def selects_nodes(settings: Settings) -> bool:

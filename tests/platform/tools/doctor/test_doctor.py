@@ -152,6 +152,8 @@ def test_a_version_is_judged(doctor, monkeypatch, package, installed, transport,
         (0, {"device": "cuda"}, "failure"),
         (0, {"device": "cuda", "node_selector": {"kind": "gpu"}}, "warning"),
         (4, {"replicas": 2, "engine_args": {"tensor_parallel_size": 2}}, "ok"),
+        (1, {"replicas": 4, "gpu_fraction": 0.25}, "ok"),
+        (1, {"replicas": 5, "gpu_fraction": 0.25}, "failure"),
         (3, {"replicas": 2, "engine_args": {"tensor_parallel_size": 2}}, "failure"),
     ],
 )
