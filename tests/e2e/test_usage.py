@@ -3,6 +3,7 @@
 import json
 import re
 import signal
+import subprocess
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
@@ -12,7 +13,7 @@ import psutil
 import pytest
 
 from tests.e2e.faults import command_of
-from tests.e2e.harness import ENGINE_FLAGS, kvgrid_up, path_without, tokens
+from tests.e2e.harness import BIN, ENGINE_FLAGS, kvgrid_up, path_without, tokens
 from tests.e2e.prometheus import started_prometheus
 from tests.e2e.usage import Team, figures, request_lines, usage_of
 from tests.support import wait_for
@@ -37,6 +38,7 @@ def grid(request, tiny_model, tmp_path_factory):
     try:
         server.ready()
         config_file = wait_for(lambda: re.search(r"--config.file=(\S+)", server.output), 300)[1]
+        server.config = folder / "config.yaml"
         server.run_directory = Path(config_file).parent
         assert server.status()["index"]["kind"] == request.param
         yield server
@@ -53,6 +55,10 @@ def prometheus(grid):
 @pytest.fixture(scope="module")
 def teams(grid):
     return {name: Team(grid.url, tenant["api_keys"]) for name, tenant in TENANTS.items()}
+
+
+def processes(grid, *names):
+    return [process for process in grid.descendants() if any(name in " ".join(command_of(process)) for name in names)]
 
 
 def usage_in_prometheus(query):
@@ -120,13 +126,23 @@ def test_a_requests_id_is_returned_and_logged_also_if_it_is_refused(grid):
         assert (line["status"], line["outcome"]) == (status, "refused")
 
 
+def test_a_gateway_that_is_stopped_under_traffic_loses_nothing(grid, prometheus, teams):
+    grid.config.write_text(json.dumps(json.loads(grid.config.read_text()) | {"gateways": 1}))
+
+    def one_is_left():
+        teams["acme"].ask("/v1/completions", prompt=tokens(10), max_tokens=2)
+        return len(processes(grid, ":Gateway")) == 1
+
+    with subprocess.Popen([BIN / "kvgrid", "reload", "--port", str(grid.http.base_url.port)]) as reload:
+        wait_for(one_is_left, 120, pause_s=0.2)
+    assert reload.returncode == 0
+    assert_agree(grid, prometheus, teams)
+
+
 def test_totals_and_history_neither_fall_nor_double_when_every_process_is_killed(grid, prometheus, teams):
     before = grid.status()
-    names = (":Gateway", ":Replica-", "ShardSupervisor", "redis-server")
-    victims = [
-        process for process in grid.descendants() if any(name in " ".join(command_of(process)) for name in names)
-    ]
-    assert len(victims) == (5 if before["index"]["kind"] == "redis" else 4)
+    victims = processes(grid, ":Gateway", ":Replica-", "ShardSupervisor", "redis-server")
+    assert len(victims) == (4 if before["index"]["kind"] == "redis" else 3)
     for process in victims:
         process.send_signal(signal.SIGKILL)
     psutil.wait_procs(victims, timeout=2)
