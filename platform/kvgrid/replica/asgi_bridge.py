@@ -8,7 +8,7 @@ from starlette.types import ASGIApp, Message
 
 from kvgrid.messages import TOKEN_IDS_KEY, Call, Head
 from kvgrid.relay.server import Answer
-from kvgrid.replica.usage import Report, annotate_events, annotate_json
+from kvgrid.replica.usage import Report, annotate_embeddings, annotate_events, annotate_json
 
 
 class AsgiBridge:
@@ -75,7 +75,8 @@ class AsgiBridge:
 
     async def _send_whole(self, body: bytes) -> None:
         if self._head.status == HTTPStatus.OK and self._call.path.startswith("/v1/"):
-            body = annotate_json(body, self._report)
+            annotate = annotate_embeddings if self._call.path == "/v1/embeddings" else annotate_json
+            body = annotate(body, self._report)
             if self._call.beam_search:
                 self._report_beam_usage(body)
         headers = [*self._head.headers, (b"content-length", b"%d" % len(body))]

@@ -43,6 +43,15 @@ def annotate_json(body: bytes, report: Report) -> bytes:
     return json.dumps(answer, separators=(",", ":")).encode()
 
 
+def annotate_embeddings(body: bytes, report: Report) -> bytes:
+    """Like `annotate_json`, but it parses only what follows the vectors. A batch of those would take seconds."""
+    start = body.rfind(_USAGE)
+    if start < 0:
+        return body
+    last_members = annotate_json(b"{" + body[start:], report)
+    return b"".join((memoryview(body)[:start], last_members.removeprefix(b"{")))
+
+
 def annotate_events(events: bytes, report: Report) -> bytes:
     """Adds the member to each server-sent event that carries usage. `events` must not end within an event."""
     if _USAGE not in events:

@@ -74,6 +74,13 @@ async def test_a_whole_answer_gets_its_report_and_its_new_length(gateway):
     assert received == [Start(0, head), Data(0, body), End(0, complete=True)]
 
 
+async def test_the_vectors_of_embeddings_are_passed_on_unparsed(gateway):
+    vectors = b'{"data":[{"embedding":[0.10, 1E-3]}],'
+    call = CALL._replace(path="/v1/embeddings")
+    _, data, _ = await gateway.run(answering(start(JSON), vectors, b'"usage":{"total_tokens":2},"z":1}'), call)
+    assert data.body == vectors + b'"usage":{"total_tokens":2},"z":1,"kvgrid":{"replica":"a"}}'
+
+
 @pytest.mark.parametrize(("path", "status"), [("/v1/completions", 400), ("/tokenize", 200)])
 async def test_errors_and_other_routes_get_no_report(gateway, path, status):
     head, data, _ = await gateway.run(answering(start(JSON, status=status), b'{"usage":{}}'), CALL._replace(path=path))
