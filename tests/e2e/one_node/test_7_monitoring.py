@@ -3,6 +3,7 @@ import math
 import subprocess
 import time
 from collections import Counter
+from contextlib import suppress
 
 import httpx
 import pytest
@@ -44,7 +45,13 @@ def test_every_metric_of_a_panel_or_an_alert_is_exported_and_the_token_counts_ar
         return +counts == +Counter(totals["cached"] | totals["missed"])
 
     wait_for(agrees, pause_s=2)
-    assert not named_metrics() - {sample.name for sample in scrape(grid)}
+
+    def missing():
+        return sorted(named_metrics() - {sample.name for sample in scrape(grid)})
+
+    with suppress(AssertionError):  # each process exports on its own schedule
+        wait_for(lambda: not missing(), 30, pause_s=1)
+    assert missing() == []
 
 
 @pytest.fixture
