@@ -4,15 +4,16 @@ import asyncio
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from kvgrid_cache.disk.tier import DiskTier
 from kvgrid_cache.shard.mover import Mover, Progress
 from kvgrid_cache.shard.orders import Order, SavedOrderBook, drain_name, drain_order
 from kvgrid_cache.shard.pool_member import PoolMember
+from kvgrid_cache.shard.store import Store
 from kvgrid_cache.tasks import Background
 from kvgrid_cache.types.errors import SetupError
 from kvgrid_cache.types.status import SpreadCounts
 
 DRAINS_FILE = "drains-1.json"
+_SLOTS_PER_STEP = 256
 
 
 class DrainReport(NamedTuple):
@@ -26,21 +27,26 @@ class DrainReport(NamedTuple):
     """Every chunk was offered to the other disks. Those that are `left` found no room."""
     blocked: bool
     """No other disk can be reached at the moment."""
+    only_in_dram: int = 0
+    """The chunks that were on no disk when the drain began. A drain does not move them."""
+    pinned_only_in_dram: int = 0
 
 
 class Drain:
     """Keeps new chunks off a draining disk, and moves its chunks in the background, on the shard's event loop."""
 
     def __init__(
-        self, node: str, shard: str, disk: DiskTier, pool: PoolMember, mover: Mover, background: Background
+        self, node: str, shard: str, store: Store, pool: PoolMember, mover: Mover, background: Background
     ) -> None:
         self._node = node
         self._own_name = drain_name(shard)
-        self._disk = disk
+        self._store = store
+        self._disk = store.disk
         self._pool = pool
         self._mover = mover
         self._background = background
-        self.orders = SavedOrderBook(disk.drives[0].directory / DRAINS_FILE if disk.drives else None, Order)
+        drives = store.disk.drives
+        self.orders = SavedOrderBook(drives[0].directory / DRAINS_FILE if drives else None, Order)
         """The drains of all shards."""
         self._is_leaving = False
         self._may_leave: Collection[str] = ()
@@ -49,6 +55,8 @@ class Drain:
         self._finished = False
         self._moved_before = 0
         """What `spread` has already reported."""
+        self._only_in_dram = 0
+        self._pinned_only_in_dram = 0
         self._apply()
 
     def set(self, draining: bool) -> None:
@@ -80,12 +88,18 @@ class Drain:
         self._apply()
         if not self._pool.tier.draining:
             return None
-        if not self._finished and self._has_targets():
+        if not self._finished and (self._has_targets() or not self._disk.drives):
             self._move()
         left = self._disk_chunks() if self._progress.left is None else self._progress.left
-        finished = self._finished or not self._disk.drives
-        blocked = not finished and not self._has_answering_targets()
-        return DrainReport(self._is_ordered(), self._progress.moved, left, finished, blocked)
+        return DrainReport(
+            by_operator=self._is_ordered(),
+            moved=self._progress.moved,
+            left=left,
+            finished=self._finished,
+            blocked=bool(self._disk.drives) and not self._finished and not self._has_answering_targets(),
+            only_in_dram=self._only_in_dram,
+            pinned_only_in_dram=self._pinned_only_in_dram,
+        )
 
     async def spread(self) -> SpreadCounts:
         """Waits until every chunk was offered to the other disks. `moved` counts from the last call."""
@@ -142,6 +156,20 @@ class Drain:
             self._moving = self._background.spawn(self._offer_all())
         return self._moving
 
+    async def _count_only_in_dram(self) -> None:
+        await self._store.writes.drain()
+        chunks = 0
+        pinned = 0
+        for count, (key, slot) in enumerate(list(self._store.dram.published.items()), 1):
+            if key not in self._disk and not self._pool.tier.is_on_a_disk(key):
+                chunks += 1
+                pinned += slot.pinned
+            if count % _SLOTS_PER_STEP == 0:
+                await asyncio.sleep(0)
+        self._only_in_dram = chunks
+        self._pinned_only_in_dram = pinned
+
     async def _offer_all(self) -> None:
+        await self._count_only_in_dram()
         counts = await self._mover.spread(self._progress)
         self._finished = not counts["not_moved"] or self._has_answering_targets()

@@ -119,7 +119,7 @@ class Shard:
         self._saving_orders = asyncio.Lock()
         self._engine_server = EngineServer(self.store)
         self._background = Background()
-        self.drain = Drain(config.node, self.id, disk, self.pool, self.mover, self._background)
+        self.drain = Drain(config.node, self.id, self.store, self.pool, self.mover, self._background)
 
     async def serve(self, epochs: Epochs) -> None:
         """Applies the clears that it missed, and only then accepts engines and peers."""

@@ -1,10 +1,14 @@
 """The supervisor's record of pins and drains."""
 
+import asyncio
+from contextlib import suppress
 from typing import NamedTuple
 
 from kvgrid.cluster.overview import PinDetails
 from kvgrid_cache.shard.api import ShardApi
 from kvgrid_cache.shard.orders import Order, OrderBook, PinOrder, drain_name, drain_order
+
+_LEARN_TIMEOUT_S = 10.0
 
 
 class PlacedPin(NamedTuple):
@@ -21,8 +25,12 @@ class OrderLog:
 
     def __init__(self) -> None:
         self._book: OrderBook[Order] = OrderBook()
+        self._has_heard_a_shard = asyncio.Event()
 
-    def place_pin(self, name: str, order: PinOrder) -> PlacedPin:
+    async def place_pin(self, name: str, order: PinOrder) -> PlacedPin:
+        """Just after a restart it waits for a shard's orders, or it would miss the pin that this one replaces."""
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._has_heard_a_shard.wait(), _LEARN_TIMEOUT_S)
         previous = self._pins().get(name)
         dated = self._book.stamp(order, name)
         assert isinstance(dated, PinOrder)
@@ -44,10 +52,10 @@ class OrderLog:
 
     async def reconcile(self, shard: ShardApi, digest: int) -> None:
         """Brings a shard whose orders have this digest into agreement. Only the orders that differ are sent."""
-        if digest == self._book.digest:
-            return
-        missed = self._book.newer_than(await shard.order_versions())
-        self._book.merge(await shard.exchange_orders(missed, self._book.versions()))
+        if digest != self._book.digest:
+            missed = self._book.newer_than(await shard.order_versions())
+            self._book.merge(await shard.exchange_orders(missed, self._book.versions()))
+        self._has_heard_a_shard.set()
 
     def _pins(self) -> dict[str, PinOrder]:
         return {name: order for name, order in self._book.in_force().items() if isinstance(order, PinOrder)}

@@ -24,6 +24,7 @@ _WAIT_FOR_UNKNOWN_TIMEOUT_S = 900.0
 _FIRST_PAUSE_S = 3600.0
 _PAUSE_FACTOR = 4
 _SHOW_GONE_S = 3600.0
+_OTHER_WORK = "other work came to it after it was drained"
 logger = logging.getLogger("kvgrid.cluster.supervisor")
 
 
@@ -54,7 +55,10 @@ class _Node:
 
     idle_since: float
     pause: _Pause
+    paused_because: str = ""
     phase_since: float = 0.0
+    blocked_s: float = 0.0
+    """For how long its drain could reach no other disk."""
     is_free: bool = False
     """Nothing but time keeps it."""
     kept_because: str | None = None
@@ -137,7 +141,7 @@ class ScaleDown:
             return False
         work = other_work(managed)
         if work and self._states[node_id].phase is not Phase.STAYS:  # work that comes and goes would do this again
-            node.pause.begin(now)
+            self._pause(node, _OTHER_WORK)
         reason = (storage or work) if self._settings.enabled else "cache.scale_down.enabled is false"
         if reason:
             node.idle_since = now
@@ -157,7 +161,11 @@ class ScaleDown:
             floor.pause.begin(now)
         # Ray does not see it idle. Another application's shard may still have been draining, so that time is allowed.
         elif now - node.phase_since > wait_s + self._settings.idle_s + self._settings.drain_s:
-            node.pause.begin(now)
+            self._pause(node, _OTHER_WORK)
+
+    def _pause(self, node: _Node, reason: str) -> None:
+        node.pause.begin(self._clock())
+        node.paused_because = reason
 
     def _wait_s(self, managed: ManagedNode) -> float:
         if self._settings.wait_s is not None:
@@ -173,7 +181,7 @@ class ScaleDown:
         floor = self._floors.get(managed.group)
         group = f"the group {managed.group}" if managed.group else "its group"
         if now < pause.until:
-            reason = f"other work came to it after it was drained. The next try is in {_duration(pause.until - now)}"
+            reason = f"{self._nodes[node_id].paused_because}. The next try is in {_duration(pause.until - now)}"
         elif staying[managed.group] <= managed.min_workers:
             reason = f"{group} has min_workers: {managed.min_workers}"
         elif floor and now < floor.pause.until and staying[managed.group] <= floor.nodes:
@@ -211,11 +219,15 @@ class ScaleDown:
         if state.phase is Phase.STAYS and now - node.idle_since >= self._settings.idle_s:
             logger.info("Node %s is idle, and begins to drain", node_id)
             state.phase = Phase.DRAINS
+            node.blocked_s = 0.0
             node.phase_since = now
         elif state.phase is Phase.DRAINS:
             if state.problem is None and drain and drain.blocked:
                 # An outage of Redis or of the network must not use up the time for the drain.
                 node.phase_since += now - self._updated_at
+                node.blocked_s += now - self._updated_at
+                if node.blocked_s > self._settings.drain_s:  # the next update makes it stay, and take chunks again
+                    self._pause(node, "its drain could reach no other disk")
             elif (drain and drain.finished) or now - node.phase_since >= self._settings.drain_s:
                 self._released[node_id] = _outcome(drain)
                 logger.warning("Node %s is left to the autoscaler: %s", node_id, self._released[node_id])
@@ -263,10 +275,16 @@ def _progress(drain: DrainReport | None) -> str:
 def _outcome(drain: DrainReport | None) -> str:
     if drain is None:
         return "its shard was down, so no chunk was moved"
-    if not drain.left:
-        return f"{drain.moved:,} chunks were moved, and none was left behind"
-    cause = "the other disks had no room for" if drain.finished else "cache.scale_down.drain_s left no time for"
-    return f"{drain.moved:,} chunks were moved, and {cause} {drain.left:,}"
+    moved = f"{drain.moved:,} chunks were moved"
+    if not drain.left and not drain.only_in_dram:
+        return f"{moved}, and none was left behind"
+    outcomes = [moved]
+    if drain.left:
+        cause = "the other disks had no room for" if drain.finished else "cache.scale_down.drain_s left no time for"
+        outcomes.append(f"{cause} {drain.left:,}")
+    if drain.only_in_dram:
+        outcomes.append(f"{drain.only_in_dram:,} in its DRAM were on no disk ({drain.pinned_only_in_dram:,} pinned)")
+    return ", and ".join(outcomes)
 
 
 def _duration(seconds: float) -> str:

@@ -136,7 +136,7 @@ class ShardSupervisor:
         return Overview(nodes=self._scale_down.notes(), pin_details=self._orders.pin_details())
 
     async def place_pin(self, name: str, order: PinOrder) -> PlacedPin:
-        return self._orders.place_pin(name, order)
+        return await self._orders.place_pin(name, order)
 
     async def place_drain(self, node: str, draining: bool) -> None:
         report = self._states[node].report if node in self._states else None

@@ -54,3 +54,13 @@ async def test_a_drain_that_can_reach_no_disk_is_not_finished(pool):
     await pool.start("b")
     await eventually(lambda: pool.shards["a"].check_in(is_leaving=True, may_leave=()).drain.finished)
     assert pool.on_disk()["b"] == set(PINNED)
+
+
+async def test_a_drain_counts_the_chunks_that_are_on_no_disk(pool):
+    (a,) = await pool.start("a", disk=0)
+    for keys in (PINNED, keys_of("other", 2)):
+        await put(a, keys)
+    await pool.shards["a"].set_pin("p", Pin(PINNED, until=float(2**40)))
+    await eventually(lambda: pool.shards["a"].check_in(is_leaving=True, may_leave=()).drain.finished)
+    report = pool.shards["a"].check_in(is_leaving=True, may_leave=()).drain
+    assert (report.only_in_dram, report.pinned_only_in_dram) == (6, 4)

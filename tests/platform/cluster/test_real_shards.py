@@ -156,6 +156,9 @@ async def test_pins_and_their_ends_reach_shards_that_were_away_or_are_new_and_ou
     details = (await cluster.supervisor.overview())["pin_details"]
     assert {name: pin["tenant"] for name, pin in details.items()} == {"kept": "acme", "missed": "rival"}
 
+    await cluster.restart_supervisor()
+    assert (await cluster.supervisor.place_pin("kept", PinOrder(until=0))).previous.tenant == "acme"
+
 
 async def test_a_drain_reaches_a_shard_that_was_away_and_lasts_until_it_is_undone(cluster):
     await cluster.start("head", "a")

@@ -135,10 +135,23 @@ def test_the_last_disk_stays_and_takes_the_chunks_of_the_others():
 def test_a_drain_that_is_too_long_is_cut_off_but_not_by_an_outage():
     world = World("a")
     world.drain = DrainReport(False, moved=0, left=9000, finished=False, blocked=True)
-    assert "no other disk can be reached" in world.wait(HOUR).note("a")
+    assert "no other disk can be reached" in world.wait(800).note("a")
     world.drain = DrainReport(False, moved=1000, left=8000, finished=False, blocked=False)
     assert world.wait(580).in_phase(Phase.DRAINS) == {"a"}
     assert "1,000 chunks were moved, and cache.scale_down.drain_s left no time for 8,000" in world.wait(40).note("a")
+
+
+def test_a_drain_that_stays_blocked_is_given_up_so_that_the_node_takes_chunks_again():
+    world = World("a")
+    world.drain = DrainReport(False, moved=0, left=9000, finished=False, blocked=True)
+    assert world.wait(1000).note("a").startswith("kept: its drain could reach no other disk. The next try")
+    assert (world.releases, world.in_phase(Phase.DRAINS)) == (0, set())
+
+
+def test_chunks_that_were_only_in_dram_are_not_called_safe():
+    world = World("a")
+    world.drain = DrainReport(False, 0, 0, finished=True, blocked=False, only_in_dram=9, pinned_only_in_dram=4)
+    assert "0 chunks were moved, and 9 in its DRAM were on no disk (4 pinned)." in world.wait(320).note("a")
 
 
 @pytest.mark.parametrize("after_s", [290, 310, 400])

@@ -5,7 +5,15 @@ from http import HTTPStatus
 from itertools import chain
 
 from kvgrid.config.section import suggest
-from kvgrid.gateway.admin.answers import ClearAnswer, DrainAnswer, EvictAnswer, FlushAnswer, ShardEntry, Unreachable
+from kvgrid.gateway.admin.answers import (
+    ClearAnswer,
+    DrainAnswer,
+    EvictAnswer,
+    FlushAnswer,
+    ShardEntry,
+    Unreachable,
+    UnreachableShard,
+)
 from kvgrid.gateway.admin.fleet import QUERY_TIMEOUT_S, WORK_TIMEOUT_S, Fleet
 from kvgrid.gateway.admin.status_warnings import short_node_id
 from kvgrid.gateway.backend import Backend
@@ -73,6 +81,7 @@ class CacheControl:
     async def purge_tenant(self, tenant: str) -> EvictAnswer:
         """vLLM does not know whose blocks are whose, so every tenant loses what is in HBM."""
         unreachable = await self._clear([tenant_scope(tenant_tag(tenant))], hbm=True)
+        unreachable += await self.released_shards()
         return EvictAnswer(tenant=tenant, unreachable=unreachable)
 
     async def evict_model(self, name: str) -> EvictAnswer:
@@ -90,8 +99,9 @@ class CacheControl:
     async def drain(self, name: str, undo: bool) -> DrainAnswer:
         """Copies a node's chunks to the other nodes' disks, and sends it no more. It may take as long as it needs."""
         shards = await self._fleet.ask_shards(lambda shard: shard.status(), QUERY_TIMEOUT_S)
-        node = _find_node(name, [*shards.answers, *shards.failures])
-        silent = [failure["problems"][0] for failure in shards.failures if failure["node"] == node]
+        away = [*shards.failures, *await self.released_shards()]
+        node = _find_node(name, [*shards.answers, *away])
+        silent = [failure["problems"][0] for failure in away if failure["node"] == node]
         if undo or silent:
             await self._fleet.supervisor.within(WORK_TIMEOUT_S).place_drain(node, not undo)
         if silent:
@@ -111,6 +121,19 @@ class CacheControl:
             raise Refusal(HTTPStatus.CONFLICT, str(error)) from None
         await self.flush()
         return DrainAnswer(node=node, draining=True, **counts)
+
+    async def released_shards(self) -> list[UnreachableShard]:
+        """Their disks still hold their chunks, and they return if the autoscaler leaves their nodes."""
+        try:
+            overview = await self._fleet.supervisor.within(QUERY_TIMEOUT_S).overview()
+        except ConnectionError:  # its successor gives every node a shard again
+            return []
+        problem = "its shard has stopped for the autoscaler, and returns if the node stays"
+        return [
+            UnreachableShard(id=None, node=note["node"], problems=[problem])
+            for note in overview["nodes"]
+            if note["state"] == "released"
+        ]
 
     async def _clear(self, scopes: list[str], hbm: bool, of: Backend | None = None) -> list[Unreachable]:
         """Clears `scopes` on all shards. With `hbm` it also clears the engines `of` one model, or else of all."""

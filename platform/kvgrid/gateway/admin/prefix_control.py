@@ -174,7 +174,7 @@ class PrefixControl:
         unreachable: list[Unreachable] = [*shards.failures, *replicas.failures]
         marks = [*(result.mark for result in shards.answers), *chain.from_iterable(replicas.answers)]
         await self._fleet.wait_for(marks, unreachable)
-        unreachable += await self._released_shards()
+        unreachable += await self._cache.released_shards()
         chunks = sum(result.chunks for result in shards.answers)
         return EvictAnswer(chunks=chunks, tenant=request.tenant, unreachable=unreachable)
 
@@ -186,16 +186,6 @@ class PrefixControl:
         order, previous = await self._fleet.supervisor.within(WORK_TIMEOUT_S).place_pin(name, pin)
         shards = await self._fleet.ask_shards(lambda shard: shard.take_pin(name, order), WORK_TIMEOUT_S, leave_out)
         return _PinChange(previous, shards)
-
-    async def _released_shards(self) -> list[UnreachableShard]:
-        """Their disks still hold their chunks, and they return if the autoscaler leaves their nodes."""
-        overview = await self._fleet.supervisor.within(WORK_TIMEOUT_S).overview()
-        problem = "its shard has stopped for the autoscaler, and returns if the node stays"
-        return [
-            UnreachableShard(id=None, node=note["node"], problems=[problem])
-            for note in overview["nodes"]
-            if note["state"] == "released"
-        ]
 
     def _backend_for(self, request: ClientRequest) -> Backend:
         model = request.fields.get("model")
