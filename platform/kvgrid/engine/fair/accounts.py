@@ -50,7 +50,8 @@ class Account:
     is_stuck: bool = False
     """It had prompts and a ration, and computed none. Nothing is set aside for it, since others may be in its way."""
     yields_to: Request | None = None
-    """It begins no request until this one, for which it was preempted, is running."""
+    yields_until: float = 0.0
+    """It begins no request until the one for which it was preempted is running, but at most until then."""
 
     def note_prefill(self, cost: float) -> None:
         weight = _NEW_PROMPT_WEIGHT if self.usual_prefill else 1.0

@@ -188,7 +188,8 @@ class FairScheduler(Scheduler):
 
     def _is_let_in(self, account: Account) -> bool:
         claim = account.yields_to
-        if claim is not None and claim.status != RequestStatus.RUNNING and not claim.is_finished():
+        is_waiting = claim is not None and claim.status != RequestStatus.RUNNING and not claim.is_finished()
+        if is_waiting and self.clock() < account.yields_until:
             return False
         account.yields_to = None
         return not account.is_throttled or len(self.kv_holding_waiting.lanes.get(account, ())) < _MAX_THROTTLED_LOADS

@@ -14,6 +14,7 @@ from kvgrid.engine.fair.holdings import Holding, choose_to_preempt, standing
 
 _MAX_CLAIMS = 16
 """Room is made for at most so many requests in one step."""
+_MAX_YIELD_S = 1.0
 
 
 class Preemption:
@@ -48,7 +49,7 @@ class Preemption:
             return
         claimed: dict[Account, Holding] = {}
         blocks = 0
-        for sequences, request in enumerate(islice(claims, _MAX_CLAIMS), start=1):
+        for sequences, request in enumerate(filter(self._could_begin, islice(claims, _MAX_CLAIMS)), start=1):
             account = self._account_of[request]
             claimed[account] = claimed.get(account, Holding.of(account)).plus(request)
             if not request.num_computed_tokens:  # otherwise it has loaded, and its blocks are among the reserved
@@ -75,6 +76,17 @@ class Preemption:
         standings = {account: standing(account, self._capacity) for account in self._accounts.busy}
         scheduler.running.sort(key=lambda request: (standings[self._account_of[request]], self._lateness(request)))
         self.is_in_order = True
+
+    def _could_begin(self, request: Request) -> bool:
+        """Whatever the room, vLLM passes over a request whose grammar is compiling, or whose adapter has no place."""
+        if request.status == RequestStatus.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR:
+            outputs = request.structured_output_request
+            if outputs is None or outputs.grammar is None:
+                return False
+        if request.lora_request is None:
+            return True
+        adapters = {each.lora_request.lora_int_id for each in self._scheduler.running if each.lora_request}
+        return request.lora_request.lora_int_id in adapters or len(adapters) < self._scheduler.lora_config.max_loras
 
     def _has_sequences(self, count: int) -> bool:
         scheduler = self._scheduler
@@ -121,4 +133,5 @@ class Preemption:
         scheduler.running.remove(loser)
         scheduler._preempt_request(loser, time.monotonic(), drop_stale_output=scheduler.requires_kv_delivery)
         self._account_of[loser].yields_to = claim
+        self._account_of[loser].yields_until = scheduler.clock() + _MAX_YIELD_S
         self._account_of[claim].yields_to = None  # so that no tenants wait for each other in a circle

@@ -1,5 +1,7 @@
 """The hooks of `patches/fair_scheduler.py` and `patches/preemption.py`, in place in vLLM's own scheduler."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from kvgrid.messages import Share
@@ -148,3 +150,35 @@ async def test_growing_outputs_preempt_the_tenant_that_holds_most_whatever_its_c
     request = rig.send("light", 100, max_tokens=70, priority=1000)
     rig.run_until(request.is_finished)
     assert flood[-1].num_preemptions and not request.num_preemptions
+
+
+async def test_nobody_is_preempted_for_a_request_whose_adapter_has_no_place(start_paced):
+    from vllm.lora.request import LoRARequest
+
+    rig = await start_paced(max_num_seqs=4)
+    rig.scheduler.lora_config = SimpleNamespace(max_loras=1)
+    rig.send("holder", 20, max_tokens=500).lora_request = LoRARequest("first", 1, "/first")
+    base = [rig.send("base", 20, max_tokens=500) for _ in range(3)]
+    rig.run_for(0.02)
+    rig.send("other", 20).lora_request = LoRARequest("second", 2, "/second")
+    rig.run_for(0.05)
+    assert not any(request.num_preemptions for request in base)
+
+
+async def test_a_tenant_yields_for_only_a_second_to_a_request_that_does_not_begin(start_paced, monkeypatch):
+    rig = await start_paced(max_num_seqs=4)
+    flood = [rig.send("flood", 20, max_tokens=10) for _ in range(8)]
+    rig.run_for(0.02)
+    deferred = rig.send("light", 20)
+    look_up = rig.connector.get_num_new_matched_tokens
+    monkeypatch.setattr(
+        rig.connector,
+        "get_num_new_matched_tokens",
+        lambda request, tokens: (None, False) if request is deferred else look_up(request, tokens),
+    )
+    rig.run_for(0.02)
+    rig.run_until(lambda: not rig.scheduler.running)
+    assert any(request.num_preemptions and not request.is_finished() for request in flood)
+    rig.now += 1
+    rig.run_for(0.02)
+    assert rig.scheduler.running
