@@ -140,8 +140,8 @@ class ModelRoutes:
             return await self._answer(accepted, body)
 
     def _backend(self, request: Request, tenant: str, model: str | None, only: str | None) -> Backend:
-        self.tenant_limits.require_model(tenant, model)
         backend = self._fleet.backend_for(model)
+        self.tenant_limits.require_model(tenant, model, default=backend.name)
         if model is None or backend.serves(model):
             RequestRecord.of(request).model = backend.name
         if only is not None and not backend.replicas.has(only):
@@ -158,7 +158,7 @@ class ModelRoutes:
     async def _use_engine(self, accepted: _Accepted, call: Call, body: Body) -> Response:
         backend = accepted.backend
         call, prompt = await backend.renderer.render(call, body, accepted.request.headers.get("x-session-id"))
-        grant = self.tenant_limits.admit(accepted.tenant, _prompt_tokens(call))
+        grant = self.tenant_limits.admit(accepted.tenant, _prompt_tokens(call), estimate=prompt.tokens)
         record = RequestRecord.of(accepted.request)
         record.on_finished(lambda finished: grant.settle(finished.used_tokens, finished.cancelled))
 

@@ -65,7 +65,6 @@ class TenantLimits:
     def configure(self, settings: Settings) -> None:
         """A limit that stays keeps what has been spent of it."""
         all_names = {name: model.names for model in settings.models for name in model.names}
-        self._first_model = settings.models[0].names[0]
         tenants = {}
         for name, tenant in settings.tenants.items():
             models = None
@@ -85,9 +84,9 @@ class TenantLimits:
         models = self._of(tenant).models
         return models is None or model in models
 
-    def require_model(self, tenant: str, model: str | None) -> None:
-        """The first model answers a request that names none. A forbidden model reads as one that does not exist."""
-        if self.may_use(tenant, model or self._first_model):
+    def require_model(self, tenant: str, model: str | None, default: str) -> None:
+        """`default` answers a request that names no model. A forbidden model reads as one that does not exist."""
+        if self.may_use(tenant, model or default):
             return
         problem = f"The model `{model}` does not exist, or is not for you." if model else "The request names no model."
         raise Refusal(HTTPStatus.NOT_FOUND, f"{problem} GET /v1/models lists those that {tenant} may use.")
@@ -96,13 +95,15 @@ class TenantLimits:
         """Refuses a request before its body is read, unless the time to wait depends on its tokens."""
         buckets = self._of(tenant).buckets
         if _TOKENS not in buckets:
-            _require_room(tenant, buckets, _LEAST_COST)
+            self._require_room(tenant, _LEAST_COST)
 
-    def admit(self, tenant: str, prompt_tokens: int | None) -> Grant:
-        """Charges one request and its prompt. A prompt that the gateway has not tokenised is charged at its end."""
+    def admit(self, tenant: str, prompt_tokens: int | None, estimate: int = 0) -> Grant:
+        """Charges one request and its prompt. One that the gateway has not tokenised pays `estimate` until its end."""
         limits = self._of(tenant)
+        if prompt_tokens is None and _TOKENS in limits.buckets:
+            prompt_tokens = min(estimate, limits.buckets[_TOKENS].per_minute)  # a guess must not refuse it for good
         cost = {_REQUESTS: 1, _TOKENS: prompt_tokens or _LEAST_COST[_TOKENS]}
-        _require_room(tenant, limits.buckets, cost)
+        self._require_room(tenant, cost)
         for unit, amount in cost.items():
             self._spend(tenant, unit, amount)
         headers = _headers(limits.buckets)
@@ -110,6 +111,12 @@ class TenantLimits:
 
     def _of(self, tenant: str) -> _Tenant:
         return self._tenants.get(tenant) or _Tenant(Share(tenant), models=None, buckets={})
+
+    def _require_room(self, tenant: str, cost: Mapping[str, int]) -> None:
+        refusal = _refusal(tenant, self._of(tenant).buckets, cost)
+        if refusal is not None:
+            self._unreported.add(tenant)  # a gateway that has just started must hear of its debt
+            raise refusal
 
     def _buckets_for(self, name: str, tenant: TenantSettings) -> dict[str, TokenBucket]:
         earlier = self._of(name).buckets
@@ -141,16 +148,16 @@ class TenantLimits:
                     bucket.learn(reports[unit])
 
 
-def _require_room(tenant: str, buckets: Mapping[str, TokenBucket], cost: Mapping[str, int]) -> None:
+def _refusal(tenant: str, buckets: Mapping[str, TokenBucket], cost: Mapping[str, int]) -> Refusal | None:
     if not buckets:
-        return
+        return None
     tokens = buckets.get(_TOKENS)
     if tokens is not None and cost[_TOKENS] > tokens.per_minute:
         message = (
             f"This prompt has {cost[_TOKENS]:,} tokens, and tenants.{tenant}.tokens_per_minute is "
             f"{tokens.per_minute:,}, so waiting would not help. Shorten the prompt, or have the limit raised."
         )
-        raise Refusal(HTTPStatus.BAD_REQUEST, message, _headers(buckets))
+        return Refusal(HTTPStatus.BAD_REQUEST, message, _headers(buckets))
     wait_s, unit = max((bucket.wait_s(cost[unit]), unit) for unit, bucket in buckets.items())
     wait_ms = round(wait_s * _MS_PER_S)
     if wait_ms:
@@ -158,7 +165,8 @@ def _require_room(tenant: str, buckets: Mapping[str, TokenBucket], cost: Mapping
         limit = buckets[unit].per_minute
         message = f"Rate limit reached: tenants.{tenant}.{unit}_per_minute is {limit:,}. Try again in {whole_s} s."
         retry = {"retry-after": str(whole_s), "retry-after-ms": str(wait_ms)}
-        raise Refusal(HTTPStatus.TOO_MANY_REQUESTS, message, _headers(buckets) | retry)
+        return Refusal(HTTPStatus.TOO_MANY_REQUESTS, message, _headers(buckets) | retry)
+    return None
 
 
 def _headers(buckets: Mapping[str, TokenBucket]) -> dict[str, str]:

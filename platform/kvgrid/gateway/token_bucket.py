@@ -52,6 +52,6 @@ class TokenBucket:
         return report
 
     def learn(self, report: Spending) -> None:
-        """A gateway that has just started lacks the earlier reports, so it takes over the other's level."""
+        """A gateway that has just started lacks the earlier reports, so it takes over a lower level."""
         level = self.level
-        self._level = level - report.spent if self._has_spent else report.left
+        self._level = level - report.spent if self._has_spent else min(level, report.left)

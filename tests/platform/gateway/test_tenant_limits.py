@@ -84,6 +84,14 @@ def test_a_prompt_that_could_never_fit_is_not_told_to_retry(clock):
     limits.admit("a", 1000)
 
 
+def test_a_prompt_that_was_not_tokenised_pays_an_estimate_which_always_fits(clock):
+    limits = TenantLimits(settings_with(tokens_per_minute=1000), clock)
+    grant = limits.admit("a", None, estimate=5000)
+    assert refusal_of(limits.admit, "a", None, 500).status == 429
+    grant.settle(500)
+    limits.admit("a", None, estimate=500)
+
+
 def test_an_answer_says_what_is_left_in_the_headers_of_both_apis(clock):
     limits = TenantLimits(settings_with(requests_per_minute=6, tokens_per_minute=600), clock)
     headers = {name.decode(): value.decode() for name, value in limits.admit("a", 50).headers}
@@ -120,9 +128,9 @@ def test_an_idle_tenant_saves_up_one_minute_and_new_settings_refill_nothing(cloc
 async def test_gateways_share_a_limit_and_a_new_one_learns_what_is_left(clock):
     feed = EmbeddedFeed()
 
-    def start(name):
+    def start(name, limits=None):
         routers = Routers(name, feed, "cache_aware", always_restore=False)
-        limits = TenantLimits(settings_with(requests_per_minute=60), clock)
+        limits = limits or TenantLimits(settings_with(requests_per_minute=60), clock)
         limits.share_through(routers)
         return limits, routers
 
@@ -144,15 +152,23 @@ async def test_gateways_share_a_limit_and_a_new_one_learns_what_is_left(clock):
     await exchange(one, other, late)
     assert admitted(other[0]) == admitted(late[0]) == 0
 
+    feed = EmbeddedFeed()  # the reports of its spending have expired, and it is only refused
+    one = start("one", one[0])
+    refusal_of(one[0].admit, "a", 1)
+    latest = start("latest")
+    await exchange(one, latest)
+    assert admitted(latest[0]) == 0
+
 
 def test_a_tenant_may_use_its_models_by_any_name_and_only_the_adapters_that_it_lists():
     limits = TenantLimits(settings_with(models=["large", "sql"]))
     names = ["first", "big", "large", "sql", "law", "absent"]
     assert [name for name in names if limits.may_use("a", name)] == ["big", "large", "sql"]
     assert all(limits.may_use(tenant, name) for tenant in ("b", "default") for name in names)
-    limits.require_model("a", "big")
-    assert [refusal_of(limits.require_model, "a", name).status for name in ("first", "law", "", None)] == [404] * 4
-    TenantLimits(settings_with(models="first")).require_model("a", None)
+    limits.require_model("a", "big", "first")
+    for name in ("first", "law", "", None):
+        assert refusal_of(limits.require_model, "a", name, "first").status == 404
+    limits.require_model("a", None, "big")
 
 
 def test_the_replica_learns_the_tenant_and_its_priority_from_the_gateway_and_not_from_the_client():
