@@ -5,6 +5,7 @@ import json
 from http import HTTPStatus
 from typing import Any, NamedTuple
 
+from pydantic import TypeAdapter, ValidationError
 from starlette.requests import ClientDisconnect, Request
 
 from kvgrid import units
@@ -15,6 +16,7 @@ _ENGINE_ONLY_FIELD = "kv_transfer_params"
 """This field can replace the prompt and steer the connector, so no client may set it."""
 _MAX_BRACKETS = 1_000_000
 """Each bracket can cost an object, and every tenant waits while a body is parsed."""
+_BOOLEAN = TypeAdapter(bool)
 _FIELDS_WITH_PARTS = ("messages", "input", "content", "output")
 _MEDIA_TYPES = (
     "image_url",
@@ -80,7 +82,7 @@ def inspect_body(content: bytes, max_depth: int) -> Body:
         content=content,
         fields=fields,
         model=_string_or_none(fields.get("model")),
-        beam_search=bool(fields.get("use_beam_search")),
+        beam_search=_is_true(fields.get("use_beam_search", False)),
         session=_string_or_none(fields.get("prompt_cache_key")),
         media_turns=_turn_digests(fields) if _has_media(fields) else None,
     )
@@ -92,6 +94,14 @@ def _too_large(limit: int) -> Refusal:
 
 def _too_deep(max_depth: int) -> Refusal:
     return Refusal(HTTPStatus.BAD_REQUEST, f"The JSON is nested deeper than limits.json_depth, {max_depth}.")
+
+
+def _is_true(value: object) -> bool:
+    """As vLLM reads it, to which "false" and "0" are false."""
+    try:
+        return _BOOLEAN.validate_python(value)
+    except ValidationError:
+        return False
 
 
 def _string_or_none(value: object) -> str | None:

@@ -49,8 +49,7 @@ class ResponseDraft:
         self._store = store
         self._tenant = tenant
         self._began_ms = store.now_ms()
-        # vLLM makes a client's `request_id` the response's id, and such an id is too weak to be a key.
-        self._stores = may_store and fields.get("store") in (None, True) and "request_id" not in fields
+        self._stores = may_store and fields.get("store") in (None, True) and _can_be_stored(fields)
         self._id = new_response_id()
         """vLLM is not told, since it may log a request's id, and this one decrypts the response."""
         previous_id = fields.get("previous_response_id")
@@ -138,6 +137,11 @@ class ResponseDraft:
 
 def items_of(turns: list[Turn]) -> list[Item]:
     return [item for turn in turns for item in (*turn["input"], *turn["output"])]
+
+
+def _can_be_stored(fields: JsonObject) -> bool:
+    """A client's `request_id` becomes the response's id, and is too weak to be a key. Harmony messages are no items."""
+    return "request_id" not in fields and not fields.get("previous_input_messages")
 
 
 def _refuse_other_state(fields: JsonObject) -> None:

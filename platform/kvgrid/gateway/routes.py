@@ -30,7 +30,8 @@ from kvgrid.responses.store import ResponseStore
 from kvgrid_router.cost import Prompt
 
 _RESPONSES_PATH = "/v1/responses"
-_ENGINE_PATHS = ("/v1/chat/completions", "/v1/completions", _RESPONSES_PATH, "/v1/messages", "/v1/embeddings")
+_BEAM_SEARCH_PATHS = ("/v1/chat/completions", "/v1/completions")
+_ENGINE_PATHS = (*_BEAM_SEARCH_PATHS, _RESPONSES_PATH, "/v1/messages", "/v1/embeddings")
 """The POST routes that use an engine, and so are billed."""
 _COUNTING_PATHS = (COUNT_TOKENS_PATH, INPUT_TOKENS_PATH)
 _RELAYED_PATHS = (*_ENGINE_PATHS, *_COUNTING_PATHS, "/tokenize", "/detokenize")
@@ -150,7 +151,8 @@ class ModelRoutes:
 
     async def _answer(self, accepted: _Accepted, body: Body) -> Response:
         """The request goes to a replica only when the response is sent."""
-        call = accepted.call._replace(body=body.content, beam_search=body.beam_search)
+        beam_search = body.beam_search and accepted.call.path in _BEAM_SEARCH_PATHS
+        call = accepted.call._replace(body=body.content, beam_search=beam_search)
         if call.path in _ENGINE_PATHS:
             return await self._use_engine(accepted, call, body)
         return await self._use_tokenizer(accepted, call, body)

@@ -3,9 +3,10 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
-from typing import Any, NamedTuple, TypedDict, TypeVar
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from typing import Any, NamedTuple, TypedDict
 
 from kvgrid.config.settings import ResponsesSettings
 from kvgrid.responses.records import Outcome, Record, Records, RecordsHost, Terms
@@ -22,10 +23,12 @@ _SAVE_WAIT_S = 2.0
 """How long the end of an answer waits for its response to be stored."""
 _SAVE_WAIT_WHILE_SLOW_S = 0.05
 _TRIM_INTERVAL_S = 30.0
+_CALLS_PER_TENANT = 4
+"""All tenants share the connections to Redis and the threads that decrypt, so one must not take them all."""
+_QUEUE_TIMEOUT_S = 15.0
 _MS_PER_S = 1000
 logger = logging.getLogger("ray.serve")
 
-Result = TypeVar("Result")
 Item = Any
 """One item of the Responses API's `input` or `output`. vLLM judges its shape."""
 
@@ -71,6 +74,7 @@ class ResponseStore:
         self._settings = settings
         self._clock = clock
         self._saves = Background()
+        self._calls = defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(_CALLS_PER_TENANT))
         self._is_slow = False
         self._is_failing = False
 
@@ -107,31 +111,45 @@ class ResponseStore:
 
     async def response(self, tenant: str, response_id: str) -> JsonObject | None:
         key = response_key(tenant, response_id)
-        sealed = await _explained(self._records.response(self._terms(), _digest(tenant), record_name(key)))
-        if sealed is None:
-            return None
-        try:
-            response: JsonObject = await asyncio.to_thread(unseal, key, "response", sealed)
-        except Unreadable:
-            return None
+        async with self._calling(tenant):
+            sealed = await self._records.response(self._terms(), _digest(tenant), record_name(key))
+            if sealed is None:
+                return None
+            try:
+                response: JsonObject = await asyncio.to_thread(unseal, key, "response", sealed)
+            except Unreadable:
+                return None
         return response
 
     async def turns(self, tenant: str, response_id: str) -> list[Turn] | None:
         """The conversation up to and with this response, oldest first."""
         key = response_key(tenant, response_id)
-        sealed = await _explained(self._records.turns(self._terms(), _digest(tenant), record_name(key)))
-        try:
-            return await asyncio.to_thread(_unseal_chain, key, sealed)
-        except Unreadable:
-            return None
+        async with self._calling(tenant):
+            sealed = await self._records.turns(self._terms(), _digest(tenant), record_name(key))
+            try:
+                return await asyncio.to_thread(_unseal_chain, key, sealed)
+            except Unreadable:
+                return None
 
     async def delete(self, tenant: str, response_id: str) -> bool:
         name = record_name(response_key(tenant, response_id))
-        return await _explained(self._records.delete(self._terms(), _digest(tenant), name))
+        async with self._calling(tenant):
+            return await self._records.delete(self._terms(), _digest(tenant), name)
 
     async def purge(self, tenant: str) -> None:
         """Removes all of a tenant's responses. Those that are being generated will not be stored."""
-        await _explained(self._records.purge(self._terms(), _digest(tenant)))
+        async with self._calling(tenant):
+            await self._records.purge(self._terms(), _digest(tenant))
+
+    @asynccontextmanager
+    async def _calling(self, tenant: str) -> AsyncIterator[None]:
+        """Waits behind the tenant's own calls, and words a failure for the client."""
+        try:
+            async with asyncio.timeout(_QUEUE_TIMEOUT_S), self._calls[tenant]:
+                yield
+        except (ConnectionError, TimeoutError) as error:
+            reason = str(error) or "too many of this tenant's requests are waiting for them"
+            raise ConnectionError(f"Stored responses cannot be reached: {reason}. Try again.") from None
 
     async def _save(self, finished: Finished) -> bool:
         began = time.monotonic()
@@ -157,13 +175,6 @@ class ResponseStore:
 
     def _terms(self) -> Terms:
         return Terms(self.now_ms(), int(self._settings.lifetime * _MS_PER_S), self._settings.size)
-
-
-async def _explained(call: Awaitable[Result]) -> Result:
-    try:
-        return await call
-    except ConnectionError as error:
-        raise ConnectionError(f"Stored responses cannot be reached: {error}. Try again.") from None
 
 
 def _digest(tenant: str) -> str:

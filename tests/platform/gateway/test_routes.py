@@ -46,12 +46,13 @@ class FakeBackend:
         )
         self.output = [CALL]
         self.bodies = []
+        self.calls = []
 
     def serves(self, model):
         return model == self.name
 
     async def render(self, call, body, session):
-        return RenderedCall(call, Prompt(1))
+        return RenderedCall(call, Prompt(len(body.content)))
 
     async def fetch(self, call, prompt):
         assert call.path == "/v1/models"
@@ -61,6 +62,7 @@ class FakeBackend:
         permit.release()
         body = json.loads(call.body)
         self.bodies.append(body)
+        self.calls.append(call)
         response = {"id": "vllms", "previous_response_id": None, "status": "completed", "output": self.output}
         if not body.get("stream"):
             yield Head(200, [(b"content-length", b"1")])
@@ -184,6 +186,23 @@ async def test_only_requests_that_need_a_dead_store_fail(gateway, monkeypatch):
     answer = (await gateway.create()).json()
     assert answer["kvgrid"] == {"stored": False}
     assert (await gateway.create(previous_response_id=answer["id"])).status_code == 503
+
+
+async def test_a_response_with_harmony_messages_is_not_stored_without_them(gateway):
+    assert (await gateway.create(previous_input_messages=[{"role": "user"}])).json()["id"] == "vllms"
+
+
+async def test_only_what_vllm_takes_for_a_beam_search_is_billed_as_one(gateway):
+    for path, value in [("completions", "true"), ("completions", "false"), ("completions", []), ("embeddings", True)]:
+        await gateway.send("POST", f"/v1/{path}", json={"use_beam_search": value})
+    assert [call.beam_search for call in gateway.model.calls[-4:]] == [True, False, False, False]
+
+
+async def test_a_request_that_is_not_tokenised_is_admitted_by_its_length(gateway):
+    limited = TENANTS | {"acme": TENANTS["acme"] | {"tokens_per_minute": 10}}
+    gateway.routes.configure(Settings.parse(SETTINGS | {"tenants": limited}))
+    answers = [await gateway.send("POST", "/v1/embeddings", json={"input": "x" * 100}) for _ in range(2)]
+    assert [answer.status_code for answer in answers] == [200, 429]
 
 
 async def test_each_tenant_sees_its_own_models(gateway):

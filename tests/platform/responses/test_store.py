@@ -97,3 +97,21 @@ async def test_expired_responses_are_removed_with_no_traffic_and_settings_change
     trimming.cancel()
     store.configure(ResponsesSettings(lifetime="2h"))
     assert await store.response("acme", stored) is None
+
+
+async def test_one_tenants_reads_leave_room_for_the_others(monkeypatch):
+    records = MemoryRecords()
+    store = ResponseStore(records, ResponsesSettings())
+    reading = []
+
+    async def hang(*arguments):
+        reading.append(arguments)
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr(records, "turns", hang)
+    flood = [asyncio.create_task(store.turns("rival", "resp_1")) for _ in range(50)]
+    await asyncio.sleep(0)
+    assert await store.response("acme", "resp_2") is None
+    assert len(reading) == store_module._CALLS_PER_TENANT
+    for task in flood:
+        task.cancel()
