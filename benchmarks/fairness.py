@@ -95,25 +95,31 @@ class _Flooder:
             self.requests += 1
 
 
-async def probe(tenant: Client, probes: Probes) -> list[float]:
+def prompts_for(probes: Probes) -> list[list[int]]:
+    """Make them before a flood begins, since they keep this process busy."""
+    return [tokens(probes.prompt_tokens) for _ in range(probes.requests)]
+
+
+async def probe(tenant: Client, prompts: list[list[int]], gap_s: float) -> list[float]:
     chance = random.Random(0)
 
     async def send(delay_s: float, prompt: list[int]) -> float:
         await asyncio.sleep(delay_s)
         return await stream(tenant, prompt, _ANSWER_TOKENS)
 
-    delays_s = [(number + chance.random() / 2) * probes.gap_s for number in range(probes.requests)]
-    return await asyncio.gather(*(send(delay_s, tokens(probes.prompt_tokens)) for delay_s in delays_s))
+    delays_s = [(number + chance.random() / 2) * gap_s for number in range(len(prompts))]
+    return await asyncio.gather(*map(send, delays_s, prompts))
 
 
 async def probe_under_flood(tenant: Client, probes: Probes, flooding_tenant: Client, flood: Flood) -> Phase:
+    prompts = prompts_for(probes)
     flooder = _Flooder(flooding_tenant, flood)
     async with asyncio.TaskGroup() as tasks:
         clients = [tasks.create_task(flooder.run_client()) for _ in range(flood.clients)]
         await asyncio.sleep(flood.warm_up_s)
         requests_before = flooder.requests
         events_before = flooder.events
-        ttfts_s = await probe(tenant, probes)
+        ttfts_s = await probe(tenant, prompts, probes.gap_s)
         for client in clients:
             client.cancel()
     return Phase(ttfts_s, flooder.requests - requests_before, flooder.events - events_before)
@@ -123,8 +129,8 @@ def measure(
     admin: Any, tenant: Client, flooding_tenant: Client, probes: Probes, floods: Mapping[str, Flood]
 ) -> dict[str, Phase]:
     """The first phase has no flood."""
-    asyncio.run(probe(tenant, probes._replace(requests=min(probes.requests, 4))))  # to warm up
-    phases = {"none": Phase(asyncio.run(probe(tenant, probes)))}
+    asyncio.run(probe(tenant, prompts_for(probes)[:4], probes.gap_s))  # to warm up
+    phases = {"none": Phase(asyncio.run(probe(tenant, prompts_for(probes), probes.gap_s)))}
     for name, flood in floods.items():
         phases[name] = asyncio.run(probe_under_flood(tenant, probes, flooding_tenant, flood))
         wait_for(lambda: not admin.busy(), _IDLE_TIMEOUT_S)

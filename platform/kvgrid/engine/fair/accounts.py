@@ -22,8 +22,8 @@ _FLOOD_SHARE_OF_ALL = 1 / 5
 _FLOOD_SHARE_OF_MOST_USE = 1 / 2
 _FLOOD_SHARE_OF_MOST_PRESSURE = 1 / 4
 
-_STEPS_IN_A_PROMPT = 10
-"""A new request waits for up to two steps. If each is a tenth of its own prefill, it loses a fifth."""
+_STEPS_IN_A_PROMPT = 16
+"""A new request waits for up to two steps. If each is 1/16 of its own prefill, it loses 1/8 and their fixed cost."""
 _NEW_PROMPT_WEIGHT = 0.25
 
 
