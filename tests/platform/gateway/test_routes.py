@@ -10,6 +10,7 @@ import pytest
 from fastapi import FastAPI
 
 from kvgrid.config.settings import Settings
+from kvgrid.engine.fair.turns import Turns
 from kvgrid.gateway.access import Access
 from kvgrid.gateway.admin.fleet import Fleet
 from kvgrid.gateway.backend import WholeAnswer
@@ -100,6 +101,7 @@ def shared_gateway():
 @pytest.fixture
 def gateway(shared_gateway):
     shared_gateway.routes.configure(Settings.parse(SETTINGS))
+    shared_gateway.routes._turns = Turns()  # it lives on one event loop, and each test has its own
     shared_gateway.model.output = [CALL]
     return shared_gateway
 

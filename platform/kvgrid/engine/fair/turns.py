@@ -22,7 +22,7 @@ class Turns:
     """While several tenants are active, each begins its next request once the loop has dealt with its last.
 
     An event loop serves all its tasks in rounds, so every request that has begun delays each step of all others. One
-    that waits here delays none. With one tenant, nothing waits.
+    that waits here delays none. With one tenant, nothing waits. Use it from one event loop.
     """
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
