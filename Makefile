@@ -23,6 +23,8 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+	@! grep -rn --include='*.py' 'asyncio.wait_for' cache platform router || \
+		{ echo "Use asyncio.timeout: in Python 3.11, wait_for can swallow a cancellation" >&2; exit 1; }
 	@test ! -e platform/__init__.py || { echo "platform/__init__.py would shadow the standard library" >&2; exit 1; }
 
 # The linters and two halves of the tests each use one core, so they run side by side. A cluster needs both cores.

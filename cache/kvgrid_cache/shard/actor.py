@@ -116,7 +116,8 @@ class CacheShard:
         if self._running is None:
             return
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._running.store.flush(), _LAST_WRITES_TIMEOUT_S)
+            async with asyncio.timeout(_LAST_WRITES_TIMEOUT_S):
+                await self._running.store.flush()
         shard = self._running
         self._running = None
         await shard.close()
@@ -146,7 +147,8 @@ class CacheShard:
 
     async def wait_for(self, marks: list[FeedMark], timeout_s: float) -> None:
         if self._shard.config.pool is not None:
-            await asyncio.wait_for(self._shard.pool.wait_for(marks), timeout_s)
+            async with asyncio.timeout(timeout_s):
+                await self._shard.pool.wait_for(marks)
 
     async def set_draining(self, draining: bool) -> FeedMark | None:
         return await self._shard.set_draining(draining)

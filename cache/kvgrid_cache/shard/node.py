@@ -141,7 +141,8 @@ class Shard:
         self.store.advance_epochs(epochs)
         await asyncio.gather(*(drive.save_clears() for drive in self.store.disk.drives))
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._upkeep.finish(Chore.SWEEP), _SWEEP_WAIT_S)
+            async with asyncio.timeout(_SWEEP_WAIT_S):
+                await self._upkeep.finish(Chore.SWEEP)
         if self.shared is not None:
             await self.shared.save_clears()
         return await self._publisher.sync()

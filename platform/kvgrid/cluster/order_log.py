@@ -30,7 +30,8 @@ class OrderLog:
     async def place_pin(self, name: str, order: PinOrder) -> PlacedPin:
         """Just after a restart it waits for a shard's orders, or it would miss the pin that this one replaces."""
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._has_heard_a_shard.wait(), _LEARN_TIMEOUT_S)
+            async with asyncio.timeout(_LEARN_TIMEOUT_S):
+                await self._has_heard_a_shard.wait()
         previous = self._pins().get(name)
         dated = self._book.stamp(order, name)
         assert isinstance(dated, PinOrder)

@@ -168,6 +168,7 @@ async def test_auto_falls_back_when_nixl_fails_and_says_so(pool, monkeypatch):
 async def test_nixl_reconnects_to_a_restarted_peer(pool):
     reader = await held_by_others(pool, transport="nixl")
     await get(reader, KEYS[:4])
+    await eventually(pool.idle)  # a last call that found the peer stopped would make the reader avoid it
     await pool.stop("a")
     await pool.start("a", transport="nixl")
     assert len((await get(reader, KEYS)).offsets) == 24

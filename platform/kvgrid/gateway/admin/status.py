@@ -76,7 +76,8 @@ async def gather_status(fleet: Fleet, settings: Settings, usage: UsageBook) -> S
 async def _refresh_usage(usage: UsageBook) -> list[str]:
     """Returns the problem, if there is one. The status then has the last totals that were read."""
     try:
-        await asyncio.wait_for(usage.total(), QUERY_TIMEOUT_S)
+        async with asyncio.timeout(QUERY_TIMEOUT_S):
+            await usage.total()
     except (ConnectionError, TimeoutError) as error:
         return [f"usage: {str(error) or 'the totals could not be read in time'}"]
     return []
@@ -116,7 +117,8 @@ async def _warnings(
 
 async def _cluster_has_gpus() -> bool:
     with suppress(TimeoutError, RayError):
-        resources = await asyncio.wait_for(asyncio.to_thread(ray.cluster_resources), QUERY_TIMEOUT_S)
+        async with asyncio.timeout(QUERY_TIMEOUT_S):
+            resources = await asyncio.to_thread(ray.cluster_resources)
         return bool(resources.get("GPU"))
     return False
 
