@@ -10,6 +10,7 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from kvgrid.cluster.deployed import Deployed
+from kvgrid.cluster.heap import settle_heap
 from kvgrid.cluster.model_variables import model_variables
 from kvgrid.cluster.ray_compat import keep_serve_port_local, serve_http_options
 from kvgrid.cluster.running import REPLICA_NAME_PREFIX
@@ -121,6 +122,7 @@ class Gateway:
         self._cache_routes = CacheRoutes(self._fleet, access, settings, self._tokens.forget, self._usage, responses)
 
         self._configure(settings)
+        settle_heap()
         await self._live.catch_up(self._configure)  # a key may have been revoked while this gateway started
 
         self._background = Background()

@@ -12,6 +12,7 @@ from ray import serve
 from ray.exceptions import RayError
 
 from kvgrid.cluster.deployed import Deployed
+from kvgrid.cluster.heap import settle_heap
 from kvgrid.cluster.ray_compat import RUNNING_REQUESTS_METRIC, keep_serve_port_local, report_load_after_changes
 from kvgrid.cluster.supervisor import ensure_supervisor
 from kvgrid.config.settings import ModelSettings, Settings
@@ -99,6 +100,7 @@ class Replica:
         self._background.spawn(self._ping_engine())
 
         accept_token_ids(self._engine.app.state)
+        settle_heap()
         watch_samples(self._engine.llm.output_processor, note_sample)
         add_routes(self._engine.app)
         self._turns = Turns()
