@@ -194,7 +194,8 @@ def test_the_sdks_find_a_model_and_understand_a_refusal(grid, plain, client):
     assert refused.value.body["error"]["type"] == "authentication_error"
 
     headers = {"origin": "https://app.example", "access-control-request-method": "POST", "authorization": ""}
-    for method in ("OPTIONS", "POST"):
-        ours, theirs = (each.http.request(method, "/v1/messages", headers=headers).headers for each in (grid, plain))
-        cors = {name: value for name, value in theirs.items() if name.startswith("access-control-")}
-        assert cors and cors.items() <= dict(ours).items()
+    for method, statuses in (("OPTIONS", (200, 200)), ("POST", (401, 400))):
+        ours, theirs = (each.http.request(method, "/v1/messages", headers=headers, json={}) for each in (grid, plain))
+        assert (ours.status_code, theirs.status_code) == statuses
+        cors = {name: value for name, value in theirs.headers.items() if name.startswith("access-control-")}
+        assert cors and cors.items() <= dict(ours.headers).items()
