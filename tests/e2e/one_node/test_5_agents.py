@@ -194,8 +194,9 @@ def test_the_sdks_find_a_model_and_understand_a_refusal(grid, plain, client):
     assert refused.value.body["error"]["type"] == "authentication_error"
 
     headers = {"origin": "https://app.example", "access-control-request-method": "POST", "authorization": ""}
-    for method, statuses in (("OPTIONS", (200, 200)), ("POST", (401, 400))):
-        ours, theirs = (each.http.request(method, "/v1/messages", headers=headers, json={}) for each in (grid, plain))
-        assert (ours.status_code, theirs.status_code) == statuses
+    for method, status in (("OPTIONS", 400), ("POST", 401)):  # by default vLLM allows no other site
+        ours, theirs = (each.http.request(method, "/v1/messages", headers=headers) for each in (grid, plain))
         cors = {name: value for name, value in theirs.headers.items() if name.startswith("access-control-")}
-        assert cors and cors.items() <= dict(ours.headers).items()
+        assert (ours.status_code, bool(cors)) == (status, method == "OPTIONS")
+        assert cors.items() <= dict(ours.headers).items()
+        assert "access-control-allow-origin" not in ours.headers
