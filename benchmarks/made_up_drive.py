@@ -108,6 +108,7 @@ class MadeUpDrive:
             write=lambda *_: None,
             reserve=lambda *_: None,
             erase=lambda *_: None,
+            _is_too_large=lambda *_: False,
         ):
             yield
 
