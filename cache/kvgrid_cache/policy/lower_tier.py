@@ -7,7 +7,7 @@ To add a tier:
 
 1. Implement `LowerTier` and `Source` in a new package, and give that package a layer in pyproject.toml.
 2. Add it to the list `lower_tiers` in `shard/node.py`.
-3. Pass its settings from `kvgrid/config/settings.py` through `kvgrid/cluster/shard_settings.py` into `ShardConfig`.
+3. Pass its settings from `config/cache_settings.py` through `cluster/shard_settings.py` into `ShardConfig`.
 
 It then stores and restores. The router sees only what the index lists, and tenants' quotas and a flush's fsync apply
 only to the drives. A tier that keeps chunks across restarts must be emptied by an operator's clear of `Tier.DISK`.

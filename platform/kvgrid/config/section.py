@@ -2,14 +2,24 @@
 
 import difflib
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ModelWrapValidatorHandler, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ModelWrapValidatorHandler,
+    ValidationError,
+    model_validator,
+)
 from pydantic_core import InitErrorDetails
 
 from kvgrid.units import parse_size
 from kvgrid_cache.types.errors import SetupError
+
+MIB = 1 << 20
 
 
 def suggest(name: str, known: Collection[str]) -> str:
@@ -58,6 +68,13 @@ Size = Annotated[int, BeforeValidator(parse_size)]
 """Bytes, which a user may write as `20GiB`."""
 Key = Annotated[str, BeforeValidator(_check_key)]
 """An API key or an admin key."""
+Names = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(as_list)]
+Count = Annotated[int, NotBool, Field(ge=1)]
+
+
+def under_a_mebibyte(key: str, size: int | None) -> Iterator[str]:
+    if size is not None and size < MIB:
+        yield f"{key} is {size} bytes, and must be at least 1MiB; is its unit missing?"
 
 
 def list_problems(error: ValidationError, within: str = "") -> list[str]:
