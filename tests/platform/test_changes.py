@@ -129,6 +129,7 @@ LIVE = {
     "models.0.max_ongoing_requests": (2, lambda serve, _: serve.config_of("Replica-m").user_config),
     "gateways": (2, lambda serve, _: serve.config_of("Gateway").num_replicas),
     "routing": ("round_robin", lambda _, gateway: gateway._fleet.backends[0].router.policy),
+    "sort_tool_keys": (True, lambda _, gateway: gateway._model_routes._sorts_tools),
     "api_key": ("new", lambda _, gateway: tenant_of(gateway, "new")),
     "admin_key": ("new", lambda _, gateway: tenant_of(gateway, "admin-secret")),
     "tenants.t.api_keys": (["new"], lambda _, gateway: tenant_of(gateway, "old-secret")),

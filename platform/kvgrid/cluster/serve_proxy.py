@@ -11,6 +11,10 @@ PYTHON_PROXY_COST = (
     "Serve runs its Python proxy and not HAProxy. That costs about 0.7 ms of CPU for each streamed token, "
     "so one proxy carries about 1,400 tokens a second."
 )
+PYTHON_PROXY_LOSES_BODIES = (
+    "Serve's Python proxy loses the body of a request that offers HTTP/2 without TLS (`Upgrade: h2c`), as "
+    "`curl --http2` and Java's HttpClient do. Such a client must use HTTP/1.1, or Serve must run HAProxy."
+)
 PYTHON_PROXY_FIX = (
     "Set RAY_SERVE_ENABLE_HA_PROXY=1 in every Ray node's environment and restart Ray, or set it in the config's "
     "controller_options and restart Serve. Set http_options.host to 127.0.0.1 or 0.0.0.0 too: see docs/deploying.md."

@@ -16,7 +16,7 @@ import kvgrid_router
 from kvgrid.config.settings import ModelSettings, Settings
 from kvgrid_cache.types.json import JsonObject
 
-_LIVE = {"api_key", "admin_key", "tenants", "limits", "responses", "routing", "gateways"}
+_LIVE = {"api_key", "admin_key", "tenants", "limits", "responses", "routing", "gateways", "sort_tool_keys"}
 """Running gateways and shards apply these."""
 _LIVE_IN_MODEL = {"replicas", "autoscaling", "max_ongoing_requests"}
 _LIVE_IN_CACHE = {"scale_down"}

@@ -60,6 +60,7 @@ class Settings(Section):
     routing: Policy = "cache_aware"
     gateways: int = Field(1, ge=1)
     token_cache: Size = 256 * MIB
+    sort_tool_keys: bool = False
     record_dir: str | None = Field(None, min_length=1)
     redis_url: Annotated[str, AfterValidator(check_redis_url)] | None = Field(None, repr=False)
     api_key: Key | None = Field(None, repr=False)

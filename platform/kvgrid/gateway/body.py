@@ -9,6 +9,7 @@ from pydantic import TypeAdapter, ValidationError
 from starlette.requests import ClientDisconnect, Request
 
 from kvgrid import units
+from kvgrid.cluster.serve_proxy import PYTHON_PROXY_LOSES_BODIES
 from kvgrid.gateway.errors import Refusal
 from kvgrid_cache.types.json import JsonObject
 
@@ -58,6 +59,8 @@ async def read_body(request: Request, limit: int) -> bytes:
                 raise _too_large(limit)
     except ClientDisconnect:
         raise Refusal(HTTPStatus.BAD_REQUEST, "The body ends early.") from None
+    if not content and request.headers.get("upgrade", "").lower() == "h2c":
+        raise Refusal(HTTPStatus.BAD_REQUEST, f"The body is empty. {PYTHON_PROXY_LOSES_BODIES}")
     return bytes(content)
 
 

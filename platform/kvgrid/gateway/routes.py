@@ -23,6 +23,7 @@ from kvgrid.gateway.response_draft import ResponseDraft
 from kvgrid.gateway.response_routes import ResponseRoutes
 from kvgrid.gateway.tenant_limits import TenantLimits
 from kvgrid.gateway.token_counting import COUNT_TOKENS_PATH, INPUT_TOKENS_PATH, count_in_gateway
+from kvgrid.gateway.tool_keys import with_sorted_tools
 from kvgrid.gateway.unknown_routes import explain_unknown_routes
 from kvgrid.gateway.waiting_room import Permit, WaitingRoom
 from kvgrid.messages import Call
@@ -64,6 +65,7 @@ class ModelRoutes:
         self._fleet = fleet
         self._access = access
         self._limits = settings.limits
+        self._sorts_tools = settings.sort_tool_keys
         self._metrics = metrics
         self._responses = responses
         self._turns = Turns()
@@ -73,6 +75,7 @@ class ModelRoutes:
     def configure(self, settings: Settings) -> None:
         """Takes changed settings while requests run. All counters stay."""
         self._limits = settings.limits
+        self._sorts_tools = settings.sort_tool_keys
         self._responses.configure(settings.responses)
         self.tenant_limits.configure(settings)
         self.waiting.configure(settings)
@@ -129,6 +132,8 @@ class ModelRoutes:
         async with self._turns.rendering(tenant, len(content)):
             body = inspect_body(content, self._limits.json_depth)
             backend = self._backend(request, tenant, body.model, only)
+            if self._sorts_tools:
+                body = with_sorted_tools(body)
             draft = None
             if call.path.startswith(_RESPONSES_PATH):
                 draft = ResponseDraft(self._responses, tenant, body, stores)

@@ -7,6 +7,7 @@ from kvgrid.config.settings import Settings
 from kvgrid.gateway.access import Access
 from kvgrid.gateway.admin.bodies import PromptBody
 from kvgrid.gateway.errors import Refusal
+from kvgrid.gateway.tool_keys import sort_tools
 from kvgrid_cache.types.json import JsonObject
 from kvgrid_cache.types.keys import DEFAULT_TENANT
 
@@ -45,6 +46,8 @@ def client_request(body: PromptBody, access: Access, settings: Settings) -> Clie
     inferred_path = "/v1/messages" if _is_anthropic(fields) else paths[0]
     if body.tenant is None and settings.tenants and not access.has_clients(DEFAULT_TENANT):
         raise _no_tenant(list(settings.tenants))
+    if settings.sort_tool_keys:
+        sort_tools(fields)
     return ClientRequest(body.path or inferred_path, fields, access.cache_owner(body.tenant or DEFAULT_TENANT))
 
 

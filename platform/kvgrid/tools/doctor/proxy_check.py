@@ -8,7 +8,13 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from kvgrid.cluster.serve_proxy import ANSWER_MARK, HAPROXY_VARIABLE, PYTHON_PROXY_COST, PYTHON_PROXY_FIX
+from kvgrid.cluster.serve_proxy import (
+    ANSWER_MARK,
+    HAPROXY_VARIABLE,
+    PYTHON_PROXY_COST,
+    PYTHON_PROXY_FIX,
+    PYTHON_PROXY_LOSES_BODIES,
+)
 from kvgrid.config.manifests import member
 from kvgrid.tools.doctor.findings import Finding, ok, warning
 from kvgrid.tools.up.config_file import read_config
@@ -30,7 +36,7 @@ def check_proxy(config: Path | None) -> Finding:
         return warning("proxy", f"The Ray cluster at {address} did not say which proxy Serve runs.", fix)
     if haproxy:
         return ok("proxy", f"Serve uses HAProxy on the cluster at {address}.")
-    return warning("proxy", PYTHON_PROXY_COST, PYTHON_PROXY_FIX)
+    return warning("proxy", f"{PYTHON_PROXY_COST} {PYTHON_PROXY_LOSES_BODIES}", PYTHON_PROXY_FIX)
 
 
 def _configured_value(config: Path | None) -> str:
