@@ -222,12 +222,15 @@ def socket_address(scope: str, node: str) -> str:
     return f"\0kvgrid-{_WIRE_FORMAT}-{digest[:_ADDRESS_DIGITS]}"
 
 
-def require_same_user(writer: asyncio.StreamWriter) -> None:
+def is_same_user(connection: socket.socket) -> bool:
     """Abstract sockets have no file permissions, so both ends check."""
-    connection = writer.get_extra_info("socket")
     credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     _, user, _ = _CREDENTIALS.unpack(credentials)
-    if user != os.geteuid():
+    return bool(user == os.geteuid())
+
+
+def require_same_user(writer: asyncio.StreamWriter) -> None:
+    if not is_same_user(writer.get_extra_info("socket")):
         raise ConnectionRefusedError("the other end belongs to another user")
 
 

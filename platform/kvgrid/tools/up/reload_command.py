@@ -5,18 +5,16 @@ To connect is the whole request. The answer is lines of text, of which the last 
 
 import os
 import socket
-import struct
 from typing import Annotated
 
 import typer
 
 from kvgrid_cache.types.errors import SetupError
+from kvgrid_cache.types.protocol import is_same_user
 
 DEFAULT_PORT = 8000
 DONE = "done: "
 FAILED = "failed: "
-_CREDENTIALS = struct.Struct("3i")
-"""A process id, a user id and a group id."""
 
 
 def socket_address(port: int) -> str:
@@ -24,18 +22,12 @@ def socket_address(port: int) -> str:
     return f"\0kvgrid-up-{os.getuid()}-{port}"
 
 
-def is_own_user(connection: socket.socket) -> bool:
-    """An abstract socket has no permissions, so each end checks the other."""
-    _, user, _ = _CREDENTIALS.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
-    return bool(user == os.getuid())
-
-
 def reload(
     port: Annotated[int, typer.Option(min=1, max=65535, help="The port that kvgrid up serves on.")] = DEFAULT_PORT,
 ) -> None:
     """Make a running `kvgrid up` apply its changed config file. It refuses a bad one, and keeps serving."""
     with socket.socket(socket.AF_UNIX) as connection:
-        if connection.connect_ex(socket_address(port)) or not is_own_user(connection):
+        if connection.connect_ex(socket_address(port)) or not is_same_user(connection):
             raise SetupError(
                 f"No `kvgrid up` of this user serves on port {port} of this machine. "
                 "Give its --port. On your own Ray cluster, use `serve deploy`."

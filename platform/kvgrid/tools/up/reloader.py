@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from kvgrid.tools.up.changes import Change, read_change
 from kvgrid.tools.up.deploying import PROGRESS_POLL_S, Deploying
 from kvgrid.tools.up.order import DeployOrder
-from kvgrid.tools.up.reload_command import DONE, FAILED, is_own_user
+from kvgrid.tools.up.reload_command import DONE, FAILED
 from kvgrid.tools.up.source import ConfigSource
+from kvgrid_cache.types.protocol import is_same_user
 
 _IDLE_POLL_S = 1.0
 _RESTORED = "The earlier config is back, with its keys."
@@ -66,7 +67,7 @@ class Reloader:
             self._follow(self._reload)
         if requested:
             client, _ = self._listener.accept()
-            if is_own_user(client):
+            if is_same_user(client):
                 self._begin(client)
             else:
                 client.close()
