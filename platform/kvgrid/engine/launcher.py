@@ -24,6 +24,7 @@ from kvgrid.engine.checkpoints import EngineWeights
 from kvgrid.engine.connector.node_parts import shard_parts
 from kvgrid.engine.connector.options import ConnectorOptions, KvLayout, SlotLayout, groups_of
 from kvgrid.engine.connector.transfer_config import set_connector
+from kvgrid.engine.fair.loop_load import announce_loop_thread
 from kvgrid.engine.follower import Follower
 from kvgrid.engine.identity import cache_identity
 from kvgrid.engine.own_connector import adopt_own_connector
@@ -92,6 +93,7 @@ async def launch(
 
     `followers` are the engine's other nodes.
     """
+    announce_loop_thread()
     with hub_token(model):
         return await _launch(model, cache, address, engine, followers)
 

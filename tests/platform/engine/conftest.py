@@ -83,6 +83,8 @@ async def start_paced(undo_connector_patches, tiny_llama, monkeypatch):
         rig = PacedRig(secrets.token_hex())
         rig.fair_scheduling = fair_scheduling
         monkeypatch.setattr(fair_scheduler.FairScheduler, "clock", staticmethod(lambda: rig.now))
+        monkeypatch.setattr(fair_scheduler.FairScheduler, "sleep", staticmethod(rig.sleep))
+        monkeypatch.setattr(fair_scheduler, "loop_thread_times", rig.loop_thread_times)
         await rig.start(tiny_llama, **options)
         running.append(rig)
         return rig

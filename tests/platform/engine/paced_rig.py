@@ -10,6 +10,7 @@ from vllm import SamplingParams
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 
+from kvgrid.engine.fair.loop_load import ThreadTimes
 from kvgrid.engine.patches.fair_scheduler import session_with_share
 from kvgrid.messages import Share
 from kvgrid.paced.catalogue import named_pace
@@ -23,6 +24,15 @@ class PacedRig(SchedulerRig):
     """As vLLM's engine core does, it schedules a step while the one before is running."""
 
     now = 1000.0
+    loop_s_per_token = 0.0
+    """What the replica's event loop would spend on each token of an answer."""
+    loop_s = 0.0
+
+    def sleep(self, seconds):
+        self.now += seconds
+
+    def loop_thread_times(self):
+        return ThreadTimes(self.loop_s, waiting_s=0.0)
 
     async def start(self, model, hbm_tokens=100_000, **scheduling):
         self._scheduling = {"max_num_seqs": PACE.max_num_seqs, "async_scheduling": True} | scheduling
@@ -104,6 +114,7 @@ class PacedRig(SchedulerRig):
 
     def _end_step(self, ends_at, step, output, requests):
         self.now = max(self.now, ends_at)
+        self.loop_s += self.loop_s_per_token * sum(map(len, output.sampled_token_ids))
         self.scheduler.update_from_output(step, output)
         for request in requests:
             if request.num_output_tokens:

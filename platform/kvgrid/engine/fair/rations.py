@@ -26,8 +26,13 @@ class Rations:
         self.due: set[Request] = set()
         """The requests of throttled tenants that may decode in this step."""
 
-    def divide(self, ranked: Sequence[Account], prompt_tokens: Mapping[Account, int], budget: int) -> None:
-        """`prompt_tokens` are what each account could compute now, and `budget` is what all together may."""
+    def divide(
+        self, ranked: Sequence[Account], prompt_tokens: Mapping[Account, int], budget: int, floods_rest: bool
+    ) -> None:
+        """`prompt_tokens` are what each account could compute now, and `budget` is what all together may.
+
+        With `floods_rest`, the throttled accounts get nothing.
+        """
         self.due.clear()
         if any(account.is_stuck for account in prompt_tokens):
             budget -= self._min_chunk  # vLLM looks at its queues only while it has tokens left
@@ -39,7 +44,10 @@ class Rations:
                 account.ration = left
                 left = max(0, left - wanted.get(account, 0))
         throttled = [account for account in ranked if account.is_throttled]
-        if throttled:
+        if floods_rest:
+            for account in throttled:
+                account.ration = 0
+        elif throttled:
             taken = budget - left
             allowance = self._accounts.allowance
             pool = min(allowance, max(allowance - taken, taken * _SHARE_BESIDE_A_PROMPT))

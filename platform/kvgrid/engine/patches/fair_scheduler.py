@@ -25,6 +25,7 @@ from vllm.v1.request import Request, RequestStatus
 from kvgrid.config.settings import ModelSettings
 from kvgrid.engine.fair.accounts import Account, Accounts
 from kvgrid.engine.fair.costs import Costs
+from kvgrid.engine.fair.loop_load import LoopLoad, loop_thread_times
 from kvgrid.engine.fair.rations import Rations
 from kvgrid.engine.fair.tenant_queue import TenantQueue
 from kvgrid.engine.patches.preemption import Preemption
@@ -34,6 +35,8 @@ from kvgrid.paced.pace import read_pace
 _MIN_CHUNK_TOKENS = 16
 _MAX_THROTTLED_LOADS = 4
 """A request that is loading holds its blocks, and cannot be preempted."""
+_REST_S = 0.004
+"""vLLM would try an empty step every millisecond, and so use the CPU that a resting flood is to leave free."""
 _session_decoder = msgspec.json.Decoder(tuple[Share, str | None])
 logger = logging.getLogger("vllm.kvgrid")
 
@@ -47,6 +50,7 @@ class FairScheduler(Scheduler):
     """While one tenant is alone, its steps are vLLM's. With several, each gets a ration of every step."""
 
     clock = staticmethod(time.monotonic)
+    sleep = staticmethod(time.sleep)
     need_mamba_block_aligned_split: bool
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -59,6 +63,7 @@ class FairScheduler(Scheduler):
         self._min_chunk = max(_MIN_CHUNK_TOKENS, 2 * self.num_prefill_lookahead, state_tokens)
         self._accounts = Accounts(self._costs, self.max_num_scheduled_tokens, self.clock)
         self._rations = Rations(self._accounts, self._costs, self._min_chunk)
+        self._loop_load = LoopLoad(loop_thread_times, self.clock)
         self._account_of: dict[Request, Account] = {}
         self._preemption = Preemption(self, self._accounts, self._account_of)
         self._chunk_starts: dict[Request, int] | None = None
@@ -106,7 +111,8 @@ class FairScheduler(Scheduler):
             ranked.sort(key=lambda account: account.is_throttled)
             prompt_tokens = self._prompt_tokens()
             decoding = (len(self.running) - len(self._inflight_prefills)) * (1 + self.num_spec_tokens)
-            self._rations.divide(ranked, prompt_tokens, self.max_num_scheduled_tokens - decoding)
+            budget = self.max_num_scheduled_tokens - decoding
+            self._rations.divide(ranked, prompt_tokens, budget, floods_rest=self._rest_if_overloaded(ranked))
             hopeful = [account for account in prompt_tokens if _has_ration(account)]
         self._preemption.make_room(self._claims(ranked))
         self._preemption.order_running()
@@ -119,6 +125,15 @@ class FairScheduler(Scheduler):
                 account.is_stuck = True
         self._charge_prompts(step, chunk_starts)
         return step
+
+    def _rest_if_overloaded(self, ranked: list[Account]) -> bool:
+        """Returns whether the throttled tenants sit this step out. If the step would be empty, it first sleeps."""
+        throttled = [account.is_throttled for account in ranked]
+        if not any(throttled) or not self._loop_load.flood_must_rest():
+            return False
+        if all(throttled) and self.parallel_config.data_parallel_size == 1:  # other ranks would wait for this one
+            self.sleep(_REST_S)
+        return True
 
     @contextmanager
     def _rationing(self, ranked: list[Account], chunk_starts: dict[Request, int]) -> Iterator[None]:

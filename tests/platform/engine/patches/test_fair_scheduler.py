@@ -67,6 +67,27 @@ async def test_the_streams_of_a_throttled_flood_take_turns(start_paced):
     assert {name for step in rig.steps[-10:] for name in step} == {stream.request_id for stream in streams}
 
 
+async def test_a_flood_leaves_part_of_the_replicas_loop_free_while_another_tenant_is_active(start_paced):
+    rig = await start_paced()
+    rig.loop_s_per_token = 0.002
+    rig.flood("flood", 16, 16, max_tokens=2000)
+
+    def load():
+        before_s = rig.loop_s
+        rig.run_for(0.5)
+        return (rig.loop_s - before_s) / 0.5
+
+    assert load() > 4
+    ttft_s(rig, "light", 100)
+    rig.flood("flood", 16, 500)
+    rig.run_for(1)
+    assert 0.5 < load() < 0.9
+    request = rig.send("light", 100, max_tokens=20)
+    first_step = len(rig.steps)
+    rig.run_until(request.is_finished)
+    assert all(request.request_id in step for step in rig.steps[first_step : first_step + 20])
+
+
 @pytest.mark.parametrize("limit", [{"max_num_seqs": 8}, {"hbm_tokens": 4200}], ids=["sequences", "blocks"])
 async def test_long_outputs_that_fill_the_engine_give_way_and_then_go_on(start_paced, limit):
     rig = await start_paced(policy="priority", **limit)
