@@ -12,16 +12,21 @@ actor under newer code, it looks up every method that the actor's class had, so 
 
 import asyncio
 import functools
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Hashable
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Generic, Protocol, TypeVar, cast
 
 import ray
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import ActorUnavailableError, RayError, RayTaskError
 
 from kvgrid_cache.types.errors import SetupError
 
 NAMESPACE = "kvgrid"
+_MAX_OPEN_QUESTIONS = 1024
+_question_threads = ThreadPoolExecutor(_MAX_OPEN_QUESTIONS, thread_name_prefix="ask-head")
+_open_questions: dict[Hashable, Future[Any]] = {}
 
+T = TypeVar("T")
 Api = TypeVar("Api", covariant=True)
 Send = Callable[..., Awaitable[Any]]
 """Takes a method's name and then its arguments, and calls the method wherever it runs."""
@@ -33,6 +38,20 @@ def supervisor_name(app: str) -> str:
 
 def shard_name(app: str, node: str) -> str:
     return f"{app}:shard:{node}"
+
+
+async def ask_head(function: Callable[..., T], *arguments: Hashable) -> T:
+    """Runs a call of Ray's that only reads, and that blocks for as long as the head is away.
+
+    With `asyncio.to_thread`, callers that give up and try again would soon hold all the threads that requests need.
+    So these calls have threads of their own, and a caller joins an equal call that is under way.
+    """
+    question = (function, arguments)
+    answer = _open_questions.get(question)
+    if answer is None or answer.done():
+        answer = _open_questions[question] = _question_threads.submit(function, *arguments)
+        answer.add_done_callback(lambda _: _open_questions.pop(question, None))
+    return await asyncio.shield(asyncio.wrap_future(answer))
 
 
 class Remote(Protocol[Api]):
@@ -61,7 +80,7 @@ class NamedActor(Generic[Api]):
         try:
             async with asyncio.timeout(timeout_s):
                 if self._handle is None:
-                    self._handle = await asyncio.to_thread(ray.get_actor, self.name, NAMESPACE)
+                    self._handle = await ask_head(ray.get_actor, self.name, NAMESPACE)
                 return await getattr(self._handle, method).remote(*arguments, **keywords)
         except RayTaskError as error:
             if isinstance(error.cause, SetupError):
@@ -69,6 +88,8 @@ class NamedActor(Generic[Api]):
             raise ConnectionError(f"{self.name} failed: {error.cause!r}") from error
         except TimeoutError as error:
             raise ConnectionError(f"{self.name} did not answer in time") from error
+        except ActorUnavailableError as error:  # it may still live, and only the head could give another handle
+            raise ConnectionError(f"{self.name} is not running") from error
         except (RayError, ValueError) as error:
             self._handle = None
             raise ConnectionError(f"{self.name} is not running") from error

@@ -92,6 +92,8 @@ class CacheShard:
                     await shard.close()
                     raise
                 self._background.spawn(_export_metrics(shard))
+                if config.pool is not None:
+                    self._background.spawn(shard.pool.greet_peers())
         if self._started_as != identity:
             return None
         self._shard.store.set_quotas(quotas)

@@ -12,6 +12,7 @@ from kvgrid_cache.index.mirror import Mirror
 from kvgrid_cache.index.publisher import FeedMark
 from kvgrid_cache.policy.ghosts import Ghosts
 from kvgrid_cache.pool.batching import ByteBudget
+from kvgrid_cache.pool.greeting import greet_shards
 from kvgrid_cache.pool.peer import LocalEnd
 from kvgrid_cache.pool.peer_table import Connect, PeerTable
 from kvgrid_cache.pool.tier import PooledTier
@@ -54,6 +55,7 @@ class PoolMember:
     ) -> None:
         self.config = config
         self._own_name = shard_owner(node)
+        self._connect = connect
         self._background = Background()
         self._mirror = Mirror(feed, follow=lambda update: self._is_peer(update.owner))
         self._mirror.on_removed = ghosts.add
@@ -74,6 +76,10 @@ class PoolMember:
 
     def join(self) -> None:
         self._background.spawn(self._mirror.run())
+
+    async def greet_peers(self) -> None:
+        """Runs until it is cancelled. Only a shard that is a Ray actor needs it."""
+        await greet_shards(self._mirror, self._connect)
 
     async def wait_for(self, marks: Sequence[FeedMark]) -> None:
         """Waits until this shard knows what its peers had published at `marks`."""

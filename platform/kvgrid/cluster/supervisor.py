@@ -12,6 +12,7 @@ from importlib.metadata import version
 from typing import TYPE_CHECKING
 
 import ray
+from ray.exceptions import RayError
 
 from kvgrid.cluster.deployed import Deployed
 from kvgrid.cluster.epoch_log import EpochLog
@@ -44,7 +45,7 @@ async def ensure_supervisor(deployed: Deployed, may_start: bool = True) -> Remot
     """Starts the application's supervisor if there is none, and tells it this deployment's settings.
 
     The supervisor and its shards inherit the `runtime_env` of whoever starts it. So a replica that has one of its own
-    passes `may_start=False`, and waits for a gateway to do that.
+    passes `may_start=False`, and waits for a gateway to do that. Raises ConnectionError if Ray's head is away.
     """
     name = supervisor_name(deployed.index.app)
     actor_class = ray.remote(
@@ -64,7 +65,10 @@ async def ensure_supervisor(deployed: Deployed, may_start: bool = True) -> Remot
             return supervisor
         await asyncio.sleep(_ROUND_S)
     for tries_left in reversed(range(_START_TRIES)):
-        await asyncio.to_thread(actor_class.remote, deployed.index.app)
+        try:
+            await asyncio.to_thread(actor_class.remote, deployed.index.app)
+        except RayError as error:
+            raise ConnectionError(f"Ray's head did not start {name}: {error}") from error
         try:
             await supervisor.within(_CONFIGURE_TIMEOUT_S).configure(deployed)
             break
@@ -93,6 +97,7 @@ class ShardSupervisor:
         """The stored responses, if the application has no Redis."""
         self._orders = OrderLog()
         self._states: dict[str, ShardState] = {}
+        self._has_listed_nodes = False
         self._scale_down = ScaleDown(app, self._states)
         self._keepers: dict[str, asyncio.Task[None]] = {}
         self._changed = Signal()
@@ -124,12 +129,17 @@ class ShardSupervisor:
         while True:
             if node is not None:
                 self._scale_down.keep(node)
-            problems = {name: problem for name, problem in (await self.shards()).items() if node in (None, name)}
+            problems = {name: problem for name, problem in self._problems().items() if node in (None, name)}
             if None in problems.values() or STARTING not in problems.values():
                 return problems
             await self._changed.wait()
 
     async def shards(self) -> ShardProblems:
+        if not self._has_listed_nodes:  # or a purge would seem to have reached every shard, and have reached none
+            raise ConnectionError("it has just restarted")
+        return self._problems()
+
+    def _problems(self) -> ShardProblems:
         return {node: state.problem for node, state in self._states.items() if state.phase is not Phase.RELEASED}
 
     async def overview(self) -> Overview:
@@ -208,6 +218,7 @@ class ShardSupervisor:
                 on_checked=self._changed.fire,
             )
             self._keepers[node_id] = self._background.spawn(keeper.run())
+        self._has_listed_nodes = True
         self._changed.fire()
 
     async def _retire(self, node: str) -> None:

@@ -31,7 +31,7 @@ class SupervisorApi(FeedHost, RecordsHost, Protocol):
         """
 
     async def shards(self) -> ShardProblems:
-        """A gateway calls it to learn which shards to ask for a /cache route."""
+        """A gateway calls it to learn which shards to ask for a /cache route. It fails just after a restart."""
 
     async def overview(self) -> Overview:
         """A gateway calls it for /cache/status."""

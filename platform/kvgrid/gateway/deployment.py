@@ -130,6 +130,7 @@ class Gateway:
         self._background.spawn(self._routers.mirror.run())
         self._background.spawn(self._routers.publisher.run())
         self._background.spawn(self._remind_supervisor())
+        self._background.spawn(self._fleet.greet_shards())
         self._background.spawn(self._sample_metrics())
         self._background.spawn(responses.run())
         self._usage.start()

@@ -5,6 +5,8 @@ from types import SimpleNamespace
 from unittest.mock import AsyncMock, Mock
 
 import pytest
+import ray
+from ray.exceptions import GetTimeoutError
 
 from kvgrid.cluster import epoch_log, shard_keeper, supervisor
 from kvgrid.cluster.deployed import Deployed
@@ -244,6 +246,20 @@ async def test_a_new_supervisor_learns_of_earlier_clears_from_redis_and_from_the
     cluster.shards["a"].epochs = {"disk": 7}
     await cluster.deploy()
     assert cluster.shards["a"].epochs == await cluster.redis.merge_epochs({}) == {"dram": 5, "disk": 7}
+
+
+async def test_a_restarted_supervisor_does_not_say_that_there_are_no_shards(cluster):
+    with pytest.raises(ConnectionError, match="restarted"):
+        await cluster.supervisor.shards()
+    assert await cluster.deploy() == {"a": None}
+
+
+async def test_a_head_that_is_away_is_a_connection_error_so_that_gateways_go_on_reminding(monkeypatch):
+    actor_class = SimpleNamespace(remote=Mock(side_effect=GetTimeoutError("no answer from the GCS")))
+    monkeypatch.setattr(ray, "remote", lambda **options: lambda cls: actor_class)
+    deployed = Deployed(Settings.parse({"models": [{"model": "m"}]}), 1, IndexAddress("app", "cluster", None))
+    with pytest.raises(ConnectionError, match="no answer from the GCS"):
+        await supervisor.ensure_supervisor(deployed)
 
 
 async def test_without_redis_the_supervisor_is_the_index(cluster):

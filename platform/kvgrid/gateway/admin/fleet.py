@@ -8,9 +8,11 @@ from kvgrid.cluster.supervisor_api import ShardProblems, SupervisorApi
 from kvgrid.gateway.admin.answers import Unreachable, UnreachableReplica, UnreachableShard
 from kvgrid.gateway.backend import Backend
 from kvgrid.replica.api import ReplicaApi
+from kvgrid_cache.index.feed import ShardInfo
 from kvgrid_cache.index.mirror import Mirror
 from kvgrid_cache.index.publisher import FeedMark
 from kvgrid_cache.named_actor import Remote
+from kvgrid_cache.pool.greeting import greet_shards
 from kvgrid_cache.shard.api import ShardApi, shard_actor
 
 QUERY_TIMEOUT_S = 5.0
@@ -46,7 +48,7 @@ class Fleet:
         self.supervisor = supervisor
         self.mirror = mirror
         self._shard_problems: ShardProblems = {}
-        """The supervisor's last answer. It serves while the supervisor is away."""
+        """The supervisor's last answer. While the supervisor is away, the shards in the index are added to it."""
         self.supervisor_error: str | None = None
         """Why the last call for the list of shards failed, if it did."""
 
@@ -59,6 +61,10 @@ class Fleet:
 
     def shard(self, node: str) -> Remote[ShardApi]:
         return shard_actor(self._app, node)
+
+    async def greet_shards(self) -> None:
+        """Runs until it is cancelled, so that the shards can be asked while Ray's head is away."""
+        await greet_shards(self.mirror, self.shard)
 
     async def ask_replicas(
         self, call: Callable[[ReplicaApi], Awaitable[Result]], timeout_s: float, of: Backend | None = None
@@ -83,7 +89,7 @@ class Fleet:
     async def ask_shards(
         self, call: Callable[[ShardApi], Awaitable[Result]], timeout_s: float, leave_out: Sequence[Unreachable] = ()
     ) -> Replies[Result, UnreachableShard]:
-        """Makes `call` on every shard. Raises ConnectionError if the supervisor has never said which shards there are.
+        """Makes `call` on every shard. Raises ConnectionError if neither the supervisor nor the index has named one.
 
         `leave_out` takes the failures of an earlier call. Those shards are not waited for again, and count as failed.
         """
@@ -129,6 +135,9 @@ class Fleet:
             self._shard_problems = await self.supervisor.within(QUERY_TIMEOUT_S).shards()
             self.supervisor_error = None
         except ConnectionError as error:
+            for owner in self.mirror.owners.values():
+                if isinstance(owner.info, ShardInfo):
+                    self._shard_problems.setdefault(owner.info.node, None)
             if not self._shard_problems:
                 raise
             self.supervisor_error = str(error)

@@ -25,6 +25,7 @@ from kvgrid.gateway.admin.usage import history, usage_status
 from kvgrid.gateway.usage.book import UsageBook
 from kvgrid.replica.status import ReplicaStatus, TokenTotals
 from kvgrid_cache.index.feed import GatewayInfo
+from kvgrid_cache.named_actor import ask_head
 from kvgrid_cache.types.chunk import Tier
 from kvgrid_cache.types.keys import tenant_tag
 from kvgrid_cache.types.status import ShardStatus
@@ -96,7 +97,7 @@ async def _ask_for_proxy() -> Proxy | None:
     if _proxy is None:
         with suppress(TimeoutError, RayError):
             async with asyncio.timeout(QUERY_TIMEOUT_S):
-                runs_haproxy = await asyncio.to_thread(ask_for_haproxy)
+                runs_haproxy = await ask_head(ask_for_haproxy)
                 _proxy = "haproxy" if await runs_haproxy else "python"
     return _proxy
 
@@ -118,7 +119,7 @@ async def _warnings(
 async def _cluster_has_gpus() -> bool:
     with suppress(TimeoutError, RayError):
         async with asyncio.timeout(QUERY_TIMEOUT_S):
-            resources = await asyncio.to_thread(ray.cluster_resources)
+            resources = await ask_head(ray.cluster_resources)
         return bool(resources.get("GPU"))
     return False
 
