@@ -26,6 +26,8 @@ ENGINE_FLAGS = [
     *("--enable-auto-tool-choice", "--tool-call-parser", "hermes"),
 ]
 """The engine's cache holds 4,800 tokens, so that a few long requests preempt each other."""
+H2C_UPGRADE = {"connection": "Upgrade, HTTP2-Settings", "upgrade": "h2c", "http2-settings": "AAMAAABkAAQCAAAAAAIAAAAA"}
+"""The headers that `curl --http2` adds to a request without TLS."""
 
 
 def tokens(count, seed=None):

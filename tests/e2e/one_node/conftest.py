@@ -53,6 +53,7 @@ def running_grid(tiny_model, cache_dir, record_dir, before_start, tmp_path_facto
     server = kvgrid_up(tiny_model, cache_dir, *options, "--api-key", "user", "--admin-key", "admin", key="admin")
     server.ready()
     wait_for(lambda: "is serving" in server.output, 300)
+    server.config_file = config
     server.run_directory = Path(wait_for(lambda: re.search(r"the token in (.+)/token", server.output))[1])
     try:
         server.status_at_start = server.status()

@@ -49,6 +49,8 @@ class Runner:
         self._out = out
         self._console = console
         self._workload = Workload(study)
+        for note in self._workload.notes:
+            console.print(note)
         self._arms = Arms(study)
         self._simulated = study.pace is not None
         # Without a random salt, a second benchmark would hit what the first one left in the server.

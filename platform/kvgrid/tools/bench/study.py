@@ -14,6 +14,7 @@ from kvgrid.config.settings import SharedLocation
 from kvgrid.config.yaml_file import read_yaml
 from kvgrid.paced.catalogue import named_pace
 from kvgrid.paced.settings import DEFAULT_DISK, DEFAULT_DRAM, DEFAULT_DRIVE_RATE, parse_drive_rate
+from kvgrid.tools.traces.time_units import TimeUnit
 from kvgrid_cache.shared.storage import S3_SCHEME
 from kvgrid_cache.types.errors import SetupError
 from kvgrid_cache.types.json import JsonObject
@@ -65,6 +66,7 @@ class Study(Section):
     workload: WorkloadName
     trace: str | None = None
     trace_block_tokens: PositiveInt | None = None
+    trace_time_unit: TimeUnit | None = None
     seed: int = 0
     scale: Scale = 1.0
     context_tokens: int | None = Field(None, ge=16)
@@ -115,6 +117,8 @@ class Study(Section):
             raise ValueError("shared_dir is for the shared arm, which arms does not name")
         if self.trace and self.workload not in ("agents", "trace"):
             raise ValueError(f"the {self.workload} workload reads no trace; agents and trace do")
+        if self.trace_time_unit and not self.trace:
+            raise ValueError("trace_time_unit is the unit of a trace's times, so it needs trace")
         if self.workload == "agents" and (self.back_to_back or 0) > min(self.concurrency):
             raise ValueError("back_to_back counts slots among the concurrency, and cannot exceed it")
         for key in ("warm_turns", "join_midway"):

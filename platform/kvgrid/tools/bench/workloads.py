@@ -66,8 +66,9 @@ class Workload:
         self.left_out = 0
         """The number of the trace's requests that did not fit the context of the last schedule."""
         if study.trace:
-            self._trace = Trace(Path(study.trace).expanduser(), study.trace_block_tokens)
+            self._trace = Trace(Path(study.trace).expanduser(), study.trace_block_tokens, study.trace_time_unit)
             self._read_trace(self._trace)
+        self.notes = self._trace.notes if self._trace else []
 
     def schedule(self, load: float, context_tokens: int | None) -> Schedule:
         study = self._study

@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from kvgrid.config.section import Commas, Key, Section, Size
+from kvgrid.tools.traces.time_units import TimeUnit
 from kvgrid_router.router import Policy
 
 Rate = Annotated[Size, Field(gt=0)]
@@ -27,6 +28,7 @@ class PlanOptions(Section):
     trace: str | None = None
     preset: str | None = None
     trace_block_tokens: PositiveInt | None = None
+    trace_time_unit: TimeUnit | None = None
     chunk_tokens: PositiveInt | None = None
     sessions: PositiveInt | None = None
     requests: PositiveInt | None = None

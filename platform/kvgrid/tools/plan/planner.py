@@ -60,6 +60,8 @@ class Planner:
         self._chunk_tokens = given_chunk_tokens or _DEFAULT_CHUNK_TOKENS
 
     def plan(self) -> Plan:
+        for note in self._traffic.notes:
+            self._tell(note)
         shape = self._size_model()
         demand = self._read_traffic(shape)
         working_set_tokens = self._reuse.distinct_blocks * demand.block_tokens

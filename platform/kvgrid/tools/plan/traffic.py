@@ -17,7 +17,7 @@ from kvgrid.tools.traces.session import Session, interleave, with_new_content
 from kvgrid_cache.types.errors import SetupError
 
 _DEFAULT_ACTIVE_SESSIONS = 512
-_PRESET_OVERRIDES = {"trace", "trace_block_tokens", "sessions", "requests"}
+_PRESET_OVERRIDES = {"trace", "trace_block_tokens", "trace_time_unit", "sessions", "requests"}
 
 
 @dataclass(slots=True)
@@ -53,11 +53,14 @@ class Traffic:
             overrides = options.model_dump(include=_PRESET_OVERRIDES, exclude_none=True)
             self._study = load_study(options.preset, overrides)
             self._workload = Workload(self._study)
+            self.notes = self._workload.notes
             self._scale = self._study.scale
             self._has_clock = False
             self.block_tokens = self.block_tokens or self._study.chunk_tokens
         else:
-            self._trace = Trace(Path(options.trace or "").expanduser(), options.trace_block_tokens)
+            path = Path(options.trace or "").expanduser()
+            self._trace = Trace(path, options.trace_block_tokens, options.trace_time_unit)
+            self.notes = self._trace.notes
             self._scale = 1.0
             self._has_clock = not self._trace.has_sessions
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from kvgrid_cache.types.errors import SetupError
 
 _TRACE_NAME = re.compile(r".*\.(json|jsonl|ndjson)(\.gz|\.xz|\.zst|\.bz2)?", re.IGNORECASE)
+_TABLE_NAME = re.compile(r".*\.(csv|tsv|parquet)(\.gz|\.xz)?", re.IGNORECASE)
 _UNCOMPRESSED_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _SORT_DIGITS = 20
 
@@ -19,6 +20,7 @@ _GZIP_MAGIC = b"\x1f\x8b"
 _XZ_MAGIC = b"\xfd7zXZ\0"
 _UNSUPPORTED_MAGICS = (b"\x28\xb5\x2f\xfd", b"BZh", b"PK\3\4")
 """Zstandard, bzip2 and zip."""
+_PARQUET_MAGIC = b"PAR1"
 _UTF16_BOMS = (b"\xff\xfe", b"\xfe\xff")
 
 
@@ -38,18 +40,21 @@ def find_files(path: Path) -> list[Path]:
         if not path.is_file():
             raise TraceError(path, None, "a trace is read more than once, so it must be a file and not a pipe")
         return [path]
-    files = [file for file in path.rglob("*") if _is_trace_file(file, folder=path)]
+    # A table is no trace, but reading it gives the reason.
+    files = _files_named(_TRACE_NAME, path) or _files_named(_TABLE_NAME, path)[:1]
     if not files:
         raise TraceError(path, None, "the folder has no .json or .jsonl file, plain, .gz or .xz")
     _refuse_compressed_copies(files, folder=path)
     return sorted(files, key=_natural_order)
 
 
-def _is_trace_file(file: Path, folder: Path) -> bool:
-    if not _TRACE_NAME.fullmatch(file.name) or file.is_dir():
-        return False
-    is_hidden = any(part.startswith(".") for part in file.relative_to(folder).parts)
-    return not is_hidden
+def _files_named(name: re.Pattern[str], folder: Path) -> list[Path]:
+    files = (file for file in folder.rglob("*") if name.fullmatch(file.name) and not file.is_dir())
+    return [file for file in files if not _is_hidden(file.relative_to(folder))]
+
+
+def _is_hidden(path: Path) -> bool:
+    return any(part.startswith(".") for part in path.parts)
 
 
 def _refuse_compressed_copies(files: list[Path], folder: Path) -> None:
@@ -90,6 +95,8 @@ def _open_as_text(path: Path) -> Iterator[io.TextIOBase]:
         magic = file.peek(len(_XZ_MAGIC))
         if magic.startswith(_UNSUPPORTED_MAGICS):
             raise TraceError(path, None, "of compressed files, only gzip and xz can be read; unpack it")
+        if magic.startswith(_PARQUET_MAGIC):
+            raise TraceError(path, None, "it is Parquet, and a trace is JSON. Write one object on each line")
         stream: io.BufferedReader | gzip.GzipFile | lzma.LZMAFile = file
         if magic.startswith(_GZIP_MAGIC):
             stream = decompressors.enter_context(gzip.open(file))

@@ -1,25 +1,31 @@
-"""The three trace formats, as docs/traces.md describes them: Mooncake's rows, WEKA's sessions, and recordings."""
+"""The trace formats, as docs/traces.md describes them: Mooncake's or Bailian's rows, WEKA's sessions, recordings."""
 
 from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 import numpy as np
 
 from kvgrid.gateway.recording import RECORDING_FORMAT, BlockSize, RecordingHeader, Row, Timestamp, TokenCount
-from kvgrid.tools.traces.files import read_lines
+from kvgrid.tools.traces.files import TraceError, read_lines
 from kvgrid.tools.traces.json_text import JsonText, describe_error, members_of
+from kvgrid.tools.traces.other_data import problem_of_fields, problem_of_table
 from kvgrid.tools.traces.request import BlockIds, Request, blocks_covering, chained_ids, seed_of
 from kvgrid.tools.traces.session import Session
+from kvgrid.tools.traces.time_units import UNITS_PER_SECOND, TimeUnit
 
 MOONCAKE_BLOCK_TOKENS = 512
+BAILIAN_BLOCK_TOKENS = 16
 GLOBAL_SCOPE = 0
 """The scope of block ids that mean the same in every file and session."""
 _RECORDING_MEMBER = "kvgrid_trace"
 """The first member of a recording's header. Its value is the format's version."""
 _HEADER_SEARCH_CHARACTERS = 32
+_BAILIAN_MEMBERS = {"chat_id", "parent_chat_id"}
+_TABLE_HEADER_LINES = 10
+"""A table's header may stand below a title."""
 
 
 class FileFormat(NamedTuple):
@@ -28,8 +34,15 @@ class FileFormat(NamedTuple):
     kind: Literal["rows", "sessions"]
     recording_block_tokens: int | None = None
     """The block size in a recording's header. None if the file is not a recording."""
-    starts_at_zero: bool = False
-    """Whether it is a Mooncake file whose first timestamp is 0."""
+    first_timestamp: float | None = None
+    """None unless the file has rows and is not a recording."""
+    is_bailian: bool = False
+
+
+class _Row(Row):
+    """A row of any trace. Its time may be in nanoseconds since 1970."""
+
+    timestamp: Annotated[float, msgspec.Meta(ge=0, le=1e19)]
 
 
 class _WekaSession(msgspec.Struct):
@@ -44,7 +57,7 @@ class _WekaEntry(msgspec.Struct):
     """An entry of a session: a request, or a sub-agent with entries of its own."""
 
     t: Timestamp
-    """In seconds: when a request was sent, or when a sub-agent finished."""
+    """When a request was sent, or when a sub-agent finished."""
     type: str = "n"
     requests: list[msgspec.Raw] = []
     duration_ms: Timestamp | None = None
@@ -83,26 +96,34 @@ def detect_format(path: Path) -> FileFormat | None:
         if bytes(members[_RECORDING_MEMBER]) != b"%d" % RECORDING_FORMAT:
             raise text.error(f"this kvgrid reads recordings of format {RECORDING_FORMAT} only; upgrade it")
         return FileFormat("rows", recording_block_tokens=text.decode(RecordingHeader).block_size)
-    return FileFormat("rows", starts_at_zero=text.decode(Row).timestamp == 0)
+    if members is None:
+        problem = problem_of_table(line for _, line in islice(read_lines(path), _TABLE_HEADER_LINES))
+    else:
+        problem = problem_of_fields(members)
+    if problem is not None:
+        raise TraceError(path, None, problem)
+    is_bailian = _BAILIAN_MEMBERS.issubset(members or ())
+    return FileFormat("rows", first_timestamp=text.decode(_Row).timestamp, is_bailian=is_bailian)
 
 
-def read_rows(path: Path, block_tokens: int, scope: int, is_recording: bool) -> Iterator[Request]:
+def read_rows(path: Path, block_tokens: int, unit: TimeUnit, scope: int, is_recording: bool) -> Iterator[Request]:
     """Reads a file with one request on each line. Its ids can match only those of files with the same `scope`."""
     for number, line in read_lines(path):
         if is_recording and (_is_header(line) or _is_being_written(line)):
             continue
         text = JsonText.from_lines(path, [(number, line)])
-        row = text.decode(Row)
+        row = text.decode(_Row)
         try:
             blocks = _block_ids(row.hash_ids, row.input_length, block_tokens, scope)
         except ValueError as error:
-            raise text.error(str(error)) from None
+            fix = "" if is_recording else ". If the trace's blocks have another size, give --trace-block-tokens"
+            raise text.error(f"{error}{fix}") from None
         yield Request(
             prompt_tokens=row.input_length,
             output_tokens=row.output_length,
             blocks=blocks,
             block_tokens=block_tokens,
-            at_s=row.timestamp / 1000,
+            at_s=row.timestamp / UNITS_PER_SECOND[unit],
             session=row.session,
         )
 
@@ -116,7 +137,7 @@ def _is_being_written(line: str) -> bool:
     return not line.endswith("\n") and not members_of(line)
 
 
-def read_sessions(path: Path) -> Iterator[Session]:
+def read_sessions(path: Path, unit: TimeUnit) -> Iterator[Session]:
     """Reads a file that has one session, or one on each line."""
     lines = read_lines(path)
     # Look at two lines, since one of them may be damaged.
@@ -126,9 +147,9 @@ def read_sessions(path: Path) -> Iterator[Session]:
     all_lines = chain(first_lines, lines)
     if any(_is_whole_session(line) for _, line in first_lines):
         for line in all_lines:
-            yield _read_session(JsonText.from_lines(path, [line]))
+            yield _read_session(JsonText.from_lines(path, [line]), unit)
     else:
-        yield _read_session(JsonText.from_lines(path, list(all_lines)))
+        yield _read_session(JsonText.from_lines(path, list(all_lines)), unit)
 
 
 def _is_whole_session(line: str) -> bool:
@@ -137,7 +158,7 @@ def _is_whole_session(line: str) -> bool:
     return members is not None and "requests" in members and "t" not in members
 
 
-def _read_session(text: JsonText) -> Session:
+def _read_session(text: JsonText, unit: TimeUnit) -> Session:
     session = text.decode(_WekaSession)
     name = f"{text.path}:{text.line_numbers[0]}"
     scope = seed_of(name) if session.hash_id_scope == "local" else GLOBAL_SCOPE
@@ -148,7 +169,7 @@ def _read_session(text: JsonText) -> Session:
         for number, raw in enumerate(entries, start=1):
             try:
                 entry = msgspec.json.decode(raw, type=_WekaEntry)
-                at_s = start_s + entry.t
+                at_s = start_s + entry.t / UNITS_PER_SECOND[unit]
                 if entry.type == "subagent":
                     duration_s = (entry.duration_ms or 0) / 1000
                     read_entries(entry.requests, start_s=at_s - duration_s, label_prefix=f"{label_prefix}{number}.")

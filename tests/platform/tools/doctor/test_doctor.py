@@ -237,7 +237,7 @@ def test_with_no_budgets_given_the_shards_own_choices_are_shown(kvgrid, free_spa
     ("answer", "expected"),
     [
         (True, "ok: Serve uses HAProxy"),
-        (False, "warning: .*1,400 tokens a second.*RAY_SERVE_ENABLE_HA_PROXY=1.*docs/deploying.md"),
+        (False, "warning: .*1,400 tokens a second.*curl --http2.*RAY_SERVE_ENABLE_HA_PROXY=1.*docs/deploying.md"),
         (None, "warning: .*did not say"),
     ],
 )

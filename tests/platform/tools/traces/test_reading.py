@@ -106,7 +106,7 @@ def test_another_block_size_can_be_named_for_mooncakes_format(tmp_path):
         (gzip.compress(ROWS.encode())[:-12], "the compressed data is damaged or cut short"),
         (lines(HEADER | {"kvgrid_trace": 2}), "recordings of format 1 only"),
         ("[" + ROWS, "no list around them"),
-        ("time,tokens\n", "line 1: not valid JSON"),
+        ("Hello\n", "line 1: not valid JSON"),
         ("", "no requests"),
         ('{"requests": [oops\n' + lines(session(turn(0, [1])), session(turn(0, [1]))), "line 1: not valid JSON"),
         (b"BZh91AY&SY", "only gzip and xz"),
