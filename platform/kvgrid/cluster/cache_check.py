@@ -1,9 +1,12 @@
 """Refuses a change that would leave the cache without shards or an index, before the running ones stop for it."""
 
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
 import ray
-import redis
 
 from kvgrid.config.settings import Settings
+from kvgrid_cache.index.redis_client import RedisClient
 from kvgrid_cache.types.errors import SetupError
 
 _REDIS_TIMEOUT_S = 5.0
@@ -23,18 +26,17 @@ def check_cache_change(before: Settings, settings: Settings) -> None:
                 "Set redis_url, or choose one node with cache.node_selector."
             )
     if has_other_redis and settings.redis_url is not None:
-        _ping(settings.redis_url)
+        with ThreadPoolExecutor(1) as thread:  # the caller's thread may have an event loop already
+            thread.submit(asyncio.run, _try_writing(settings.redis_url)).result()
 
 
-def _ping(url: str) -> None:
-    """The message leaves the URL out, since it may hold a password."""
+async def _try_writing(url: str) -> None:
+    client = RedisClient(url, _REDIS_TIMEOUT_S)
     try:
-        with redis.from_url(url, socket_timeout=_REDIS_TIMEOUT_S, socket_connect_timeout=_REDIS_TIMEOUT_S) as client:
-            client.ping()
-    except redis.exceptions.NoPermissionError:  # it answers, and knows the user
-        return
-    except (redis.RedisError, OSError, TypeError, ValueError) as error:
+        await client.call(lambda redis: redis.unlink("kvgrid:none"))
+    except ConnectionError as error:
         raise SetupError(
-            f"Invalid configuration: the new redis_url does not work ({type(error).__name__}). "
-            "`kvgrid doctor CONFIG` says more."
+            f"Invalid configuration: the new redis_url does not work: {error}. `kvgrid doctor CONFIG` says more."
         ) from None
+    finally:
+        await client.close()

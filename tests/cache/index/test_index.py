@@ -11,41 +11,10 @@ from kvgrid_cache.index.feed import ShardInfo, Update
 from kvgrid_cache.index.mirror import SILENCE_S, Mirror
 from kvgrid_cache.index.publisher import Publisher
 from kvgrid_cache.index.redis_feed import RedisFeed
-from kvgrid_cache.tasks import Background
 from kvgrid_cache.types.chunk import Tier
 from kvgrid_cache.types.keys import twin_key
-from tests.support import RedisServer, eventually, keys_of
-
-KEYS = keys_of("index", 10000)
-
-
-class Holder:
-    def __init__(self, feed, background, keys=(), name="shard"):
-        self.keys = set(keys)
-        self.publisher = Publisher(feed, name, lambda: ShardInfo(name, name, 1), lambda: {Tier.DISK: self.keys})
-        self.task = background.spawn(self.publisher.run())
-
-    def toggle(self, key):
-        self.keys ^= {key}
-        self.publisher.note(Tier.DISK, key, key in self.keys)
-
-
-def shown(mirror):
-    return {key for key in KEYS if mirror.holders(key)}
-
-
-@pytest.fixture
-async def background():
-    tasks = Background()
-    yield tasks
-    await tasks.close()
-
-
-@pytest.fixture
-async def redis_feed(redis_server):
-    feed = RedisFeed(redis_server.url, "app", "cluster")
-    yield feed
-    await feed.close()
+from tests.cache.index.holders import KEYS, Holder, shown
+from tests.support import RedisServer, eventually
 
 
 @pytest.fixture(params=["redis", "embedded"])
@@ -184,12 +153,6 @@ class Flaky:
         if fault:
             raise ConnectionError(fault)
         return accepted
-
-
-@pytest.fixture
-def hurried(monkeypatch):
-    monkeypatch.setattr("kvgrid_cache.index.publisher._RETRY_S", 0)
-    monkeypatch.setattr("kvgrid_cache.index.publisher._BATCH_GAP_S", 0)
 
 
 async def loaded(feed):

@@ -403,7 +403,7 @@ def test_redis_is_asked_with_its_password_which_is_never_shown(doctor, redis_ser
     assert re.match("failure: .*password", redis())
     assert re.match("failure: .*password", redis(f":{PASSWORD}0@"))
     assert re.match("failure: .*database number", redis(f":{PASSWORD}@", "?db=99"))
-    assert re.match("failure: .*option", redis(query=f"?{PASSWORD}=1"))
+    assert re.match("failure: .*option", doctor("--redis-url", f"unix:///unused?{PASSWORD}=1")["config"])
 
 
 def test_a_redis_that_is_down_or_silent_fails(doctor, monkeypatch):
