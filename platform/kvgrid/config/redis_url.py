@@ -1,5 +1,7 @@
 """Checks the `redis_url` setting."""
 
+REDIS_URL_VARIABLE = "KVGRID_REDIS_URL"
+
 
 def check_redis_url(url: str) -> str:
     from kvgrid_cache.index.redis_url import parse_redis_url  # only a config with a Redis pays for importing its client
