@@ -2,8 +2,11 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
 
 import ray
+from redis.exceptions import NoPermissionError
 
 from kvgrid.config.settings import Settings
 from kvgrid_cache.index.redis_client import RedisClient
@@ -26,14 +29,22 @@ def check_cache_change(before: Settings, settings: Settings) -> None:
                 "Set redis_url, or choose one node with cache.node_selector."
             )
     if has_other_redis and settings.redis_url is not None:
-        with ThreadPoolExecutor(1) as thread:  # the caller's thread may have an event loop already
-            thread.submit(asyncio.run, _try_writing(settings.redis_url)).result()
+        _ping(settings.redis_url)
+
+
+def _ping(url: str) -> None:
+    with ThreadPoolExecutor(1) as thread:  # the caller's thread may have an event loop already
+        thread.submit(asyncio.run, _try_writing(url)).result()
 
 
 async def _try_writing(url: str) -> None:
+    async def write_nothing(redis: Any) -> None:
+        with suppress(NoPermissionError):  # it answers, and knows the user, who may be limited to one application
+            await redis.unlink("kvgrid:none")
+
     client = RedisClient(url, _REDIS_TIMEOUT_S)
     try:
-        await client.call(lambda redis: redis.unlink("kvgrid:none"))
+        await client.call(write_nothing)
     except ConnectionError as error:
         raise SetupError(
             f"Invalid configuration: the new redis_url does not work: {error}. `kvgrid doctor CONFIG` says more."

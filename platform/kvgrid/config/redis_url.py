@@ -1,4 +1,4 @@
-"""Checks the `redis_url` setting."""
+"""The address of Redis, as the config or the environment gives it."""
 
 REDIS_URL_VARIABLE = "KVGRID_REDIS_URL"
 
