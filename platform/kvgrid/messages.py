@@ -39,6 +39,8 @@ class Geometry(NamedTuple):
     """How many of the tokens after a block its hash covers. The KV of an MTP or EAGLE drafter depends on them."""
     parts: int = 1
     """Under how many keys a chunk is stored. An engine that spans nodes may store a part for each node."""
+    identity: tuple[tuple[str, str], ...] = ()
+    """A name and a short digest for each file and setting that the namespace covers. It serves messages alone."""
 
     def keys_by_part(self, keys: Sequence[bytes]) -> list[list[bytes]]:
         """For each part, the keys under which shards hold it."""

@@ -3,11 +3,14 @@
 import hashlib
 import json
 import os
+import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
+
+import psutil
 
 from kvgrid.config.settings import ModelSettings
 from kvgrid_cache.types.errors import SetupError
@@ -28,6 +31,11 @@ _MEMO_FILE = "weights-1.json"
 _MAX_MEMO_ENTRIES = 512
 _DIGEST_THREADS = 8
 _NS_PER_S = 10**9
+_CLOCK_TICK_S = 0.02
+"""File times advance in ticks of at most 10 ms, so two writes in one tick leave the same stamp."""
+_FILE_SYSTEMS_WITH_CTIME = frozenset(
+    {"ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "tmpfs", "nfs", "nfs4", "ceph", "gpfs", "wekafs"}
+)
 _STREAMER_MODULES = {
     "s3": "runai_model_streamer_s3",
     "gs": "runai_model_streamer_gcs",
@@ -152,37 +160,60 @@ def companions_in(root: Path) -> list[Path]:
     return sorted(path for path in root.glob("*") if path.name.endswith(_COMPANIONS) and path.is_file())
 
 
+def has_weights_in_subfolders(root: Path) -> bool:
+    return any(path.name.endswith(_WEIGHTS) for path in root.glob("*/*"))
+
+
 def file_stamp(path: Path) -> str:
     """A string that changes whenever the content may have changed, because no program can set a file's ctime back."""
-    status = path.stat()
-    return f"{status.st_dev}:{status.st_ino}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
+    return _stamp(path.stat())
 
 
 def digest_files(files: list[Path], memo_directory: Path | None) -> dict[str, str]:
     """Each file's SHA-256 by name. Digests are remembered in `memo_directory`, so a restart reads no weights."""
     memo = {} if memo_directory is None else _read_memo(memo_directory)
-    stamps = {path: file_stamp(path) for path in files if _has_true_ctime(path)}
+    new_entries: dict[str, str] = {}
 
     def digest(path: Path) -> str:
-        if path in stamps and stamps[path] in memo:
-            return str(memo[stamps[path]])
+        # The stamp is that of the open file: a link may meanwhile be pointed at other weights.
         with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+            status = os.fstat(file.fileno())
+            if memo_directory is None or not _has_true_ctime(path, status):
+                return hashlib.file_digest(file, "sha256").hexdigest()
+            stamp = _stamp(status)
+            if stamp in memo:
+                return str(memo[stamp])
+            time.sleep(_CLOCK_TICK_S)  # from now on, a write changes the stamp
+            new_entries[stamp] = hashlib.file_digest(file, "sha256").hexdigest()
+            return new_entries[stamp]
 
     with ThreadPoolExecutor(_DIGEST_THREADS) as pool:
-        digests = dict(zip(files, pool.map(digest, files), strict=True))
-    new_entries = {stamp: digests[path] for path, stamp in stamps.items() if stamp not in memo}
+        digests = {path.name: value for path, value in zip(files, pool.map(digest, files), strict=True)}
     if memo_directory is not None and new_entries:
         _write_memo(memo_directory, memo | new_entries)
-    return {path.name: value for path, value in digests.items()}
+    return digests
 
 
-def _has_true_ctime(path: Path) -> bool:
-    """In a squashfs or other reproducible image, the ctime is a whole second that the image's builder chose.
+def _stamp(status: os.stat_result) -> str:
+    return f"{status.st_dev}:{status.st_ino}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
 
-    Two such images can give different weights the same stamp.
+
+def _has_true_ctime(path: Path, status: os.stat_result) -> bool:
+    """Whether the file's ctime is the moment of its last change. Otherwise other weights may have the same stamp.
+
+    An image's builder chooses its times, usually in whole seconds. squashfs, EROFS and mounts of object stores keep no
+    ctime, and report the mtime in its place. They do so through an overlay too.
     """
-    return path.stat().st_ctime_ns % _NS_PER_S != 0
+    if status.st_ctime_ns % _NS_PER_S == 0:
+        return False
+    return status.st_ctime_ns != status.st_mtime_ns or _file_system_of(path) in _FILE_SYSTEMS_WITH_CTIME
+
+
+def _file_system_of(path: Path) -> str | None:
+    """Of several mounts on one folder, the last hides the others."""
+    kinds = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
+    real_path = path.resolve()
+    return next((kinds[place] for place in (real_path, *real_path.parents) if place in kinds), None)
 
 
 def _read_memo(directory: Path) -> dict[str, str]:

@@ -62,6 +62,16 @@ groups:
             Index updates arrive {{ $value | humanizeDuration }} late. Check the load on Redis and the gateways, and
             that the nodes' clocks agree.
 
+      # A rolling update to other weights splits the pool while it lasts.
+      - alert: KvgridPoolSplit
+        expr: max by (application, model) (ray_kvgrid_pool_split) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            The replicas of {{ $labels.model }} have different namespaces, and miss each other's chunks. Run
+            `kvgrid status` to see which file or setting differs.
+
       - alert: KvgridShardProblems
         expr: max by (application, node) (ray_kvgrid_shard_problems) > 0
         for: 2m

@@ -37,6 +37,8 @@ CASES = [
     ("KvgridRefusingRequests", QUIET | {'answers_total{status="429"}': "0+90x20", "rate_limited_total{}": "0+9x20"}),
     ("KvgridIndexDown", QUIET | {'index_up{gateway="other"}': "1x9 0x10"}),
     ("KvgridIndexLag", QUIET | {"index_lag_seconds{}": "5x20"}),
+    ("KvgridPoolSplit", QUIET | {'pool_split{model="m"}': "1x20"}),
+    (None, QUIET | {'pool_split{model="m"}': "0x10 1x9"}),
     ("KvgridShardProblems", QUIET | {SHARD: "0x9 1x10"}),
     ("KvgridCorruptChunks", QUIET | {"corrupt_chunks_total{}": "0x15 1x4"}),
     ("KvgridDroppedWrites", QUIET | {"dropped_writes_total{}": "0+3x20"}),

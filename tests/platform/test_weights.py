@@ -7,7 +7,7 @@ import pytest
 
 from kvgrid.config.settings import ModelSettings
 from kvgrid.messages import settings_digest
-from kvgrid.weights import digest_files, fetch_model, file_stamp, hub_token, model_files
+from kvgrid.weights import digest_files, fetch_model, hub_token, model_files
 from kvgrid_cache.types.errors import SetupError
 
 
@@ -30,20 +30,60 @@ def test_weights_are_known_by_content_and_not_by_path_size_or_date(tmp_path):
     assert digest(tmp_path / "a", tmp_path) != first
 
 
-def test_two_reproducible_images_with_equal_stamps_are_told_apart(tmp_path, monkeypatch):
-    """The status is as squashfs gives it. The memo may be one that an earlier release wrote."""
-    path, real_stat = tmp_path / "model.safetensors", Path.stat
-    built = SimpleNamespace(st_dev=1792, st_ino=1, st_size=7, st_mtime_ns=17 * 10**17, st_ctime_ns=17 * 10**17)
-    monkeypatch.setattr(Path, "stat", lambda self, **options: built if self == path else real_stat(self, **options))
+BUILT_AT = 17 * 10**17
+
+
+@pytest.mark.parametrize(
+    ("file_system", "mtime", "ctime", "is_remembered"),
+    [
+        ("squashfs", BUILT_AT, BUILT_AT, False),
+        ("ext4", 0, BUILT_AT, False),  # an image that mke2fs filled
+        ("erofs", BUILT_AT + 1, BUILT_AT + 1, False),
+        ("overlay", BUILT_AT + 1, BUILT_AT + 1, False),
+        ("fuse.gcsfuse", BUILT_AT + 1, BUILT_AT + 1, False),
+        ("overlay", BUILT_AT, BUILT_AT + 1, True),  # a container's unpacked layer
+        ("ext4", 10**9, BUILT_AT + 1, True),  # a Nix store
+        ("xfs", BUILT_AT + 1, BUILT_AT + 1, True),
+    ],
+)
+def test_a_stamp_is_believed_only_where_the_ctime_is_true(
+    tmp_path, monkeypatch, file_system, mtime, ctime, is_remembered
+):
+    """The memo may be one that an earlier release wrote."""
+    path = tmp_path / "model.safetensors"
     path.write_bytes(b"weights")
-    first = digest_files([path], tmp_path)
-    (tmp_path / "weights-1.json").write_text(json.dumps({file_stamp(path): first[path.name]}))
-    path.write_bytes(b"WEIGHTS")
-    assert digest_files([path], tmp_path) == digest_files([path], None) != first
+    (tmp_path / "weights-1.json").write_text(json.dumps({f"1792:1:7:{mtime}:{ctime}": "remembered"}))
+    status = SimpleNamespace(st_dev=1792, st_ino=1, st_size=7, st_mtime_ns=mtime, st_ctime_ns=ctime)
+    mounts = [SimpleNamespace(mountpoint="/", fstype="ext4"), SimpleNamespace(mountpoint=tmp_path, fstype=file_system)]
+    with monkeypatch.context() as patch:
+        patch.setattr("psutil.disk_partitions", lambda all: mounts)
+        patch.setattr(os, "fstat", lambda _: status)
+        digests = digest_files([path], tmp_path)
+    assert digests == ({path.name: "remembered"} if is_remembered else digest_files([path], None))
+
+
+def test_a_link_that_moves_during_a_digest_leaves_no_wrong_memo(tmp_path, monkeypatch):
+    for name in ("old", "new"):
+        (tmp_path / name).write_text(name)
+    link = tmp_path / "model.safetensors"
+    link.symlink_to("old")
+    real_open = Path.open
+
+    def open_after_the_move(path, *arguments, **options):
+        if path == link:
+            link.unlink()
+            link.symlink_to("new")
+        return real_open(path, *arguments, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "open", open_after_the_move)
+        digest_files([link], tmp_path)
+    assert digest_files([tmp_path / "old"], tmp_path) == digest_files([tmp_path / "old"], None)
 
 
 def test_digests_are_remembered_and_a_damaged_memo_is_ignored(tmp_path, monkeypatch):
     (tmp_path / "model.safetensors").write_bytes(b"weights")
+    os.utime(tmp_path / "model.safetensors", (0, 0))  # which shows a true ctime on any file system
     (tmp_path / "weights-1.json").write_text("[1, 2")
     first = digest(tmp_path, tmp_path)
     monkeypatch.delattr("hashlib.file_digest")

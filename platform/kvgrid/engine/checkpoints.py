@@ -8,9 +8,18 @@ from typing import NamedTuple, Protocol
 from vllm.config import LoadConfig, ModelConfig, VllmConfig
 from vllm.transformers_utils.runai_utils import is_runai_obj_uri
 
-from kvgrid.engine.identity import draft_model, model_members
+from kvgrid.engine.identity import CHOSEN_FILES, draft_model, model_members
+from kvgrid.engine.patches.loader import loaded_files
 from kvgrid.engine.weight_objects import list_weights
-from kvgrid.weights import UnknownWeights, companions_in, digest_files, file_stamp, find_files, uses_modelscope
+from kvgrid.weights import (
+    UnknownWeights,
+    companions_in,
+    digest_files,
+    file_stamp,
+    find_files,
+    has_weights_in_subfolders,
+    uses_modelscope,
+)
 
 _MODELSCOPE_LOAD_FORMATS = ("auto", "hf", "safetensors", "pt", "mistral")
 """For these, vLLM's loader takes the weights from ModelScope's cache."""
@@ -82,13 +91,16 @@ class _LocalFiles:
     def __init__(self, source: _Source, load: LoadConfig) -> None:
         self._source = source
         self._download_dir = load.download_dir
+        self._load_format = load.load_format
         self._stamps_before_load = _stamps(self._find())
 
     def digests(self, memo_directory: Path | None) -> dict[str, str]:
         files = self._find()
         if not files:
             raise UnknownWeights("the model's weight files cannot be found, so their content cannot be part of the key")
-        digests = digest_files(files, memo_directory)
+        is_one_file = Path(self._source.location).is_file()
+        choice = {} if is_one_file else _choice_of_files(files[0].parent, self._load_format)
+        digests = digest_files(files, memo_directory) | choice
         # There are no earlier stamps if the engine itself downloaded the files.
         if self._stamps_before_load and self._stamps_before_load != _stamps(files):
             raise UnknownWeights(_CHANGED)
@@ -125,6 +137,19 @@ class _Unidentified:
 
     def digests(self, memo_directory: Path | None) -> dict[str, str]:
         raise UnknownWeights(self._reason)
+
+
+def _choice_of_files(folder: Path, load_format: str) -> dict[str, str]:
+    """What the digests of a folder's files leave open: which of several sets of weights in it the engine has loaded.
+
+    Empty for the usual set, so that it keeps its released namespace. Raises `UnknownWeights` if those digests may not
+    cover the loaded files.
+    """
+    usual = loaded_files(folder, "auto")
+    loaded = loaded_files(folder, load_format) or usual
+    if any("/" in name for name in loaded) or (not loaded and has_weights_in_subfolders(folder)):
+        raise UnknownWeights("the model's weight files lie in subfolders, whose content is not part of the key")
+    return {} if loaded == usual else {CHOSEN_FILES: " ".join(loaded)}
 
 
 def _checkpoint(model: ModelConfig, load: LoadConfig) -> _Checkpoint:

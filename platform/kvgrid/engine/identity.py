@@ -5,8 +5,10 @@ name too, so any change empties the cache of each model that it applies to. Add 
 need it. tests/released/ holds the namespaces that must not change.
 """
 
+import hashlib
 import json
 import re
+from collections.abc import Iterator, Mapping
 
 from vllm.config import ModelConfig, VllmConfig
 from vllm.platforms import current_platform
@@ -16,6 +18,9 @@ from kvgrid.engine.connector.options import KvLayout, hashed_layout
 from kvgrid.engine.environment import SUPPORTED_VLLM
 from kvgrid_cache.types.json import JsonObject
 
+CHOSEN_FILES = "/load_format"
+"""Among the weights' digests, it names the files that an unusual `load_format` chose. No file can have this name."""
+_SUMMARY_DIGITS = 8
 _MEDIA_SETTINGS = ("mm_processor_kwargs", "media_io_kwargs", "video_pruning_rate", "language_model_only")
 _ROPE_WITH_FIXED_FREQUENCIES = (None, "default", "linear", "llama3")
 _IGNORED_CONFIG_KEYS = ("_name_or_path", "_commit_hash", "transformers_version")
@@ -63,6 +68,29 @@ def cache_identity(
         identity["runtime_env"] = environment
     as_json: dict[str, object] = json.loads(json.dumps(identity, default=str))  # a dtype, say, becomes its name
     return as_json
+
+
+def summarise(identity: Mapping[str, object]) -> tuple[tuple[str, str], ...]:
+    """A name and a short digest for each file and setting, from which an operator can be told why namespaces differ."""
+    summary = []
+    for name, value in _named_members(identity):
+        digest = hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+        summary.append((name, digest[:_SUMMARY_DIGITS]))
+    return tuple(summary)
+
+
+def _named_members(identity: Mapping[str, object]) -> Iterator[tuple[str, object]]:
+    for member, value in identity.items():
+        if not isinstance(value, dict):
+            yield member, value
+            continue
+        for key, inner in value.items():
+            if member != "weights":
+                yield f"{member}.{key}", inner
+            elif key == CHOSEN_FILES:
+                yield "load_format", inner
+            else:
+                yield f"the file {key}", inner
 
 
 def model_members(model: ModelConfig) -> dict[str, object]:

@@ -26,7 +26,7 @@ from kvgrid.engine.connector.options import ConnectorOptions, KvLayout, SlotLayo
 from kvgrid.engine.connector.transfer_config import set_connector
 from kvgrid.engine.fair.loop_load import announce_loop_thread
 from kvgrid.engine.follower import Follower
-from kvgrid.engine.identity import cache_identity
+from kvgrid.engine.identity import cache_identity, summarise
 from kvgrid.engine.own_connector import adopt_own_connector
 from kvgrid.engine.patches.fair_scheduler import scheduler_class
 from kvgrid.engine.spanning import check_topology, model_digests, start_followers, with_bridges
@@ -239,4 +239,5 @@ async def _geometry(
         groups=groups,
         lookahead_tokens=llm.vllm_config.num_hash_lookahead_tokens,
         parts=len(slot_sizes),
+        identity=summarise(identity),
     )

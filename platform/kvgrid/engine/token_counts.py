@@ -52,7 +52,7 @@ def count_tokens(prompt: AdmittedPrompt, geometry: Geometry | None) -> TokenCoun
         loaded_front = range(max(hits.hbm, prompt.front.start), min(hits.total, prompt.front.stop))
         if loaded_front:
             cached.subtract(_loaded_by_tier(staged, geometry, loaded_front.start, loaded_front.stop))
-        miss_ranges = _miss_ranges(prompt.tokens, staged, geometry)
+        miss_ranges = _miss_ranges(prompt.tokens, hits, staged, geometry)
 
     counted = hits.total
     for end, reason in miss_ranges:
@@ -68,7 +68,7 @@ def shortfall(prompt: AdmittedPrompt) -> str | None:
     return prompt.staged.shortfall if prompt.staged else SHARD_UNAVAILABLE
 
 
-def _miss_ranges(tokens: int, staged: Staged, geometry: Geometry) -> list[_MissRange]:
+def _miss_ranges(tokens: int, hits: Hits, staged: Staged, geometry: Geometry) -> list[_MissRange]:
     groups = geometry.groups
     # The engine computes the block with the last token even if the cache holds all of it.
     usable_tokens = (tokens - 1) // geometry.block_tokens * geometry.block_tokens
@@ -80,8 +80,17 @@ def _miss_ranges(tokens: int, staged: Staged, geometry: Geometry) -> list[_MissR
         held_depth = staged.matched_length
     else:
         held_depth = groups.unbroken(staged.tiers, staged.first)
+    reason = _why_not_loaded(staged, geometry)
+    loadable_depth = staged.matched_length
+    if reason == Shortfall.LOST:
+        if groups.full_attention_group is not None:
+            # The match counted on chunks in HBM. If one has left it and lies in no other tier, nothing beyond it loads.
+            loadable_depth = min(loadable_depth, groups.unbroken(staged.tiers, hits.total // geometry.chunk_tokens))
+        if loadable_depth * geometry.chunk_tokens - hits.hbm < geometry.chunk_tokens:
+            reason = NEW  # HBM had kept the front of the chunk, and vLLM loads no less than a whole one
     return [
-        up_to(staged.matched_length, _why_not_loaded(staged, geometry)),
+        up_to(loadable_depth, reason),
+        up_to(staged.matched_length, EVICTED),
         up_to(held_depth, NO_STATE),
         up_to(held_depth + staged.evicted, EVICTED),
         _MissRange(tokens, NEW),

@@ -25,6 +25,7 @@ from kvgrid.gateway.backend import Backend
 from kvgrid.gateway.errors import Refusal
 from kvgrid.gateway.live_settings import KeyVariables, LiveSettings, Revision
 from kvgrid.gateway.metrics import GatewayMetrics
+from kvgrid.gateway.pool_split import SplitLog
 from kvgrid.gateway.recorder import Recorder
 from kvgrid.gateway.rendering import CallRenderer
 from kvgrid.gateway.replica_set import ReplicaSet
@@ -193,7 +194,10 @@ class Gateway:
             await asyncio.sleep(_REMIND_SUPERVISOR_S)
 
     async def _sample_metrics(self) -> None:
+        splits = SplitLog()
         while True:
+            for backend in self._fleet.backends:
+                self._metrics.set_pool_split(backend.name, splits.check(backend.name, backend.replicas.roster))
             replicas = {backend.name: len(backend.replicas.running) for backend in self._fleet.backends}
             self._metrics.sample(self._fleet.mirror, len(self._model_routes.waiting), replicas)
             await asyncio.sleep(_SAMPLE_INTERVAL_S)

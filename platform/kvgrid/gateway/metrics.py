@@ -38,6 +38,7 @@ class GatewayMetrics:
         self._lag = Gauge("kvgrid_index_lag_seconds", "The age of the last index update on arrival.", tag_keys)
         self._index_up = Gauge("kvgrid_index_up", "1 while the gateway can read the index.", tag_keys)
         self._replicas = Gauge("kvgrid_replicas", "Running replicas, as this gateway knows them.", by_model)
+        self._pool_split = Gauge("kvgrid_pool_split", "1 while a model's replicas have different namespaces.", by_model)
         by_tenant = (*by_model, "tenant")
         self._requests = Counter("kvgrid_usage_requests", "Requests that reached an engine.", by_tenant)
         self._prompt_tokens = Counter("kvgrid_usage_prompt_tokens", "Prompt tokens, cached or not.", by_tenant)
@@ -102,6 +103,9 @@ class GatewayMetrics:
             self._replicas.set(count, self._tags | {"model": model})
         for model, count in self._least_by_model.items():
             self._least_replicas.set(count, self._tags | {"model": model})
+
+    def set_pool_split(self, model: str, is_split: bool) -> None:
+        self._pool_split.set(int(is_split), self._tags | {"model": model})
 
     def _start_model(self, model: str) -> None:
         for reason in REASONS:

@@ -151,3 +151,43 @@ def test_a_drafter_that_names_its_target_is_served_as_that_target(portable_cpu, 
     arguments = Mock(model=drafter, tokenizer=None, revision=None, speculative_config=None, hf_token=None)
     resolve_model(arguments)
     assert (arguments.model, arguments.speculative_config["model"]) == ("org/target", drafter)
+
+
+def digests_of(folder, load_format="auto"):
+    from vllm.config import LoadConfig
+
+    from kvgrid.engine.checkpoints import _checkpoint
+
+    model = SimpleNamespace(model=str(folder), model_weights=None, revision=None)
+    return _checkpoint(model, LoadConfig(load_format=load_format)).digests(None)
+
+
+@pytest.mark.parametrize(("other_file", "other_format"), [("model.pt", "pt"), ("consolidated.safetensors", "hf")])
+def test_each_set_of_weights_in_one_folder_has_its_own_namespace(portable_cpu, tmp_path, other_file, other_format):
+    folder = checkpoint(tmp_path / "model")
+    (folder / other_file).write_bytes(b"other weights")
+    assert list(digests_of(folder)) == sorted([other_file, "model.safetensors"])  # as the release had it
+    assert digests_of(folder, other_format) != digests_of(folder)
+
+
+def test_files_that_are_not_loaded_keep_the_released_digests_and_can_be_named(portable_cpu, tmp_path):
+    from kvgrid.engine.identity import summarise
+
+    folder = checkpoint(tmp_path / "model")
+    clean = digests_of(folder)
+    checkpoint(folder / "original")
+    assert digests_of(folder) == digests_of(folder, "safetensors") == digests_of(folder, "runai_streamer") == clean
+    (folder / "training_args.bin").write_bytes(b"stray")
+    added = set(summarise({"weights": digests_of(folder)})) - set(summarise({"weights": clean}))
+    assert [name for name, _ in added] == ["the file training_args.bin"]
+
+
+@pytest.mark.parametrize("has_index", [True, False])
+def test_a_stray_file_does_not_stand_for_weights_in_a_subfolder(portable_cpu, tmp_path, has_index):
+    checkpoint(tmp_path / "tensors")
+    (tmp_path / "training_args.bin").write_bytes(b"stray")
+    if has_index:
+        index = {"weight_map": {"lm_head.weight": "tensors/model.safetensors"}}
+        (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    with pytest.raises(UnknownWeights, match="subfolders"):
+        digests_of(tmp_path)

@@ -13,9 +13,9 @@ DISK = Tier.DISK
 REMOTE = Tier.REMOTE
 
 
-def counted(hits, tiers, matched_length, evicted=0, shortfall=None, front=range(0), windows=(None,)):
+def counted(hits, tiers, matched_length, evicted=0, shortfall=None, front=range(0), windows=(None,), first=0):
     """Of a prompt of 450 tokens, in chunks of 100."""
-    staged = Staged(1, 1, 0, 0, tiers, 0, matched_length, evicted, shortfall=shortfall) if tiers else None
+    staged = Staged(1, 1, 0, 0, tiers, first, matched_length, evicted, shortfall=shortfall) if tiers else None
     prompt = AdmittedPrompt(tokens=450, cache_params=CacheParams(b"", b"", [], staged), front=front)
     prompt.prefilled(Hits(*hits))
     cached, missed = count_tokens(prompt, Geometry(b"", 10, 100, 1, Groups(windows)))
@@ -54,3 +54,12 @@ def test_what_vllms_own_connector_loads_is_counted():
     prompt = AdmittedPrompt(tokens=450)
     prompt.prefilled(Hits(hbm=100, loaded=300))
     assert count_tokens(prompt, None) == ({"hbm": 100, "dram": 300}, {"bypassed": 50})
+
+
+def test_the_rest_of_a_chunk_whose_front_is_in_hbm_is_not_lost():
+    assert counted((130, 0), [DRAM, DRAM, None, None], 2) == ({"hbm": 130}, {"new": 320})
+    assert counted((100, 0), [DRAM, DRAM, None, None], 2) == ({"hbm": 100}, {"lost": 100, "new": 250})
+
+
+def test_a_chunk_that_only_hbm_had_is_evicted_and_so_are_those_behind_it():
+    assert counted((100, 0), [None, None, DRAM, None], 3, first=2) == ({"hbm": 100}, {"evicted": 200, "new": 150})

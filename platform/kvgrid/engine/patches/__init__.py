@@ -10,6 +10,7 @@ tests/platform/engine/patches/ that fails when vLLM moves what it hooks.
 | `counting`       | replica                  | The HTTP handlers' renderers, to count a request's tokens     |
 | `media`          | replica                  | The names of images                                           |
 | `object_stores`  | replica                  | The Run:ai streamer's clients for S3 and Google Cloud Storage |
+| `loader`         | replica                  | The weight loader's choice of files                           |
 | `outputs`        | replica                  | The output processor, for the scheduler's hit counts          |
 | `samples`        | replica                  | The output processor's state of each request, for its usage   |
 | `ranks`          | replica                  | Utility calls to one data-parallel rank                       |

@@ -17,11 +17,11 @@ from kvgrid.gateway.admin.fleet import QUERY_TIMEOUT_S, Fleet
 from kvgrid.gateway.admin.status_warnings import (
     device_warnings,
     drain_warnings,
-    short_node_id,
     tier_warnings,
     transport_warnings,
 )
 from kvgrid.gateway.admin.usage import history, usage_status
+from kvgrid.gateway.pool_split import describe_split, short_node_id
 from kvgrid.gateway.usage.book import UsageBook
 from kvgrid.replica.status import ReplicaStatus, TokenTotals
 from kvgrid_cache.index.feed import GatewayInfo
@@ -53,7 +53,9 @@ async def gather_status(fleet: Fleet, settings: Settings, usage: UsageBook) -> S
         lag_s=fleet.mirror.lag_s,
         problems=[fleet.mirror.error] if fleet.mirror.error else [],
     )
-    warnings = await _warnings(replicas.answers, shards.answers, proxy, settings)
+    splits = (describe_split(backend.name, backend.replicas.roster) for backend in fleet.backends)
+    warnings = [split for split in splits if split is not None]
+    warnings += await _warnings(replicas.answers, shards.answers, proxy, settings)
     problems = _reported_problems(replica_entries, shard_entries, index) + _missing_processes(fleet, settings)
     status = StatusAnswer(
         degraded=problems + usage_problems,

@@ -4,16 +4,10 @@ from collections import Counter
 from collections.abc import Iterator
 
 from kvgrid.config.settings import Settings
+from kvgrid.gateway.pool_split import short_node_id
 from kvgrid.replica.status import ReplicaStatus
 from kvgrid.units import size
 from kvgrid_cache.types.status import ShardStatus
-
-_NODE_ID_DIGITS = 12
-
-
-def short_node_id(node: str) -> str:
-    """The start of a Ray node's id, as messages show it."""
-    return node[:_NODE_ID_DIGITS]
 
 
 def tier_warnings(replicas: list[ReplicaStatus], shards: list[ShardStatus], copies: int) -> Iterator[str]:

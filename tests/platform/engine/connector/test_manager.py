@@ -1,6 +1,9 @@
 """The scheduler's half of the connector, driven by vLLM's own scheduler against a real shard."""
 
 import asyncio
+import random
+from collections import Counter
+from itertools import takewhile
 
 import pytest
 from msgspec.structs import replace
@@ -162,3 +165,24 @@ async def test_a_windows_chunk_is_not_stored_while_the_engine_lacks_one_of_its_b
     held = await tiers(rig, PROMPT)
     assert held[0::2] == [Tier.DRAM] * 3
     assert held[1::2] == [None, None, Tier.DRAM]
+
+
+async def test_a_cold_run_on_a_tiny_hbm_loses_nothing(start_scheduler):
+    """HBM keeps parts of chunks, and evicts what a waiting request counted on. Some requests store nothing."""
+    rig = await start_scheduler(hbm_blocks=20)
+    rng = random.Random(1)
+    conversations = [[rng.randrange(100, 200) for _ in range(220)] for _ in range(5)]
+    in_hbm = {}
+    missed = Counter()
+    for _ in range(12):
+        in_hbm.update(rig.manager.hbm.take_changes())
+        requests = []
+        for number in rng.sample(range(5), 3):
+            prompt = conversations[number][: rng.randrange(40, 220)]
+            first = len(list(takewhile(in_hbm.get, rig.keys(prompt))))
+            requests.append(rig.add(prompt, await rig.stage(prompt, first, stores=number > 1)))
+        for request in requests:
+            await rig.finish(request)
+            missed.update(rig.counts(request)[1])
+    await rig.assert_idle()
+    assert set(missed) == {"new", "evicted"}
