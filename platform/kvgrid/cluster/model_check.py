@@ -17,8 +17,6 @@ from kvgrid.weights import fetch_model
 from kvgrid_cache.types.errors import SetupError
 from kvgrid_cache.types.json import JsonObject
 
-_HARMLESS = ("abbreviated", "ignored")
-"""An engine starts in spite of these objections."""
 _TIMEOUT_S = 900
 """Ray itself allows 600 s to install a `runtime_env`."""
 
@@ -64,7 +62,7 @@ def find_problems(models: Sequence[ModelSettings]) -> list[str]:
         try:
             fetch_model(model, weights=False)
             objections = find_objections(Question(model.model, model.engine_args, opens_model=True), parser)
-            found = [each.message for each in objections if each.kind not in _HARMLESS]
+            found = [each.message for each in objections if each.kind != "abbreviated"]
             if not found:
                 asyncio.run(Renderer.start(model, TokenCache(0)))
         except Exception as error:  # vLLM refuses with errors of many kinds, whose later lines may quote a token

@@ -2,43 +2,28 @@
 
 import argparse
 import json
-import re
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 
+from kvgrid.config.flag_names import flag_groups, flag_name, spelled_out
 from kvgrid.config.topology import Topology
-from kvgrid.config.yaml_file import read_yaml
-from kvgrid_cache.types.errors import SetupError
+from kvgrid.config.unsupported_flags import CONNECTORS, REFUSED, REFUSED_WITH_NODES, WITHOUT_EFFECT
 
 USUAL_GPUS_PER_NODE = 8
 _TOKEN_FLAG = "--hf-token"
-_FILE_FLAG = "--config"
-_OVERRIDDEN_IN_FILE = ("model", "host", "port", "prefix-caching-hash-algo")
-"""A file written for `vllm serve` often has these keys, and a release has accepted them there."""
-_RESERVED = {
-    "--model": "use the `model` key (--model before the --)",
-    "--host": "set http_options in the Serve config",
-    "--port": "set http_options in the Serve config (--port before the --)",
-    "--api-key": "use the `api_key` key (--api-key before the --)",
-    "--prefix-caching-hash-algo": "cache keys need sha256_cbor",
-}
-"""The flags that kvgrid sets itself, each with what to tell a user who gives it."""
-_CONNECTOR_FLAGS = {
-    "--kv-transfer-config": "kvgrid is the engine's KV connector",
-    "--kv-offloading-size": "kvgrid is the engine's KV connector; size it with cache.dram",
-}
-"""The flags that turn kvgrid's tiers off."""
-_NODE_FLAGS = dict.fromkeys(
-    ("--node-rank", "-r", "--master-addr", "--headless", "--data-parallel-address", "-dpa"),
-    "with --nnodes, kvgrid starts vLLM on each node itself",
-)
+_JSON_LISTS = ("--allowed-origins", "--allowed-methods", "--allowed-headers")
+"""vLLM takes each of these lists as one value, in JSON."""
+_REPEATED = ("--middleware",)
+"""vLLM takes these once for each item."""
+_NULL_IS_NOT_THE_DEFAULT = ("--prefix-cache-retention-interval",)
 
 
 def to_flags(arguments: object) -> object:
-    """Turns `{max_model_len: 8192, enable_lora: true}` into flags. A list is taken to be flags already."""
+    """Turns `{max_model_len: 8192, enable_lora: true}` into flags. A list is taken to be flags already.
+
+    Raises `ValueError` for a mapping that gives one flag twice.
+    """
     if arguments is None:
         return []
     return mapping_to_flags(arguments) if isinstance(arguments, Mapping) else arguments
@@ -46,62 +31,46 @@ def to_flags(arguments: object) -> object:
 
 def mapping_to_flags(arguments: Mapping[str, object]) -> list[str]:
     flags = []
+    key_by_flag: dict[str, str] = {}
     for key, value in arguments.items():
-        name = str(key).lstrip("-").replace("_", "-")
-        if isinstance(value, bool):
-            flags.append(f"--{name}" if value else f"--no-{name}")
-        elif isinstance(value, list):
-            flags.append(f"--{name}")
-            flags.extend(_flag_value(item) for item in value)
-        elif value is not None:
-            flags.append(f"--{name}={_flag_value(value)}")
+        name, dot, member = str(key).lstrip("-").partition(".")
+        flag = f"--{name.replace('_', '-')}{dot}{member}"  # a member keeps its underscores
+        first_key = key_by_flag.setdefault(flag, key)
+        if first_key != key and arguments[first_key] != value:
+            raise ValueError(f"{first_key} and {key} are the same argument, and have different values")
+        flags += _member_flags(flag, value) if member else _flags(flag, value)
     return flags
 
 
-def _flag_value(value: object) -> str:
-    return json.dumps(value) if isinstance(value, Mapping) else str(value)
+def _flags(flag: str, value: object) -> list[str]:
+    if value is None:
+        return [f"{flag}=None"] if flag in _NULL_IS_NOT_THE_DEFAULT else []
+    if isinstance(value, bool):
+        return [flag if value else flag.replace("--", "--no-", 1)]
+    if not isinstance(value, list):
+        return [f"{flag}={_text(value)}"]
+    if not value:
+        return []
+    if flag in _JSON_LISTS and not _text(value[0]).startswith("["):
+        return [f"{flag}={_json(value)}"]
+    if flag in _REPEATED:
+        return [f"{flag}={_text(item)}" for item in value]
+    return [flag, *map(_text, value)]
 
 
-def _dashed(flag: str) -> str:
-    """Turns `--max_model_len=8` into `--max-model-len=8`. vLLM accepts both spellings."""
-    if not flag.startswith("--"):
-        return flag
-    name, equals, value = flag.partition("=")
-    return name.replace("_", "-") + equals + value
+def _member_flags(flag: str, value: object) -> list[str]:
+    """vLLM reads the value of `--flag.member` as JSON if it can. `--flag.member+` adds text to a list."""
+    if flag.endswith("+") and isinstance(value, list):
+        return [f"{flag}={_text(item)}" for item in value]
+    return [f"{flag}={value if isinstance(value, str) else _json(value)}"]
 
 
-def with_file_inlined(flags: list[str]) -> list[str]:
-    """Replaces vLLM's `--config FILE` by the file's flags. They come first, so that the others override them.
+def _text(value: object) -> str:
+    return _json(value) if isinstance(value, Mapping) else str(value)
 
-    kvgrid must see them to place a replica, and to refuse the reserved ones. Raises `ValueError` for a bad file.
-    """
-    others = []
-    files = []
-    remaining = iter(flags)
-    for flag in remaining:
-        name, has_value, value = flag.partition("=")
-        if name == _FILE_FLAG:
-            files.append(value if has_value else next(remaining, ""))
-        else:
-            others.append(flag)
-    if not files:
-        return flags
-    if len(files) > 1 or not files[0]:
-        raise ValueError(f"{_FILE_FLAG} must name one file")
-    try:
-        content = read_yaml(Path(files[0]))
-    except SetupError as error:
-        raise ValueError(str(error)) from None
-    if not isinstance(content, dict) or "config" in content:
-        raise ValueError(f"{files[0]} must hold a mapping of vLLM's arguments, and name no further file")
-    arguments = {}
-    for key, value in content.items():
-        name = str(key).replace("_", "-")
-        if name in _OVERRIDDEN_IN_FILE:
-            warnings.warn(f"{files[0]}: {key} has no effect: {_RESERVED[f'--{name}']}", stacklevel=1)
-        elif value != []:
-            arguments[key] = value
-    return [*mapping_to_flags(arguments), *others]
+
+def _json(value: object) -> str:
+    return json.dumps(value, default=str)  # YAML has dates, and JSON does not
 
 
 def check_flags(flags: list[str], allow_connector: bool = False) -> list[str]:
@@ -114,7 +83,7 @@ def check_flags(flags: list[str], allow_connector: bool = False) -> list[str]:
 
 def flag_problems(flags: list[str], allow_connector: bool = False) -> Iterator[str]:
     """Names each flag that is reserved, or that `EngineFlags` cannot read."""
-    reserved = _RESERVED if allow_connector else _RESERVED | _CONNECTOR_FLAGS
+    reserved = REFUSED if allow_connector else REFUSED | CONNECTORS
     try:
         known = EngineFlags.read(flags)
     except ValueError as error:
@@ -122,12 +91,13 @@ def flag_problems(flags: list[str], allow_connector: bool = False) -> Iterator[s
         known = EngineFlags.read([])
     topology = known.topology
     if topology.nodes > 1:
-        reserved = reserved | _NODE_FLAGS
+        reserved = reserved | REFUSED_WITH_NODES
         if "ray" in (known.distributed_executor_backend, known.data_parallel_backend):
             yield "vLLM's `ray` backend cannot be used: kvgrid places the engine on its nodes itself"
-    for flag in flags:
-        name = flag_name(flag)
-        if name in reserved:
+    for name in flag_groups(flags):
+        if not name:
+            yield "it begins with a value that belongs to no flag"
+        elif name in reserved:
             yield f"{name} cannot be passed to vLLM: {reserved[name]}"
     if not topology.is_even:
         yield (
@@ -136,20 +106,9 @@ def flag_problems(flags: list[str], allow_connector: bool = False) -> Iterator[s
         )
 
 
-def flag_name(flag: str) -> str:
-    """vLLM takes one member of a JSON flag as `--flag.member`. Its name is then `--flag`."""
-    return _dashed(flag).partition("=")[0].partition(".")[0]
-
-
-def flag_groups(flags: list[str]) -> dict[str, list[str]]:
-    """Each flag with its values, by `flag_name`. Values before the first flag come under the empty name."""
-    groups: dict[str, list[str]] = {}
-    name = ""
-    for flag in flags:
-        if re.match(r"--?[A-Za-z]", flag):
-            name = flag_name(flag)
-        groups.setdefault(name, []).append(flag)
-    return groups
+def flag_warnings(flags: list[str]) -> list[str]:
+    """Names each flag that has no effect under kvgrid, and says why."""
+    return [f"{name} has no effect: {WITHOUT_EFFECT[name]}" for name in flag_groups(flags) if name in WITHOUT_EFFECT]
 
 
 def without_token(flags: list[str]) -> list[str]:
@@ -157,11 +116,11 @@ def without_token(flags: list[str]) -> list[str]:
     kept = []
     follows_token_flag = False
     for flag in flags:
-        name, has_value, _ = _dashed(flag).partition("=")
+        name = flag_name(flag)
         is_token = follows_token_flag and not flag.startswith("-")
         if name != _TOKEN_FLAG and not is_token:
             kept.append(flag)
-        follows_token_flag = name == _TOKEN_FLAG and not has_value
+        follows_token_flag = name == _TOKEN_FLAG and "=" not in flag
     return kept
 
 
@@ -172,6 +131,7 @@ class EngineFlags:
     served_model_name: list[str] | None
     tensor_parallel_size: int
     pipeline_parallel_size: int
+    prefill_context_parallel_size: int
     data_parallel_size: int
     nnodes: int | None
     distributed_executor_backend: str | None
@@ -185,7 +145,7 @@ class EngineFlags:
     @property
     def gpus(self) -> int:
         """How many GPUs one replica needs."""
-        return self.tensor_parallel_size * self.pipeline_parallel_size * self.data_parallel_size
+        return self.topology.ranks * self.topology.workers_per_rank
 
     @property
     def adapter_names(self) -> list[str]:
@@ -202,7 +162,8 @@ class EngineFlags:
     @property
     def topology(self) -> Topology:
         nodes = 1 if self.nnodes is None else self.nnodes
-        return Topology(nodes, self.data_parallel_size, self.tensor_parallel_size * self.pipeline_parallel_size)
+        workers = self.tensor_parallel_size * self.pipeline_parallel_size * self.prefill_context_parallel_size
+        return Topology(nodes, self.data_parallel_size, workers)
 
     @property
     def may_span_nodes(self) -> bool:
@@ -212,20 +173,40 @@ class EngineFlags:
     @classmethod
     def read(cls, flags: list[str]) -> "EngineFlags":
         parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
-        parser.add_argument("--served-model-name", nargs="+")
-        parser.add_argument("--tensor-parallel-size", "-tp", type=int, default=1)
-        parser.add_argument("--pipeline-parallel-size", "-pp", type=int, default=1)
-        parser.add_argument("--data-parallel-size", "-dp", type=int, default=1)
-        parser.add_argument("--nnodes", "-n", type=int)
-        parser.add_argument("--distributed-executor-backend")
-        parser.add_argument("--data-parallel-backend", "-dpb")
-        parser.add_argument("--revision")
-        parser.add_argument("--download-dir")
+        parser.add_argument("--served-model-name", nargs="+", type=_served_name)
+        for kind in ("tensor", "pipeline", "prefill-context", "data"):
+            parser.add_argument(f"--{kind}-parallel-size", type=_size, default=1)
+        parser.add_argument("--nnodes", type=int)
+        parser.add_argument("--distributed-executor-backend", type=_optional)
+        parser.add_argument("--data-parallel-backend")
+        parser.add_argument("--revision", type=_optional)
+        parser.add_argument("--download-dir", type=_optional)
         parser.add_argument("--load-format", default="auto")
         parser.add_argument("--lora-modules", nargs="*")
         parser.add_argument(_TOKEN_FLAG, nargs="?")  # with no value it means the token of the last login
         try:
-            known, _ = parser.parse_known_args([_dashed(flag) for flag in flags])
+            known, _ = parser.parse_known_args([spelled_out(flag) for flag in flags])
         except argparse.ArgumentError as error:
             raise ValueError(str(error)) from None
         return cls(**vars(known))
+
+
+def _optional(text: str) -> str | None:
+    """As vLLM reads a value that may be absent."""
+    return None if text in ("", "None") else text
+
+
+def _served_name(text: str) -> str:
+    if _optional(text) is None:
+        raise argparse.ArgumentTypeError(f"vLLM takes {text!r} to mean no name")
+    return text
+
+
+def _size(text: str) -> int:
+    try:
+        size = int(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"invalid int value: {text!r}") from None
+    if size < 1:
+        raise argparse.ArgumentTypeError("must be 1 or more")
+    return size

@@ -7,15 +7,17 @@ from pydantic import (
     BeforeValidator,
     Field,
     SerializerFunctionWrapHandler,
+    ValidationInfo,
     field_validator,
     model_serializer,
     model_validator,
 )
 
-from kvgrid.config.engine_flags import EngineFlags, flag_problems, to_flags, with_file_inlined
+from kvgrid.config.engine_flags import EngineFlags, flag_problems, to_flags
 from kvgrid.config.ray_llm_keys import MODEL_HINTS
 from kvgrid.config.redis_url import REDIS_URL_VARIABLE
 from kvgrid.config.section import Count, Names, NotBool, Section, refuse_all
+from kvgrid.config.vllm_file import with_file_inlined
 from kvgrid_cache.types.json import JsonObject
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -55,8 +57,8 @@ class ModelSettings(Section):
 
     @field_validator("engine_args")
     @classmethod
-    def _check_flags(cls, flags: list[str]) -> list[str]:
-        flags = with_file_inlined(flags)
+    def _check_flags(cls, flags: list[str], info: ValidationInfo) -> list[str]:
+        flags = with_file_inlined(flags, info.data.get("model"))
         refuse_all(flag_problems(flags, allow_connector=True))
         return flags
 

@@ -18,6 +18,7 @@ from kvgrid.config.cache_settings import (
     ScaleDownSettings,
     SharedLocation,
 )
+from kvgrid.config.engine_flags import flag_warnings
 from kvgrid.config.gateway_settings import Limits, ResponsesSettings, TenantSettings
 from kvgrid.config.model_settings import DEFAULT_MODEL, MAX_REPLICAS_PER_NODE, SERVER_VARIABLES, ModelSettings
 from kvgrid.config.ray_llm_keys import TOP_LEVEL_HINTS
@@ -80,12 +81,17 @@ class Settings(Section):
     @property
     def warnings(self) -> list[str]:
         """The settings that have no effect, but that a release has accepted."""
-        return [
-            f"models.{position}.replicas has no effect beside autoscaling. "
-            "Remove it, or move it to autoscaling.initial_replicas."
-            for position, model in enumerate(self.models)
-            if model.autoscaling is not None and "replicas" in model.model_fields_set
-        ]
+        warnings = []
+        for position, model in enumerate(self.models):
+            if model.autoscaling is not None and "replicas" in model.model_fields_set:
+                warnings.append(
+                    f"models.{position}.replicas has no effect beside autoscaling. "
+                    "Remove it, or move it to autoscaling.initial_replicas."
+                )
+            warnings += [
+                f"models.{position}.engine_args: {text}. Remove it." for text in flag_warnings(model.engine_args)
+            ]
+        return warnings
 
     def with_redis_from(self, environment: Mapping[str, str]) -> Self:
         """Takes `redis_url` from its variable, unless the config gives one."""

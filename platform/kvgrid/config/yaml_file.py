@@ -11,14 +11,16 @@ from kvgrid_cache.types.errors import SetupError
 class _StrictLoader(yaml.SafeLoader):
     """Refuses a key that a mapping gives twice. PyYAML alone would silently keep the last value."""
 
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        """It sees the keys as they were written, before `<<` brings in others that they may override."""
+        node = super().compose_mapping_node(anchor)
         seen = set()
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode):
                 if key.value in seen:
                     raise yaml.MarkedYAMLError(problem=f"{key.value!r} is given twice", problem_mark=key.start_mark)
                 seen.add(key.value)
-        return super().construct_mapping(node, deep)
+        return node
 
 
 def read_yaml(path: Path) -> Any:
@@ -46,3 +48,5 @@ def parse_documents(text: bytes | str, name: str) -> list[Any]:
         raise SetupError(f"{name}{line} is not valid YAML: {error.problem}.") from None
     except yaml.YAMLError:
         raise SetupError(f"{name} is not text in UTF-8, or in UTF-16 with a byte order mark.") from None
+    except ValueError as error:
+        raise SetupError(f"{name} has a value that looks like a date or a number, and is none: {error}.") from None

@@ -17,7 +17,7 @@ from pydantic import TypeAdapter, ValidationError
 from vllm import AsyncEngineArgs, config
 from vllm.entrypoints.common.cli_args import validate_api_server_args
 
-from kvgrid.config.engine_flags import flag_groups
+from kvgrid.config.flag_names import flag_groups
 from kvgrid.config.settings import ModelSettings
 from kvgrid.engine.argument_report import ANSWER_MARK, Objection, Question
 from kvgrid.engine.arguments import NEEDS_GPU, REJECTION, FlagParser, resolve_model
@@ -34,8 +34,6 @@ _CONFIGS_WITH_RANGES = (
 )
 """The parser takes any number. These check its range when an engine starts."""
 _FILE_ARGUMENTS = ("chat_template", "tool_parser_plugin", "reasoning_parser_plugin")
-_SERVER_FLAGS = ("--ssl-", "--enable-ssl-", "--uds", "--uvicorn-", "--api-server-count", "--grpc", "--h11-")
-"""How the flags of vLLM's own HTTP server begin. Serve listens in its place."""
 
 
 def find_objections(question: Question, parser: FlagParser) -> list[Objection]:
@@ -44,7 +42,7 @@ def find_objections(question: Question, parser: FlagParser) -> list[Objection]:
     for name, group in flag_groups(question.flags).items():
         found = list(_check_flag(name, group, parser))
         objections += found
-        if all(objection.kind in ("abbreviated", "ignored") for objection in found):
+        if all(objection.kind == "abbreviated" for objection in found):
             usable += group
     # A flag that was left out may be one that the others need, so their faults are then no longer certain.
     is_whole = len(usable) == len(question.flags)
@@ -64,14 +62,12 @@ def _check_flag(name: str, group: list[str], parser: FlagParser) -> Iterator[Obj
         return
     try:
         arguments = parser.parse_flags(group)
-    except (SetupError, ValueError, TypeError, IndexError) as error:
+    except (SetupError, ValueError, TypeError) as error:
         cause = _first_line(error).removeprefix(REJECTION)
+        if cause.startswith("unrecognized arguments"):  # it quotes them, and one may be a token
+            cause = f"vLLM does not take {name} with the values that follow it"
         yield Objection("refused", name, cause if name in cause else f"{name}: {cause}")
         return
-    if arguments.model_tag is not None:
-        yield Objection("ignored", name, f"{name} is followed by a value that it does not take")
-    if name.startswith(_SERVER_FLAGS):
-        yield Objection("ignored", name, f"{name} has no effect: Serve listens, as its http_options say")
     yield from _check_values(name, arguments, parser.defaults)
 
 
@@ -79,7 +75,7 @@ def _about_unknown(name: str, parser: FlagParser) -> Objection:
     """It does not quote the flag's value, which may be a token."""
     completions = [known for known in parser.names if known.startswith(name)]
     if len(completions) == 1:
-        return Objection("abbreviated", name, f"vLLM takes {name} as short for {completions[0]}, and kvgrid does not")
+        return Objection("abbreviated", name, f"vLLM takes {name} as short for {completions[0]}")
     asked = name.replace("--no-", "--", 1)  # `key: false` in a config
     closest = difflib.get_close_matches(asked, parser.names, n=1, cutoff=0.8)
     advice = f"; did you mean {closest[0]}?" if closest else ""

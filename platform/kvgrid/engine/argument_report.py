@@ -5,8 +5,8 @@ from typing import Literal, NamedTuple
 ANSWER_MARK = "kvgrid arguments: "
 """Starts the line with the answer, among all that vLLM prints."""
 
-Kind = Literal["unknown", "abbreviated", "refused", "absent", "ignored"]
-"""`absent` is a file that this machine lacks. A server starts in spite of `abbreviated` and `ignored`."""
+Kind = Literal["unknown", "abbreviated", "refused", "absent"]
+"""`absent` is a file that this machine lacks. A server starts in spite of `abbreviated`."""
 
 
 class Question(NamedTuple):

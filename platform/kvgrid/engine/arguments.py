@@ -12,6 +12,7 @@ from vllm.transformers_utils.config import maybe_override_with_speculators
 from vllm.transformers_utils.utils import is_cloud_storage
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+from kvgrid.config.flag_names import flag_name
 from kvgrid.config.settings import ModelSettings
 from kvgrid_cache.types.errors import SetupError
 
@@ -20,8 +21,8 @@ NEEDS_GPU = ("enable_sleep_mode", "enable_cumem_allocator", "checkpoint_prepare_
 """The arguments that a process with no GPU must turn off before it resolves a model."""
 _NO_HOST = "none, unless engine_args.allowed_media_domains names some"
 """vLLM takes an empty list to allow every host. This one shows in its refusal."""
-
-_FIXED_FLAGS = ("--prefix-caching-hash-algo=sha256_cbor", "--enable-prompt-tokens-details")
+_STAND_IN = "MODEL"
+"""It takes the place of the model in `vllm serve MODEL`. Otherwise a stray value would silently take it."""
 
 
 class _Parser(FlexibleArgumentParser):
@@ -51,12 +52,25 @@ class FlagParser:
 
     def parse_flags(self, flags: list[str]) -> Namespace:
         """It does not check the flags against each other."""
-        needed = [flag for flag in flags if not _is_needless_negation(flag, self._switches)]
-        arguments: Namespace = self._parser.parse_args(needed)
+        needed: list[str] = []
+        for flag in flags:
+            if _is_needless_negation(flag, self._switches):
+                switch = flag.replace("--no-", "--", 1)
+                needed = [earlier for earlier in needed if flag_name(earlier) != switch]
+            else:
+                needed.append(flag)
+        try:
+            arguments: Namespace = self._parser.parse_args([_STAND_IN, *needed])
+        except IndexError:
+            self._parser.error(f"{needed[-1]} needs a value")
+        arguments.model_tag = None
         return arguments
 
     def parse_model(self, settings: ModelSettings) -> Namespace:
-        arguments = self.parse_flags([*settings.engine_args, f"--model={settings.model}", *_FIXED_FLAGS])
+        arguments = self.parse_flags(settings.engine_args)
+        arguments.model = settings.model
+        arguments.prefix_caching_hash_algo = "sha256_cbor"
+        arguments.enable_prompt_tokens_details = True
         try:
             validate_parsed_serve_args(arguments)
         except (TypeError, ValueError) as error:

@@ -132,6 +132,7 @@ async def _launch(
             config,
             usage_context=UsageContext.OPENAI_API_SERVER,
             enable_log_requests=engine_arguments.enable_log_requests,
+            aggregate_engine_logging=engine_arguments.aggregate_engine_logging,
             disable_log_stats=engine_arguments.disable_log_stats,
             stat_loggers=None if engine_arguments.disable_log_stats else [StatLogger],
         )

@@ -2,6 +2,7 @@ import copy
 
 import pytest
 
+from kvgrid.config.engine_flags import without_token
 from kvgrid.config.settings import Settings
 from kvgrid_cache.types.errors import SetupError
 
@@ -36,7 +37,10 @@ def with_model(**fields):
         (with_model(max_ongoing_requests=True), "max_ongoing_requests: must be a number"),
         (with_model(runtime_env={"env_vars": {"A": 1}}), "env_vars.A must be text"),
         (with_model(runtime_env={"env_vars": {"VLLM_API_KEY": "k"}}), "no effect on one model; set KVGRID_API_KEY"),
-        (with_model(engine_args={"config": "absent.yaml"}), "Cannot read absent.yaml"),
+        (with_model(engine_args={"config": "absent.yaml"}), "Cannot read /.*/absent.yaml"),
+        (with_model(engine_args={"max_model_len": 8, "max-model-len": 9}), "max-model-len are the same argument"),
+        (with_model(engine_args=["-dp=0"]), "--data-parallel-size: must be 1 or more"),
+        (with_model(engine_args={"served_model_name": ""}), "to mean no name"),
         (MODELS | {"tenants": {"a": {"models": "org/modle"}}}, "tenants.a.models: .*did you mean 'org/model'"),
         (MODELS | {"tenants": {"a": {"models": []}}}, "tenants.a.models"),
         (MODELS | {"tenants": {"a": {"tokens_per_minute": 0}}}, "tenants.a.tokens_per_minute"),
@@ -118,6 +122,11 @@ def test_secrets_stay_out_of_messages():
         Settings.parse(MODELS | {"redis_url": "redis://:hunter2@host:port"})
     settings = Settings.parse(MODELS | {"redis_url": "redis://:hunter2@host", "api_key": "hunter2"})
     assert "hunter2" not in f"{raised.value} {settings!r}"
+
+
+@pytest.mark.parametrize("flags", [["--hf-token", "hunter2"], ["--hf_token=hunter2"], ["--hf-tok", "hunter2"]])
+def test_the_token_is_left_out_in_every_spelling(flags):
+    assert without_token(["--seed=1", *flags, "-tp", "2"]) == ["--seed=1", "-tp", "2"]
 
 
 def test_engine_arguments_become_vllms_flags():

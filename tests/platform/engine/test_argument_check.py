@@ -44,7 +44,6 @@ def test_every_fault_is_found_at_once_and_no_token_is_shown(objections):
             "gpu_memory_utilization": 90,
             "max_num_batched": 64,
             "chat_template": "/absent/chat.jinja",
-            "ssl_keyfile": "k.pem",
             "enable_auto_tool_choice": True,
             "tool_call_parser": "hermez",
             "kv_transfer_config": {"kv_connector": "LMCacheConnectorV1", "kv_role": "kv_both"},
@@ -58,13 +57,17 @@ def test_every_fault_is_found_at_once_and_no_token_is_shown(objections):
         ("refused", "--gpu-memory-utilization: .*less than or equal to 1"),
         ("abbreviated", "--max-num-batched-tokens"),
         ("absent", "/absent/chat.jinja"),
-        ("ignored", "--ssl-keyfile"),
         ("refused", "tool call parser: hermez"),
         ("refused", "LMCacheConnectorV1 cannot be used"),
     ]
     for objection, (kind, message) in zip(found, expected, strict=True):
         assert objection.kind == kind and re.search(message, objection.message), objection
     assert "hunter2" not in str(found)
+
+
+def test_a_value_that_no_flag_takes_is_refused_and_not_shown(objections):
+    (objection,) = objections(["--enable-prefix-caching", "hunter2"])
+    assert objection[:2] == ("refused", "--enable-prefix-caching") and "hunter2" not in objection.message
 
 
 def test_flags_are_checked_against_each_other_and_one_model_leaves_no_trace_on_the_next(objections):

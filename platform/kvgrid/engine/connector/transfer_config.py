@@ -6,6 +6,7 @@ import os
 from vllm import AsyncEngineArgs
 from vllm.config import KVTransferConfig
 
+from kvgrid.config.flag_names import flag_name
 from kvgrid.engine.connector.options import OPTIONS_FIELD, ConnectorOptions
 from kvgrid.engine.environment import ALLOCATOR_VARIABLE
 from kvgrid.engine.patches.config import leave_mm_embeds_to_the_user
@@ -52,7 +53,7 @@ def allow_expandable_segments(engine_arguments: AsyncEngineArgs, flags: list[str
     """With a connector, vLLM accepts PyTorch's expandable segments only if the KV cache has an allocator of its own."""
     if "expandable_segments:True" not in os.environ.get(ALLOCATOR_VARIABLE, ""):
         return
-    if any(flag.replace("_", "-") == "--no-enable-cumem-allocator" for flag in flags):
+    if any(flag_name(flag) in ("--no-enable-cumem-allocator", "--disable-cumem-allocator") for flag in flags):
         return  # vLLM then explains the conflict
     logger.info("%s has expandable_segments, so the KV cache uses vLLM's cumem allocator", ALLOCATOR_VARIABLE)
     engine_arguments.enable_cumem_allocator = True

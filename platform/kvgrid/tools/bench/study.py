@@ -179,7 +179,10 @@ def load_study(preset: str | None, options: JsonObject) -> Study:
         preset_keys.pop("url", None)
     keys = preset_keys | options
     if "engine_args" in options:
-        preset_flags = to_flags(preset_keys.get("engine_args"))
+        try:
+            preset_flags = to_flags(preset_keys.get("engine_args"))
+        except ValueError as error:
+            raise SetupError(f"Invalid configuration: engine_args: {error}") from None
         if isinstance(preset_flags, list):
             keys["engine_args"] = preset_flags + options["engine_args"]
     defaults = _PACED_DEFAULTS if keys.get("pace") else {}

@@ -2,8 +2,10 @@
 
 from typing import NamedTuple
 
-from kvgrid.config.engine_flags import flag_name, mapping_to_flags
+from kvgrid.config.engine_flags import mapping_to_flags
+from kvgrid.config.flag_names import flag_name
 from kvgrid.config.topology import Topology
+from kvgrid.config.unsupported_flags import OTHER_SERVER, WITHOUT_EFFECT
 from kvgrid.engine.argument_report import Question
 from kvgrid.engine.environment import SUPPORTED_VLLM
 from kvgrid.tools.ask_parser import ask_parser
@@ -33,13 +35,18 @@ class EngineArguments(NamedTuple):
 
 def topology_of(engine: Fields) -> Topology:
     sizes = []
-    for key in ("data_parallel_size", "tensor_parallel_size", "pipeline_parallel_size"):
+    for key in (
+        "data_parallel_size",
+        "tensor_parallel_size",
+        "pipeline_parallel_size",
+        "prefill_context_parallel_size",
+    ):
         size = engine.left.get(key, 1)
         if type(size) is not int or size < 1:
             raise SetupError(f"{engine.path_of(key)} must be a whole number from 1 up.")
         sizes.append(size)
-    ranks, tensor, pipeline = sizes
-    return Topology(ranks=ranks, workers_per_rank=tensor * pipeline)
+    ranks, tensor, pipeline, context = sizes
+    return Topology(ranks=ranks, workers_per_rank=tensor * pipeline * context)
 
 
 def convert_engine_kwargs(engine: Fields) -> JsonObject:
@@ -54,7 +61,20 @@ def convert_engine_kwargs(engine: Fields) -> JsonObject:
         engine.left = {"runner": "pooling", "convert": _POOLING_TASKS[task]} | engine.left
     for key in [key for key, value in engine.left.items() if value == []]:
         engine.drop(key, "vLLM's flags cannot be an empty list, so its default applies.")
+    unsupported = OTHER_SERVER | WITHOUT_EFFECT
+    for key, value in list(engine.left.items()):
+        name = _flag_of(key, value)
+        if name in unsupported:
+            engine.drop(key, f"{name} has no effect: {unsupported[name]}.")
+    try:
+        mapping_to_flags(engine.left)
+    except ValueError as error:
+        raise SetupError(f"{engine.path}: {error}.") from None
     return dict(engine.left)
+
+
+def _flag_of(key: str, value: object) -> str:
+    return flag_name(mapping_to_flags({key: value})[0])
 
 
 def drop_what_vllm_lacks(engines: list[EngineArguments]) -> None:
@@ -62,14 +82,13 @@ def drop_what_vllm_lacks(engines: list[EngineArguments]) -> None:
     questions = [Question(model["model"], mapping_to_flags(model.get("engine_args", {}))) for model, _ in engines]
     for (model, given), objections in zip(engines, ask_parser(questions), strict=True):
         arguments = model.get("engine_args", {})
-        keys = {flag_name(mapping_to_flags({key: value})[0]): key for key, value in arguments.items()}
+        keys = {_flag_of(key, value): key for key, value in arguments.items()}
         for kind, flag, message in objections:
             key = keys.get(flag or "", "")
-            if key and kind in ("unknown", "abbreviated", "ignored"):
+            if key and kind in ("unknown", "abbreviated"):
                 del arguments[key]
                 # It is no typo, since Ray refuses those. So the most similar flag would mislead.
-                reason = f"{message}." if kind == "ignored" else f"vLLM {SUPPORTED_VLLM} has no such argument."
-                given.note(Heading.DROPPED, key, reason)
+                given.note(Heading.DROPPED, key, f"vLLM {SUPPORTED_VLLM} has no such argument.")
             else:
                 given.note(Heading.TO_DO, key, f"It is kept, but vLLM objects here: {message}")
         if not arguments:

@@ -23,16 +23,20 @@ CORRECT_IT = "Correct it: docs/configuration.md has every key. The other checks 
 def check_with_ray(settings: Settings, file: ConfigFile) -> Iterator[Finding]:
     """Ray is imported only if the config has something for it to judge."""
     if file.serve_config is None and not any(map(_has_ray_settings, settings.models)):
+        yield from map(_as_warning, settings.warnings)
         return
     from kvgrid.config.serve_options import application_problems, application_warnings
 
     for problem in application_problems(settings, {"env_vars": file.variables}):
         yield failure("config", problem, CORRECT_IT)
-    for text in application_warnings(settings):
-        message, _, fix = text.partition(". ")
-        yield warning("config", f"{message}.", fix)
+    yield from map(_as_warning, application_warnings(settings))
     if file.serve_config is not None:
         yield from _check_serve_config(file.serve_config)
+
+
+def _as_warning(text: str) -> Finding:
+    message, _, fix = text.partition(". ")
+    return warning("config", f"{message}.", fix)
 
 
 def _has_ray_settings(model: ModelSettings) -> bool:
@@ -99,6 +103,4 @@ def _finding(path: str, objection: Objection, has_every_file: bool) -> Finding:
         return report("engine_args", message, "Every node with a replica or a gateway needs that file.")
     if objection.kind == "abbreviated":
         return warning("engine_args", message, "Write the name in full.")
-    if objection.kind == "ignored":
-        return warning("engine_args", message, "Remove it.")
     return failure("engine_args", message, "Correct it: `vllm serve --help=all` lists the flags.")

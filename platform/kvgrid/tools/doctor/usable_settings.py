@@ -4,7 +4,8 @@ from typing import NamedTuple, get_args, get_origin
 
 from pydantic import ValidationError
 
-from kvgrid.config.engine_flags import flag_groups, flag_problems, to_flags
+from kvgrid.config.engine_flags import flag_problems, to_flags
+from kvgrid.config.flag_names import flag_groups
 from kvgrid.config.section import Section, list_problems
 from kvgrid.config.settings import DEFAULT_MODEL, ModelSettings, Settings
 from kvgrid_cache.types.json import JsonObject
@@ -97,12 +98,15 @@ def _usable_keys(
 
 def _usable_flags(engine_args: object, path: str, problems: list[str]) -> object:
     """Leaves out the flags that kvgrid refuses, so that vLLM can still be asked about the others."""
-    flags = to_flags(engine_args)
+    try:
+        flags = to_flags(engine_args)
+    except ValueError:  # the model's own check reports it
+        return engine_args
     if not isinstance(flags, list) or not all(isinstance(flag, str | int | float) for flag in flags):
         return engine_args
     kept: list[str] = []
     groups = flag_groups([str(flag) for flag in flags])
-    for name in sorted(groups, key=lambda name: name in ("--nnodes", "-n")):  # it depends on the parallel sizes
+    for name in sorted(groups, key=lambda name: name == "--nnodes"):  # it depends on the parallel sizes
         found = list(flag_problems([*kept, *groups[name]], allow_connector=True))
         problems += [f"{path}: {problem}" for problem in found]
         if not found:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from kvgrid.config.engine_flags import EngineFlags
 from kvgrid.config.settings import DEFAULT_MODEL, MAX_REPLICAS_PER_NODE, Settings
+from kvgrid.config.vllm_file import model_in_file
 from kvgrid.paced.pace import Pace
 from kvgrid.paced.settings import apply_pace, common_pace, parse_drive_rate
 from kvgrid.units import size
@@ -34,14 +35,19 @@ def override(
     cache = _without_none(cache)
     model = _without_none(model)
 
-    merged = Settings.parse({"models": [{"model": DEFAULT_MODEL}], **arguments}).model_dump()
+    if "models" not in arguments:
+        arguments = {"models": [{"model": _default_model(engine_flags)}], **arguments}
+    merged = Settings.parse(arguments).model_dump()
     if "model" in model and len(merged["models"]) > 1:
         raise SetupError("--model cannot choose among the config's several models.")
+    for entry in merged["models"]:
+        entry["model"] = model.get("model", entry["model"])
+        entry["engine_args"] += engine_flags
+    merged = Settings.parse(merged).model_dump()  # reads the file that a --config names
     merged |= _without_none(top)
     merged["cache"] |= cache
 
-    model_names = [model.get("model", entry["model"]) for entry in merged["models"]]
-    pace = common_pace([_expand_home(name) for name in model_names])
+    pace = common_pace([_expand_home(entry["model"]) for entry in merged["models"]])
     if drive_rate is not None:
         if pace is None:
             raise SetupError("--drive-rate sets the speed of a simulated drive, so it needs --pace.")
@@ -64,10 +70,17 @@ def override(
         entry |= model
         if "replicas" in model:
             entry["autoscaling"] = None
-        entry["engine_args"] += engine_flags
         _make_model_path_absolute(entry)
         _spread_replicas(entry, nodes)
     return Settings.parse(merged)
+
+
+def _default_model(engine_flags: list[str]) -> object:
+    """As under `vllm serve`, the file that --config names may choose the model."""
+    try:
+        return model_in_file(engine_flags) or DEFAULT_MODEL
+    except ValueError:  # the settings refuse the flags, and name all their problems
+        return DEFAULT_MODEL
 
 
 def _without_none(options: JsonObject) -> JsonObject:

@@ -18,6 +18,31 @@ def test_options_override_the_file_and_paths_become_absolute(tmp_path, monkeypat
     assert (settings.cache.dirs, settings.cache.disk) == ([str(tmp_path / "c")], 1 << 30)
 
 
+def test_vllms_config_file_may_choose_the_model_and_its_name(tmp_path, monkeypatch, recwarn):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "weights").mkdir()
+    (tmp_path / "vllm.yaml").write_text("model: weights\nserved-model-name: chat\nnnodes: 2\ndata-parallel-size: 2")
+    (model,) = override({}, {}, {}, {}, ["--config", "vllm.yaml"], nodes=2).models
+    assert (model.model, model.names, model.max_replicas_per_node) == (str(tmp_path / "weights"), ["chat"], None)
+    assert not recwarn
+    with pytest.warns(UserWarning, match="model has no effect"):
+        (model,) = override({}, {}, {}, {"model": "org/other"}, ["--config", "vllm.yaml"]).models
+    assert model.model == "org/other"
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["-tp", "two"], "invalid int value"),
+        (["--config", "absent.yaml"], "Cannot read /.*/absent.yaml"),
+        (["org/model"], "a value that belongs to no flag"),
+    ],
+)
+def test_a_bad_flag_is_refused_before_the_replicas_are_spread(flags, message):
+    with pytest.raises(SetupError, match=message):
+        override({}, {}, {}, {}, flags, nodes=2)
+
+
 def test_a_shared_folder_becomes_absolute_and_a_bucket_stays_as_it_is(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert override({}, {}, {"shared": "mount"}, {}, []).cache.shared == str(tmp_path / "mount")
