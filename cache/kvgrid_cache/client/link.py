@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -11,6 +12,7 @@ from kvgrid_cache.client.bridge import ShardAddress, connect_to_shard
 from kvgrid_cache.types import protocol
 from kvgrid_cache.types.protocol import (
     ArenaRef,
+    Commit,
     Hello,
     Message,
     Ping,
@@ -25,6 +27,7 @@ from kvgrid_cache.types.protocol import (
 _RECONNECT_S = 0.25
 _PING_AFTER_S = 0.25
 _STALLED_AFTER_S = 1.5
+_MAX_UNSENT = 65536
 _UNNUMBERED = 0
 """The call number of a message whose answer nobody waits for."""
 
@@ -52,6 +55,9 @@ class ShardLink:
         self._stalled = False
         self._heard_at = 0.0
         self.arena: ArenaRef | None = None
+        self.last_arena_id: int | None = None
+        """Unlike `arena`, it stays while the shard cannot be reached."""
+        self._unsent: deque[Message] = deque(maxlen=_MAX_UNSENT)
 
     @property
     def usable(self) -> bool:
@@ -74,9 +80,16 @@ class ShardLink:
             await asyncio.sleep(_RECONNECT_S)
 
     def send(self, arena: int, message: Message) -> None:
-        """Sends to the shard that owns `arena`. If that one has gone, so has everything the message is about."""
-        if self._writer is not None and self.arena is not None and self.arena.id == arena:
+        """Sends to the shard that owns `arena`. If that one has gone, so has everything the message is about.
+
+        A shard can outlive a connection through a bridge. So what gives slots back waits for the next connection.
+        """
+        if arena != self.last_arena_id:
+            return
+        if self._writer is not None and self.arena is not None and not self._writer.is_closing():
             protocol.send(self._writer, _UNNUMBERED, message)
+        elif isinstance(message, Commit | Release):
+            self._unsent.append(message)
 
     async def call(self, message: Message) -> Message | None:
         """Waits as long as it takes; None if the shard is gone."""
@@ -146,9 +159,18 @@ class ShardLink:
             self._stalled = False
             self._heard_at = time.monotonic()
             if isinstance(message, Welcome):
+                self._send_unsent(self._writer, message.arena.id)
                 self._set_arena(message.arena)
             elif number in self._calls and not self._calls[number].done():
                 self._calls[number].set_result(message)
+
+    def _send_unsent(self, writer: asyncio.StreamWriter, arena: int) -> None:
+        """Nothing is ever sent twice, since a slot that has come back may be granted anew."""
+        if arena == self.last_arena_id:
+            for message in self._unsent:
+                protocol.send(writer, _UNNUMBERED, message)
+        self._unsent.clear()
+        self.last_arena_id = arena
 
     def _set_arena(self, arena: ArenaRef | None) -> None:
         self.arena = arena

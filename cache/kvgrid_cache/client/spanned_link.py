@@ -78,8 +78,8 @@ class SpannedLink:
                 self._commit(node, message)
             return
         for link in self._links:
-            if link.arena is not None:
-                link.send(link.arena.id, message)
+            if link.last_arena_id is not None:
+                link.send(link.last_arena_id, message)
 
     async def call(self, message: Grant) -> Granted | None:
         """Grants as many slots as the shard with the fewest does, and hands the other shards' surplus back."""

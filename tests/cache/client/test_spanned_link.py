@@ -8,8 +8,9 @@ import pytest
 
 from kvgrid_cache.client.bridge import ShardBridge, connect_to_shard
 from kvgrid_cache.client.session import Session
-from kvgrid_cache.client.spanned_link import Part, SpannedLink, place_on
+from kvgrid_cache.client.spanned_link import Part, SpannedLink, part_engine, place_on
 from kvgrid_cache.client.write_slots import WriteSlotPool
+from kvgrid_cache.dram.arena import Arena
 from kvgrid_cache.index.embedded_feed import EmbeddedFeed
 from kvgrid_cache.shard.node import Shard, ShardConfig
 from kvgrid_cache.types.chunk import Tier
@@ -165,3 +166,28 @@ async def test_the_bridge_lets_nobody_through_without_its_secret(nodes):
     with pytest.raises(OSError, match=r"secret|closed"):
         await connect_to_shard(nodes.bridge_address._replace(secret=b"a guess"))
     assert nodes.bridge_address.secret.hex() not in repr(nodes.parts) and "secret" not in repr(nodes.parts)
+
+
+async def test_slots_that_are_given_back_while_the_bridge_is_down_reach_their_shard(nodes):
+    await nodes.put(0, KEYS)
+    await nodes.put(1, KEYS)
+    arena = nodes.link.arena.id
+    staged = await nodes.link.stage(stage_request(KEYS))
+    granted = await nodes.link.call(Grant(count=3, chunk_bytes=WHOLE, needed=3, used_at=1))
+    assert nodes.counts("leases") + nodes.counts("write_slots") == [1, 1, 3, 3]
+    worker = Arena.attach(nodes.shards[1].store.dram.arena.ref, part_engine(ENGINE, 1))  # so the engine is not dead
+    is_back = asyncio.Event()
+
+    def on_arena(joint_arena):
+        if joint_arena is None:
+            nodes.link.send(arena, Release(staged.lease))
+            nodes.link.send(arena, Commit(unused=granted.offsets))
+        else:
+            nodes.link._on_arena = None
+            is_back.set()
+
+    nodes.link._on_arena = on_arena
+    nodes.link._links[1]._writer.transport.abort()
+    await is_back.wait()
+    await eventually(lambda: nodes.counts("leases") + nodes.counts("write_slots") == [0] * 4)
+    worker.close()
