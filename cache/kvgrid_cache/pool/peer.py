@@ -212,11 +212,12 @@ class Peer:
         results: dict[Fetch, SourceChunk | None] = {}
         wanted = batch
         try:
-            with self._read_window.meter.transfer(sum(fetch.size for fetch in batch)):
+            with self._read_window.meter.transfer(sum(fetch.size for fetch in batch)) as transfer:
                 while wanted:
                     outcome = await self._fetch_by(route.transport, wanted)
                     results.update(zip(wanted, outcome.verified, strict=True))
                     wanted = [wanted[index] for index in outcome.ask_again if not wanted[index].abandoned]
+                transfer.moved_bytes = sum(fetch.size for fetch in batch if results[fetch] is not None)
         except TransportError as error:
             self._note_failure(route, error)
             raise

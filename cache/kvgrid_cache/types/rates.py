@@ -35,6 +35,14 @@ class Totals:
         return {"transfers": self.transfers, "bytes": self.bytes, "seconds": self.seconds}
 
 
+@dataclass(slots=True)
+class Transfer:
+    """One transfer that a meter is timing."""
+
+    moved_bytes: int
+    """Lower it if some of the bytes that were asked for did not move."""
+
+
 class Meter:
     """The recent throughput of something that serves transfers in parallel: bytes done per second spent busy."""
 
@@ -48,17 +56,18 @@ class Meter:
         self._has_stalled = False
 
     @contextmanager
-    def transfer(self, size: int) -> Iterator[None]:
+    def transfer(self, size: int) -> Iterator[Transfer]:
         """Times one transfer. One that raises adds its time and no bytes, so a stalled source looks slow."""
+        transfer = Transfer(size)
         self._advance()
         self.backlog_bytes += size
         began = self.updated_at
         done_before = self.totals.bytes
         try:
-            yield
+            yield transfer
             self._advance()
-            self._bytes += size
-            self.totals.add(size, self.updated_at - began)
+            self._bytes += transfer.moved_bytes
+            self.totals.add(transfer.moved_bytes, self.updated_at - began)
         finally:
             self._advance()
             self.backlog_bytes -= size

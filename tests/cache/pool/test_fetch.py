@@ -180,3 +180,10 @@ async def test_without_nixl_auto_uses_tcp_and_nixl_is_an_error(pool, monkeypatch
         await pool.start("a", transport="nixl", disk=MIB)
     await pool.start("a", transport="auto")
     assert pool.shards["a"].status()["transports"] == ["tcp", "ray"]
+
+
+async def test_a_chunk_that_the_peer_lacks_does_not_widen_the_window(pool):
+    await held_by_others(pool)
+    peer = pool.shards["reader"].pool.peers.peer("a")
+    assert await peer.read(keys_of("absent", 1)[0], SIZE, memoryview(bytearray(SIZE))) is None
+    assert peer._read_window.meter.totals.bytes == 0
