@@ -10,9 +10,8 @@ from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 
-import psutil
-
 from kvgrid.config.settings import ModelSettings
+from kvgrid_cache.disk.mounts import mount_of
 from kvgrid_cache.types.errors import SetupError
 
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
@@ -206,14 +205,7 @@ def _has_true_ctime(path: Path, status: os.stat_result) -> bool:
     """
     if status.st_ctime_ns % _NS_PER_S == 0:
         return False
-    return status.st_ctime_ns != status.st_mtime_ns or _file_system_of(path) in _FILE_SYSTEMS_WITH_CTIME
-
-
-def _file_system_of(path: Path) -> str | None:
-    """Of several mounts on one folder, the last hides the others."""
-    kinds = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
-    real_path = path.resolve()
-    return next((kinds[place] for place in (real_path, *real_path.parents) if place in kinds), None)
+    return status.st_ctime_ns != status.st_mtime_ns or mount_of(path).kind in _FILE_SYSTEMS_WITH_CTIME
 
 
 def _read_memo(directory: Path) -> dict[str, str]:

@@ -46,15 +46,14 @@ BUILT_AT = 17 * 10**17
         ("xfs", BUILT_AT + 1, BUILT_AT + 1, True),
     ],
 )
-def test_a_stamp_is_believed_only_where_the_ctime_is_true(
-    tmp_path, monkeypatch, file_system, mtime, ctime, is_remembered
-):
+def test_a_stamp_counts_only_with_a_true_ctime(tmp_path, monkeypatch, file_system, mtime, ctime, is_remembered):
     """The memo may be one that an earlier release wrote."""
     path = tmp_path / "model.safetensors"
     path.write_bytes(b"weights")
     (tmp_path / "weights-1.json").write_text(json.dumps({f"1792:1:7:{mtime}:{ctime}": "remembered"}))
     status = SimpleNamespace(st_dev=1792, st_ino=1, st_size=7, st_mtime_ns=mtime, st_ctime_ns=ctime)
-    mounts = [SimpleNamespace(mountpoint="/", fstype="ext4"), SimpleNamespace(mountpoint=tmp_path, fstype=file_system)]
+    kinds = {"/": "ext4", tmp_path: file_system}
+    mounts = [SimpleNamespace(mountpoint=place, fstype=kind, opts="") for place, kind in kinds.items()]
     with monkeypatch.context() as patch:
         patch.setattr("psutil.disk_partitions", lambda all: mounts)
         patch.setattr(os, "fstat", lambda _: status)

@@ -71,10 +71,10 @@ class Drive:
         with ExitStack() as resources:
             resources.callback(os.close, claim_directory(directory))
             try:
-                disk_format.load_manifest(directory)  # refuses another format before any file is changed
+                disk_format.check_manifest_format(directory)  # before any file is changed
                 self.file = SlotFile(directory, slot_file_limit(budget))
                 resources.callback(self.file.close)
-                saved = disk_format.load_manifest(directory)  # another machine may have saved it before the file's lock
+                saved = disk_format.load_manifest(directory)  # only under the file's lock is it the last one
                 self.manifest = saved or Manifest.fresh()
                 if saved is None:
                     disk_format.save_manifest(directory, self.manifest)

@@ -4,6 +4,7 @@ import os
 import secrets
 import struct
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -140,6 +141,13 @@ def record_at(records: NDArray[Any], position: int) -> Record:
 def _record_of(header: bytes) -> Record:
     *chunk_fields, sequence, used_at, checksum = _RECORD.unpack_from(header)
     return Record(Chunk(*chunk_fields), sequence, used_at, checksum)
+
+
+def check_manifest_format(directory: Path) -> None:
+    """Raises `SetupError` if the directory has another format. It reads only the manifest's start."""
+    path = directory / MANIFEST_FILE
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        check_file_header(file.read(PAGE_BYTES), path)
 
 
 def load_manifest(directory: Path) -> Manifest | None:

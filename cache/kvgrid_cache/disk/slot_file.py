@@ -45,6 +45,11 @@ def _lock(fd: int, directory: Path) -> None:
             f"The cache directory {directory} is in use by another kvgrid shard. "
             "Stop that one, or choose another directory with cache.dirs (--cache-dir)."
         ) from None
+    except OSError as error:
+        raise SetupError(
+            f"Cannot use {directory} as a cache directory: its file system cannot lock files ({error.strerror}). "
+            "Choose a local drive with cache.dirs (--cache-dir)."
+        ) from error
 
 
 def _page(content: bytes = b"") -> memoryview:

@@ -11,6 +11,7 @@ from pathlib import Path
 from kvgrid.tools.doctor.findings import Finding, failure, ok, warning
 from kvgrid.units import size
 from kvgrid_cache.disk.format import MANIFEST_FILE, SLOT_FILE, load_manifest
+from kvgrid_cache.disk.mounts import mount_of
 from kvgrid_cache.disk.slot_file import SlotFile, claim_directory
 from kvgrid_cache.shard.default_budgets import default_disk, nearest_existing
 from kvgrid_cache.types.chunk import PAGE_BYTES
@@ -18,6 +19,8 @@ from kvgrid_cache.types.errors import SetupError
 
 _ELSEWHERE = "choose another directory with cache.dirs (--cache-dir)"
 _STAT_BLOCK_BYTES = 512
+_LOCAL_LOCK_OPTIONS = frozenset({"nolock", "local_lock=flock", "local_lock=all", "localflock", "nobrl"})
+"""With one of these, NFS, Lustre or SMB keeps a lock to the machine that took it."""
 
 
 def check_drives(directories: list[Path], budget: int | None) -> Iterator[Finding]:
@@ -37,6 +40,7 @@ def check_drives(directories: list[Path], budget: int | None) -> Iterator[Findin
             yield failure("cache_dir", str(error), f"Use the kvgrid that wrote it, or {_ELSEWHERE}.")
             continue
         yield _check_not_in_use(directory)
+        yield from _check_locks(directory)
         yield _report_direct_io(directory, direct_io)
         device = nearest_existing(directory).stat().st_dev
         by_file_system[device].append(directory)
@@ -82,6 +86,16 @@ def _check_not_in_use(directory: Path) -> Finding:
         return warning("cache_dir", f"{directory} is in use by a running shard.", fix)
     state = "is writable" if directory.exists() else "can be made"
     return ok("cache_dir", f"{directory} {state}.")
+
+
+def _check_locks(directory: Path) -> Iterator[Finding]:
+    mount = mount_of(directory)
+    if mount.kind.partition(".")[0] == "fuse" or not _LOCAL_LOCK_OPTIONS.isdisjoint(mount.options):
+        message = (
+            f"{directory} is on a {mount.kind} mount whose locks may not keep other machines out. "
+            "Shards that shared it would overwrite each other's chunks, and miss."
+        )
+        yield warning("locks", message, f"Make sure that no other node uses it, or {_ELSEWHERE}.")
 
 
 def _report_direct_io(directory: Path, works: bool) -> Finding:
