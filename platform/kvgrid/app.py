@@ -56,6 +56,12 @@ _REPLICA_SHUTDOWN_S = 120
 """Serve's own 20 s would cut long answers off in an update. It is also how long a hung replica keeps its GPU."""
 _GATEWAY_SHUTDOWN_S = 5 * _REPLICA_SHUTDOWN_S
 """A gateway's last requests may first have to wait for a new replica."""
+_SPREAD_IN_TURN = {"memory": 1}
+"""Ray lets a random node place an actor that needs no resources, and each node spreads from a position of its own.
+
+With this byte, the controller's node places all gateways, and gives them to the nodes in turn. Serve's
+`max_replicas_per_node` is a hard limit: it would block an update, and a gateway's return after a node is lost.
+"""
 _HEALTH_CHECK_PERIOD_S = 2
 _MAX_FAILED_STARTS = 1_000_000
 """So high that only Serve's other limit applies, which is three failed starts for each replica of the deployment."""
@@ -161,7 +167,7 @@ def _gateway_deployment(settings: Settings, runtime_env: JsonObject, placement: 
         graceful_shutdown_timeout_s=_GATEWAY_SHUTDOWN_S,
         max_surge_percent=100,  # in an update, the old gateways serve until the new ones are ready
         max_constructor_retry_count=_MAX_FAILED_STARTS,
-        ray_actor_options=_actor_options(runtime_env, default_variables={}) | placement,
+        ray_actor_options=_actor_options(runtime_env, default_variables={}) | _SPREAD_IN_TURN | placement,
         logging_config={"enable_access_log": False},
     )
 

@@ -30,6 +30,8 @@ class Routers:
         self._loads = LoadBook(self.tell_others, clock)
         self._clock = clock
         self._others_heard_at = -inf
+        self.node: str | None = None
+        """The gateway's Ray node, which the other gateways are told."""
         self.take_spending: Callable[[], SpendingByTenant] = dict
         """Called for each of this gateway's updates."""
         self.on_spending: Callable[[SpendingByTenant], None] = lambda _: None
@@ -51,7 +53,9 @@ class Routers:
             placements = router.history.take_unpublished()
             if placements:
                 placements_by_deployment[deployment] = placements
-        return GatewayInfo(self._loads.own(), placements_by_deployment, self._loads.own_reads(), self.take_spending())
+        return GatewayInfo(
+            self._loads.own(), placements_by_deployment, self._loads.own_reads(), self.take_spending(), self.node
+        )
 
     def _learn(self, owner: Owner) -> None:
         if not isinstance(owner.info, GatewayInfo):

@@ -85,6 +85,7 @@ class GatewayInfo(msgspec.Struct, frozen=True, tag="gateway"):
     """By node: the predicted restores of the requests sent there that have no token yet."""
     spent: SpendingByTenant = {}
     """For the tenants with limits that have spent something since the last update."""
+    node: str | None = None
 
 
 Info = ShardInfo | ReplicaInfo | GatewayInfo

@@ -91,6 +91,7 @@ class Gateway:
         own_id = serve.get_replica_context().replica_id.unique_id
         always_restore = settings.cache.restore == "always"
         self._routers = Routers(f"gateway:{own_id}", deployed.index.open(), settings.routing, always_restore)
+        self._routers.node = ray.get_runtime_context().get_node_id()
         self._metrics = GatewayMetrics(app, own_id, [model.names[0] for model in settings.models])
         actor_name = ray.get_runtime_context().get_actor_name()
         assert actor_name  # Serve names each of its actors

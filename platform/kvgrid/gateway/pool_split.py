@@ -30,9 +30,7 @@ def describe_split(model: str, roster: Roster[ReplicaMetadata]) -> str | None:
     if len(geometries) < 2:
         return None
     largest, *others = sorted(nodes, key=lambda namespace: (-len(nodes[namespace]), namespace))
-    sentences = [
-        f"The pool of {model} is split: its replicas have {len(nodes)} namespaces, and share no hits across them."
-    ]
+    sentences = [f"The pool of {model} is split: its replicas have {len(nodes)} namespaces, which share no hits."]
     for namespace in others:
         differences = _differences(geometries[namespace], geometries[largest])
         sentences.append(

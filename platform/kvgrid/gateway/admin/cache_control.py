@@ -15,9 +15,9 @@ from kvgrid.gateway.admin.answers import (
     UnreachableShard,
 )
 from kvgrid.gateway.admin.fleet import QUERY_TIMEOUT_S, WORK_TIMEOUT_S, Fleet
-from kvgrid.gateway.admin.status_warnings import short_node_id
 from kvgrid.gateway.backend import Backend
 from kvgrid.gateway.errors import Refusal
+from kvgrid.gateway.pool_split import short_node_id
 from kvgrid_cache.index.publisher import FeedMark
 from kvgrid_cache.shared.clears import tier_scope
 from kvgrid_cache.types.chunk import Tier

@@ -9,7 +9,7 @@ import ray
 from ray.exceptions import RayError
 
 from kvgrid.cluster.overview import Overview
-from kvgrid.cluster.ray_compat import ask_for_haproxy
+from kvgrid.cluster.ray_compat import ask_for_haproxy, head_node_resources
 from kvgrid.cluster.serve_proxy import PYTHON_PROXY_COST, PYTHON_PROXY_FIX
 from kvgrid.config.settings import Settings
 from kvgrid.gateway.admin.answers import IndexStatus, Proxy, ReplicaEntry, ShardEntry, StatusAnswer, TenantUsage
@@ -17,6 +17,7 @@ from kvgrid.gateway.admin.fleet import QUERY_TIMEOUT_S, Fleet
 from kvgrid.gateway.admin.status_warnings import (
     device_warnings,
     drain_warnings,
+    gateway_warnings,
     tier_warnings,
     transport_warnings,
 )
@@ -56,6 +57,7 @@ async def gather_status(fleet: Fleet, settings: Settings, usage: UsageBook) -> S
     splits = (describe_split(backend.name, backend.replicas.roster) for backend in fleet.backends)
     warnings = [split for split in splits if split is not None]
     warnings += await _warnings(replicas.answers, shards.answers, proxy, settings)
+    warnings += gateway_warnings(_gateway_nodes(fleet), replicas.answers)
     problems = _reported_problems(replica_entries, shard_entries, index) + _missing_processes(fleet, settings)
     status = StatusAnswer(
         degraded=problems + usage_problems,
@@ -156,6 +158,17 @@ def _missing_processes(fleet: Fleet, settings: Settings) -> list[str]:
     if gateways < settings.gateways:
         found.append(f"{gateways} of {settings.gateways} gateways are running")
     return found
+
+
+def _gateway_nodes(fleet: Fleet) -> list[str | None]:
+    """The node of each gateway. Empty if there is only one, or if all must run on the head, as on loopback."""
+    others = [owner.info.node for owner in fleet.mirror.owners.values() if isinstance(owner.info, GatewayInfo)]
+    if not others:
+        return []
+    context = ray.get_runtime_context()
+    if head_node_resources().keys() <= context.get_assigned_resources().keys():
+        return []
+    return [context.get_node_id(), *others]
 
 
 def _totals(replicas: list[ReplicaStatus]) -> TokenTotals:

@@ -71,3 +71,13 @@ def device_warnings(replicas: list[ReplicaStatus], settings: Settings) -> Iterat
                 f"{model.names[0]} runs on the CPU, because the cluster had no GPU when it was deployed. "
                 "Set `device: cuda`, and deploy again."
             )
+
+
+def gateway_warnings(gateway_nodes: list[str | None], replicas: list[ReplicaStatus]) -> Iterator[str]:
+    """Serve never moves a gateway, so those that started while the cluster had one node stay there."""
+    machines = {replica["address"] for replica in replicas}
+    if len(gateway_nodes) > 1 and len(set(gateway_nodes)) == 1 and len(machines) > 1:
+        yield (
+            f"All {len(gateway_nodes)} gateways run on node {short_node_id(str(gateway_nodes[0]))}, so its loss would "
+            "stop every request until Serve has started others. Raise `gateways` by 2 to use other nodes too."
+        )

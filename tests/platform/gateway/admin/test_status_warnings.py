@@ -8,7 +8,13 @@ from ray.exceptions import RayActorError
 from kvgrid.config.settings import Settings
 from kvgrid.gateway.admin import status
 from kvgrid.gateway.admin.fleet import Replies
-from kvgrid.gateway.admin.status_warnings import device_warnings, drain_warnings, tier_warnings, transport_warnings
+from kvgrid.gateway.admin.status_warnings import (
+    device_warnings,
+    drain_warnings,
+    gateway_warnings,
+    tier_warnings,
+    transport_warnings,
+)
 from kvgrid.gateway.usage.ledger import Ledger
 
 GIB = 1 << 30
@@ -91,3 +97,11 @@ async def test_the_status_warns_if_serve_says_that_it_runs_its_python_proxy(monk
     found = await status.gather_status(fleet, Settings.parse({"models": [{"model": "m"}]}), usage)
     assert (found["proxy"], found["degraded"]) == (proxy, [])
     assert ["RAY_SERVE_ENABLE_HA_PROXY=1" in warning for warning in found["warnings"]] == [True] * (proxy == "python")
+
+
+def test_gateways_on_one_node_are_named_only_if_another_machine_serves():
+    two_machines = [{"address": "10.0.0.1"}, {"address": "10.0.0.2"}]
+    (warning,) = gateway_warnings(["a", "a"], two_machines)
+    assert warning.startswith("All 2 gateways run on node a")
+    for nodes, replicas in ((["a", "b"], two_machines), (["a"], two_machines), (["a", "a"], two_machines[:1])):
+        assert not list(gateway_warnings(nodes, replicas))
