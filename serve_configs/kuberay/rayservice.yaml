@@ -11,6 +11,8 @@ kind: RayService
 metadata:
   name: kvgrid
 spec:
+  # After a switch to a new cluster, the old one ends its streams for this long, and keeps its GPUs. The default is 60.
+  rayClusterDeletionDelaySeconds: 1800
   # A change here restarts only what it affects, and keeps the cache. A change to rayClusterConfig starts a second
   # cluster beside the first, on other machines, and so with the chunks that their drives hold.
   serveConfigV2: |
@@ -31,7 +33,7 @@ spec:
         import_path: kvgrid.app:build
         args:
           redis_url: redis://kvgrid-redis:6379
-          gateways: 2
+          gateways: 2  # they go to the pods in turn
           models:
             - model: Qwen/Qwen3-8B
               device: cuda
@@ -47,6 +49,9 @@ spec:
     rayVersion: "2.61.0"
     authOptions:
       mode: token  # KubeRay makes the token, and gives it to every pod
+    # To serve on through the loss of the head, name a second Redis, which must persist its data:
+    # see docs/reliability.md#the-loss-of-rays-head
+    # gcsFaultToleranceOptions: {redisAddress: "HOST:6379"}
     headGroupSpec:
       rayStartParams:
         num-gpus: "0"
@@ -55,6 +60,14 @@ spec:
         metadata:
           labels: {kvgrid/redis-client: "true"}
         spec:
+          affinity:
+            podAntiAffinity:  # or the loss of one machine could take the gateways of two pods
+              preferredDuringSchedulingIgnoredDuringExecution:
+                - weight: 100
+                  podAffinityTerm: &worker
+                    topologyKey: kubernetes.io/hostname
+                    labelSelector:
+                      matchLabels: {kvgrid/drive: nvme0}
           containers:
             - name: ray-head
               image: &image kvgrid:0.2.0
@@ -98,9 +111,7 @@ spec:
             affinity:
               podAntiAffinity:  # only one shard can use a directory at a time
                 requiredDuringSchedulingIgnoredDuringExecution:
-                  - topologyKey: kubernetes.io/hostname
-                    labelSelector:
-                      matchLabels: {kvgrid/drive: nvme0}
+                  - *worker
             tolerations:
               - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
             containers:

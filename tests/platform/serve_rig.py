@@ -56,6 +56,7 @@ class FakeServe:
         monkeypatch.setattr(placement, "gpus_per_node", lambda _: self.gpus)
         monkeypatch.setattr(ray, "nodes", lambda: [{"Alive": True, "Labels": {"a": "b"}}] * 2)
         monkeypatch.setattr(cache_check, "_ping", lambda _: None)
+        monkeypatch.setattr(cache_check, "_check_dram", lambda *_: None)
         monkeypatch.setattr(app, "check_models", self._check_models)
         monkeypatch.setattr(RequestRouterConfig, "_serialize_request_router_cls", lambda _: None)  # it is slow
         for name in ("KVGRID_API_KEY", "KVGRID_ADMIN_KEY", "KVGRID_REDIS_URL", "VLLM_API_KEY"):

@@ -20,8 +20,9 @@ _FLOCK = struct.Struct("hhqqi4x")
 """Linux's `struct flock`: type, whence, start, length and pid."""
 
 
-def require_shared_memory(size: int) -> None:
-    free = shutil.disk_usage(SHARED_MEMORY_DIR).free
+def require_shared_memory(size: int, held: int = 0) -> None:
+    """`held` is the size of the arena that this one replaces."""
+    free = shutil.disk_usage(SHARED_MEMORY_DIR).free + held
     if size > free:
         raise SetupError(
             f"{SHARED_MEMORY_DIR} has {free / 2**30:.2f} GiB free, but the DRAM cache needs {size / 2**30:.2f} GiB. "

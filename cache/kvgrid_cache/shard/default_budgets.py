@@ -14,6 +14,7 @@ import psutil
 from kvgrid_cache.disk.drive import slot_file_limit
 from kvgrid_cache.disk.format import SLOT_FILE, load_manifest
 from kvgrid_cache.dram.arena import SHARED_MEMORY_DIR
+from kvgrid_cache.types.errors import SetupError
 
 OWN_CGROUPS = Path("/proc/self/cgroup")
 CGROUP_ROOT = Path("/sys/fs/cgroup")
@@ -22,6 +23,7 @@ _GIB = 1 << 30
 _MEMORY_FOR_PROCESSES = 16 * _GIB
 """Set aside before the rest is halved: Ray, a gateway and an engine need it on the smallest GPU node too."""
 _SMALL_MACHINE_DRAM = 2 * _GIB
+_RAY_MARGIN_DIVISOR = 20
 _MIN_DRAM = 256 * _MIB
 """Where not even this fits, an error that says so is of more use than a cache."""
 _MIN_SHM_HEADROOM = 2 * _GIB
@@ -35,19 +37,25 @@ class Memory(NamedTuple):
     total: int
     available: int
 
+    @property
+    def spare(self) -> int:
+        """What may still be taken. Ray kills workers when less than 5% of the memory is left."""
+        return max(0, self.available - self.total // _RAY_MARGIN_DIVISOR)
+
 
 class _CgroupFiles(NamedTuple):
-    """What one version of cgroups calls the limit, the usage, and the page cache's counters in memory.stat."""
+    """What one version of cgroups calls the limits, the usage, and the page cache's counters in memory.stat."""
 
-    limit: str
+    limits: tuple[str, ...]
     usage: str
     page_cache: tuple[str, str]
 
 
 _CGROUP_V1 = _CgroupFiles(
-    "memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")
+    ("memory.limit_in_bytes",), "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")
 )
-_CGROUP_V2 = _CgroupFiles("memory.max", "memory.current", ("active_file", "inactive_file"))
+_CGROUP_V2 = _CgroupFiles(("memory.max", "memory.high"), "memory.current", ("active_file", "inactive_file"))
+"""Beyond memory.high the kernel throttles every process, since it cannot reclaim the arena."""
 
 
 def default_dram(shards_on_machine: int = 1, last_arena_bytes: int = 0) -> int:
@@ -61,7 +69,7 @@ def default_dram(shards_on_machine: int = 1, last_arena_bytes: int = 0) -> int:
     on_small_machine = min(_SMALL_MACHINE_DRAM, memory.total // 4)
     wanted = max(on_large_machine, on_small_machine)
     share = min(wanted, _leave_room_in_shm(shm.total)) // shards_on_machine
-    free = min(memory.available * 3 // 4, _leave_room_in_shm(shm.free)) // shards_on_machine
+    free = min(memory.available * 3 // 4, memory.spare, _leave_room_in_shm(shm.free)) // shards_on_machine
     available = max(free, last_arena_bytes)
     return max(_MIN_DRAM, _round_down(min(share, available)))
 
@@ -91,6 +99,23 @@ def usable_memory() -> Memory:
     return Memory(min(limit.total for limit in limits), min(limit.available for limit in limits))
 
 
+def require_memory(dram: int, for_processes: int = 0, held: int = 0) -> None:
+    """Raises `SetupError` unless an arena of `dram` bytes fits. Reserving it would otherwise get a process killed.
+
+    `for_processes` is for those that have yet to start. `held` is the size of the arena that this one replaces.
+    """
+    memory = usable_memory()
+    room = max(0, memory.spare + held - for_processes)
+    if dram <= room:
+        return
+    besides = f" beside {for_processes / _GIB:.2f} GiB for Ray, gateways and engines" if for_processes else ""
+    raise SetupError(
+        f"The DRAM cache needs {dram / _GIB:.2f} GiB, but only {room / _GIB:.2f} GiB of memory is free{besides}. "
+        f"This machine or its cgroup allows {memory.total / _GIB:.2f} GiB. "
+        "Lower cache.dram (--dram), or raise the memory limit."
+    )
+
+
 def nearest_existing(directory: Path) -> Path:
     return next(path for path in (directory, *directory.parents) if os.path.lexists(path))
 
@@ -105,12 +130,14 @@ def _cgroup_limits() -> Iterator[Memory]:
         files = _CGROUP_V1 if controllers else _CGROUP_V2
         own = Path(name.lstrip("/"))
         for cgroup in (own, *own.parents):
-            with suppress(OSError, ValueError):  # it is not mounted in this container, or its limit is "max"
-                yield _read_cgroup(CGROUP_ROOT / controllers / cgroup, files)
+            folder = CGROUP_ROOT / controllers / cgroup
+            for limit_file in files.limits:
+                with suppress(OSError, ValueError):  # it is not mounted in this container, or its limit is "max"
+                    yield _read_cgroup(folder, limit_file, files)
 
 
-def _read_cgroup(folder: Path, files: _CgroupFiles) -> Memory:
-    limit = int((folder / files.limit).read_text())
+def _read_cgroup(folder: Path, limit_file: str, files: _CgroupFiles) -> Memory:
+    limit = int((folder / limit_file).read_text())
     used = 0
     with suppress(OSError):
         counters = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())

@@ -12,7 +12,7 @@ import msgspec
 from kvgrid_cache.disk.format import SHARD_ID_BYTES
 from kvgrid_cache.disk.simulated_speed import SimulatedSpeed
 from kvgrid_cache.disk.tier import DiskTier
-from kvgrid_cache.dram.arena import Arena
+from kvgrid_cache.dram.arena import Arena, require_shared_memory
 from kvgrid_cache.dram.tier import DramTier
 from kvgrid_cache.index.feed import SHARED, Feed, ShardInfo, shard_owner
 from kvgrid_cache.index.publisher import FeedMark, Publisher
@@ -20,7 +20,7 @@ from kvgrid_cache.policy.allocator import Chore
 from kvgrid_cache.policy.ghosts import Ghosts
 from kvgrid_cache.policy.lower_tier import LowerTier
 from kvgrid_cache.pool.peer_table import Connect
-from kvgrid_cache.shard.default_budgets import default_disk, default_dram
+from kvgrid_cache.shard.default_budgets import default_disk, default_dram, require_memory
 from kvgrid_cache.shard.drain import Drain
 from kvgrid_cache.shard.fetch_server import FetchServer
 from kvgrid_cache.shard.local_chunks import LocalChunks
@@ -85,6 +85,8 @@ class Shard:
         dram_bytes = config.dram_bytes
         if dram_bytes is None:
             dram_bytes = default_dram(hints.shards_on_machine, hints.last_arena_bytes)
+        require_shared_memory(dram_bytes)
+        require_memory(dram_bytes)
         local_chunks = LocalChunks()
         self.shared = self._open_shared(local_chunks)
         disk = self._open_disk(hints)

@@ -6,13 +6,18 @@ from contextlib import suppress
 from typing import Any
 
 import ray
+from ray.exceptions import RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from redis.exceptions import NoPermissionError
 
-from kvgrid.config.settings import Settings
+from kvgrid.cluster.dram_check import require_room_for_change
+from kvgrid.cluster.shard_settings import shards_on_machine
+from kvgrid.config.settings import DRAM_LABEL, Settings
 from kvgrid_cache.index.redis_client import RedisClient
 from kvgrid_cache.types.errors import SetupError
 
 _REDIS_TIMEOUT_S = 5.0
+_NODE_TIMEOUT_S = 60.0
 
 
 def check_cache_change(before: Settings, settings: Settings) -> None:
@@ -28,8 +33,36 @@ def check_cache_change(before: Settings, settings: Settings) -> None:
                 f"Invalid configuration: the cache would span {nodes} nodes, which needs Redis. "
                 "Set redis_url, or choose one node with cache.node_selector."
             )
+    if settings.cache.dram is not None and settings.cache.dram != before.cache.dram:
+        _check_dram(settings.cache.dram, before.cache.dram, selector)
     if has_other_redis and settings.redis_url is not None:
         _ping(settings.redis_url)
+
+
+def _check_dram(dram: int, dram_before: int | None, selector: dict[str, str]) -> None:
+    """Asks each node that has no budget of its own. One that does not answer holds up no change."""
+    nodes = [node for node in ray.nodes() if node["Alive"] and selector.items() <= node["Labels"].items()]
+    nodes = [node for node in nodes if DRAM_LABEL not in node["Labels"]]
+    tasks = {}
+    for node in nodes:
+        here = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+        check = ray.remote(num_cpus=0, max_retries=0, scheduling_strategy=here)(_find_dram_problem)
+        tasks[check.remote(dram, dram_before, shards_on_machine(node, nodes))] = node["NodeID"]
+    answered, late = ray.wait(list(tasks), num_returns=len(tasks), timeout=_NODE_TIMEOUT_S)
+    for task in late:
+        ray.cancel(task, force=True)
+    for task in answered:
+        with suppress(RayError):
+            if problem := ray.get(task):
+                raise SetupError(f"Invalid configuration: cache.dram does not fit node {tasks[task]}. {problem}")
+
+
+def _find_dram_problem(dram: int, dram_before: int | None, shards: int) -> str | None:
+    try:
+        require_room_for_change(dram, dram_before, shards)
+    except SetupError as error:
+        return str(error)
+    return None
 
 
 def _ping(url: str) -> None:

@@ -7,8 +7,9 @@ import pytest
 from kvgrid_cache.disk.format import SLOT_FILE
 from kvgrid_cache.index.embedded_feed import EmbeddedFeed
 from kvgrid_cache.shard import default_budgets
-from kvgrid_cache.shard.default_budgets import default_disk, default_dram, usable_memory
+from kvgrid_cache.shard.default_budgets import default_disk, default_dram, require_memory, usable_memory
 from kvgrid_cache.shard.node import Shard, ShardConfig, SizingHints
+from kvgrid_cache.types.errors import SetupError
 from tests.support import MIB, get, keys_of, put
 
 GIB = 1 << 30
@@ -47,6 +48,8 @@ def machine(monkeypatch, tmp_path):
         ({"memory": 128, "available": 40}, 30),
         ({"memory": 128, "shm": 1 / 16}, 0.25),
         ({"memory": 2048, "own": "0::/\n", "cgroups": {"memory.max": 72 * GIB}}, 28),
+        ({"memory": 2048, "own": "0::/\n", "cgroups": {"memory.max": "max", "memory.high": 72 * GIB}}, 28),
+        ({"memory": 160, "available": 12}, 4),
     ],
 )
 def test_dram_is_sized_from_what_the_machine_can_spare(machine, sizes, expected):
@@ -129,3 +132,18 @@ async def test_a_shard_sizes_only_the_tiers_that_its_config_leaves_open(machine,
     status = shard.status()
     await shard.close()
     assert tuple(round(status[tier]["capacity_bytes"] / MIB) for tier in ("dram", "disk")) == expected
+
+
+def test_a_shard_reserves_no_arena_that_its_cgroup_would_kill_it_for(machine, tmp_path):
+    machine(own="0::/pod/ray\n", cgroups={"pod/memory.max": 8 * GIB})
+    config = ShardConfig("app", "node", (str(tmp_path / "cache"),), 8 * GIB, 0, 1)
+    with pytest.raises(SetupError, match=r"needs 8.00 GiB, but only 7.60 GiB .* allows 8.00 GiB"):
+        Shard(config, EmbeddedFeed(), lambda _: None)
+
+
+def test_an_arena_leaves_room_for_processes_and_may_take_that_of_the_last(machine):
+    machine(memory=100, available=25)
+    require_memory(20 * GIB)
+    require_memory(50 * GIB, held=30 * GIB)
+    with pytest.raises(SetupError, match=r"only 16.00 GiB of memory is free beside 4.00 GiB for Ray"):
+        require_memory(20 * GIB, for_processes=4 * GIB)

@@ -95,7 +95,7 @@ def _check_machine(settings: Settings, clustered: bool) -> Iterator[Finding]:
     yield hardware.check_gpus(settings, clustered)
     yield from hardware.check_gpu_software(settings)
     shard_running = any(drives.in_use(directory) for directory in directories)
-    yield from hardware.check_memory(settings.cache, shard_running)
+    yield from hardware.check_memory(settings, shard_running, clustered)
     yield from check_network(settings)
     yield from drives.check_drives(directories, settings.cache.disk)
     if settings.cache.shared:

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from kvgrid.cluster.gpus import visible_gpus
-from kvgrid.config.settings import CacheSettings, Settings
+from kvgrid.config.settings import Settings
 from kvgrid.tools.doctor.findings import Finding, failure, ok, warning
 from kvgrid.tools.doctor.network import active_rdma_ports, uses_nixl
 from kvgrid.tools.up.cuda_driver import DriverError, require_driver
-from kvgrid.tools.up.preflight import gpus_wanted
+from kvgrid.tools.up.preflight import gpus_wanted, process_memory
 from kvgrid.units import size
 from kvgrid_cache.dram.arena import SHARED_MEMORY_DIR, require_shared_memory
 from kvgrid_cache.shard.default_budgets import default_dram, usable_memory
@@ -22,6 +22,8 @@ PROCESS_STATUS = Path("/proc/self/status")
 _CAP_IPC_LOCK = 1 << 14
 """The capability that lifts the limit on locked memory, as a bit of `CapEff`."""
 _MIN_OBJECT_STORE_BYTES = 1 << 30
+ENGINE_NODE_BYTES = 4 << 30
+"""For Ray, a gateway, a replica and its worker."""
 
 
 def check_gpus(settings: Settings, clustered: bool) -> Finding:
@@ -61,22 +63,36 @@ def _check_driver() -> Finding:
     return ok("driver", message)
 
 
-def check_memory(cache: CacheSettings, shard_running: bool) -> Iterator[Finding]:
+def check_memory(settings: Settings, shard_running: bool, clustered: bool) -> Iterator[Finding]:
     """If cache.dram is not set, the budget that a shard would choose is checked."""
+    cache = settings.cache
     try:
         dram = cache.dram or default_dram()
     except OSError as error:
         yield _no_shared_memory(error)
         return
-    total = usable_memory().total
-    name = "cache.dram" if cache.dram else "cache.dram by default"
-    message = f"This machine or its cgroup allows {size(total)}, and {name} is {size(dram)}."
-    if dram < total:
-        yield ok("memory", message)
-    else:
-        yield failure("memory", message, "Lower cache.dram (--dram), or raise the memory limit.")
+    yield _check_room(settings, dram, shard_running, clustered)
     yield _check_shared_memory(dram, shard_running)
     yield _check_locked_memory(dram, cache.transport)
+
+
+def _check_room(settings: Settings, dram: int, shard_running: bool, clustered: bool) -> Finding:
+    """In a cluster, this machine may run any part of the gateways and engines, or none."""
+    memory = usable_memory()
+    name = "cache.dram" if settings.cache.dram else "cache.dram by default"
+    message = f"This machine or its cgroup allows {size(memory.total)}, and {name} is {size(dram)}."
+    fix = "Lower cache.dram (--dram), or raise the memory limit."
+    if shard_running:  # the server's own processes hold much of what is in use
+        memory = memory._replace(available=memory.total)
+    if dram > memory.spare:
+        return failure("memory", f"{message} Only {size(memory.spare)} is free for it.", fix)
+    left = memory.spare - dram
+    least = 0 if clustered else process_memory(settings)
+    usual = max(2 * least, ENGINE_NODE_BYTES)
+    if left >= usual:
+        return ok("memory", message)
+    report = failure if left < least else warning
+    return report("memory", f"{message} That leaves {size(left)}, and Ray and the engines need {size(usual)}.", fix)
 
 
 def _no_shared_memory(error: OSError) -> Finding:

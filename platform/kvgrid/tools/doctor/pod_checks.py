@@ -7,6 +7,7 @@ from kvgrid.config.manifests import pod_groups, pod_variables, ray_container
 from kvgrid.config.settings import REDIS_URL_VARIABLE, Settings
 from kvgrid.gateway.access import check_keys
 from kvgrid.tools.doctor.findings import Finding, failure, ok, warning
+from kvgrid.tools.doctor.service_checks import check_service, group_name
 from kvgrid.tools.up.config_file import ConfigFile
 from kvgrid_cache.types.errors import SetupError
 from kvgrid_cache.types.json import JsonObject
@@ -20,10 +21,11 @@ def check_pods(settings: Settings, file: ConfigFile) -> Iterator[Finding]:
         return
     findings = [finding for group in groups for finding in _check_group(settings, group, file, len(groups) > 1)]
     yield from findings or [ok("pods", "Every pod is given the variables that the config needs.")]
+    yield from check_service(settings, file.ray_service)
 
 
 def _check_group(settings: Settings, group: JsonObject, file: ConfigFile, has_workers: bool) -> Iterator[Finding]:
-    name = f"The group {group['groupName']}" if "groupName" in group else "The head"
+    name = group_name(group)
     container = ray_container(group)
     image = str(container.get("image"))
     if image.startswith("rayproject/"):

@@ -5,6 +5,7 @@ import os
 import socket
 from pathlib import Path
 
+from kvgrid.cluster.dram_check import require_room_for_change
 from kvgrid.cluster.gpus import visible_gpus
 from kvgrid.config.settings import Settings
 from kvgrid.engine.environment import check_vllm_version
@@ -13,9 +14,12 @@ from kvgrid.tools.up.cuda_driver import require_driver
 from kvgrid_cache.disk.format import load_manifest
 from kvgrid_cache.disk.slot_file import claim_directory
 from kvgrid_cache.dram.arena import require_shared_memory
-from kvgrid_cache.shard.default_budgets import default_dram
+from kvgrid_cache.shard.default_budgets import default_dram, require_memory
 from kvgrid_cache.shared.tier import open_storage
 from kvgrid_cache.types.errors import SetupError
+
+_BYTES_PER_PROCESS = 512 << 20
+"""The least that a Ray node, a gateway, a replica or an engine's worker takes. Most take twice as much."""
 
 
 def subdirectory(node: int) -> str:
@@ -30,6 +34,12 @@ def gpus_wanted(settings: Settings, present: int) -> int:
     return math.ceil(round(gpus, 4))  # Ray counts in ten-thousandths
 
 
+def process_memory(settings: Settings, nodes: int = 1) -> int:
+    """The least memory that Ray, the gateways and the engines need if they all run on this machine."""
+    engines = sum((1 + model.flags.gpus) * model.least_replicas for model in settings.models)
+    return (nodes + settings.gateways + engines) * _BYTES_PER_PROCESS
+
+
 def selects_nodes(settings: Settings) -> bool:
     return bool(settings.cache.node_selector or any(model.node_selector for model in settings.models))
 
@@ -42,13 +52,13 @@ def check_machine(settings: Settings, host: str, port: int, nodes: int) -> None:
     for directory in _cache_directories(settings, nodes):
         _check_cache_directory(directory)
     _check_settings(settings, nodes)
+    require_memory(_dram_bytes(settings, nodes), process_memory(settings, nodes))
 
 
 def check_change(running: Settings, settings: Settings, nodes: int) -> None:
     """Like `check_machine`, for a reload. It allows for the memory and the directories that the shards already hold."""
-    added_bytes = _dram_bytes(settings, nodes) - _dram_bytes(running, nodes)
-    if added_bytes > 0 and settings.cache.dram is not None:
-        require_shared_memory(added_bytes)
+    if settings.cache.dram is not None:
+        require_room_for_change(settings.cache.dram, running.cache.dram, nodes)
     in_use = _cache_directories(running, nodes)
     for directory in _cache_directories(settings, nodes):
         if directory not in in_use:

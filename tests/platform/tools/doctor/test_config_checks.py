@@ -124,6 +124,12 @@ def test_the_shipped_ray_service_passes_and_this_machine_is_left_out(doctor):
         ("gateways: 2", "tenants: {a: {api_keys_env: A_KEYS}}", ["keys: The head: tenants.a", "keys: The group gpu"]),
         ("key: admin-key", "key: admin-key}}", ["failure config: c.yaml, line"]),
         ("gateways: 2", "gateways: [2", ["failure config: c.yaml: spec.serveConfigV2, line"]),
+        ("rayClusterDeletionDelaySeconds: 1800", "", ["warning upgrade: .* 60 s after a switch"]),
+        ("DelaySeconds: 1800", "DelaySeconds: 30m", ["failure upgrade: .* whole number"]),
+        ("podAntiAffinity", "podAffinity", ["warning gateways: .* one machine"]),
+        ("memory: 72Gi", "memory: 32Gi", ["failure memory: The group gpu has a memory limit of 32 GiB"]),
+        ("sizeLimit: 40Gi", "sizeLimit: 34Gi", ["warning memory: The group gpu has a /dev/shm of 34 GiB"]),
+        ("node_selector: {", "# {", ["failure memory: The head has a memory", "failure memory: The head has a /dev"]),
         ("&image kvgrid", "&image rayproject/ray-llm", ["warning pods: The head", "warning pods: The group gpu"]),
     ],
 )
@@ -133,7 +139,7 @@ def test_a_fault_inside_a_ray_service_is_found(doctor, old, new, expected):
 
 
 def test_several_pods_need_redis(doctor):
-    without = re.sub(r".*(redis_url|node_selector):.*\n", "", RAY_SERVICE)
+    without = re.sub(r".*(redis_url|node_selector|dram):.*\n", "", RAY_SERVICE)
     assert_match(doctor(without), "failure redis: The head", "failure redis: The group gpu")
     assert doctor(without.replace("name: HF_TOKEN", "name: KVGRID_REDIS_URL")) == []
 

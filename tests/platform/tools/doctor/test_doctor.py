@@ -225,6 +225,30 @@ def test_the_arena_must_fit_in_the_cgroup(doctor, monkeypatch):
     assert doctor()["memory"].startswith("failure: This machine or its cgroup allows 4 MiB")
 
 
+def test_the_arena_must_fit_in_free_memory_and_leave_room_for_the_engines(doctor, monkeypatch):
+    monkeypatch.setattr(hardware, "usable_memory", lambda: Memory(20 * GIB, GIB + 4 * MIB))
+    assert re.match("failure: .* Only 4 MiB is free", doctor()["memory"])
+    monkeypatch.setattr(hardware, "usable_memory", lambda: Memory(20 * GIB, 2 * GIB))
+    assert re.match("failure: .* Ray and the engines need 4 GiB", doctor()["memory"])
+    monkeypatch.setattr(hardware, "usable_memory", lambda: Memory(20 * GIB, 4 * GIB))
+    assert doctor()["memory"].startswith("warning")
+
+
+def test_up_refuses_an_arena_that_leaves_no_room_for_the_engines(complaint, monkeypatch):
+    monkeypatch.setattr("kvgrid_cache.shard.default_budgets.usable_memory", lambda: Memory(2 * GIB, 2 * GIB))
+    assert "GiB for Ray, gateways and engines" in complaint("up", *SMALL, "--port", free_port(), "--model", "./absent")
+
+
+@pytest.mark.parametrize(
+    ("kind", "option", "is_warned"),
+    [("nfs4", "local_lock=none", False), ("nfs", "nolock", True), ("fuse.s3fs", "", True)],
+)
+def test_a_mount_with_local_locks_is_named(doctor, monkeypatch, kind, option, is_warned):
+    mount = SimpleNamespace(mountpoint="/", fstype=kind, opts=f"rw,{option}")
+    monkeypatch.setattr("psutil.disk_partitions", lambda all: [mount])
+    assert ("locks" in doctor()) == is_warned
+
+
 def test_with_no_budgets_given_the_shards_own_choices_are_shown(kvgrid, free_space, monkeypatch):
     free_space(100 * GIB)
     monkeypatch.setattr(hardware, "default_dram", lambda: 300 * MIB)
