@@ -3,6 +3,7 @@
 import socket
 import subprocess
 from contextlib import suppress
+from urllib.parse import urlencode
 
 import redis
 
@@ -14,17 +15,20 @@ SERVICE = "kvgrid"
 class RedisWithSentinel:
     """They listen on `host`. `launcher` goes before each command, such as `ip netns exec NAME`. Call `stop`."""
 
-    def __init__(self, directory, host="127.0.0.1", password=None, sentinel_password=None, launcher=()):
+    def __init__(self, directory, host="127.0.0.1", password=None, sentinel_password=None, launcher=(), tls=False):
         self.host = host
         self._directory = directory
         self._password = password
         self._launcher = launcher
         self._processes = {}
+        self._certificate, self._key = make_certificate(directory, host) if tls else (None, None)
         self.primary_port, self.replica_port, self.sentinel_port = _free_ports(3)
         self.sentinel = self._client(self.sentinel_port, sentinel_password)
         login = f":{password}@" if password else ""
-        query = f"?sentinel_password={sentinel_password}" if sentinel_password else ""
-        self.url = f"redis+sentinel://{login}{host}:{self.sentinel_port}/{SERVICE}{query}"
+        query = {"sentinel_password": sentinel_password, "ssl_ca_certs": self._certificate}
+        query = urlencode({name: value for name, value in query.items() if value})
+        scheme = "rediss" if tls else "redis"
+        self.url = f"{scheme}+sentinel://{login}{host}:{self.sentinel_port}/{SERVICE}?{query}".rstrip("?")
         try:
             self._start_server(self.primary_port)
             self._start_server(self.replica_port, f"replicaof {host} {self.primary_port}")
@@ -45,7 +49,8 @@ class RedisWithSentinel:
     def cut_replication(self):
         """The next failover loses all writes from now on."""
         self._wait_for_replica()
-        self.primary.wait(1, 1000)
+        offset = self.primary.info("replication")["master_repl_offset"]
+        wait_for(lambda: self.replica.info("replication")["slave_repl_offset"] >= offset)
         self.replica.config_set("masterauth", "wrong")
         self.replica.client_kill_filter(_type="master")
 
@@ -108,6 +113,10 @@ class RedisWithSentinel:
     def _start(self, port, lines, *flags):
         config = self._directory / f"{port}.conf"
         common = [f"bind {self.host}", f"port {port}", "protected-mode no", f"dir {self._directory}"]
+        if self._certificate:
+            common += ["port 0", f"tls-port {port}", "tls-replication yes", "tls-auth-clients no"]
+            common += [f"tls-{kind}-file {self._certificate}" for kind in ("cert", "ca-cert")]
+            common.append(f"tls-key-file {self._key}")
         config.write_text("\n".join([*common, *lines, ""]))
         command = [*self._launcher, "redis-server", config, *flags]
         self._processes[port] = subprocess.Popen(command, stdout=subprocess.DEVNULL)
@@ -124,7 +133,15 @@ class RedisWithSentinel:
         process.wait()
 
     def _client(self, port, password):
-        return redis.Redis(self.host, port, password=password, protocol=2)
+        tls = {"ssl": True, "ssl_ca_certs": self._certificate} if self._certificate else {}
+        return redis.Redis(self.host, port, password=password, protocol=2, **tls)
+
+
+def make_certificate(directory, host):
+    certificate, key = directory / "cert.pem", directory / "key.pem"
+    request = f"req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:{host}"
+    subprocess.run(["openssl", *request.split(), "-out", certificate, "-keyout", key], check=True, capture_output=True)
+    return certificate, key
 
 
 def _free_ports(count):

@@ -5,6 +5,7 @@ import hashlib
 import random
 import secrets
 import shutil
+import socket
 import subprocess
 import time
 
@@ -101,7 +102,11 @@ class RedisServer:
     def start(self):
         self.socket.unlink(missing_ok=True)
         self.process = subprocess.Popen(self._command, stdout=subprocess.DEVNULL, cwd=self.socket.parent)
-        wait_for(self.socket.exists)
+        wait_for(self._listens, pause_s=0.005)
+
+    def _listens(self):
+        with socket.socket(socket.AF_UNIX) as probe:
+            return probe.connect_ex(str(self.socket)) == 0
 
     def stop(self):
         self.process.kill()

@@ -16,6 +16,10 @@ class IndexAddress(msgspec.Struct, frozen=True):
     """Keeps Ray clusters that share a Redis apart."""
     redis_url: str | None
 
+    def __repr__(self) -> str:
+        """It leaves the URL out, which may hold a password."""
+        return f"IndexAddress(app={self.app!r}, cluster={self.cluster!r})"
+
     def open(self) -> Feed:
         if self.redis_url is None:
             return hosted_feed(NamedActor(supervisor_name(self.app), FeedHost))

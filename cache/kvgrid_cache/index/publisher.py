@@ -19,6 +19,7 @@ from kvgrid_cache.types.protocol import ID_BITS
 
 _BATCH_GAP_S = 0.02
 _RETRY_S = HEARTBEAT_S / 2
+_BOOTS_PER_ROUND = 3
 _ROOMY_BACKLOG_KEYS = 1 << 17
 _MAX_BACKLOG_KEYS = 1 << 20
 """If more changes than this wait for a feed that is down, they are dropped, and everything is published again."""
@@ -158,15 +159,18 @@ class Publisher:
 
     async def _publish(self) -> None:
         """Sends all changes so far, in at least one update."""
-        while True:
+        for _ in range(_BOOTS_PER_ROUND):
             if self._boot is None:
                 self._boot = _Boot(_pages_of(self._holdings()))
             try:
                 await self._send_round(self._boot)
                 return
             except _BootLost:
+                if self.error is None:
+                    logger.warning("The index has lost what %s published, so all is published again", self._owner)
                 self._boot = None
                 await asyncio.sleep(_BATCH_GAP_S)
+        raise ConnectionError("Redis loses keys as fast as they are published; it needs more memory")
 
     async def _send_round(self, boot: _Boot) -> None:
         await self._send_backlog(boot)

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from redis import RedisError
+from redis import RedisError, ResponseError
 from redis.asyncio import ConnectionPool, Redis
 
 from kvgrid_cache.index.redis_errors import describe, is_from_replica
@@ -25,6 +25,10 @@ _SENTINEL_WAIT_S = 0.1
 """How long a call waits for the sentinels if it already knows a primary."""
 
 T = TypeVar("T")
+
+
+class _NoPrimary(ConnectionError):
+    """No sentinel has named a primary."""
 
 
 class _Connection:
@@ -64,7 +68,7 @@ class _Sentinels:
         if self.primary is None and self.asking is not None:
             await asyncio.wait([self.asking])
         if self.primary is None:
-            raise ConnectionError(self.problem)
+            raise _NoPrimary(self.problem)
         return self.primary
 
     def doubt(self) -> None:
@@ -96,7 +100,7 @@ async def _ask_sentinel(url: RedisUrl, connection: _Connection) -> Server:
         async with asyncio.timeout(_SENTINEL_TIMEOUT_S):
             address = await connection.redis.execute_command("SENTINEL", "GET-MASTER-ADDR-BY-NAME", url.service)
     except (RedisError, OSError) as error:
-        raise ConnectionError(url.without_passwords(f"a sentinel {describe(error)}")) from None
+        raise ConnectionError(f"a sentinel {describe(error, url)}") from None
     if not address:
         raise ConnectionError(f"a sentinel knows no primary called {url.service!r}")
     host, port = address
@@ -104,7 +108,7 @@ async def _ask_sentinel(url: RedisUrl, connection: _Connection) -> Server:
 
 
 class RedisClient:
-    """Calls the primary, from one event loop. After a failure, all of its connections are opened anew."""
+    """Calls the primary, from one event loop. When it loses the primary, it opens all connections anew."""
 
     def __init__(self, url: str, timeout_s: float) -> None:
         self.url = parse_redis_url(url)
@@ -127,33 +131,47 @@ class RedisClient:
                 except RedisError as error:
                     if not is_from_replica(error):
                         raise
+                self._doubt_connections()
                 return await self._try(commands)
-        except (RedisError, TimeoutError) as error:
-            raise ConnectionError(self.url.without_passwords(f"Redis {describe(error)}")) from None
-        except ConnectionError:
+        except _NoPrimary:
             raise
-        except OSError as error:
-            raise ConnectionError(f"Redis {describe(error)}") from None
+        except (RedisError, OSError) as error:
+            if not isinstance(error, ResponseError):
+                self._doubt_connections()
+            raise ConnectionError(f"Redis {describe(error, self.url)}") from None
         finally:
             task = asyncio.current_task()
             if task and task.cancelling():
                 raise asyncio.CancelledError  # redis-py can swallow a cancellation that coincides with a reply
 
-    async def close(self) -> None:
+    async def sentinel_problems(self) -> list[str]:
+        """Asks every sentinel, though a call needs only one."""
+        problems = []
+        for server in self.url.sentinels:
+            connection = _Connection(self.url.sentinel_options, server)
+            try:
+                await _ask_sentinel(self.url, connection)
+            except ConnectionError as error:
+                problems.append(f"at {server} {error}")
+            finally:
+                await connection.close()
+        return problems
+
+    async def aclose(self) -> None:
         while self._idle:
             await self._idle.pop().close()
         if self._sentinels:
             await self._sentinels.close()
 
+    def _doubt_connections(self) -> None:
+        self._failed_at = time.monotonic()
+        if self._sentinels:
+            self._sentinels.doubt()
+
     async def _try(self, commands: Callable[[Any], Awaitable[T]]) -> T:
         connection = await self._take_connection()
         try:
             return await commands(connection.redis)
-        except BaseException:
-            self._failed_at = time.monotonic()
-            if self._sentinels:
-                self._sentinels.doubt()
-            raise
         finally:
             self._idle.append(connection)
 

@@ -7,6 +7,8 @@ import ssl
 
 from redis import exceptions
 
+from kvgrid_cache.index.redis_url import RedisUrl
+
 _MAX_REPLY_CHARS = 200
 _NOT_CLUSTER = "runs in cluster mode, which kvgrid does not support"
 
@@ -19,8 +21,8 @@ def is_from_replica(error: BaseException) -> bool:
     return isinstance(error, exceptions.RedisError) and re.search(pattern, _reply(error)) is not None
 
 
-def describe(error: BaseException) -> str:
-    """The rest of a sentence that begins with the server's name. It has no address, and no argument of a command."""
+def describe(error: BaseException, url: RedisUrl) -> str:
+    """The rest of a sentence that begins with the server's name. It has no password, and no argument of a command."""
     if isinstance(error, exceptions.AuthenticationError):
         return "wants another user or password"
     if is_from_replica(error):
@@ -28,7 +30,7 @@ def describe(error: BaseException) -> str:
     if isinstance(error, exceptions.ClusterError | exceptions.AskError | exceptions.ClusterCrossSlotError):
         return _NOT_CLUSTER
     if isinstance(error, exceptions.ResponseError):
-        reply = _reply(error)
+        reply = url.without_passwords(_reply(error))[:_MAX_REPLY_CHARS].rstrip(". ")
         return _NOT_CLUSTER if re.search(r"cluster mode|same slot", reply) else f"refuses: {reply}"
     if isinstance(error, exceptions.InvalidResponse):
         return "does not answer as Redis does"
@@ -40,8 +42,7 @@ def describe(error: BaseException) -> str:
 def _reply(error: BaseException) -> str:
     """The server's own words. redis-py puts the failed command before them, and Redis its arguments after them."""
     reply = str(error).rpartition("of pipeline caused error: ")[2]
-    reply = re.split(r", with args beginning| script: ", reply)[0]
-    return reply[:_MAX_REPLY_CHARS].rstrip(". ")
+    return re.split(r", with args beginning| script: ", reply)[0]
 
 
 def _network_fault(error: BaseException) -> str:

@@ -88,7 +88,7 @@ class RedisFeed:
         return {scope.decode(): int(epoch) for scope, epoch in await self._client.call(merge)}
 
     async def close(self) -> None:
-        await self._client.close()
+        await self._client.aclose()
 
     async def _append(self, update: Update, changes: Changes, log_start: int | None, redis: Any) -> bool:
         name = f"{self._prefix}:{update.owner}:{update.boot}"

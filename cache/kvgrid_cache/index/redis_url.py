@@ -102,8 +102,10 @@ def parse_redis_url(url: str) -> RedisUrl:
 
 
 def _split(url: str) -> SplitResult:
+    if "+sentinel://" in url:  # `urlsplit` refuses a list of hosts that has an IPv6 address
+        url = re.sub(r"\[([\da-fA-F:.]+)\]", r"%5B\1%5D", url)
     try:
-        parts = urlsplit(re.sub(r"\[([\da-fA-F:.]*:[\da-fA-F:.]*)\]", _hide_brackets, url) if "," in url else url)
+        parts = urlsplit(url)
     except ValueError:
         raise ValueError(_UNESCAPED) from None
     if parts.scheme not in _SCHEMES:
@@ -112,11 +114,6 @@ def _split(url: str) -> SplitResult:
     if "@" in parts.fragment + names or ("@" in parts.path and parts.scheme != "unix"):
         raise ValueError(_UNESCAPED)  # a part of the password would pass for the address
     return parts
-
-
-def _hide_brackets(ipv6_address: re.Match[str]) -> str:
-    """`urlsplit` refuses a list of hosts that has an IPv6 address."""
-    return f"%5B{ipv6_address[1]}%5D"
 
 
 def _server(host_and_port: str, default_port: int) -> Server:

@@ -83,4 +83,4 @@ async def _try_writing(url: str) -> None:
             f"Invalid configuration: the new redis_url does not work: {error}. `kvgrid doctor CONFIG` says more."
         ) from None
     finally:
-        await client.close()
+        await client.aclose()

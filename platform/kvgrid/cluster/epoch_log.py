@@ -1,10 +1,13 @@
 """The supervisor's record of clears."""
 
+import asyncio
 import time
 from contextlib import suppress
 
 from kvgrid_cache.index.feed import Feed
 from kvgrid_cache.types.epochs import Epochs
+
+_COPY_INTERVAL_S = 5.0
 
 
 class EpochLog:
@@ -26,6 +29,13 @@ class EpochLog:
             indexed = await self.index.merge_epochs(known)
             known = await self._memory.merge_epochs(indexed)
         return known
+
+    async def keep_indexed(self) -> None:
+        """Redis may have been down at a clear, or have lost it since to an eviction, a restart or a failover."""
+        while True:
+            await asyncio.sleep(_COPY_INTERVAL_S)
+            with suppress(ConnectionError):
+                await self.index.merge_epochs(await self.known())
 
     async def begin_clear(self, scopes: list[str]) -> Epochs:
         """An epoch is the time in microseconds, but above all earlier epochs even if the clock has gone back."""

@@ -105,6 +105,7 @@ class ShardSupervisor:
         self._background = Background()
         self._background.spawn(self._watch())
         self._background.spawn(self._watch_idle_nodes())
+        self._background.spawn(self._epochs.keep_indexed())
 
     async def configure(self, deployed: Deployed) -> Epochs:
         if self._deployed is None or deployed.generation > self._deployed.generation:

@@ -15,12 +15,21 @@ local oldest = prefix .. ':oldest'
 -- This member of `sizes` has the negated sum of the others. It is no key of its own, so that Redis cannot evict it alone.
 local TOTAL = 'total'
 
+-- Before version 7.2, Redis does not say which command an ACL has refused.
+local function call(command, ...)
+  local reply = redis.pcall(command, ...)
+  if type(reply) == 'table' and reply.err then
+    error(command .. ' failed: ' .. reply.err, 0)
+  end
+  return reply
+end
+
 local function key(tenant, kind)
   return prefix .. ':' .. tenant .. ':' .. kind
 end
 
 local function size_of(member)
-  return tonumber(redis.call('ZSCORE', sizes, member) or 0)
+  return tonumber(call('ZSCORE', sizes, member) or 0)
 end
 
 local function is_over_budget()
@@ -29,42 +38,42 @@ end
 
 -- A full Redis refuses a script whose first write may take memory. So this function and `drop` begin with a removal.
 local function forget(tenant)
-  redis.call('UNLINK', key(tenant, 'records'), key(tenant, 'created'))
-  redis.call('ZADD', sizes, 'XX', 'INCR', size_of(tenant), TOTAL)
-  redis.call('ZREM', sizes, tenant)
-  redis.call('ZREM', oldest, tenant)
+  call('UNLINK', key(tenant, 'records'), key(tenant, 'created'))
+  call('ZADD', sizes, 'XX', 'INCR', size_of(tenant), TOTAL)
+  call('ZREM', sizes, tenant)
+  call('ZREM', oldest, tenant)
 end
 
 local function resize(tenant, change)
-  local first = redis.call('ZRANGE', key(tenant, 'created'), 0, 0, 'WITHSCORES')
+  local first = call('ZRANGE', key(tenant, 'created'), 0, 0, 'WITHSCORES')
   if not first[1] then
     return forget(tenant)
   end
-  redis.call('ZINCRBY', sizes, change, tenant)
-  redis.call('ZINCRBY', sizes, -change, TOTAL)
-  redis.call('ZADD', oldest, first[2], tenant)
+  call('ZINCRBY', sizes, change, tenant)
+  call('ZINCRBY', sizes, -change, TOTAL)
+  call('ZADD', oldest, first[2], tenant)
 end
 
 -- Redis may have let some of a tenant's keys expire, or have evicted them. The others are then of no use.
 local function is_whole(tenant)
-  local has_keys = redis.call('EXISTS', key(tenant, 'records'), key(tenant, 'created')) == 2
+  local has_keys = call('EXISTS', key(tenant, 'records'), key(tenant, 'created')) == 2
   return has_keys and size_of(tenant) > 0
 end
 
 local function is_live(tenant, name)
-  local created_ms = redis.call('ZSCORE', key(tenant, 'created'), name)
+  local created_ms = call('ZSCORE', key(tenant, 'created'), name)
   return created_ms and tonumber(created_ms) + lifetime_ms > now_ms and is_whole(tenant)
 end
 
 local function drop(tenant, name)
   local records = key(tenant, 'records')
-  local freed = redis.call('HSTRLEN', records, 'response:' .. name)
-  redis.call('HDEL', records, 'response:' .. name)
-  redis.call('ZREM', key(tenant, 'created'), name)
-  while name and redis.call('HINCRBY', records, 'refs:' .. name, -1) <= 0 do
-    local parent = redis.call('HGET', records, 'parent:' .. name)
-    freed = freed + redis.call('HSTRLEN', records, 'turn:' .. name) + overhead_bytes
-    redis.call('HDEL', records, 'turn:' .. name, 'parent:' .. name, 'refs:' .. name)
+  local freed = call('HSTRLEN', records, 'response:' .. name)
+  call('HDEL', records, 'response:' .. name)
+  call('ZREM', key(tenant, 'created'), name)
+  while name and call('HINCRBY', records, 'refs:' .. name, -1) <= 0 do
+    local parent = call('HGET', records, 'parent:' .. name)
+    freed = freed + call('HSTRLEN', records, 'turn:' .. name) + overhead_bytes
+    call('HDEL', records, 'turn:' .. name, 'parent:' .. name, 'refs:' .. name)
     name = parent
   end
   resize(tenant, -freed)
@@ -74,18 +83,18 @@ local function drop_oldest(tenant)
   if not is_whole(tenant) then
     return forget(tenant)
   end
-  drop(tenant, redis.call('ZRANGE', key(tenant, 'created'), 0, 0)[1])
+  drop(tenant, call('ZRANGE', key(tenant, 'created'), 0, 0)[1])
 end
 
 local methods = {}
 
 function methods.trim()
   for _ = 1, max_drops do
-    local expired = redis.call('ZRANGEBYSCORE', oldest, '-inf', now_ms - lifetime_ms, 'LIMIT', 0, 1)[1]
+    local expired = call('ZRANGEBYSCORE', oldest, '-inf', now_ms - lifetime_ms, 'LIMIT', 0, 1)[1]
     if expired then
       drop_oldest(expired)
     elseif is_over_budget() then
-      drop_oldest(redis.call('ZRANGE', sizes, -1, -1)[1])
+      drop_oldest(call('ZRANGE', sizes, -1, -1)[1])
     else
       return 0
     end
@@ -96,28 +105,28 @@ end
 function methods.put(tenant, began_ms, name, parent, turn, response)
   local records = key(tenant, 'records')
   local size = #turn + #response + overhead_bytes
-  if tonumber(began_ms) < tonumber(redis.call('GET', key(tenant, 'purged')) or 0) then
+  if tonumber(began_ms) < tonumber(call('GET', key(tenant, 'purged')) or 0) then
     return 'purged'
   end
   if size > budget_bytes then
     return 'no_room'
   end
-  redis.call('ZINCRBY', sizes, 0, TOTAL) -- a full Redis refuses this first write, and would let later ones through
+  call('ZINCRBY', sizes, 0, TOTAL) -- a full Redis refuses this first write, and would let later ones through
   if not is_whole(tenant) then
     forget(tenant)
   end
-  if redis.call('HEXISTS', records, 'turn:' .. name) == 1 then
+  if call('HEXISTS', records, 'turn:' .. name) == 1 then
     return 'stored'
   end
   if parent ~= '' then
-    if redis.call('HEXISTS', records, 'turn:' .. parent) == 0 then
+    if call('HEXISTS', records, 'turn:' .. parent) == 0 then
       return 'no_parent'
     end
-    redis.call('HINCRBY', records, 'refs:' .. parent, 1)
-    redis.call('HSET', records, 'parent:' .. name, parent)
+    call('HINCRBY', records, 'refs:' .. parent, 1)
+    call('HSET', records, 'parent:' .. name, parent)
   end
-  redis.call('HSET', records, 'turn:' .. name, turn, 'response:' .. name, response, 'refs:' .. name, 1)
-  redis.call('ZADD', key(tenant, 'created'), now_ms, name)
+  call('HSET', records, 'turn:' .. name, turn, 'response:' .. name, response, 'refs:' .. name, 1)
+  call('ZADD', key(tenant, 'created'), now_ms, name)
   resize(tenant, size)
 
   methods.trim()
@@ -125,13 +134,13 @@ function methods.put(tenant, began_ms, name, parent, turn, response)
     drop(tenant, name)
   end
   for _, touched in ipairs({ records, key(tenant, 'created'), sizes, oldest }) do
-    redis.call('PEXPIRE', touched, lifetime_ms) -- for when no gateway is left to trim
+    call('PEXPIRE', touched, lifetime_ms) -- for when no gateway is left to trim
   end
   return is_live(tenant, name) and 'stored' or 'no_room'
 end
 
 function methods.response(tenant, name)
-  return is_live(tenant, name) and redis.call('HGET', key(tenant, 'records'), 'response:' .. name)
+  return is_live(tenant, name) and call('HGET', key(tenant, 'records'), 'response:' .. name)
 end
 
 function methods.turns(tenant, name)
@@ -141,7 +150,7 @@ function methods.turns(tenant, name)
   name = is_live(tenant, name) and name
   while name and not seen[name] do
     seen[name] = true
-    local fields = redis.call('HMGET', records, 'turn:' .. name, 'parent:' .. name)
+    local fields = call('HMGET', records, 'turn:' .. name, 'parent:' .. name)
     turns[#turns + 1] = fields[1] or ''
     name = fields[2]
   end
@@ -158,7 +167,30 @@ end
 
 function methods.purge(tenant)
   forget(tenant)
-  redis.call('SET', key(tenant, 'purged'), now_ms, 'PX', PURGE_MEMORY_MS)
+  call('SET', key(tenant, 'purged'), now_ms, 'PX', PURGE_MEMORY_MS)
 end
 
+-- Each removal is a tenant, a response's name or '' for a purge, and its time. What was stored later stays.
+function methods.remove_again(...)
+  local removals = { ... }
+  for first = 1, #removals, 3 do
+    local tenant, name, removed_ms = removals[first], removals[first + 1], tonumber(removals[first + 2])
+    if name ~= '' then
+      local created_ms = call('ZSCORE', key(tenant, 'created'), name)
+      if created_ms and tonumber(created_ms) <= removed_ms and is_whole(tenant) then
+        drop(tenant, name)
+      end
+    elseif tonumber(call('GET', key(tenant, 'purged')) or 0) < removed_ms then
+      local created_ms = call('ZRANGE', key(tenant, 'created'), 0, 0, 'WITHSCORES')[2]
+      if not created_ms or tonumber(created_ms) <= removed_ms then
+        forget(tenant)
+      end
+      call('SET', key(tenant, 'purged'), removals[first + 2], 'PX', PURGE_MEMORY_MS)
+    end
+  end
+end
+
+if method ~= 'put' then
+  call('UNLINK', prefix) -- there is no such key, but a demoted primary refuses this, and would give stale answers
+end
 return methods[method](unpack(ARGV, FIRST_ARGUMENT))

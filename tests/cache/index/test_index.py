@@ -1,6 +1,5 @@
 import asyncio
 import random
-import subprocess
 
 import pytest
 import redis
@@ -14,6 +13,7 @@ from kvgrid_cache.index.redis_feed import RedisFeed
 from kvgrid_cache.types.chunk import Tier
 from kvgrid_cache.types.keys import twin_key
 from tests.cache.index.holders import KEYS, Holder, shown
+from tests.redis_failover import make_certificate
 from tests.support import RedisServer, eventually
 
 
@@ -114,9 +114,8 @@ async def test_junk_in_the_stream_is_skipped(redis_server, redis_feed, backgroun
 
 
 async def test_a_redis_with_tls_and_a_password_works_and_a_wrong_password_is_named(short_path, background):
-    certificate, key, port = short_path / "cert.pem", short_path / "key.pem", free_port()
-    request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
-    subprocess.run(["openssl", *request.split(), "-out", certificate, "-keyout", key], check=True, capture_output=True)
+    certificate, key = make_certificate(short_path, "127.0.0.1")
+    port = free_port()
     options = f"--bind 127.0.0.1 --tls-port {port} --tls-cert-file {certificate} --tls-key-file {key}"
     server = RedisServer(short_path, *options.split(), "--tls-auth-clients", "no", "--requirepass", "p@ss")
     right, wrong = (

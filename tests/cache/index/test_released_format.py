@@ -11,7 +11,7 @@ from kvgrid_cache.index.mirror import Mirror
 from kvgrid_cache.index.publisher import Publisher
 from kvgrid_cache.index.redis_feed import RedisFeed
 from kvgrid_cache.types.chunk import Tier
-from tests.support import keys_of
+from tests.support import keys_of, wait_for
 
 KEYS = keys_of("released", 6000)
 PREFIX = "kvgrid:1:app:cluster"
@@ -104,3 +104,27 @@ async def test_its_mirrors_can_follow_our_owners(client, feed, info, released):
     assert update.items() >= expected.items()
     assert update["info"].items() >= released.items()
     assert int(client.get(f"{PREFIX}:new:{mark.boot}:version")) == mark.version
+
+
+@pytest.mark.parametrize("loss", ["all its sets", "a set that it has begun again"])
+async def test_an_owner_whose_set_was_evicted_is_made_to_publish_again(redis_server, open_feed, client, feed, loss):
+    """It starts a new boot when INCR gives another version than its own."""
+    publish_as_released(client, "shard:n", SHARD, KEYS[:5])
+    client.delete(f"{PREFIX}:changes")
+    client.expire(f"{PREFIX}:shard:n:7:disk", 60)
+    client.config_set("maxmemory-policy", "volatile-lru")
+    client.config_set("maxmemory", 1)
+    wait_for(lambda: not client.exists(f"{PREFIX}:shard:n:7:disk"), pause_s=0.01)
+    client.config_set("maxmemory", 0)
+    publish_as_released(client, "shard:n", SHARD, [] if loss == "all its sets" else KEYS[5:6])
+    mirror = Mirror(feed)
+    await mirror.step()
+    assert not mirror.owners
+    assert client.incr(f"{PREFIX}:shard:n:7:version") == 1
+
+    client.sadd(f"{PREFIX}:shard:n:7:disk", *KEYS[:6])
+    other = open_feed(redis_server.url)
+    for _ in range(2):  # at most one more repair follows from the same evictions
+        client.set(f"{PREFIX}:shard:n:7:version", 2)
+        page = await other.read_log("shard:n", 7, 0)
+    assert sum(changes.count for changes in page.entries) == 6

@@ -109,6 +109,17 @@ def test_requests_hit_while_redis_is_paused(grid):
     wait_for(lambda: grid.flush()["indexed"])
 
 
+def test_a_killed_redis_is_reported_and_restarted(grid):
+    prompt = tokens(800)
+    grid.complete(prompt)
+    grid.clear("hbm", "dram")
+    (redis,) = [process for process in grid.descendants() if process.name() == "redis-server"]
+    redis.kill()
+    wait_for(lambda: "redis has stopped: it got signal 9" in grid.output)
+    wait_for(lambda: grid.flush()["indexed"] and not grid.status()["index"]["problems"])
+    assert grid.complete(prompt)["kvgrid"]["cached"] == tiers(disk=768)
+
+
 def test_a_second_server_is_told_what_the_first_holds(grid, tiny_model, cache_dir, tmp_path):
     def complaint(port, directory):
         command = [

@@ -240,6 +240,18 @@ async def test_a_clear_works_while_redis_is_down(cluster):
     await eventually(lambda: cluster.shards["a"].epochs == epochs)
 
 
+async def test_a_clear_that_redis_has_lost_is_written_again(cluster, monkeypatch):
+    monkeypatch.setattr(epoch_log, "_COPY_INTERVAL_S", 0.001)
+    cluster.supervisor = ShardSupervisor("app", cluster)
+    try:
+        await cluster.deploy()
+        epochs = await cluster.supervisor.begin_clear(["disk"])
+        cluster.redis._epochs.clear()
+        await eventually(lambda: cluster.redis._epochs == epochs, timeout_s=60)
+    finally:
+        await cluster.supervisor._background.close()
+
+
 async def test_a_new_supervisor_learns_of_earlier_clears_from_redis_and_from_the_shards(cluster):
     await cluster.redis.merge_epochs({"dram": 5})
     cluster.shards["a"] = Shard(cluster)

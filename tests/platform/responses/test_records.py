@@ -2,6 +2,7 @@
 
 import random
 import tempfile
+from itertools import combinations
 from pathlib import Path
 
 import pytest
@@ -167,11 +168,14 @@ async def test_both_kinds_agree_on_random_calls_and_redis_ends_empty(in_redis, r
     assert redis.zrange("kvgrid:1:app:responses:sizes", 0, -1, withscores=True) == [(b"total", 0)]
 
 
-@pytest.mark.parametrize("lost", ["a:records", "a:created", "sizes", "oldest"])
-async def test_a_key_that_redis_has_evicted_costs_no_later_response(in_redis, redis, lost):
+EVICTABLE = ["a:records", "a:created", "sizes", "oldest"]
+
+
+@pytest.mark.parametrize("lost", [keys for count in range(1, 5) for keys in combinations(EVICTABLE, count)], ids=str)
+async def test_keys_that_redis_has_evicted_cost_no_later_response(in_redis, redis, lost):
     for name in names("old", 9):
         await in_redis.put("a", name)
-    assert redis.delete(f"kvgrid:1:app:responses:{lost}")
+    assert redis.delete(*(f"kvgrid:1:app:responses:{key}" for key in lost)) == len(lost)
     for name in names("new", 5):
         assert [await in_redis.put(tenant, name) for tenant in "ba"] == ["stored"] * 2
     assert [await in_redis.found(tenant, names("new", 5)) for tenant in "ab"] == [names("new", 5)] * 2
@@ -189,3 +193,25 @@ async def test_a_full_redis_takes_no_record_and_still_lets_them_go(in_redis, red
     in_redis.wait(LIFETIME_MS)
     await in_redis.call("trim")
     assert not redis.keys("*:records")
+
+
+async def test_removals_that_a_failover_has_lost_are_made_again(in_redis, redis):
+    for tenant in "ab":
+        for name in ("one", "two"):
+            await in_redis.put(tenant, name)
+    began_ms = in_redis.terms.now_ms
+    replicated = {key: redis.dump(key) for key in redis.scan_iter()}
+    await in_redis.call("delete", "a", "one")
+    await in_redis.call("purge", "b")
+    redis.flushall()
+    for key, value in replicated.items():
+        redis.restore(key, 0, value)
+    await in_redis.call("trim")
+    assert [await in_redis.found(tenant, ["one", "two"]) for tenant in "ab"] == [["two"], []]
+    assert await in_redis.put("b", "late", began_ms=began_ms) == "purged"
+
+    await in_redis.put("b", "new")
+    redis.delete("kvgrid:1:app:responses:b:purged")
+    await in_redis.call("trim")
+    assert await in_redis.found("b", ["new"]) == ["new"]
+    assert await in_redis.put("b", "late", began_ms=began_ms) == "purged"

@@ -32,7 +32,8 @@ from kvgrid.tools.up.preflight import check_machine
 from kvgrid.tools.up.processes import Processes
 from kvgrid.tools.up.reload_command import socket_address
 from kvgrid.tools.up.reloader import Reloader
-from kvgrid.tools.up.services import RAY_HEAD, ray_environment, start_ray, start_redis
+from kvgrid.tools.up.restarts import Restarts
+from kvgrid.tools.up.services import RAY_HEAD, ray_environment, restartable, start_ray, start_redis
 from kvgrid.tools.up.source import Config, ConfigSource
 from kvgrid.weights import fetch_model
 from kvgrid_cache.types.errors import SetupError
@@ -79,10 +80,14 @@ class LocalCluster:
         keep_logs = False
         try:
             self._listen_for_reloads(listener)
-            reloader = self._start(processes, directory, listener)
+            redis_url = self._settings.redis_url or start_redis(processes, directory)
+            losses = restartable(self._nodes, has_private_redis=redis_url != self._settings.redis_url)
+            restarts = Restarts(processes, losses, partial(print_warning, self._console))
+            reloader = self._start(processes, restarts, directory, listener, redis_url)
             self._announce(directory)
             while True:
                 processes.check(RAY_HEAD)
+                restarts.poll()
                 processes.reap_orphans()
                 reloader.poll()
         except SetupError as error:
@@ -117,8 +122,9 @@ class LocalCluster:
             listener.bind("")  # a name that nobody asks for
         listener.listen()
 
-    def _start(self, processes: Processes, directory: Path, listener: socket.socket) -> Reloader:
-        redis_url = self._settings.redis_url or start_redis(processes, directory)
+    def _start(
+        self, processes: Processes, restarts: Restarts, directory: Path, listener: socket.socket, redis_url: str | None
+    ) -> Reloader:
         self._console.print(f"Starting Ray with {self._nodes} node(s) and {self._describe_index(redis_url)}")
         environment = self._environment(directory)
         address = start_ray(processes, environment, self._nodes, self._listen.dashboard_port)
@@ -134,7 +140,7 @@ class LocalCluster:
         )
         deploy = partial(Deploying, processes=processes, environment=environment, directory=directory)
         self._console.print("Starting the gateway, the cache and vLLM; this takes a minute or more")
-        self._wait_for(deploy(order), processes)
+        self._wait_for(deploy(order), processes, restarts)
         return Reloader(listener, self._source, Change(self._config, order), deploy, self._console.print)
 
     def _describe_index(self, redis_url: str | None) -> str:
@@ -154,10 +160,11 @@ class LocalCluster:
             environment[STEPS_VARIABLE] = str(steps_folder)
         return environment
 
-    def _wait_for(self, deploying: Deploying, processes: Processes) -> None:
+    def _wait_for(self, deploying: Deploying, processes: Processes, restarts: Restarts) -> None:
         while not deploying.has_ended:
             time.sleep(PROGRESS_POLL_S)
             processes.check(RAY_HEAD)
+            restarts.poll()
             if progress := deploying.new_progress():
                 self._console.print(progress)
         if failure := deploying.end():

@@ -42,11 +42,19 @@ class Processes:
     def __init__(self, log_directory: Path) -> None:
         self._log_directory = log_directory
         self._started: dict[str, subprocess.Popen[bytes]] = {}
+        self._commands: dict[str, tuple[Sequence[str], Mapping[str, str]]] = {}
         _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1)  # orphans come to this process, so that `stop` finds them
 
     def start(self, name: str, command: Sequence[str], environment: Mapping[str, str]) -> subprocess.Popen[bytes]:
         """The child runs in its own session, so Ctrl-C does not hit it. It gets SIGTERM if this process is killed."""
-        with self._log(name).open("wb") as log:
+        self._commands[name] = command, dict(environment)
+        self._log(name).write_bytes(b"")
+        return self.restart(name)
+
+    def restart(self, name: str) -> subprocess.Popen[bytes]:
+        """Runs the same command again, and adds to its log."""
+        command, environment = self._commands[name]
+        with self._log(name).open("ab") as log:
             self._started[name] = subprocess.Popen(
                 command,
                 env=environment,
@@ -71,11 +79,19 @@ class Processes:
             time.sleep(_POLL_S)
 
     def check(self, name: str) -> None:
-        """Raises `SetupError`, with the last line of its log, if the process has exited."""
-        if self._started[name].poll() is not None:
-            lines = self.output(name).strip().splitlines()
-            reason = lines[-1] if lines else "it gave no reason"
+        """Raises `SetupError` if the process has exited."""
+        if reason := self.exit_reason(name):
             raise SetupError(f"{name} has stopped: {reason}")
+
+    def exit_reason(self, name: str) -> str | None:
+        """The signal that killed the process, or else the last line of its log. None while it runs."""
+        code = self._started[name].poll()
+        if code is None:
+            return None
+        if code < 0:
+            return f"it got signal {-code} ({signal.strsignal(-code)})"
+        lines = self.output(name).strip().splitlines()
+        return lines[-1] if lines else "it gave no reason"
 
     def reap_orphans(self) -> None:
         """Collects the adopted orphans that have exited, which would otherwise stay as zombies."""

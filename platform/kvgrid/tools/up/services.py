@@ -18,6 +18,7 @@ from kvgrid.tools.up.processes import Processes, free_port
 
 RAY_HEAD = "ray-0"
 """The name of the head node's process."""
+_REDIS = "redis"
 _OBJECT_STORE_BYTES = 1 << 30
 _REDIS_START_TIMEOUT_S = 30
 _RAY_START_TIMEOUT_S = 180
@@ -30,8 +31,8 @@ def start_redis(processes: Processes, run_directory: Path) -> str | None:
         return None
     path = run_directory / "redis.sock"
     options = ["--port", "0", "--unixsocket", str(path), "--save", "", "--dir", str(run_directory)]
-    processes.start("redis", [server, *options], os.environ)
-    processes.wait_until("redis", path.exists, _REDIS_START_TIMEOUT_S)
+    processes.start(_REDIS, [server, *options], os.environ)
+    processes.wait_until(_REDIS, path.exists, _REDIS_START_TIMEOUT_S)
     return f"unix://{path}"
 
 
@@ -85,10 +86,22 @@ def start_ray(processes: Processes, environment: dict[str, str], nodes: int, das
             role_flags = [f"--address={address}", f"--labels={SUBDIR_LABEL}={subdirectory(node)}"]
         command = [sys.executable, "-m", module, "start", *_node_flags(len(own_gpus)), *role_flags]
 
-        name = f"ray-{node}"
+        name = _node_name(node)
         processes.start(name, command, node_environment)
         processes.wait_until(name, partial(_has_started, processes, name), _RAY_START_TIMEOUT_S)
     return address
+
+
+def restartable(nodes: int, has_private_redis: bool) -> dict[str, str]:
+    """The processes that the cluster can outlive, which are all but the head, and what the death of each costs."""
+    losses = {_node_name(node): "Its replicas and its shard's DRAM are lost." for node in range(1, nodes)}
+    if has_private_redis:
+        losses[_REDIS] = "Stored responses are lost, and the index will be rebuilt."
+    return losses
+
+
+def _node_name(node: int) -> str:
+    return f"ray-{node}"
 
 
 def _node_flags(num_gpus: int) -> list[str]:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from importlib.metadata import PackageNotFoundError, requires, version
 from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import pytest
 from redis import Redis
@@ -435,7 +436,7 @@ def test_a_redis_that_is_down_or_silent_fails(doctor, monkeypatch):
     url = f"redis://:{PASSWORD}@127.0.0.1"
     assert re.match("failure: .*Connection refused", doctor("--redis-url", f"{url}:{free_port()}")["redis"])
     with socket.create_server(("127.0.0.1", 0)) as silent:
-        assert re.match("failure: .*no answer", doctor("--redis-url", f"{url}:{silent.getsockname()[1]}")["redis"])
+        assert re.match("failure: .*timed out", doctor("--redis-url", f"{url}:{silent.getsockname()[1]}")["redis"])
 
 
 def test_redis_cluster_fails(doctor, short_path):
@@ -456,6 +457,6 @@ def test_redis_cluster_fails(doctor, short_path):
         ({"redis_version": "7.0.0", "role": "slave"}, "failure"),
     ],
 )
-def test_redis_must_be_a_recent_primary(doctor, monkeypatch, info, status):
-    monkeypatch.setattr(redis_check, "_info", lambda _: info)
-    assert doctor("--redis-url", "unix:///unused")["redis"].startswith(status)
+def test_redis_must_be_a_recent_primary(doctor, redis_server, monkeypatch, info, status):
+    monkeypatch.setattr(redis_check, "_info", AsyncMock(return_value=info))
+    assert doctor("--redis-url", redis_server.url)["redis"].startswith(status)
