@@ -419,7 +419,7 @@ def test_redis_is_asked_with_its_password_which_is_never_shown(doctor, redis_ser
 
     assert re.match(r"ok: .* is version \d", redis())
     with Redis.from_url(redis_server.url) as client:
-        client.execute_command("ACL", "SETUSER", "narrow", "on", f">{PASSWORD}", "+@all", "-info")
+        client.execute_command("ACL", "SETUSER", "narrow", "on", f">{PASSWORD}", "~*", "+@all", "-info")
         client.config_set("requirepass", PASSWORD)
         assert client.dbsize() == 0
     assert redis(f":{PASSWORD}@").startswith("ok")
