@@ -83,6 +83,8 @@ def list_problems(error: ValidationError, within: str = "") -> list[str]:
     for problem in error.errors():
         path = ".".join(str(part) for part in (within, *problem["loc"]) if part != "")
         message = problem["msg"].removeprefix("Value error, ")
+        if problem["type"] == "model_type":  # pydantic would name the class
+            message = "must be a mapping of keys to values"
         problems.append(": ".join(part for part in (path, message) if part))
     return problems
 
@@ -113,6 +115,8 @@ class Section(BaseModel):
     @classmethod
     def _name_unknown_keys(cls, data: object, validate: ModelWrapValidatorHandler[Self]) -> Self:
         """It reports the problems of the known keys too."""
+        if isinstance(data, Mapping):
+            data = {key: value for key, value in data.items() if not cls.is_empty_section(key, value)}
         if not isinstance(data, Mapping) or data.keys() <= cls.model_fields.keys():
             return validate(data)
         problems = [_problem(cls._about_unknown(key, data[key])) for key in data if key not in cls.model_fields]
@@ -121,6 +125,11 @@ class Section(BaseModel):
         except ValidationError as error:
             problems += [_problem(each["msg"].removeprefix("Value error, "), each["loc"]) for each in error.errors()]
         raise ValidationError.from_exception_data(cls.__name__, problems)
+
+    @classmethod
+    def is_empty_section(cls, key: str, value: object) -> bool:
+        """YAML reads a section whose keys are all commented out as null. It then has its defaults."""
+        return value is None and key in cls.model_fields and isinstance(cls.model_fields[key].default, Section)
 
     @classmethod
     def _about_unknown(cls, key: object, value: object) -> str:

@@ -1,5 +1,6 @@
 """Reads the YAML files that users write."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -7,9 +8,20 @@ import yaml
 
 from kvgrid_cache.types.errors import SetupError
 
+_FALSE_SPACE = "[\u00a0\u202f\u200b]"
+"""Text that is pasted from a web page may have these. To YAML they are letters."""
+_MISPLACED_FALSE_SPACE = re.compile(f"(^-?|[: ]){_FALSE_SPACE}|{_FALSE_SPACE}$")
+
 
 class _StrictLoader(yaml.SafeLoader):
-    """Refuses a key that a mapping gives twice. PyYAML alone would silently keep the last value."""
+    """Refuses what PyYAML would silently misread: a key that a mapping gives twice, and a space that is none."""
+
+    def scan_plain(self) -> yaml.ScalarToken:
+        token: yaml.ScalarToken = super().scan_plain()  # type: ignore[no-untyped-call]
+        if _MISPLACED_FALSE_SPACE.search(token.value):
+            problem = "a no-break or zero-width space stands here or just below; type an ordinary space"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=token.start_mark)
+        return token
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         """It sees the keys as they were written, before `<<` brings in others that they may override."""
@@ -45,7 +57,8 @@ def parse_documents(text: bytes | str, name: str) -> list[Any]:
         return [document for document in yaml.load_all(text, _StrictLoader) if document is not None]
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise SetupError(f"{name}{line} is not valid YAML: {error.problem}.") from None
+        problem = "it has a tab; use spaces" if "character '\\t'" in str(error.problem) else error.problem
+        raise SetupError(f"{name}{line} is not valid YAML: {problem}.") from None
     except yaml.YAMLError:
         raise SetupError(f"{name} is not text in UTF-8, or in UTF-16 with a byte order mark.") from None
     except ValueError as error:

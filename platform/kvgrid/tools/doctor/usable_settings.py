@@ -71,7 +71,9 @@ def _usable_children(section: type[Section], data: JsonObject, path: str, proble
         if key not in data or not isinstance(inner, type) or not issubclass(inner, Section):
             continue
         value = data[key]
-        if container is None:
+        if section.is_empty_section(key, value):
+            del result[key]
+        elif container is None:
             result[key] = _usable_section(inner, value, f"{path}{key}.", problems)
         elif container is list and isinstance(value, list):
             result[key] = [_usable_section(inner, item, f"{path}{key}.{n}.", problems) for n, item in enumerate(value)]

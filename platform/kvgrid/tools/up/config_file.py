@@ -114,11 +114,15 @@ def _find_application(serve_config: JsonObject, path: Path) -> JsonObject:
 
 
 def _find_port(serve_config: JsonObject, path: Path) -> int | None:
-    http_options = serve_config.get("http_options")
-    port = http_options.get("port") if isinstance(http_options, dict) else None
+    http_options = serve_config.get("http_options") or {}
+    if not isinstance(http_options, dict):
+        raise SetupError(f"{path}: http_options must be a mapping of keys to values.")
+    port = http_options.get("port")
     if port is None:
         return None
-    if not isinstance(port, int) or not 1 <= port <= _MAX_PORT:
+    if isinstance(port, str) and port.isdecimal():  # Ray takes a number in quotes, as templates often write it
+        port = int(port)
+    if type(port) is not int or not 1 <= port <= _MAX_PORT:
         raise SetupError(f"{path}: http_options.port must be a number from 1 to {_MAX_PORT}.")
     return port
 

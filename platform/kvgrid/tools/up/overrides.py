@@ -53,7 +53,7 @@ def override(
             raise SetupError("--drive-rate sets the speed of a simulated drive, so it needs --pace.")
         merged["cache"]["simulated_read_rate"] = _parse_rate(drive_rate)
     if pace is not None:
-        given_cache = _without_none(dict(arguments.get("cache", {})) | cache)
+        given_cache = _without_none(dict(arguments.get("cache") or {}) | cache)
         merged = Settings.parse(merged).model_dump()  # turns sizes into numbers
         apply_pace(merged, pace, given_cache.keys())
         _pace_shared_tier(merged["cache"], pace)
