@@ -42,6 +42,8 @@ def topology_of(engine: Fields) -> Topology:
         "prefill_context_parallel_size",
     ):
         size = engine.left.get(key, 1)
+        if isinstance(size, str) and size.isdecimal():  # templates often write a number in quotes
+            size = int(size)
         if type(size) is not int or size < 1:
             raise SetupError(f"{engine.path_of(key)} must be a whole number from 1 up.")
         sizes.append(size)

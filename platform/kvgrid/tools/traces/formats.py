@@ -10,7 +10,7 @@ import numpy as np
 
 from kvgrid.gateway.recording import RECORDING_FORMAT, BlockSize, RecordingHeader, Row, Timestamp, TokenCount
 from kvgrid.tools.traces.files import TraceError, read_lines
-from kvgrid.tools.traces.json_text import JsonText, describe_error, members_of
+from kvgrid.tools.traces.json_text import JsonText, decode_json, describe_error, members_of
 from kvgrid.tools.traces.other_data import problem_of_fields, problem_of_table
 from kvgrid.tools.traces.request import BlockIds, Request, blocks_covering, chained_ids, seed_of
 from kvgrid.tools.traces.session import Session
@@ -168,7 +168,7 @@ def _read_session(text: JsonText, unit: TimeUnit) -> Session:
     def read_entries(entries: list[msgspec.Raw], start_s: float, label_prefix: str) -> None:
         for number, raw in enumerate(entries, start=1):
             try:
-                entry = msgspec.json.decode(raw, type=_WekaEntry)
+                entry = decode_json(raw, _WekaEntry)
                 at_s = start_s + entry.t / UNITS_PER_SECOND[unit]
                 if entry.type == "subagent":
                     duration_s = (entry.duration_ms or 0) / 1000
@@ -188,7 +188,7 @@ def _read_session(text: JsonText, unit: TimeUnit) -> Session:
 
 
 def _read_weka_request(raw: msgspec.Raw, at_s: float, block_tokens: int, scope: int) -> Request:
-    fields = msgspec.json.decode(raw, type=_WekaRequest)
+    fields = decode_json(raw, _WekaRequest)
     return Request(
         prompt_tokens=fields.prompt_tokens,
         output_tokens=fields.output_tokens,

@@ -32,13 +32,18 @@ class JsonText(NamedTuple):
 
     def decode(self, schema: type[T]) -> T:
         try:
-            return msgspec.json.decode(self.content, type=schema)
+            return decode_json(self.content, schema)
         except msgspec.ValidationError as error:
             raise self.error(describe_error(error)) from None
         except (msgspec.DecodeError, RecursionError) as error:
             position = re.search(r"byte (\d+)", str(error))
             offset = int(position[1]) if position else len(self.content)
             raise self.error(f"not valid JSON: {describe_error(error)}", offset) from None
+
+
+def decode_json(content: bytes | msgspec.Raw, schema: type[T]) -> T:
+    """It takes `12.0` and `"12"` for 12, since pandas and databases export whole numbers so."""
+    return msgspec.json.decode(content, type=schema, strict=False)
 
 
 def describe_error(error: Exception) -> str:

@@ -98,6 +98,7 @@ def placed(group, **engine_kwargs):
             placed({"bundle_per_worker": {"GPU": 1}, "strategy": "STRICT_PACK"}, tensor_parallel_size=16),
             {"engine_args": {"tensor_parallel_size": 16, "nnodes": 1}},
         ),
+        ({"engine_kwargs": {"tensor_parallel_size": "2"}}, {"engine_args": {"tensor_parallel_size": "2"}}),
         (
             {"deployment_config": {"num_replicas": "3", "max_ongoing_requests": 40, "max_replicas_per_node": 2}},
             {"replicas": 3, "max_ongoing_requests": 40, "max_replicas_per_node": 2},

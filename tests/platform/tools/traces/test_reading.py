@@ -2,6 +2,7 @@ import gzip
 import json
 import lzma
 import random
+import re
 import tracemalloc
 
 import pytest
@@ -26,6 +27,8 @@ WAYS_TO_SAVE = {
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "blank lines": lambda text: ("\n \n" + text.replace("\n", "\n\n")).encode(),
     "no last newline": lambda text: text.rstrip().encode(),
+    "numbers as text": lambda text: re.sub(r"\d+", r'"\g<0>"', text).encode(),
+    "numbers with a point": lambda text: re.sub(r"\d+", r"\g<0>.0", text).encode(),
     "all at once": lambda text: gzip.compress(text.replace("\n", "\r\n\r\n").encode("utf-8-sig")),
 }
 
@@ -98,6 +101,8 @@ def test_another_block_size_can_be_named_for_mooncakes_format(tmp_path):
         (ROWS + lines({"timestamp": 1}), "line 4: object missing required field `input_length`"),
         (ROWS + lines(row(1, [1], -5)), "line 4: expected `int` >= 0 for `input_length`"),
         (ROWS + lines(row(1, ["a"])), r"line 4: expected `int`, got `str` for `hash_ids\[0\]`"),
+        (ROWS + lines(row(1, [2.0**60])), "line 4: expected `int`, got `float`"),  # its last digits are lost
+        (ROWS + lines(row("nan", [1])), "line 4: expected `float` >= 0.0 for `timestamp`"),
         (lines(row(0, [1], 5000)), "line 1: the id count disagrees with the length: 5,000 tokens fill 9 blocks of 512"),
         (SESSION.replace("199", "9999"), "line 16: request 2: the id count disagrees"),
         (SESSION.replace('"out"', '"put"'), "line 6: request 1: .* field `out`. 2 of the session's 2 requests are bad"),
@@ -111,7 +116,7 @@ def test_another_block_size_can_be_named_for_mooncakes_format(tmp_path):
         ('{"requests": [oops\n' + lines(session(turn(0, [1])), session(turn(0, [1]))), "line 1: not valid JSON"),
         (b"BZh91AY&SY", "only gzip and xz"),
     ],
-    ids=range(16),
+    ids=range(18),
 )
 def test_a_bad_row_is_named_by_file_and_line(tmp_path, content, message):
     with pytest.raises(TraceError, match=f"bad.jsonl.*{message}"):

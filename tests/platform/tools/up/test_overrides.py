@@ -30,6 +30,14 @@ def test_vllms_config_file_may_choose_the_model_and_its_name(tmp_path, monkeypat
     assert model.model == "org/other"
 
 
+def test_an_api_key_in_vllms_config_file_is_refused_as_the_flag_is_and_not_shown(tmp_path):
+    (tmp_path / "vllm.yaml").write_text("api-key: example-key")
+    for flags in (["--api-key", "example-key"], ["--config", str(tmp_path / "vllm.yaml")]):
+        with pytest.raises(SetupError, match="--api-key cannot be passed to vLLM") as refusal:
+            override({}, {}, {}, {}, flags)
+        assert "example-key" not in str(refusal.value)
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
