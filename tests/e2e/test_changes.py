@@ -11,7 +11,7 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
-from tests.e2e.harness import BIN, ENGINE_FLAGS, START_TIMEOUT_S, kvgrid_up, tokens
+from tests.e2e.harness import BIN, ENGINE_FLAGS, START_TIMEOUT_S, Client, assert_same, kvgrid_up, tiers, tokens
 from tests.e2e.network import can_make_hosts
 from tests.e2e.ray_cluster import RayCluster
 from tests.support import wait_for
@@ -273,3 +273,35 @@ class TestKvgridUp(Changes):
             assert server.client.healthy()
         assert engines(server) == first_engine
         assert revocation_s < REVOCATION_S
+
+    def test_an_engine_without_prefix_caching_hits_only_below_hbm_and_takes_a_thinking_budget(
+        self, server, first, config
+    ):
+        arguments = {
+            "served_model_name": "chat",
+            "max_model_len": 2048,
+            "num_gpu_blocks_override": 300,
+            "enable_prefix_caching": False,
+            "reasoning_config": {"reasoning_start_str": "<think>", "reasoning_end_str": "</think>"},
+        }
+        config["models"].append(config["models"][0] | {"engine_args": arguments})
+        client = Client(server.client.url, ADMIN_KEY)
+        client.http.headers["connection"] = "close"  # a connection that is kept alive stays with the old gateway
+        assert not server.apply(config)
+        wait_for(lambda: len(gateways(server)) == 1 and client.http.get("/v1/models/chat").is_success, 120, pause_s=1)
+
+        prompt = tokens(600)
+        client.complete(prompt, model="chat")
+        client.flush()
+        again = client.complete(prompt, model="chat", restore="always")
+        assert again["kvgrid"]["cached"] == tiers(dram=512)
+        assert_same(again, client.uncached(prompt))
+
+        message = {"model": "chat", "max_tokens": 1100, "thinking": {"type": "enabled", "budget_tokens": 1024}}
+        message["messages"] = [{"role": "user", "content": str(tokens(90))}]
+        body = {"request": message, "tenant": "steady"}
+        assert "bypass" not in client.post("/cache/warm", body)
+        assert client.post("/cache/pin", body | {"ttl": 60})["tokens"] >= 512
+        assert client.post("/cache/explain", body)["restorable_tokens"] >= 512
+        client.post("/cache/unpin", body)
+        assert not server.apply(first)

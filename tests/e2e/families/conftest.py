@@ -63,6 +63,10 @@ def running_families(tmp_path_factory, request):
     if "vision" in names:
         adapters = [f"{name}={root / name}" for name in ("red", "blue", "crimson")]
         models[names.index("vision")]["engine_args"]["lora_modules"] = adapters
+    if "sliding_window" in names:  # this model gets its arguments from a config file of vLLM's
+        model = models[names.index("sliding_window")]
+        (root / "vllm.yaml").write_text(json.dumps(model["engine_args"]))
+        model["engine_args"] = {"config": str(root / "vllm.yaml")}
     cache = {"dram": "256MiB", "disk": "512MiB", "chunk_tokens": CHUNK, "restore": "always"}
     (root / "config.yaml").write_text(json.dumps({"models": models, "cache": cache}))
     python_path = os.pathsep.join(filter(None, (str(INJECTED_FAULTS), os.environ.get("PYTHONPATH"))))
