@@ -9,6 +9,9 @@ from kvgrid_cache.types.errors import SetupError
 from kvgrid_cache.types.json import JsonObject
 
 SERVE_CONFIG_KEY = "serveConfigV2"
+DELETION_DELAY_KEY = "rayClusterDeletionDelaySeconds"
+MIN_DELETION_DELAY_S = 600
+"""Within one cluster, an update gives a gateway's streams this long."""
 
 
 def is_manifest(document: object) -> bool:

@@ -1,9 +1,16 @@
-"""Changes what a RayService needs beyond its Serve config: its image, and a Redis."""
+"""Changes what a RayService needs beyond its Serve config: its image, a Redis, and time for streams to end."""
 
 from importlib.metadata import version
 from typing import Any
 
-from kvgrid.config.manifests import member, pod_groups, pod_variables, ray_container
+from kvgrid.config.manifests import (
+    DELETION_DELAY_KEY,
+    MIN_DELETION_DELAY_S,
+    member,
+    pod_groups,
+    pod_variables,
+    ray_container,
+)
 from kvgrid.config.settings import REDIS_URL_VARIABLE
 from kvgrid.config.yaml_file import parse_documents
 from kvgrid.tools.convert.cache import LMCACHE_PREFIX
@@ -44,7 +51,16 @@ def adapt_pods(ray_service: JsonObject, image: str | None, notes: list[Note]) ->
         elif name == "VLLM_API_KEY":
             text = f"Rename {name} to KVGRID_API_KEY, and give it to every pod. kvgrid does not take it as a key."
             notes.append(Note(Heading.TO_DO, _CLUSTER, text))
+    _delay_deletion(ray_service["spec"], notes)
     _remove_server_state(ray_service, notes)
+
+
+def _delay_deletion(spec: JsonObject, notes: list[Note]) -> None:
+    """By default KubeRay deletes the old cluster so soon after a switch that it cuts long streams."""
+    if spec.get(DELETION_DELAY_KEY) is None:
+        spec[DELETION_DELAY_KEY] = MIN_DELETION_DELAY_S
+        text = f"After an upgrade, the old cluster now keeps its GPUs for {MIN_DELETION_DELAY_S} s, to end its streams."
+        notes.append(Note(Heading.CHANGED, f"spec.{DELETION_DELAY_KEY}", text))
 
 
 def _remove_server_state(ray_service: JsonObject, notes: list[Note]) -> None:

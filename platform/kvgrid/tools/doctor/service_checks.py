@@ -2,7 +2,14 @@
 
 from collections.abc import Iterator
 
-from kvgrid.config.manifests import mappings_in, member, pod_groups, ray_container
+from kvgrid.config.manifests import (
+    DELETION_DELAY_KEY,
+    MIN_DELETION_DELAY_S,
+    mappings_in,
+    member,
+    pod_groups,
+    ray_container,
+)
 from kvgrid.config.settings import DRAM_LABEL, Settings
 from kvgrid.tools.doctor.findings import Finding, failure, warning
 from kvgrid.tools.doctor.hardware import ENGINE_NODE_BYTES
@@ -10,10 +17,7 @@ from kvgrid.units import parse_size, size
 from kvgrid_cache.dram.arena import SHARED_MEMORY_DIR
 from kvgrid_cache.types.json import JsonObject
 
-_DELAY_KEY = "rayClusterDeletionDelaySeconds"
 _DEFAULT_DELAY_S = 60
-_MIN_DELAY_S = 600
-"""Within one cluster, an update gives a gateway's streams this long."""
 
 
 def check_service(settings: Settings, ray_service: JsonObject) -> Iterator[Finding]:
@@ -31,13 +35,13 @@ def group_name(group: JsonObject) -> str:
 
 
 def _check_deletion_delay(ray_service: JsonObject) -> Iterator[Finding]:
-    delay_s = member(ray_service, "spec", _DELAY_KEY)
+    delay_s = member(ray_service, "spec", DELETION_DELAY_KEY)
     if delay_s is None:
         delay_s = _DEFAULT_DELAY_S
-    fix = f"Set spec.{_DELAY_KEY} to the seconds that your longest answer takes, such as 1800."
+    fix = f"Set spec.{DELETION_DELAY_KEY} to the seconds that your longest answer takes, such as 1800."
     if type(delay_s) is not int or delay_s < 0:
-        yield failure("upgrade", f"spec.{_DELAY_KEY} must be a whole number of seconds, with no quotes.", fix)
-    elif delay_s < _MIN_DELAY_S:
+        yield failure("upgrade", f"spec.{DELETION_DELAY_KEY} must be a whole number of seconds, with no quotes.", fix)
+    elif delay_s < MIN_DELETION_DELAY_S:
         message = f"KubeRay deletes the old cluster {delay_s} s after a switch, which cuts longer streams."
         yield warning("upgrade", message, fix)
 

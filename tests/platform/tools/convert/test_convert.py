@@ -298,6 +298,7 @@ def test_a_ray_service_gets_a_redis_and_passes_doctor(kvgrid, tmp_path):
     service, kept, *redis = yaml.safe_load_all(text)
     assert (kept, service["metadata"]) == (secret, {"name": "chat", "namespace": "ml"})
     assert [each["metadata"] for each in redis] == [{"name": "chat-kvgrid-redis", "namespace": "ml"}] * 3
+    assert service["spec"]["rayClusterDeletionDelaySeconds"] == 600
     assert "redis_url: redis://chat-kvgrid-redis:6379" in service["spec"]["serveConfigV2"]
     admitted = redis[-1]["spec"]["ingress"][0]["from"][0]["podSelector"]["matchLabels"]
     assert service["spec"]["rayClusterConfig"]["workerGroupSpecs"][0]["template"]["metadata"]["labels"] == admitted
