@@ -17,7 +17,7 @@ class _StrictLoader(yaml.SafeLoader):
     """Refuses what PyYAML would silently misread: a key that a mapping gives twice, and a space that is none."""
 
     def scan_plain(self) -> yaml.ScalarToken:
-        token: yaml.ScalarToken = super().scan_plain()  # type: ignore[no-untyped-call]
+        token: yaml.ScalarToken = super().scan_plain()
         if _MISPLACED_FALSE_SPACE.search(token.value):
             problem = "a no-break or zero-width space stands here or just below; type an ordinary space"
             raise yaml.MarkedYAMLError(problem=problem, problem_mark=token.start_mark)
