@@ -96,7 +96,7 @@ class Drive:
         self._saved_changes: int | None = None
         """The extents' count of changes when the manifest was last saved. None until this run has saved it."""
         self._reserved_changes = self.table.extents.changes
-        """The file has room for the extents that were added before this count."""
+        """The file has room for the extents that were added before this count, and the saved manifest covers them."""
         self._sequence = time.time_ns()
         """It starts above the numbers of the records that are still to be read."""
         self._is_reopening = True
@@ -189,7 +189,8 @@ class Drive:
             return record.checksum
 
         try:
-            if self._saved_changes != self.table.extents.changes:
+            # Only a change of the extents needs a new manifest, for which a full file system has no room.
+            if self._reserved_changes != self.table.extents.changes:
                 await self._save_manifest()
             slot.checksum = await self._io.write(checksum_and_write)
             self.error = None

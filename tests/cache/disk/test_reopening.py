@@ -1,8 +1,10 @@
 """A shard serves before it has read its drive's headers."""
 
 import asyncio
+import errno
 import secrets
 import threading
+from unittest.mock import Mock
 
 import pytest
 
@@ -121,6 +123,36 @@ async def test_a_full_drive_evicts_no_head_whose_newer_tail_may_be_unread(restar
     await put(store, keys_of("late", 4))
     await store.flush()
     assert [sum(key in store.disk for key in keys) for keys in (OLD, OTHER)] == [8, 4]
+
+
+async def test_a_full_drive_drops_writes_while_it_reopens_and_makes_them_up_at_their_next_hit(restarts):
+    store = await full_and_reopening(restarts)
+    await put(store, NEW)
+    await store.flush()
+    assert (store.writes.written, store.writes.dropped) == (0, 8)
+    await restarts.finish()
+    assert len((await get(store, NEW)).offsets) == 8
+    await store.flush()
+    assert all(key in store.disk for key in NEW)
+
+
+async def test_a_drive_reopens_on_a_full_file_system_and_goes_on_using_its_own_slots(restarts, monkeypatch):
+    store = await full_and_reopening(restarts)
+    monkeypatch.setattr(disk_format, "replace_file", Mock(side_effect=OSError(errno.ENOSPC, "No space left")))
+    await restarts.finish()
+    await put(store, NEW)
+    await store.flush()
+    store = await restarts.start()
+    await restarts.finish()
+    assert [len((await get(store, keys)).offsets) for keys in (NEW, OTHER)] == [8, 8]
+
+
+async def full_and_reopening(restarts):
+    store = await restarts.start()
+    await restarts.finish()
+    await put(store, keys_of("filling", store.disk.capacity // SLOT_BYTES - 16))
+    await store.flush()
+    return await restarts.start()
 
 
 def wait_and_promote(may_begin, tables):
