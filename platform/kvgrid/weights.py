@@ -33,8 +33,11 @@ _NS_PER_S = 10**9
 _CLOCK_TICK_S = 0.02
 """File times advance in ticks of at most 10 ms, so two writes in one tick leave the same stamp."""
 _FILE_SYSTEMS_WITH_CTIME = frozenset(
-    {"ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "tmpfs", "nfs", "nfs4", "ceph", "gpfs", "wekafs"}
+    {"ext3", "ext4", "xfs", "btrfs", "bcachefs", "zfs", "f2fs", "tmpfs"}
+    | {"nfs", "nfs4", "ceph", "gpfs", "wekafs", "lustre", "fuse.ceph-fuse", "fuse.glusterfs", "fuse.juicefs"}
 )
+_PASS_THROUGH_FILE_SYSTEMS = frozenset({"overlay", "virtiofs"})
+"""They report the times of another file system, which may be an image."""
 _STREAMER_MODULES = {
     "s3": "runai_model_streamer_s3",
     "gs": "runai_model_streamer_gcs",
@@ -201,11 +204,14 @@ def _has_true_ctime(path: Path, status: os.stat_result) -> bool:
     """Whether the file's ctime is the moment of its last change. Otherwise other weights may have the same stamp.
 
     An image's builder chooses its times, usually in whole seconds. squashfs, EROFS and mounts of object stores keep no
-    ctime, and report the mtime in its place. They do so through an overlay too.
+    ctime, and report the mtime in its place. FAT may report when the file was created.
     """
     if status.st_ctime_ns % _NS_PER_S == 0:
         return False
-    return status.st_ctime_ns != status.st_mtime_ns or mount_of(path).kind in _FILE_SYSTEMS_WITH_CTIME
+    kind = mount_of(path).kind
+    if kind in _PASS_THROUGH_FILE_SYSTEMS:
+        return status.st_ctime_ns != status.st_mtime_ns
+    return kind in _FILE_SYSTEMS_WITH_CTIME
 
 
 def _read_memo(directory: Path) -> dict[str, str]:

@@ -152,6 +152,10 @@ def test_gateways_run_where_haproxy_reaches_them_or_the_cause_is_named(deploymen
         assert deployments()["Gateway"].ray_actor_options.get("resources") == expected
 
 
+def test_gateways_ask_for_a_resource_so_that_one_node_spreads_them_all(deployments):
+    assert deployments()["Gateway"].ray_actor_options["memory"] > 0
+
+
 def test_a_nodes_label_wins_and_a_budget_that_nobody_gives_is_left_to_its_shard():
     settings = Settings.parse({"models": [{"model": "m"}]})
     node = {"NodeID": "n", "Labels": {"kvgrid/disk": "1GiB"}, "Resources": {"object_store_memory": 1 << 30}}

@@ -41,6 +41,8 @@ BUILT_AT = 17 * 10**17
         ("erofs", BUILT_AT + 1, BUILT_AT + 1, False),
         ("overlay", BUILT_AT + 1, BUILT_AT + 1, False),
         ("fuse.gcsfuse", BUILT_AT + 1, BUILT_AT + 1, False),
+        ("vfat", BUILT_AT, BUILT_AT + 10**7, False),
+        ("fuse", BUILT_AT, BUILT_AT + 1, False),  # its program may report any times
         ("overlay", BUILT_AT, BUILT_AT + 1, True),  # a container's unpacked layer
         ("ext4", 10**9, BUILT_AT + 1, True),  # a Nix store
         ("xfs", BUILT_AT + 1, BUILT_AT + 1, True),

@@ -1,6 +1,7 @@
 """A stored chunk is found by its key, so the same inputs must give the digests that each release gave."""
 
 import json
+import os
 import tarfile
 
 import pytest
@@ -63,6 +64,7 @@ def test_a_digest_that_the_release_remembered_spares_reading_the_weights(release
         (digest,) = json.load(archive.extractfile("weights-1.json")).values()
     weights = tmp_path / "model.safetensors"
     weights.write_text("other weights")
+    os.utime(weights, (0, 0))  # which shows a true ctime through an overlay too
     status = weights.stat()
     stamp = f"{status.st_dev}:{status.st_ino}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
     (tmp_path / "weights-1.json").write_text(json.dumps({stamp: digest}))

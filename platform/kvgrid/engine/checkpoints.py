@@ -23,6 +23,8 @@ from kvgrid.weights import (
 
 _MODELSCOPE_LOAD_FORMATS = ("auto", "hf", "safetensors", "pt", "mistral")
 """For these, vLLM's loader takes the weights from ModelScope's cache."""
+_USUAL_LOAD_FORMATS = ("auto", "hf", "pt")
+"""The first that finds weights in a folder picks its usual set. A training_args.bin hides .pt files from `auto`."""
 _CHANGED = "the weight files changed while the engine was loading them"
 
 
@@ -99,7 +101,7 @@ class _LocalFiles:
         if not files:
             raise UnknownWeights("the model's weight files cannot be found, so their content cannot be part of the key")
         is_one_file = Path(self._source.location).is_file()
-        choice = {} if is_one_file else _choice_of_files(files[0].parent, self._load_format)
+        choice = {} if is_one_file else _choice_of_files(files, self._load_format)
         digests = digest_files(files, memo_directory) | choice
         # There are no earlier stamps if the engine itself downloaded the files.
         if self._stamps_before_load and self._stamps_before_load != _stamps(files):
@@ -139,17 +141,26 @@ class _Unidentified:
         raise UnknownWeights(self._reason)
 
 
-def _choice_of_files(folder: Path, load_format: str) -> dict[str, str]:
+def _choice_of_files(files: list[Path], load_format: str) -> dict[str, str]:
     """What the digests of a folder's files leave open: which of several sets of weights in it the engine has loaded.
 
     Empty for the usual set, so that it keeps its released namespace. Raises `UnknownWeights` if those digests may not
     cover the loaded files.
     """
-    usual = loaded_files(folder, "auto")
+    folder = files[0].parent
+    usual = _usual_files(folder)
     loaded = loaded_files(folder, load_format) or usual
-    if any("/" in name for name in loaded) or (not loaded and has_weights_in_subfolders(folder)):
-        raise UnknownWeights("the model's weight files lie in subfolders, whose content is not part of the key")
-    return {} if loaded == usual else {CHOSEN_FILES: " ".join(loaded)}
+    not_digested = set(loaded) - {path.name for path in files}
+    if not_digested or (not loaded and has_weights_in_subfolders(folder)):
+        raise UnknownWeights("the model's weights lie in subfolders or unusual files, which the key does not cover")
+    return {} if loaded == usual or not usual else {CHOSEN_FILES: " ".join(loaded)}
+
+
+def _usual_files(folder: Path) -> list[str]:
+    for load_format in _USUAL_LOAD_FORMATS:
+        if files := loaded_files(folder, load_format):
+            return files
+    return []
 
 
 def _checkpoint(model: ModelConfig, load: LoadConfig) -> _Checkpoint:

@@ -1,5 +1,6 @@
 """Which weights enter the namespace of an engine with a drafter, judged on vLLM's own resolved config."""
 
+import hashlib
 import json
 import shutil
 from types import SimpleNamespace
@@ -170,13 +171,52 @@ def test_each_set_of_weights_in_one_folder_has_its_own_namespace(portable_cpu, t
     assert digests_of(folder, other_format) != digests_of(folder)
 
 
+def test_the_streamer_has_its_own_namespace_if_it_loads_a_file_that_the_index_leaves_out(portable_cpu, tmp_path):
+    pytest.importorskip("runai_model_streamer")
+    folder = checkpoint(tmp_path / "model")
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"w": "model.safetensors"}}))
+    assert digests_of(folder, "runai_streamer") == digests_of(folder)
+    (folder / "older.safetensors").write_bytes(b"other weights")
+    assert digests_of(folder, "runai_streamer") != digests_of(folder)
+
+
+@pytest.mark.parametrize(
+    ("names", "load_format"),
+    [
+        (["model.safetensors"], "auto"),
+        (["model.safetensors", "optimizer.pt", "checkpoint-500/model.safetensors"], "safetensors"),
+        (["model.safetensors", "original/consolidated.safetensors"], "hf"),
+        (["pytorch_model.bin", "optimizer.bin"], "auto"),
+        (["model.pt"], "pt"),
+        (["model-rank-0-part-0.safetensors"], "sharded_state"),
+    ],
+)
+def test_a_trainers_folder_keeps_the_released_digests(portable_cpu, tmp_path, names, load_format):
+    """The release digested every such file at the top of the folder, whether or not it was loaded."""
+    released = {}
+    for name in [*names, "training_args.bin"]:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(name)
+        if "/" not in name:
+            released[name] = hashlib.sha256(name.encode()).hexdigest()
+    assert digests_of(tmp_path, load_format) == released
+
+
+def test_a_loaded_file_that_is_not_digested_bypasses_the_cache(portable_cpu, tmp_path):
+    (tmp_path / "training_args.bin").write_bytes(b"stray")
+    (tmp_path / "weights.data").write_bytes(b"weights")
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"w": "weights.data"}}))
+    with pytest.raises(UnknownWeights, match="unusual files"):
+        digests_of(tmp_path)
+
+
 def test_files_that_are_not_loaded_keep_the_released_digests_and_can_be_named(portable_cpu, tmp_path):
     from kvgrid.engine.identity import summarise
 
     folder = checkpoint(tmp_path / "model")
     clean = digests_of(folder)
     checkpoint(folder / "original")
-    assert digests_of(folder) == digests_of(folder, "safetensors") == digests_of(folder, "runai_streamer") == clean
+    assert digests_of(folder) == digests_of(folder, "safetensors") == clean
     (folder / "training_args.bin").write_bytes(b"stray")
     added = set(summarise({"weights": digests_of(folder)})) - set(summarise({"weights": clean}))
     assert [name for name, _ in added] == ["the file training_args.bin"]
