@@ -8,8 +8,6 @@ from urllib.parse import SplitResult, parse_qsl, unquote, urlencode, urlsplit
 from redis import RedisError
 from redis.asyncio.connection import Connection, parse_url
 
-from kvgrid_cache.index.feed import READ_WAIT_S
-
 _SCHEMES = ("redis", "rediss", "unix", "redis+sentinel", "rediss+sentinel")
 _REDIS_PORT = 6379
 _SENTINEL_PORT = 26379
@@ -49,6 +47,8 @@ class RedisUrl:
     """The sentinels' name for the primary."""
     overridden: list[str]
     """The URL's options about the form of replies, which kvgrid sets itself."""
+    has_unused_path: bool
+    """The path is not a database's number. redis-py ignores it, so release f25a8d7 took such a URL."""
 
     def without_passwords(self, text: str) -> str:
         """A server that does not know AUTH quotes its arguments."""
@@ -88,7 +88,8 @@ def parse_redis_url(url: str) -> RedisUrl:
         name = "Redis" if "@" in path else f"Redis at {path}"
     else:
         name = f"Redis at {_server(hosts, _REDIS_PORT)}"
-    if scheme != "unix" and not re.fullmatch(r"[/\d]*", path):
+    has_unused_path = scheme != "unix" and not re.fullmatch(r"[/\d]*", unquote(path))
+    if has_unused_path and has_sentinels:
         raise ValueError("has a database that is not a number")
 
     options: Options = {**parse_url(f"{scheme}://{login}{at}{hosts}{path}?{urlencode(passed_on)}"), "protocol": 2}
@@ -98,7 +99,7 @@ def parse_redis_url(url: str) -> RedisUrl:
         "password": query.get("sentinel_password"),
     }
     overridden = [name for name in _REPLY_OPTIONS if name in query and (name, query[name]) != ("protocol", "2")]
-    return RedisUrl(name, options, sentinel_options, sentinels, service, overridden)
+    return RedisUrl(name, options, sentinel_options, sentinels, service, overridden, has_unused_path)
 
 
 def _split(url: str) -> SplitResult:
@@ -138,5 +139,3 @@ def _check_option(scheme: str, name: str, value: str) -> None:
         raise ValueError(f"has a wrong value for {name}") from None
     if max_connections < 0:
         raise ValueError(f"has a wrong value for {name}")
-    if 0 < options.get("socket_timeout", 0) <= READ_WAIT_S:
-        raise ValueError(f"needs a socket_timeout above {READ_WAIT_S:g}, since a read of the index waits that long")

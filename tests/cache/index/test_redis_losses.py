@@ -10,7 +10,7 @@ import redis
 
 from kvgrid.responses.records import Record, Terms
 from kvgrid.responses.redis_records import RedisRecords
-from kvgrid_cache.index.feed import ShardInfo, Update
+from kvgrid_cache.index.feed import LogPage, ShardInfo, Update
 from kvgrid_cache.index.mirror import Mirror
 from kvgrid_cache.types.chunk import Tier
 from tests.cache.index.holders import KEYS, Holder, shown
@@ -81,7 +81,60 @@ async def test_an_owner_says_so_if_its_keys_are_evicted_as_fast_as_it_writes_the
 async def test_an_update_is_refused_after_lost_writes_however_often_it_is_tried(redis_feed):
     assert await redis_feed.append(update(1))
     assert [await redis_feed.append(update(3)) for _ in range(3)] == [False] * 3
-    assert (await redis_feed.read_log("shard", 1, 0)).version == 1
+    assert await redis_feed.read_log("shard", 1, 0) is None
+
+
+def save(client):
+    """Returns a function that takes Redis back to this moment, as a failover does."""
+    dumps = {name: client.dump(name) for name in client.scan_iter()}
+
+    def go_back():
+        batch = client.pipeline()
+        batch.flushall()
+        for name, dump in dumps.items():
+            batch.restore(name, 0, dump)
+        batch.execute()
+
+    return go_back
+
+
+@pytest.mark.parametrize(("tail_entries", "keeps_boot"), [(100, True), (3, True), (2, False)])
+async def test_an_owner_sends_only_the_writes_that_a_new_primary_lacks_if_it_still_has_them(
+    client, redis_feed, background, hurried, monkeypatch, tail_entries, keeps_boot
+):
+    monkeypatch.setattr("kvgrid_cache.index.log_tail._MAX_ENTRIES", tail_entries)
+    holder = Holder(redis_feed, background, KEYS[:50])
+    before = await holder.publisher.sync()
+    go_back = save(client)
+    ahead = Mirror(redis_feed)
+    behind = Mirror(redis_feed)
+    await behind.step()
+    for key in (KEYS[0], KEYS[50], KEYS[51]):
+        holder.toggle(key)
+        await holder.publisher.sync()
+    await ahead.step()
+
+    await holder.publisher.sync()  # so that no heartbeat is under way
+    go_back()
+    holder.toggle(KEYS[51])
+    after = await holder.publisher.sync()
+    assert (after.boot == before.boot) == keeps_boot
+    assert len(client.keys("*:log")) == 1
+    for mirror in (ahead, behind, Mirror(redis_feed)):
+        await mirror.step()
+        assert shown(mirror) == holder.keys
+
+
+async def test_a_version_that_another_try_has_counted_is_not_taken_for_a_success(client, redis_feed):
+    assert await redis_feed.append(update(1))
+    client.incr("kvgrid:1:app:cluster:shard:1:version")
+    assert not await redis_feed.append(update(2))
+
+
+async def test_a_log_that_is_cut_at_a_heartbeat_is_not_taken_for_lost(redis_feed):
+    assert await redis_feed.append(update(1))
+    assert await redis_feed.append(Update("shard", 1, 2, ShardInfo("n", "n", 1)), None, 2)
+    assert await redis_feed.read_log("shard", 1, 2) == LogPage([], 2, is_last=True, starts_over=False)
 
 
 async def test_an_update_that_redis_took_only_in_part_does_not_pass_at_the_next_try(client, redis_feed):
@@ -92,8 +145,8 @@ async def test_an_update_that_redis_took_only_in_part_does_not_pass_at_the_next_
     assert not await redis_feed.append(update(2))
 
 
-async def test_a_mirror_hears_a_new_primary_whose_clock_is_behind(client, redis_feed, monkeypatch):
-    monkeypatch.setattr("kvgrid_cache.index.redis_feed.READ_WAIT_S", 0.001)
+async def test_a_mirror_hears_a_new_primary_whose_clock_is_behind(client, redis_feed):
+    redis_feed._read_wait_s = 0.001
     client.xadd(STREAM, {"update": msgspec.msgpack.encode(update(1))}, id=f"{10**14}-0")
     mirror = Mirror(redis_feed)
     await mirror.step()

@@ -1,4 +1,7 @@
+from unittest.mock import AsyncMock
+
 import pytest
+from redis.asyncio.connection import parse_url
 
 from kvgrid_cache.index.address import IndexAddress
 from kvgrid_cache.index.mirror import Mirror
@@ -24,6 +27,29 @@ def test_a_plain_url_may_have_an_ipv6_address_and_a_comma():
 
 
 @pytest.mark.parametrize(
+    "url",
+    [
+        "redis://",
+        "REDIS://Host.Example/",
+        "redis://a/main",
+        "redis://a/1/?db=2#note",
+        "redis://u:p@ss:word@a:1/%33",
+        "redis://a?password=p@ss&username=u&client_name=&socket_timeout=0.2&socket_keepalive=yes",
+        "rediss://:p%2Fss@[::1]?ssl_cert_reqs=none&ssl_check_hostname=false&ssl_min_version=771",
+        "unix://u:p@/run/redis@1.sock?db=3",
+    ],
+)
+def test_a_url_means_what_redis_py_made_of_it_in_the_release(url):
+    assert parse_redis_url(url).options == parse_url(url) | {"protocol": 2}
+
+
+async def test_a_read_waits_for_less_than_a_short_socket_timeout(open_feed):
+    client = AsyncMock(**{"xread.return_value": []})
+    await open_feed("unix:///unused?socket_timeout=0.2")._read(None, client)
+    assert client.xread.call_args.kwargs["block"] == 100
+
+
+@pytest.mark.parametrize(
     ("url", "cause"),
     [
         ("redis://:hunter@a?timeout=1", "unknown option 'timeout'"),
@@ -31,8 +57,7 @@ def test_a_plain_url_may_have_an_ipv6_address_and_a_comma():
         ("redis://:hunter@a?ssl_ca_certs=/ca", "'ssl_ca_certs', which a redis:// connection does not take"),
         ("rediss://:hunter@a?ssl_cert_reqs=CERT_NONE", "wrong value for ssl_cert_reqs"),
         ("redis://:hunter@a?socket_timeout=soon", "wrong value for socket_timeout"),
-        ("redis://:hunter@a?socket_timeout=0.2", "socket_timeout above 0.5"),
-        ("redis://:hunter@a/main", "database that is not a number"),
+        ("redis+sentinel://:hunter@a/main/first", "database that is not a number"),
         ("redis://:hunter@a:1,b:2", "several hosts"),
         ("redis+sentinel://:hunter@a", "must name the sentinels and their primary"),
         ("redis+sentinel://:hunter@a:b/main", "port"),

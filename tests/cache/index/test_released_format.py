@@ -15,6 +15,7 @@ from tests.support import keys_of, wait_for
 
 KEYS = keys_of("released", 6000)
 PREFIX = "kvgrid:1:app:cluster"
+RELEASED_ACL = "+multi +exec +incrby +xadd +sadd +srem +expire +xread +get +sscan +zadd +zrange +select"
 SHARD = {"type": "shard", "node": "n", "shard": "id", "disk_bytes": 5, "rates": {"disk": 1e9}}
 REPLICA = {"type": "replica", "prefill": {"seconds_per_token": 1e-4, "doubling_tokens": 9}, "load_rate": None}
 GATEWAY = {"type": "gateway", "loads": {"r": [0.5, 1, 2.0]}, "homes": {}}
@@ -44,6 +45,27 @@ def publish_as_released(client, owner, info, added=(), removed=(), tier="disk"):
 
 def shown(mirror):
     return [key for key in KEYS if mirror.holders(key)]
+
+
+async def test_an_acl_with_only_its_commands_and_keys_is_enough(client, redis_server, open_feed, background, hurried):
+    client.execute_command("ACL", "SETUSER", "user", "on", ">hunter2", "~kvgrid:1:app:*", *RELEASED_ACL.split())
+    feed = open_feed(f"unix://user:hunter2@{redis_server.socket}?db=0")
+    feed._read_wait_s = 0.001
+    publish_as_released(client, "shard:n", SHARD, KEYS[:5])
+    client.delete(f"{PREFIX}:changes")
+    publish_as_released(client, "shard:n", SHARD)
+    publisher = Publisher(feed, "new", ReplicaInfo, lambda: {Tier.HBM: KEYS[5:]})
+    task = background.spawn(publisher.run())
+    mark = await publisher.sync()
+    task.cancel()
+    await asyncio.wait([task])
+    mirror = Mirror(feed)
+    for _ in range(2):  # the second read finds nothing new
+        await mirror.step()
+    assert (mark is not None, shown(mirror)) == (True, KEYS)
+    await publisher.leave()
+    await mirror.step()
+    assert (shown(mirror), await feed.merge_epochs({"disk": 1})) == (KEYS[:5], {"disk": 1})
 
 
 async def test_its_clears_are_honoured(client, feed):
