@@ -170,7 +170,8 @@ function methods.purge(tenant)
   call('SET', key(tenant, 'purged'), now_ms, 'PX', PURGE_MEMORY_MS)
 end
 
--- Each removal is a tenant, a response's name or '' for a purge, and its time. What was stored later stays.
+-- Each removal is a tenant, a response's name or '' for a purge, and its time.
+-- A purge that was lost also takes the tenant's later responses, which may quote the purged ones.
 function methods.remove_again(...)
   local removals = { ... }
   for first = 1, #removals, 3 do

@@ -72,6 +72,7 @@ def _check_file(file: ConfigFile, config: Path | None, options: Options, on_mach
         yield from check_pods(settings, file)
     if on_machine:
         yield from _check_machine(settings, clustered)
+        yield check_redis(settings.redis_url, file.application_name)
     elif file.ray_service is None:
         yield from _check_keys(settings, require_variables=False)
 
@@ -102,7 +103,6 @@ def _check_machine(settings: Settings, clustered: bool) -> Iterator[Finding]:
         yield check_shared(settings.cache.shared, settings.cache.shared_size)
     if settings.record_dir:
         yield drives.check_record_directory(Path(settings.record_dir))
-    yield check_redis(settings.redis_url)
 
 
 def _check_keys(settings: Settings, require_variables: bool) -> Iterator[Finding]:

@@ -1,4 +1,4 @@
-"""Checks a Redis by using it as kvgrid does, under the name of an application that does not exist."""
+"""Checks a Redis by using it as kvgrid does, in keys that it makes below the application's own and then removes."""
 
 import asyncio
 import re
@@ -13,6 +13,7 @@ from redis import ResponseError
 from kvgrid.responses.records import Record, Terms
 from kvgrid.responses.redis_records import RedisRecords
 from kvgrid.tools.doctor.findings import Finding, failure, ok, warning
+from kvgrid.tools.up.order import APP_NAME
 from kvgrid_cache.index.feed import INDEX_FORMAT, ReplicaInfo, Update
 from kvgrid_cache.index.redis_client import RedisClient
 from kvgrid_cache.index.redis_feed import RedisFeed
@@ -21,9 +22,9 @@ from kvgrid_cache.types.json import JsonObject
 
 TIMEOUT_S = 3.0
 ACL_RULES = (
-    "~kvgrid:* +multi +exec +get +mget +set +exists +expire +unlink +xadd +xread +xrange +xrevrange +xtrim +zadd "
-    "+zrange +sscan +evalsha +script|load +pexpire +hget +hmget +hset +hdel +hexists +hincrby +hstrlen +zscore +zrem "
-    "+zincrby +zrangebyscore +info +select"
+    "~kvgrid:* +multi +exec +get +incrby +expire +xadd +xread +zadd +zrange +sscan +select "
+    "+evalsha +script|load +set +exists +unlink +pexpire +hget +hmget +hset +hdel +hexists +hincrby +hstrlen "
+    "+zscore +zrem +zincrby +zrangebyscore +info +xrevrange"
 )
 _MIN_VERSION = (6, 2)
 _NEEDED = "Redis 6.2 or later, with cluster mode off"
@@ -48,17 +49,17 @@ _TRIAL_LIFETIME_MS = 60_000
 _TRIAL_BUDGET_BYTES = 1 << 20
 
 
-def check_redis(url: str | None) -> Finding:
+def check_redis(url: str | None, application: str = APP_NAME) -> Finding:
     if url is not None:
-        return asyncio.run(_examine(url))
+        return asyncio.run(_examine(url, application))
     if server := shutil.which("redis-server"):
         return ok("redis", f"No URL is set, so `kvgrid up` starts {server}.")
     message = "No URL is set and redis-server is not on PATH, so the cache is limited to one node."
     return warning("redis", message, "Install redis-server, or set redis_url (--redis-url).")
 
 
-async def _examine(url: str) -> Finding:
-    app = f"doctor-{secrets.token_hex(4)}"
+async def _examine(url: str, application: str) -> Finding:
+    app = f"{application}:doctor-{secrets.token_hex(4)}"  # an ACL may allow only the application's keys
     async with aclosing(RedisClient(url, TIMEOUT_S)) as client:
         name = client.url.name
         try:
@@ -106,6 +107,11 @@ async def _try_all(client: RedisClient, url: str, app: str) -> Finding | None:
         await _try_responses(client, url, app)
     except ConnectionError as error:
         return warning("redis", f"{name} can hold the index, but not stored responses: {error}.", _fix(error))
+    try:
+        await client.call(lambda redis: redis.xrevrange(_key(app, "none")))
+    except ConnectionError as error:
+        message = f"{name} works, but a failover to a server whose clock is behind would stall the index: {error}."
+        return warning("redis", message, _fix(error))
     return None
 
 
@@ -121,9 +127,7 @@ async def _try_index(client: RedisClient, url: str, app: str) -> None:
         await feed.close()
     if not (is_published and page.updates == [first, second] and log and epochs == {"disk": 1}):
         raise ConnectionError("it lost what was just written, as it does when it is at its maxmemory")
-    # A mirror needs these two only when the feed is silent, and for an owner of release f25a8d7.
-    await client.call(lambda redis: redis.xrevrange(_key(app, "none")))
-    await client.call(lambda redis: redis.sscan(_key(app, "none")))
+    await client.call(lambda redis: redis.sscan(_key(app, "none")))  # for the owners of release f25a8d7
 
 
 async def _try_responses(client: RedisClient, url: str, app: str) -> None:
@@ -142,7 +146,14 @@ async def _remove_keys(client: RedisClient, app: str) -> None:
     names = ["epochs", "trial:changes"]
     names += [f"trial:owner:1:{part}" for part in ("version", "start", "log")]
     names += [f"responses:{part}" for part in ("sizes", "oldest", "tenant:records", "tenant:created", "tenant:purged")]
-    await client.call(lambda redis: redis.unlink(*(_key(app, name) for name in names)))
+
+    async def remove(redis: Any) -> None:
+        batch = redis.pipeline(transaction=False)
+        for name in names:
+            batch.expire(_key(app, name), 0)  # an ACL that is enough for the index may lack UNLINK
+        await batch.execute()
+
+    await client.call(remove)
 
 
 def _key(app: str, name: str) -> str:
@@ -154,6 +165,9 @@ def _summary(client: RedisClient, info: JsonObject, sentinel_problems: list[str]
     if sentinel_problems:
         message = f"{name} works, but {'; '.join(sentinel_problems)}."
         return warning("redis", message, "Repair that sentinel, or take it out of redis_url.")
+    if client.url.has_unused_path:
+        message = f"{name} works, but the path in redis_url is not a database's number, so it has no effect."
+        return warning("redis", message, "Remove it, or write a number there.")
     if not info:
         return warning("redis", f"{name} works, but does not tell this user whether it evicts keys.", "Allow it INFO.")
     if evicted := info.get("evicted_keys"):

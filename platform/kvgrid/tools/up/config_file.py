@@ -12,10 +12,12 @@ from kvgrid.cluster.ray_compat import export_env_vars
 from kvgrid.config.manifests import SERVE_CONFIG_KEY, is_manifest, mappings_in, member, ray_services, serve_config_of
 from kvgrid.config.ray_llm_keys import APPLICATION_KEYS, CONVERT
 from kvgrid.config.yaml_file import read_documents
+from kvgrid.tools.up.order import APP_NAME
 from kvgrid_cache.types.errors import SetupError
 from kvgrid_cache.types.json import JsonObject
 
 _MAX_PORT = 65535
+_SERVE_DEFAULT_NAME = "default"
 
 
 class ConfigFile(NamedTuple):
@@ -32,6 +34,7 @@ class ConfigFile(NamedTuple):
     """None if the file has only the arguments."""
     ray_service: JsonObject | None = None
     """The manifest that holds `serve_config`."""
+    application_name: str = APP_NAME
 
     @contextmanager
     def exported(self) -> Iterator[None]:
@@ -73,6 +76,7 @@ def read_config(path: Path) -> ConfigFile:
         unused=sorted(application_env.model_extra or ()),
         serve_config=content,
         ray_service=ray_service,
+        application_name=str(application.get("name", _SERVE_DEFAULT_NAME)),
     )
 
 

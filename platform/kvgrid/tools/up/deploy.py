@@ -12,9 +12,8 @@ from ray.serve.schema import ApplicationStatusOverview
 
 from kvgrid.app import CHECKED_VARIABLES, build_update
 from kvgrid.tools.up.haproxy import SETUP_HOOK
-from kvgrid.tools.up.order import ACCEPTED_MARK, PROGRESS_MARK, DeployOrder
+from kvgrid.tools.up.order import ACCEPTED_MARK, APP_NAME, PROGRESS_MARK, DeployOrder
 
-APP_NAME = "kvgrid"
 _POLL_S = 1.0
 _FAILED_START = "failed to start"
 """Serve's message contains this from the first failure on, while its status is still UPDATING."""

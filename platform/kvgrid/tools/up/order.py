@@ -10,6 +10,7 @@ from typing import Self
 
 from kvgrid_cache.types.json import JsonObject
 
+APP_NAME = "kvgrid"
 PROGRESS_MARK = "progress: "
 """Starts each line in which the deploying process says how many replicas run."""
 ACCEPTED_MARK = "The config has passed its checks."

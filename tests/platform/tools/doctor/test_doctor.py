@@ -431,6 +431,15 @@ def test_redis_is_asked_with_its_password_which_is_never_shown(doctor, redis_ser
     assert re.match("failure: .*option", doctor("--redis-url", f"unix:///unused?{PASSWORD}=1")["config"])
 
 
+def test_redis_is_tried_with_keys_of_the_configs_application(doctor, redis_server):
+    with Redis.from_url(redis_server.url) as client:
+        client.execute_command("ACL", "SETUSER", "narrow", "on", f">{PASSWORD}", "~kvgrid:1:chat:*", "+@all")
+    url = f"unix://narrow:{PASSWORD}@{redis_server.socket}"
+    application = {"name": "chat", "import_path": "kvgrid.app:build", "args": {"models": [{"model": "a/b"}]}}
+    assert doctor("--redis-url", url, applications=[application])["redis"].startswith("ok")
+    assert re.match("failure: .*permission.*key", doctor("--redis-url", url)["redis"])
+
+
 def test_a_redis_that_is_down_or_silent_fails(doctor, monkeypatch):
     monkeypatch.setattr(redis_check, "TIMEOUT_S", 0.05)
     url = f"redis://:{PASSWORD}@127.0.0.1"

@@ -8,6 +8,7 @@ from redis import Redis
 
 from kvgrid.tools.doctor.redis_check import ACL_RULES, check_redis
 from kvgrid.tools.up.processes import free_port
+from tests.cache.index.test_released_format import RELEASED_ACL
 from tests.support import RedisServer
 
 
@@ -33,6 +34,22 @@ def test_the_acl_that_the_docs_give_is_enough_and_no_key_is_left(check_user, cli
     assert client.info("keyspace") == {}
     docs = (Path(__file__).parents[4] / "docs/redis.md").read_text()
     assert ACL_RULES in " ".join(docs.split())
+
+
+def test_an_acl_that_was_written_for_the_release_holds_the_index(check_user, client):
+    finding = check_user("~kvgrid:1:kvgrid:*", *RELEASED_ACL.split())
+    assert finding.status == "warning" and "can hold the index, but not stored responses" in finding.message
+    assert client.info("keyspace") == {}
+
+
+def test_a_path_that_is_no_database_is_a_warning(short_path):
+    port = free_port()
+    server = RedisServer(short_path, "--bind", "127.0.0.1", "--port", str(port))
+    try:
+        finding = check_redis(f"redis://127.0.0.1:{port}/main")
+    finally:
+        server.stop()
+    assert finding.status == "warning" and "not a database's number" in finding.message
 
 
 def test_each_command_that_an_acl_lacks_is_named(check_user):
