@@ -7,6 +7,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 
 import psutil
 import pytest
@@ -305,3 +306,20 @@ class TestKvgridUp(Changes):
         assert client.post("/cache/explain", body)["restorable_tokens"] >= 512
         client.post("/cache/unpin", body)
         assert not server.apply(first)
+
+    def test_a_stray_file_splits_the_pool_and_the_status_names_it(self, server, first, config):
+        def splits():
+            return [warning for warning in server.client.status()["warnings"] if "is split" in warning]
+
+        stray_file = Path(config["models"][0]["model"]) / "training_args.bin"
+        config["models"][0]["replicas"] = 2
+        stray_file.write_bytes(b"stray")
+        try:
+            assert not server.apply(config)
+        finally:
+            stray_file.unlink()
+        (warning,) = wait_for(splits)
+        assert "the file training_args.bin" in warning
+
+        assert not server.apply(first)
+        wait_for(lambda: not splits())
