@@ -145,7 +145,11 @@ LIVE = {
     "limits.body": ("1MiB", lambda _, gateway: gateway._model_routes._limits.body),
     "limits.json_depth": (9, lambda _, gateway: gateway._model_routes._limits.json_depth),
     "limits.stream": ("1MiB", lambda _, gateway: gateway._model_routes._limits.stream),
-    "limits.queued_requests": (9, lambda _, gateway: gateway._model_routes.waiting._limit),
+    "limits.queued_requests": (9, lambda _, gateway: gateway._model_routes.waiting._limits.queued_requests),
+    "limits.queued_bytes": ("1MiB", lambda _, gateway: gateway._model_routes.waiting._limits.queued_bytes),
+    "limits.json_values": (9999, lambda _, gateway: gateway._model_routes._limits.json_values),
+    "limits.messages": (9, lambda _, gateway: gateway._model_routes._limits.messages),
+    "limits.prompt_characters": (9, lambda _, gateway: gateway._model_routes._limits.prompt_characters),
     "responses.lifetime": (9, lambda _, gateway: gateway._model_routes._responses._settings.lifetime),
     "responses.size": ("1MiB", lambda _, gateway: gateway._model_routes._responses._settings.size),
     **{

@@ -53,7 +53,12 @@ class Limits(Section):
 
     body: Size = Field(64 * MIB, ge=1024)
     json_depth: int = Field(128, ge=8, le=512)
+    json_values: int = Field(3_000_000, ge=1000)
+    messages: Count = 50_000
+    prompt_characters: Count | None = None
+    """If None, it follows from each model's context."""
     queued_requests: int = Field(1024, ge=1)
+    queued_bytes: Size = Field(2048 * MIB, ge=MIB)
     stream: Size = Field(128 * MIB, ge=1024)
 
 

@@ -1,22 +1,22 @@
-"""The little that the gateway reads of a request's body, and the limits on it. vLLM judges the rest."""
+"""The little that the gateway reads of a request's body. vLLM judges the rest."""
 
 import hashlib
 import json
 from http import HTTPStatus
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import msgspec
 from pydantic import TypeAdapter, ValidationError
-from starlette.requests import ClientDisconnect, Request
 
-from kvgrid import units
-from kvgrid.cluster.serve_proxy import PYTHON_PROXY_LOSES_BODIES
+from kvgrid.config.settings import Limits
 from kvgrid.gateway.errors import Refusal
+from kvgrid.gateway.prompt_limits import check_item_counts
 from kvgrid_cache.types.json import JsonObject
 
 _ENGINE_ONLY_FIELD = "kv_transfer_params"
 """This field can replace the prompt and steer the connector, so no client may set it."""
-_MAX_BRACKETS = 1_000_000
-"""Each bracket can cost an object, and every tenant waits while a body is parsed."""
+MAX_BAD_BODY_BYTES = 64 << 10
+"""A bad body up to this size goes to a replica, so that vLLM words the error. A longer one would hold it up."""
 _BOOLEAN = TypeAdapter(bool)
 _FIELDS_WITH_PARTS = ("messages", "input", "content", "output")
 _MEDIA_TYPES = (
@@ -46,39 +46,27 @@ class Body(NamedTuple):
     """A chained digest of each message. None unless the request has media, which the gateway does not tokenise."""
 
 
-async def read_body(request: Request, limit: int) -> bytes:
-    """Refuses a body of more than `limit` bytes as soon as that is known."""
-    declared_length = request.headers.get("content-length", "")
-    if declared_length.isdigit() and int(declared_length) > limit:
-        raise _too_large(limit)
-    content = bytearray()
+def parse_object(content: bytes) -> JsonObject | None:
+    """None if a short body is no JSON object. A long one is refused. Call `check_shape` first."""
     try:
-        async for piece in request.stream():
-            content += piece
-            if len(content) > limit:
-                raise _too_large(limit)
-    except ClientDisconnect:
-        raise Refusal(HTTPStatus.BAD_REQUEST, "The body ends early.") from None
-    if not content and request.headers.get("upgrade", "").lower() == "h2c":
-        raise Refusal(HTTPStatus.BAD_REQUEST, f"The body is empty. {PYTHON_PROXY_LOSES_BODIES}")
-    return bytes(content)
+        fields = _parse(content)
+        problem = "it is another kind of value"
+    except ValueError as error:
+        fields = None
+        problem = str(error)
+    if isinstance(fields, dict):
+        return fields
+    if len(content) > MAX_BAD_BODY_BYTES:
+        raise Refusal(HTTPStatus.BAD_REQUEST, f"The body is not a JSON object: {problem}.")
+    return None
 
 
-def inspect_body(content: bytes, max_depth: int) -> Body:
-    """Parses a body, and removes what no client may set. One that is not a JSON object is left for vLLM to refuse."""
-    brackets = content.count(b"[") + content.count(b"{")
-    if brackets > _MAX_BRACKETS:
-        raise Refusal(HTTPStatus.BAD_REQUEST, f"The body has more than {_MAX_BRACKETS:,} opening brackets.")
-    try:
-        fields = json.loads(content)  # vLLM uses this parser too, so both see the same fields
-    except RecursionError:
-        raise _too_deep(max_depth) from None
-    except ValueError:
+def inspect_body(content: bytes, limits: Limits) -> Body:
+    """Parses a body, and removes what no client may set. Call `check_shape` first."""
+    fields = parse_object(content)
+    if fields is None:
         return Body(content)
-    if brackets > max_depth and _depth(fields) > max_depth:
-        raise _too_deep(max_depth)
-    if not isinstance(fields, dict):
-        return Body(content)
+    check_item_counts(fields, limits)
     if _remove_engine_only_field(fields):
         content = json.dumps(fields).encode()
     return Body(
@@ -91,12 +79,12 @@ def inspect_body(content: bytes, max_depth: int) -> Body:
     )
 
 
-def _too_large(limit: int) -> Refusal:
-    return Refusal(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, f"The body exceeds limits.body, {units.size(limit)}.")
-
-
-def _too_deep(max_depth: int) -> Refusal:
-    return Refusal(HTTPStatus.BAD_REQUEST, f"The JSON is nested deeper than limits.json_depth, {max_depth}.")
+def _parse(content: bytes) -> object:
+    """Gives what vLLM's parser gives. msgspec is several times faster than that, and makes no copy of the text."""
+    try:
+        return msgspec.json.decode(content)
+    except ValueError:  # vLLM's parser also takes NaN, half of a surrogate pair, a byte order mark and UTF-16
+        return json.loads(content)
 
 
 def _is_true(value: object) -> bool:
@@ -121,23 +109,11 @@ def _remove_engine_only_field(fields: JsonObject) -> bool:
     return removed
 
 
-def _depth(value: object) -> int:
-    """How deeply a JSON value is nested. It goes level by level, so that it needs no recursion."""
-    depth = 0
-    level: list[Any] = [value] if isinstance(value, dict | list) else []
-    while level:
-        depth += 1
-        contents = (container.values() if type(container) is dict else container for container in level)
-        level = [member for members in contents for member in members if type(member) in (dict, list)]
-    return depth
-
-
 def _has_media(part: JsonObject) -> bool:
-    if part.get("type") in _MEDIA_TYPES:
+    if "type" in part and part["type"] in _MEDIA_TYPES:
         return True
-    for name in _FIELDS_WITH_PARTS:
-        inner_parts = part.get(name)
-        if not isinstance(inner_parts, list):
+    for name, inner_parts in part.items():
+        if type(inner_parts) is not list or name not in _FIELDS_WITH_PARTS:
             continue
         for inner in inner_parts:
             if isinstance(inner, dict) and _has_media(inner):

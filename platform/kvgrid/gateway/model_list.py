@@ -30,6 +30,7 @@ class ModelList:
         self._fleet = fleet
         self._limits = limits
         self._tenant_of = tenant_of
+        self._health_check: asyncio.Task[str | None] | None = None
 
     async def models(self, request: Request) -> Response:
         tenant = self._tenant_of(request)
@@ -51,12 +52,20 @@ class ModelList:
         raise Refusal(HTTPStatus.NOT_FOUND, message)
 
     async def health(self) -> Response:
+        """It needs no key. Concurrent calls share one check, so that a flood of them does not reach the replicas."""
+        if self._health_check is None or self._health_check.done():
+            self._health_check = asyncio.create_task(self._first_unhealthy_model())
+        if name := await asyncio.shield(self._health_check):
+            raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, f"No replica of {name} is running.")
+        return Response()
+
+    async def _first_unhealthy_model(self) -> str | None:
         backends = self._fleet.backends
         healthy = await asyncio.gather(*(_is_healthy(backend) for backend in backends))
         for backend, is_healthy in zip(backends, healthy, strict=True):
             if not is_healthy:
-                raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, f"No replica of {backend.name} is running.")
-        return Response()
+                return backend.name
+        return None
 
 
 async def _cards(backend: Backend, request: Request) -> list[JsonObject]:

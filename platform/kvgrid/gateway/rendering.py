@@ -1,9 +1,12 @@
 """Turns a request's body into the tokens that a replica needs, and into the prompt that the router sees."""
 
 import hashlib
+from http import HTTPStatus
 from typing import TYPE_CHECKING, NamedTuple
 
-from kvgrid.gateway.body import Body
+from kvgrid.engine.render.errors import PromptTooLong
+from kvgrid.gateway.body import MAX_BAD_BODY_BYTES, Body
+from kvgrid.gateway.errors import ErrorDetails, Refusal
 from kvgrid.gateway.replica_set import ReplicaSet
 from kvgrid.messages import Call, Geometry, TokenisedPrompt
 from kvgrid_router.cost import Prompt
@@ -24,6 +27,18 @@ class RenderedCall(NamedTuple):
     prompt: Prompt
 
 
+class ContextExceeded(Refusal):
+    """In vLLM's words. It spares a replica from tokenising a long prompt again."""
+
+    def __init__(self, error: PromptTooLong) -> None:
+        super().__init__(HTTPStatus.BAD_REQUEST, str(error))
+        self._parameter = error.parameter
+
+    @property
+    def details(self) -> ErrorDetails:
+        return super().details | {"param": self._parameter}
+
+
 class CallRenderer:
     """Renders one model's requests, for the geometry and the adapters that its replicas have published."""
 
@@ -31,6 +46,7 @@ class CallRenderer:
         self._renderer = renderer
         self._replicas = replicas
         self.reuses_tokens = renderer.reuses_tokens
+        self.context_tokens = renderer.context_tokens
         self.cors_options = renderer.cors_options
 
     async def render(self, call: Call, body: Body, session_header: str | None) -> RenderedCall:
@@ -56,7 +72,12 @@ class CallRenderer:
                 adapter = body.model
             if not adapter:  # this adapter bypasses the cache
                 return None
-        return await self._renderer.tokenise(call, body.fields, geometry, adapter)
+        try:
+            return await self._renderer.tokenise(call, body.fields, geometry, adapter)
+        except PromptTooLong as error:
+            if len(body.content) > MAX_BAD_BODY_BYTES:
+                raise ContextExceeded(error) from None
+            return None
 
 
 def _routing_prompt(tokenised: TokenisedPrompt, geometry: Geometry, session: str | None) -> Prompt:

@@ -14,6 +14,7 @@ from kvgrid import units
 from kvgrid.config.settings import Limits
 from kvgrid.gateway.body import Body, inspect_body
 from kvgrid.gateway.errors import ErrorDetails, Refusal
+from kvgrid.gateway.json_shape import check_shape
 from kvgrid.messages import Head
 from kvgrid.responses.sealing import new_response_id
 from kvgrid.responses.store import Finished, Item, ResponseStore, Turn
@@ -79,7 +80,8 @@ class ResponseDraft:
         if len(content) > limits.body:
             message = f"With its earlier turns, the request exceeds limits.body, {units.size(limits.body)}."
             raise Refusal(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, message)
-        joined_body = inspect_body(content, limits.json_depth)
+        await check_shape(content, limits)
+        joined_body = inspect_body(content, limits)
         self._content = joined_body.content
         return joined_body
 

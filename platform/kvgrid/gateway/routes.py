@@ -6,17 +6,20 @@ from typing import NamedTuple, get_args
 from fastapi import FastAPI, Request
 from starlette.responses import Response
 
+from kvgrid.cluster.loop_budget import LoopBudget
 from kvgrid.config.settings import Restore, Settings
 from kvgrid.engine.fair.turns import Turns
 from kvgrid.gateway.access import Access
 from kvgrid.gateway.admin.fleet import Fleet
 from kvgrid.gateway.backend import Backend
-from kvgrid.gateway.body import Body, inspect_body, read_body
+from kvgrid.gateway.body import Body, inspect_body
 from kvgrid.gateway.calls import header_choice, new_call
 from kvgrid.gateway.cors import OwnResponse, set_cors_options
 from kvgrid.gateway.errors import Refusal
+from kvgrid.gateway.json_shape import check_shape
 from kvgrid.gateway.metrics import GatewayMetrics
 from kvgrid.gateway.model_list import MODELS_PATH, ModelList
+from kvgrid.gateway.prompt_limits import check_length
 from kvgrid.gateway.relay_response import RelayResponse
 from kvgrid.gateway.request_record import RequestRecord
 from kvgrid.gateway.response_draft import ResponseDraft
@@ -25,6 +28,7 @@ from kvgrid.gateway.tenant_limits import TenantLimits
 from kvgrid.gateway.token_counting import COUNT_TOKENS_PATH, INPUT_TOKENS_PATH, count_in_gateway
 from kvgrid.gateway.tool_keys import with_sorted_tools
 from kvgrid.gateway.unknown_routes import explain_unknown_routes
+from kvgrid.gateway.uploads import Uploads
 from kvgrid.gateway.waiting_room import Permit, WaitingRoom
 from kvgrid.messages import Call
 from kvgrid.responses.store import ResponseStore
@@ -38,6 +42,8 @@ _COUNTING_PATHS = (COUNT_TOKENS_PATH, INPUT_TOKENS_PATH)
 _RELAYED_PATHS = (*_ENGINE_PATHS, *_COUNTING_PATHS, "/tokenize", "/detokenize")
 """The POST routes that a replica's vLLM answers."""
 _TOKEN_ID_BYTES = 4
+_MAX_LOOP_WAIT_S = 20.0
+"""A request that an overloaded gateway has not begun by then is refused."""
 _RESTORE_MODES: tuple[Restore, ...] = get_args(Restore)
 
 
@@ -69,8 +75,10 @@ class ModelRoutes:
         self._metrics = metrics
         self._responses = responses
         self._turns = Turns()
+        self._loop_budget = LoopBudget()
+        self._uploads = Uploads()
         self.tenant_limits = TenantLimits(settings)
-        self.waiting = WaitingRoom(settings.limits.queued_requests)
+        self.waiting = WaitingRoom(settings.limits)
 
     def configure(self, settings: Settings) -> None:
         """Takes changed settings while requests run. All counters stay."""
@@ -99,9 +107,12 @@ class ModelRoutes:
         tenant = self._tenant(request)
         if request.scope["route"].path in _ENGINE_PATHS:
             self.tenant_limits.check_rate(tenant)
-        permit = self.waiting.enter(tenant)
+        self.waiting.require_room(tenant)
+        call = self._new_call(request, tenant)
+        content = await self._uploads.read(request, tenant, self._limits)
+        permit = self.waiting.enter(tenant, RequestRecord.of(request).arrived_at, len(content))
         try:
-            return await self._read_and_answer(request, tenant, permit)
+            return await self._parse_and_answer(request, tenant, permit, call, content)
         except BaseException:
             permit.release()
             raise
@@ -120,30 +131,45 @@ class ModelRoutes:
         RequestRecord.of(request).tenant = tenant
         return tenant
 
-    async def _read_and_answer(self, request: Request, tenant: str, permit: Permit) -> Response:
-        only = request.headers.get("x-kvgrid-replica")
-        if only is not None or "x-kvgrid-restore" in request.headers:
+    def _new_call(self, request: Request, tenant: str) -> Call:
+        if "x-kvgrid-replica" in request.headers or "x-kvgrid-restore" in request.headers:
             self._access.require_admin(request.headers)
         restore = header_choice(request, "x-kvgrid-restore", _RESTORE_MODES)
         stores = header_choice(request, "x-kvgrid-store", ("true", "false")) != "false"
-        call = new_call(request, self._access.cache_owner(tenant))._replace(restore=restore, stores=stores)
-        content = await read_body(request, self._limits.body)
+        return new_call(request, self._access.cache_owner(tenant))._replace(restore=restore, stores=stores)
 
+    async def _parse_and_answer(
+        self, request: Request, tenant: str, permit: Permit, call: Call, content: bytes
+    ) -> Response:
+        only = request.headers.get("x-kvgrid-replica")
         async with self._turns.rendering(tenant, len(content)):
-            body = inspect_body(content, self._limits.json_depth)
+            await check_shape(content, self._limits)
+            await self._wait_for_loop()
+            body = inspect_body(content, self._limits)
             backend = self._backend(request, tenant, body.model, only)
+            self._check_length(body, backend)
             if self._sorts_tools:
                 body = with_sorted_tools(body)
             draft = None
             if call.path.startswith(_RESPONSES_PATH):
-                draft = ResponseDraft(self._responses, tenant, body, stores)
+                draft = ResponseDraft(self._responses, tenant, body, call.stores)
             accepted = _Accepted(request, tenant, permit, backend, call, only, draft)
             if draft is None or draft.previous_id is None:
                 return await self._answer(accepted, body)
 
         body = await draft.join(body, self._limits)  # out of turn, so that a slow Redis holds up no other request
         async with self._turns.rendering(tenant, len(body.content)):
+            await self._wait_for_loop()
+            self._check_length(body, backend)
             return await self._answer(accepted, body)
+
+    async def _wait_for_loop(self) -> None:
+        if not await self._loop_budget.wait(_MAX_LOOP_WAIT_S):
+            raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, "This gateway is overloaded. Try again.")
+
+    def _check_length(self, body: Body, backend: Backend) -> None:
+        if body.fields is not None:
+            check_length(body.fields, len(body.content), backend.renderer.context_tokens, self._limits)
 
     def _backend(self, request: Request, tenant: str, model: str | None, only: str | None) -> Backend:
         backend = self._fleet.backend_for(model)

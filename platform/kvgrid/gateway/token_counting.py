@@ -1,7 +1,7 @@
 """Counts a request's input tokens in the gateway, by rendering the request that would be billed for them."""
 
 from kvgrid.gateway.body import Body
-from kvgrid.gateway.rendering import CallRenderer
+from kvgrid.gateway.rendering import CallRenderer, ContextExceeded
 from kvgrid.messages import Call
 from kvgrid_cache.types.json import JsonObject
 
@@ -19,7 +19,10 @@ async def count_in_gateway(renderer: CallRenderer, call: Call, body: Body) -> Js
     if call.path == COUNT_TOKENS_PATH:
         body = body._replace(fields=body.fields | {"max_tokens": 1})
     billed_path, _, _ = call.path.rpartition("/")
-    rendered = await renderer.render(call._replace(path=billed_path), body, None)
+    try:
+        rendered = await renderer.render(call._replace(path=billed_path), body, None)
+    except ContextExceeded:
+        return None
     tokenised = rendered.call.tokenised
     if tokenised is None or not tokenised.token_ids:
         return None

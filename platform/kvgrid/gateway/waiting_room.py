@@ -1,20 +1,24 @@
 """Counts each tenant's requests that have no first token yet, and refuses those beyond the limit."""
 
-import time
 from collections import defaultdict
 from http import HTTPStatus
 from weakref import WeakSet
 
-from kvgrid.config.settings import Settings
+from kvgrid import units
+from kvgrid.config.settings import Limits, Settings
 from kvgrid.gateway.errors import Refusal
+
+_MIN_WEIGHED_BYTES = 256 << 10
+"""Only a body this long is checked against `limits.queued_bytes`, since the check adds up the whole queue."""
 
 
 class Permit:
     """One request's place in its tenant's queue. It is released at the first token, or when the request ends."""
 
-    def __init__(self, taken: "WeakSet[Permit]") -> None:
-        self.since = time.monotonic()
+    def __init__(self, taken: "WeakSet[Permit]", since: float, body_bytes: int) -> None:
+        self.since = since
         """When the request arrived."""
+        self.body_bytes = body_bytes
         self._taken = taken
         taken.add(self)
 
@@ -24,13 +28,13 @@ class Permit:
 
 
 class WaitingRoom:
-    """Gives each tenant at most `limit` permits at a time.
+    """Gives each tenant permits for at most `limits.queued_requests` and `limits.queued_bytes` at a time.
 
     It holds the permits weakly, so that a request that is cancelled at any point cannot keep one for good.
     """
 
-    def __init__(self, limit: int) -> None:
-        self._limit = limit
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
         self._permits: defaultdict[str, WeakSet[Permit]] = defaultdict(WeakSet)
 
     def __len__(self) -> int:
@@ -38,11 +42,21 @@ class WaitingRoom:
 
     def configure(self, settings: Settings) -> None:
         """Requests that are waiting keep their permits, also beyond a lowered limit."""
-        self._limit = settings.limits.queued_requests
+        self._limits = settings.limits
 
-    def enter(self, tenant: str) -> Permit:
-        """The caller must release the permit. Raises `Refusal` if the tenant has no permit left."""
-        if len(self._permits[tenant]) >= self._limit:
-            message = f"{self._limit} of your requests are waiting, which is limits.queued_requests. Try again."
-            raise Refusal(HTTPStatus.TOO_MANY_REQUESTS, message)
-        return Permit(self._permits[tenant])
+    def require_room(self, tenant: str, body_bytes: int = 0) -> None:
+        """Raises `Refusal` if the tenant has no permit left for such a body."""
+        permits = self._permits[tenant]
+        if len(permits) >= self._limits.queued_requests:
+            problem = f"{self._limits.queued_requests} of your requests are waiting, which is limits.queued_requests."
+            raise Refusal(HTTPStatus.TOO_MANY_REQUESTS, f"{problem} Try again.")
+        if body_bytes < _MIN_WEIGHED_BYTES or not permits:
+            return
+        if body_bytes + sum(permit.body_bytes for permit in permits) > self._limits.queued_bytes:
+            problem = f"Your waiting requests exceed limits.queued_bytes, {units.size(self._limits.queued_bytes)}."
+            raise Refusal(HTTPStatus.TOO_MANY_REQUESTS, f"{problem} Try again.")
+
+    def enter(self, tenant: str, since: float, body_bytes: int) -> Permit:
+        """Like `require_room`. The caller must release the permit."""
+        self.require_room(tenant, body_bytes)
+        return Permit(self._permits[tenant], since, body_bytes)

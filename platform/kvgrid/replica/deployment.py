@@ -13,6 +13,7 @@ from ray.exceptions import RayError
 
 from kvgrid.cluster.deployed import Deployed
 from kvgrid.cluster.heap import settle_heap
+from kvgrid.cluster.loop_budget import LoopBudget
 from kvgrid.cluster.ray_compat import RUNNING_REQUESTS_METRIC, keep_serve_port_local, report_load_after_changes
 from kvgrid.cluster.supervisor import ensure_supervisor
 from kvgrid.config.settings import ModelSettings, Settings
@@ -82,7 +83,9 @@ class Replica:
 
         from kvgrid.engine.added_routes import add_routes
         from kvgrid.engine.launcher import launch
+        from kvgrid.engine.patches.long_prompts import refuse_long_texts_early
         from kvgrid.engine.patches.token_ids import accept_token_ids
+        from kvgrid.engine.patches.validation import fail_fast_in_routes
 
         shard_address = socket_address(deployed.index.app, self._node)
         engine_id = secrets.randbits(_ENGINE_ID_BITS)
@@ -100,9 +103,12 @@ class Replica:
         self._background.spawn(self._ping_engine())
 
         accept_token_ids(self._engine.app.state)
-        settle_heap()
         watch_samples(self._engine.llm.output_processor, note_sample)
         add_routes(self._engine.app)
+        fail_fast_in_routes(self._engine.app)
+        refuse_long_texts_early(self._engine.llm.renderer)
+        settle_heap()
+        self._loop_budget = LoopBudget()
         self._turns = Turns()
         self._slots = RequestSlots()
         self._server = RelayServer(self._slots.guard(self._answer))
@@ -210,6 +216,7 @@ class Replica:
     async def _answer(self, call: Call, answer: Answer) -> None:
         """Answers one request as vLLM would. The relay's server runs it as a task of its own."""
         await self._turns.wait(share_of(call).tenant)
+        await self._loop_budget.wait()
         rank = self._ranks.choose(call)
         current_rank.set(rank.number)
         admission = Admission(rank.cache, call, self._engine.bypass, answer.first_token)

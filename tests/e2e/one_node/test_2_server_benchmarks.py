@@ -1,6 +1,7 @@
 """Tiny runs of the benchmarks that need one server."""
 
 import asyncio
+import re
 from contextlib import contextmanager
 from itertools import pairwise
 
@@ -8,6 +9,9 @@ import pytest
 from tokenizers import Tokenizer
 
 from benchmarks import follow_up, pipeline, request_path, restart
+from benchmarks.hostile import __main__ as hostile
+from benchmarks.hostile.bodies import Hostile, depth_behind_a_duplicate_key, malformed_messages
+from benchmarks.hostile.target import Target
 from benchmarks.server import Server
 from tests.e2e.harness import tiers, tokens
 
@@ -23,6 +27,27 @@ def test_benchmark_follow_up(grid, tiny_model):
         assert chat[0].cached_tokens == 0
         for earlier, later in pairwise(chat):
             assert 512 <= later.cached_tokens <= earlier.prompt_tokens < later.prompt_tokens
+
+
+def test_benchmark_hostile(grid, monkeypatch):
+    monkeypatch.setattr("benchmarks.hostile.trials.Trial.excess", 0)  # so that no trial is repeated for its time
+    bodies = {"malformed": Hostile(malformed_messages, 200), "deep": Hostile(depth_behind_a_duplicate_key, 200)}
+    routes = ["/v1/chat/completions", "/v1/responses/input_tokens", "/v1/messages", "/tokenize", "/cache/warm"]
+    load = hostile.Load("tiny", "tiny", probe_tokens=8, bodies=bodies, routes=routes, stalls=[(1, 10)])
+    load = load._replace(burst_clients=3, burst_messages=2, chat_tokens=[100])
+    results = asyncio.run(hostile.measure(Target(grid), load))
+    assert [len(trials) for trials in results.trials.values()] == [5, 5, 5, 5, 1, 1]
+    for few, many in zip(results.trials["malformed"], results.trials["10 x malformed"], strict=True):
+        assert few.answer.status == many.answer.status == 400
+        assert error_count(few) == error_count(many) > 0
+    assert all("limits.json_depth" in trial.answer.text for trial in results.trials["deep"])
+    assert (results.burst.statuses, results.has_lost_a_process) == ([200] * 3, False)
+    assert f"| {results.chats[0].tokens:,} |" in hostile.report(results)
+    assert "a gateway or a replica was replaced" in hostile.misses(results._replace(has_lost_a_process=True))
+
+
+def error_count(trial):
+    return int(re.search(r"(\d+) validation error", trial.answer.text)[1])
 
 
 def test_benchmark_pipeline(grid):

@@ -1,6 +1,7 @@
 """Who gets in, how much they may send, and what is written down."""
 
 import json
+import select
 import socket
 import stat
 from concurrent.futures import ThreadPoolExecutor
@@ -116,9 +117,10 @@ def test_no_key_and_no_prompt_is_logged(grid):
         (b" " * (2 << 20), 413, "limits.body"),
         ([b" " * (1 << 19)] * 3, 413, "limits.body"),
         (b'{"prompt": "a", "x": %s}' % (b"[" * 200 + b"]" * 200), 400, "limits.json_depth"),
+        (b'{"prompt": "a", "x": %s, "x": 1}' % (b"[" * 200 + b"]" * 200), 400, "limits.json_depth"),
         (b"[" * 500_000, 400, "limits.json_depth"),
     ],
-    ids=["large", "large and chunked", "deep", "bottomless"],
+    ids=["large", "large and chunked", "deep", "deep and hidden", "bottomless"],
 )
 def test_a_body_beyond_a_limit_is_refused_in_openais_shape(grid, content, status, limit):
     response = grid.http.post("/v1/completions", content=content if isinstance(content, bytes) else iter(content))
@@ -135,16 +137,35 @@ def start_request(grid, key, body, sent):
     return connection
 
 
+def test_stalled_uploads_give_way_to_their_own_tenants_requests(grid):
+    with ExitStack() as stalled:
+        uploads = [
+            stalled.enter_context(start_request(grid, KEYS["rival"], json.dumps(BODY), sent=5))
+            for _ in range(LIMITS["queued_requests"] + 1)
+        ]
+        dropped = select.select(uploads, [], [], 60)[0][0]
+        assert dropped.recv(4096).startswith(b"HTTP/1.1 429")
+        assert Client(grid.url, KEYS["rival"]).post("/v1/completions", BODY)["choices"]
+
+
 def test_a_full_queue_gives_its_tenant_a_429_and_nobody_else(grid):
     def send(name):
         return Client(grid.url, KEYS[name]).http.post("/v1/completions", json=BODY)
 
-    with ExitStack() as waiting:
-        for _ in range(LIMITS["queued_requests"]):
-            waiting.enter_context(start_request(grid, KEYS["rival"], json.dumps(BODY), sent=5))
-        refused = wait_for(lambda: (response := send("rival")).status_code != 200 and response)
+    replicas = [psutil.Process(replica["pid"]) for replica in grid.status()["replicas"]]
+    with ExitStack() as waiting, ExitStack() as frozen:
+        for replica in replicas:
+            replica.suspend()
+            frozen.callback(replica.resume)
+        requests = [
+            waiting.enter_context(start_request(grid, KEYS["rival"], json.dumps(BODY), sent=None))
+            for _ in range(LIMITS["queued_requests"] + 1)
+        ]
+        assert select.select(requests, [], [], 20)[0]  # one is refused, so the others have filled the queue
+        refused = send("rival")
         assert (refused.status_code, refused.headers["retry-after"], refused.json()["error"]["code"]) == (429, "1", 429)
-        assert send("acme").status_code == 200
+        other = Client(grid.url, KEYS["acme"]).http.post("/v1/completions", content=b"[" * 200)
+        assert other.status_code == 400  # it was let in
     wait_for(lambda: send("rival").status_code == 200)
 
 

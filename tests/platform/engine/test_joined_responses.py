@@ -13,7 +13,7 @@ from kvgrid.responses.store import ResponseStore
 
 
 def body_of(**fields):
-    return inspect_body(json.dumps(fields).encode(), 8)
+    return inspect_body(json.dumps(fields).encode(), Limits())
 
 
 @pytest.fixture

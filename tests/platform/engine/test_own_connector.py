@@ -7,7 +7,7 @@ from unittest.mock import AsyncMock, Mock
 
 import pytest
 
-from kvgrid.config.settings import CacheSettings, ModelSettings
+from kvgrid.config.settings import CacheSettings, Limits, ModelSettings
 from kvgrid.engine.token_cache import TokenCache
 from kvgrid.gateway.body import inspect_body
 from kvgrid.gateway.rendering import CallRenderer
@@ -58,7 +58,7 @@ async def served(portable_cpu, tmp_path, monkeypatch):
 
 async def ask(served, stores=True):
     """Returns the keys that the router saw, and the answer's `kvgrid` member."""
-    body = inspect_body(json.dumps({"prompt": [5] * 600, "max_tokens": 4}).encode(), 8)
+    body = inspect_body(json.dumps({"prompt": [5] * 600, "max_tokens": 4}).encode(), Limits())
     call = Call("POST", "/v1/completions", [(b"content-type", b"application/json")], body.content, "acme")
     call, prompt = await served.renderer.render(call._replace(stores=stores), body, None)
     answer = Mock(write=AsyncMock(), ended=asyncio.Event())

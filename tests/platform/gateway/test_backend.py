@@ -7,7 +7,7 @@ from unittest.mock import AsyncMock, Mock
 
 import pytest
 
-from kvgrid.config.settings import ModelSettings
+from kvgrid.config.settings import Limits, ModelSettings
 from kvgrid.gateway.backend import Backend
 from kvgrid.gateway.errors import Refusal
 from kvgrid.gateway.replica_set import ReplicaSet
@@ -167,8 +167,8 @@ async def test_a_failure_after_the_first_byte_ends_the_answer_with_an_error(mode
 
 async def test_the_permit_is_released_at_the_first_token_and_the_load_when_the_client_goes(model):
     await model.add("endless")
-    room = WaitingRoom(1)
-    permit = room.enter("acme")
+    room = WaitingRoom(Limits())
+    permit = room.enter("acme", since=0, body_bytes=0)
     async with model.relay(permit=permit) as parts:
         await anext(parts)
         assert (len(room), model.load) == (0, 1)
@@ -179,8 +179,8 @@ async def test_the_permit_is_released_at_the_first_token_and_the_load_when_the_c
 
 async def test_the_permit_of_a_refused_request_is_released(model):
     await model.add(*["failing"] * 4)
-    room = WaitingRoom(1)
-    permit = room.enter("acme")
+    room = WaitingRoom(Limits())
+    permit = room.enter("acme", since=0, body_bytes=0)
     with pytest.raises(Refusal):
         await anext(model.backend.relay(CALL, Prompt(10), permit=permit))
     assert (len(room), model.load) == (0, 0)
@@ -188,8 +188,8 @@ async def test_the_permit_of_a_refused_request_is_released(model):
 
 async def test_the_permit_outlasts_a_retry_and_is_released_when_the_request_is_cancelled(model):
     await model.add("dead", "prefilling")
-    room = WaitingRoom(1)
-    permit = room.enter("acme")
+    room = WaitingRoom(Limits())
+    permit = room.enter("acme", since=0, body_bytes=0)
     waiting = asyncio.ensure_future(anext(model.backend.relay(CALL, Prompt(10), permit=permit)))
     await model.requested.wait()
     assert (len(room), model.load) == (1, 1)

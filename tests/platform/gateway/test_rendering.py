@@ -4,8 +4,12 @@ from unittest.mock import AsyncMock, Mock
 
 import pytest
 
+from kvgrid.config.settings import Limits
+from kvgrid.engine.render.errors import PromptTooLong
 from kvgrid.gateway.body import inspect_body
+from kvgrid.gateway.errors import Refusal
 from kvgrid.gateway.rendering import CallRenderer
+from kvgrid.gateway.token_counting import COUNT_TOKENS_PATH, count_in_gateway
 from kvgrid.messages import Call, Geometry, TokenisedPrompt
 from kvgrid_cache.types.groups import Groups
 from kvgrid_router.cost import Prompt
@@ -21,7 +25,7 @@ async def render(fields, geometry=GEOMETRY, tenant="acme", session=None, routing
     )
     adapters = {"cached": "digest", "bypassing": None}
     replicas = SimpleNamespace(geometry=geometry, routing_geometry=routing_geometry, adapters=adapters)
-    body = inspect_body(json.dumps(fields).encode(), 8)
+    body = inspect_body(json.dumps(fields).encode(), Limits())
     return await CallRenderer(vllm, replicas).render(Call("POST", "/", [], body.content, tenant), body, session)
 
 
@@ -55,3 +59,15 @@ async def test_a_model_that_bypasses_the_cache_is_still_routed_by_its_keys(model
     call, prompt = await render({"model": model}, None, routing_geometry=Geometry(b"routing", 16, 32, 0))
     assert call.tokenised.adapter == adapter
     assert prompt == Prompt(70, KEYS, chunk_tokens=32, chunk_bytes=0, block_hashes=[b"hash"])
+
+
+async def test_a_long_prompt_beyond_the_context_is_refused_here_but_may_be_counted_by_a_replica():
+    vllm = Mock(tokenise=AsyncMock(side_effect=PromptTooLong("Too long.", "input_tokens")))
+    renderer = CallRenderer(vllm, SimpleNamespace(geometry=GEOMETRY, adapters={}))
+    call = Call("POST", COUNT_TOKENS_PATH, [], b"", "acme")
+    short, long = (inspect_body(b'{"prompt": "%s"}' % (b"a" * size), Limits()) for size in (10, 100_000))
+    assert (await renderer.render(call, short, None)).call == call
+    with pytest.raises(Refusal) as refusal:
+        await renderer.render(call, long, None)
+    assert (refusal.value.details["message"], refusal.value.details["param"]) == ("Too long.", "input_tokens")
+    assert await count_in_gateway(renderer, call, long) is None

@@ -1,9 +1,10 @@
 """The gateway's routes over HTTP, with a model whose replica is faked."""
 
+import asyncio
 import json
 import secrets
 from types import SimpleNamespace
-from unittest.mock import Mock
+from unittest.mock import AsyncMock, Mock
 
 import httpx
 import pytest
@@ -11,12 +12,13 @@ from fastapi import FastAPI
 
 from kvgrid.config.settings import Settings
 from kvgrid.engine.fair.turns import Turns
+from kvgrid.gateway import model_list
 from kvgrid.gateway.access import Access
 from kvgrid.gateway.admin.fleet import Fleet
 from kvgrid.gateway.backend import WholeAnswer
 from kvgrid.gateway.errors import Refusal
 from kvgrid.gateway.rendering import RenderedCall
-from kvgrid.gateway.routes import ModelRoutes
+from kvgrid.gateway.routes import _RELAYED_PATHS, ModelRoutes
 from kvgrid.messages import Head
 from kvgrid.responses.memory_records import MemoryRecords
 from kvgrid.responses.store import ResponseStore
@@ -43,7 +45,7 @@ class FakeBackend:
         self.names = [name]
         self.replicas = SimpleNamespace(adapters={}, running=["replica"])
         self.renderer = SimpleNamespace(
-            render=self.render, cors_options={"allow_origins": [SITE], "allow_methods": "*"}
+            render=self.render, context_tokens=8192, cors_options={"allow_origins": [SITE], "allow_methods": "*"}
         )
         self.output = [CALL]
         self.bodies = []
@@ -254,3 +256,26 @@ async def test_an_unknown_route_or_method_is_told_what_is_served(gateway):
     assert (route.status_code, method.status_code, method.headers["allow"]) == (404, 405, "DELETE, GET")
     for words in ("POST /chat/completions is not served", "POST /v1/chat/completions", "GET /v1/models/{model}"):
         assert words in route.json()["error"]["message"]
+
+
+@pytest.mark.parametrize("path", _RELAYED_PATHS)
+async def test_no_route_passes_on_a_body_that_is_beyond_a_limit(gateway, path):
+    limits = {"json_depth": 8, "json_values": 1000, "messages": 5, "prompt_characters": 100}
+    gateway.routes.configure(Settings.parse(SETTINGS | {"limits": limits}))
+    values = {"json_depth": "[" * 9 + "]" * 9, "json_values": [0] * 1000, "messages": [{}] * 6}
+    for limit, value in (values | {"prompt_characters": f'"{"a" * 101}"'}).items():
+        refused = await gateway.send("POST", path, content=f'{{"input": {value}}}')
+        assert (refused.status_code, f"limits.{limit}" in refused.json()["error"]["message"]) == (400, True)
+        assert ("type" in refused.json()) == path.startswith("/v1/messages")
+    assert not gateway.routes.waiting
+
+
+async def test_a_flood_of_health_checks_makes_one_call_to_a_replica(monkeypatch):
+    is_healthy = AsyncMock(return_value=True)
+    monkeypatch.setattr(model_list, "_is_healthy", is_healthy)
+    models = model_list.ModelList(Mock(backends=[Mock()]), Mock(), Mock())
+    answers = await asyncio.gather(*(models.health() for _ in range(50)))
+    assert ({answer.status_code for answer in answers}, is_healthy.call_count) == ({200}, 1)
+    is_healthy.return_value = False
+    with pytest.raises(Refusal, match="No replica"):
+        await models.health()

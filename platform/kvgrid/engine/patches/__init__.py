@@ -6,6 +6,9 @@ tests/platform/engine/patches/ that fails when vLLM moves what it hooks.
 | Module           | Process                  | Hooks                                                         |
 |------------------|--------------------------|---------------------------------------------------------------|
 | `tokenizer`      | gateway                  | The renderer's step from text to token ids                    |
+| `validation`     | gateway and replica      | Pydantic's validators of requests, to stop at the first error |
+| `wide_unions`    | gateway and replica      | The same validators, to try only the branches of one `type`   |
+| `long_prompts`   | gateway and replica      | The renderer's tokenising, to stop at the end of the context  |
 | `token_ids`      | replica                  | The HTTP handlers, to hand them the gateway's token ids       |
 | `counting`       | replica                  | The HTTP handlers' renderers, to count a request's tokens     |
 | `media`          | replica                  | The names of images                                           |

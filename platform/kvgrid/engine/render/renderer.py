@@ -18,13 +18,17 @@ from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionReque
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 from vllm.entrypoints.scale_out.render.serving import ServingRender
+from vllm.exceptions import VLLMValidationError
 from vllm.renderers.base import BaseRenderer
 from vllm.renderers.chat_utils.chat_message import has_non_text_content
 
 from kvgrid.config.settings import ModelSettings
 from kvgrid.engine.arguments import NEEDS_GPU, parse_arguments, resolve_model
 from kvgrid.engine.hashing import block_hashes, chunk_keys
+from kvgrid.engine.patches.long_prompts import refuse_long_texts_early
 from kvgrid.engine.patches.tokenizer import plain_tokenizer, tokenise_with
+from kvgrid.engine.patches.validation import fail_fast_in_models
+from kvgrid.engine.render.errors import PromptTooLong
 from kvgrid.engine.render.piece_tokenizer import PieceTokenizer
 from kvgrid.engine.token_cache import Memo, TokenCache
 from kvgrid.messages import Call, Geometry, TokenisedPrompt
@@ -35,6 +39,8 @@ from kvgrid_cache.types.keys import engine_salt
 _NEEDS_PROMPT_TEXT = ("echo", "suffix", "prompt_embeds", "return_token_offsets", "return_prompt_text")
 _PLACEHOLDER_PROMPT = {"prompt": [0]}
 """Takes the place of a completion's prompt while vLLM validates the other fields."""
+_LENGTH_PARAMETERS = ("input_text", "input_tokens")
+"""vLLM's error names one of these if a prompt exceeds the context."""
 _NO_CACHE = TokenCache(0)
 _current_memo: ContextVar[Memo] = ContextVar("kvgrid_memo")
 """The memo of the request that this task renders. vLLM's own code lies between `Renderer` and the tokenizer."""
@@ -55,7 +61,8 @@ class Renderer:
     def __init__(self, render: ServingRender, arguments: Namespace, names: Sequence[str], cache: TokenCache) -> None:
         self._names = names
         self._cache = cache
-        self._max_model_len = render.online_renderer.model_config.max_model_len
+        self.context_tokens: int = render.online_renderer.model_config.max_model_len
+        """A replica may have lowered its own to fit the GPU."""
         self.reuses_tokens = _tokenise_by_pieces(render.online_renderer.renderer)
         """Whether this model's tokenizer lets a follow-up turn reuse the token ids of earlier turns."""
         self.cors_options = {
@@ -71,6 +78,8 @@ class Renderer:
             "/v1/responses": _Route(ResponsesRequest, render.render_responses_request),
             "/v1/messages": _Route(AnthropicMessagesRequest, render.render_messages_request),
         }
+        fail_fast_in_models(route.schema for route in self._routes.values())
+        refuse_long_texts_early(render.online_renderer.renderer)
 
     @classmethod
     async def start(cls, settings: ModelSettings, cache: TokenCache) -> "Renderer":
@@ -85,6 +94,7 @@ class Renderer:
         """None if the request has no prompt, has media, or vLLM objects to it. It is then left to the replica.
 
         `fields` is the parsed body, which vLLM may change. `adapter` is the digest of the LoRA adapter that it names.
+        Raises `PromptTooLong` if no replica could take the prompt.
         """
         route = self._routes.get(call.path)
         if route is None:
@@ -111,6 +121,8 @@ class Renderer:
                 return None
             hashes = block_hashes(prompts[0], geometry.block_tokens, salt, memo, lookahead=geometry.lookahead_tokens)
         except Exception as error:
+            if isinstance(error, VLLMValidationError) and error.parameter in _LENGTH_PARAMETERS:
+                raise PromptTooLong(str(error), error.parameter) from None
             logger.debug("Leaving a request to the replica: %s", type(error).__name__)
             return None
         return TokenisedPrompt(
@@ -127,7 +139,7 @@ class Renderer:
     def _given_token_ids(self, fields: JsonObject) -> "array[int] | None":
         """A completion's prompt, if it is one list of ids that fits the model. Such a prompt needs no rendering."""
         prompt = fields.get("prompt")
-        if not isinstance(prompt, list) or not 0 < len(prompt) < self._max_model_len:
+        if not isinstance(prompt, list) or not 0 < len(prompt) < self.context_tokens:
             return None
         if fields.get("model") not in (None, *self._names):
             return None

@@ -24,7 +24,7 @@ def _check_clearable(name: object) -> object:
 class ClearBody(Section):
     """The body of /cache/clear."""
 
-    tiers: list[Annotated[Tier, BeforeValidator(_check_clearable)]] = Field(min_length=1)
+    tiers: list[Annotated[Tier, BeforeValidator(_check_clearable)]] = Field(min_length=1, fail_fast=True)
 
 
 class DrainBody(Section):

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from kvgrid.config.settings import Limits
 from kvgrid.gateway.admin.answers import (
     EvictAnswer,
     ExplainAnswer,
@@ -27,6 +28,7 @@ from kvgrid.gateway.admin.fleet import QUERY_TIMEOUT_S, WORK_TIMEOUT_S, Fleet, R
 from kvgrid.gateway.backend import Backend
 from kvgrid.gateway.body import inspect_body
 from kvgrid.gateway.errors import Refusal
+from kvgrid.gateway.prompt_limits import check_item_counts, check_length
 from kvgrid.gateway.rendering import RenderedCall
 from kvgrid.messages import Call, Geometry, TokenisedPrompt
 from kvgrid.replica.usage import KvgridMember
@@ -52,10 +54,10 @@ class _PinChange(NamedTuple):
 class PrefixControl:
     """Acts on the chunks of one prompt, wherever they lie."""
 
-    def __init__(self, fleet: Fleet, cache: CacheControl, max_json_depth: int) -> None:
+    def __init__(self, fleet: Fleet, cache: CacheControl, limits: Limits) -> None:
         self._fleet = fleet
         self._cache = cache
-        self._max_json_depth = max_json_depth
+        self._limits = limits
 
     async def explain(self, request: ClientRequest) -> ExplainAnswer:
         """It leaves no trace in the cache or in the router."""
@@ -192,7 +194,9 @@ class PrefixControl:
         return self._fleet.backend_for(model if isinstance(model, str) else None)
 
     async def _render(self, backend: Backend, request: ClientRequest) -> RenderedCall:
-        body = inspect_body(json.dumps(request.with_shortest_answer()).encode(), self._max_json_depth)
+        check_item_counts(request.fields, self._limits)
+        check_length(request.fields, None, backend.renderer.context_tokens, self._limits)
+        body = inspect_body(json.dumps(request.with_shortest_answer()).encode(), self._limits)
         headers = [(b"content-type", b"application/json")]
         call = Call("POST", request.path, headers, body.content, request.tenant, beam_search=body.beam_search)
         return await backend.renderer.render(call, body, session_header=None)

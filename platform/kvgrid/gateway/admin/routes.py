@@ -19,13 +19,17 @@ from kvgrid.gateway.admin.fleet import Fleet
 from kvgrid.gateway.admin.prefix_control import PrefixControl
 from kvgrid.gateway.admin.status import gather_status
 from kvgrid.gateway.admin.usage import usage_answer
-from kvgrid.gateway.body import read_body
+from kvgrid.gateway.body import parse_object
 from kvgrid.gateway.errors import Refusal
+from kvgrid.gateway.json_shape import check_shape
 from kvgrid.gateway.request_record import RequestRecord
+from kvgrid.gateway.uploads import Uploads
 from kvgrid.gateway.usage.book import UsageBook
 from kvgrid.responses.store import ResponseStore
 
 _PAGE_POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'"
+_MAX_KEY_CHARACTERS = 1024
+"""Of all a body's keys together. Each unknown key gets a message of its own, with a suggestion."""
 
 BodyType = TypeVar("BodyType", bound=Section)
 
@@ -48,13 +52,14 @@ class CacheRoutes:
         self._forget_tokens = forget_tokens
         self._usage = usage
         self._responses = responses
+        self._uploads = Uploads()
         self._page = files(__package__).joinpath("page.html").read_text()
         self.configure(settings)
 
     def configure(self, settings: Settings) -> None:
         self._settings = settings
         self._cache = CacheControl(self._fleet, settings.cache.shared)
-        self._prefixes = PrefixControl(self._fleet, self._cache, settings.limits.json_depth)
+        self._prefixes = PrefixControl(self._fleet, self._cache, settings.limits)
 
     def add_to(self, app: FastAPI) -> None:
         """Every route under /cache. A new one gets a line here, a type in answers.py and perhaps one in bodies.py."""
@@ -158,9 +163,15 @@ class CacheRoutes:
         app.add_api_route(path, route, methods=[method])
 
     async def _read(self, request: Request, body_type: type[BodyType]) -> BodyType:
-        content = await read_body(request, self._settings.limits.body)
+        content = await self._uploads.read(request, "admin", self._settings.limits)
+        await check_shape(content, self._settings.limits)
+        fields = parse_object(content)
+        if sum(map(len, fields or ())) > _MAX_KEY_CHARACTERS:
+            raise Refusal(HTTPStatus.BAD_REQUEST, f"The body may have only {', '.join(body_type.model_fields)}.")
         try:
-            return body_type.model_validate_json(content)
+            if fields is None:
+                return body_type.model_validate_json(content)  # it says what is wrong
+            return body_type.model_validate(fields)
         except ValidationError as error:
             raise Refusal(HTTPStatus.BAD_REQUEST, problems_of(error)) from None
 

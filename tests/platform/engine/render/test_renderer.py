@@ -10,6 +10,7 @@ import pytest
 
 from kvgrid.config.settings import ModelSettings
 from kvgrid.engine.environment import prepare_process
+from kvgrid.engine.render.errors import PromptTooLong
 from kvgrid.engine.token_cache import TokenCache
 from kvgrid.messages import Call, Geometry
 from kvgrid_cache.types.keys import engine_salt
@@ -71,11 +72,26 @@ def test_several_prompts_keep_their_order(tokenise):
 
 @pytest.mark.parametrize(
     "fields",
-    [{"prompt": [-1]}, {"prompt": [1.5]}, {"prompt": [5] * 101}, {"model": "other"}, {"max_tokens": "many"}],
+    [{"prompt": [-1]}, {"prompt": [1.5]}, {"model": "other"}, {"max_tokens": "many"}],
     ids=str,
 )
 def test_a_request_that_vllm_refuses_is_left_whole_so_that_the_error_is_vllms(tokenise, fields):
     assert tokenise("/v1/completions", **{"prompt": [5]} | fields) is None
+
+
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [
+        ("/v1/completions", {"prompt": [5] * 101}),
+        ("/v1/completions", {"prompt": ["Hello", "word " * 200]}),
+        ("/v1/chat/completions", {"messages": [{"role": "user", "content": "word " * 10_000}]}),
+        ("/v1/messages", {"model": "tiny", "max_tokens": 1, "messages": [{"role": "user", "content": "word " * 200}]}),
+        ("/v1/responses", {"input": "word " * 200}),
+    ],
+)
+def test_a_prompt_beyond_the_context_is_told_from_other_errors(tokenise, path, fields):
+    with pytest.raises(PromptTooLong, match="maximum context length is 100 tokens"):
+        tokenise(path, **fields)
 
 
 @pytest.mark.parametrize("fields", [{"echo": True}, {"truncate_prompt_tokens": 1}], ids=str)

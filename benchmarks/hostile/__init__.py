@@ -1,0 +1,1 @@
+"""What hostile requests cost a server and its other clients."""
