@@ -63,15 +63,20 @@ class Results(NamedTuple):
 async def measure(target: Target, load: Load) -> Results:
     trials = Trials(target, load.model, load.probe_tokens)
     await trials.begin()
-    rows = {}
+    rows: dict[str, list[Trial]] = {}
+
+    def note(name: str, row: list[Trial]) -> None:
+        rows[name] = row
+        print(_row(name, row), file=sys.stderr, flush=True)
+
     with target.memory_cap(_MEMORY_CAP):
         for name, hostile in load.bodies.items():
             for label, size in ((name, hostile.size), (f"10 x {name}", 10 * hostile.size)):
-                rows[label] = [await trials.refuse(hostile._replace(size=size), route) for route in load.routes]
+                note(label, [await trials.refuse(hostile._replace(size=size), route) for route in load.routes])
         for uploads, sent_bytes in load.stalls:
             for count in (uploads, 10 * uploads):
                 target.set_baseline()
-                rows[f"{count:,} uploads stalled at {sent_bytes:,} bytes"] = [await trials.stall(count, sent_bytes)]
+                note(f"{count:,} uploads stalled at {sent_bytes:,} bytes", [await trials.stall(count, sent_bytes)])
         chats = await trials.long_chats(load.long_model, load.chat_tokens)
         burst = await trials.burst(load.burst_clients, load.burst_messages)
     return Results(trials.alone_s, rows, burst, chats, target.find_processes() != target.pids)
@@ -95,18 +100,21 @@ def misses(results: Results) -> list[str]:
     return found
 
 
+def _row(name: str, trials: list[Trial]) -> str:
+    times = [trial.answer.seconds for trial in trials if trial.answer]
+    refusal = f"{max(times) * 1000:,.0f}" if times else ""
+    gateway = max(trial.gateway_growth for trial in trials) // MIB
+    replica = max(trial.replica_growth for trial in trials) // MIB
+    slowdown = max(trial.slowdown for trial in trials)
+    return f"| {name} | {refusal} | {gateway} | {replica} | {slowdown:.2f}x |"
+
+
 def report(results: Results) -> str:
     lines = [
         "| Worst of all routes | Refused in ms | Gateway's growth in MiB | Replica's | Other client's latency |",
         "|---|---|---|---|---|",
     ]
-    for name, trials in results.trials.items():
-        times = [trial.answer.seconds for trial in trials if trial.answer]
-        refusal = f"{max(times) * 1000:,.0f}" if times else ""
-        gateway = max(trial.gateway_growth for trial in trials) // MIB
-        replica = max(trial.replica_growth for trial in trials) // MIB
-        slowdown = max(trial.slowdown for trial in trials)
-        lines.append(f"| {name} | {refusal} | {gateway} | {replica} | {slowdown:.2f}x |")
+    lines += [_row(name, trials) for name, trials in results.trials.items()]
     lines += ["", "| A valid chat's tokens | Seconds | Gateway's growth in MiB | Replica's |", "|---|---|---|---|"]
     for chat in results.chats:
         growths = f"{chat.gateway_growth // MIB} | {chat.replica_growth // MIB}"

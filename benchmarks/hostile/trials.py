@@ -4,7 +4,7 @@ import asyncio
 import json
 import secrets
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from statistics import median
 from typing import NamedTuple
 
@@ -88,9 +88,13 @@ class Trials:
         with ExitStack() as connections:
 
             async def start() -> None:
-                _, writer = await self._target.connect(f"POST {route}", sent_bytes + 1)
+                reader, writer = await self._target.connect(f"POST {route}", sent_bytes + 1)
                 connections.callback(writer.transport.abort)
-                await upload(writer, Body(b"", b" ", sent_bytes))
+                sending = asyncio.create_task(upload(writer, Body(b"", b" ", sent_bytes)))
+                refusal = asyncio.create_task(_any_answer(reader))
+                await asyncio.wait([sending, refusal], return_when=asyncio.FIRST_COMPLETED)
+                sending.cancel()
+                refusal.cancel()
 
             for first in range(0, uploads, _CONNECTIONS_AT_ONCE):
                 await asyncio.gather(*(start() for _ in range(min(_CONNECTIONS_AT_ONCE, uploads - first))))
@@ -150,3 +154,8 @@ class Trials:
         if answer.status != 200:
             raise RuntimeError(f"an ordinary request to {route} failed: {answer}")
         return answer
+
+
+async def _any_answer(reader: asyncio.StreamReader) -> None:
+    with suppress(ConnectionError):
+        await reader.read(1)

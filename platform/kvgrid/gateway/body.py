@@ -61,12 +61,12 @@ def parse_object(content: bytes) -> JsonObject | None:
     return None
 
 
-def inspect_body(content: bytes, limits: Limits) -> Body:
+def inspect_body(content: bytes, limits: Limits, ids_field: str = "prompt") -> Body:
     """Parses a body, and removes what no client may set. Call `check_shape` first."""
     fields = parse_object(content)
     if fields is None:
         return Body(content)
-    check_item_counts(fields, limits)
+    check_item_counts(fields, limits, ids_field)
     if _remove_engine_only_field(fields):
         content = json.dumps(fields).encode()
     return Body(

@@ -24,11 +24,14 @@ _NOT_TEXT = frozenset(
 """These keys hold media, or earlier reasoning, which many chat templates leave out."""
 
 
-def check_item_counts(fields: JsonObject, limits: Limits) -> None:
-    """vLLM validates each message, part and tool on the event loop, and every stream waits meanwhile."""
+def check_item_counts(fields: JsonObject, limits: Limits, ids_field: str = "prompt") -> None:
+    """vLLM validates each message, part and tool on the event loop, and every stream waits meanwhile.
+
+    `ids_field` is the one that may be a list of token ids on this route.
+    """
     for name in _LIST_FIELDS:
         items = fields.get(name)
-        if not isinstance(items, list) or (name in ("input", "prompt") and _is_token_ids(items)):
+        if not isinstance(items, list) or (name == ids_field and _is_token_ids(items)):
             continue
         if len(items) > limits.messages or _count_parts(items) > limits.messages:
             message = f"`{name}` has more items, or more content parts, than limits.messages, {limits.messages:,}."

@@ -35,8 +35,9 @@ from kvgrid.responses.store import ResponseStore
 from kvgrid_router.cost import Prompt
 
 _RESPONSES_PATH = "/v1/responses"
+_EMBEDDINGS_PATH = "/v1/embeddings"
 _BEAM_SEARCH_PATHS = ("/v1/chat/completions", "/v1/completions")
-_ENGINE_PATHS = (*_BEAM_SEARCH_PATHS, _RESPONSES_PATH, "/v1/messages", "/v1/embeddings")
+_ENGINE_PATHS = (*_BEAM_SEARCH_PATHS, _RESPONSES_PATH, "/v1/messages", _EMBEDDINGS_PATH)
 """The POST routes that use an engine, and so are billed."""
 _COUNTING_PATHS = (COUNT_TOKENS_PATH, INPUT_TOKENS_PATH)
 _RELAYED_PATHS = (*_ENGINE_PATHS, *_COUNTING_PATHS, "/tokenize", "/detokenize")
@@ -145,7 +146,7 @@ class ModelRoutes:
         async with self._turns.rendering(tenant, len(content)):
             await check_shape(content, self._limits)
             await self._wait_for_loop()
-            body = inspect_body(content, self._limits)
+            body = inspect_body(content, self._limits, "input" if call.path == _EMBEDDINGS_PATH else "prompt")
             backend = self._backend(request, tenant, body.model, only)
             self._check_length(body, backend)
             if self._sorts_tools:

@@ -7,6 +7,8 @@ from kvgrid_cache.types.json import JsonObject
 
 COUNT_TOKENS_PATH = "/v1/messages/count_tokens"
 INPUT_TOKENS_PATH = "/v1/responses/input_tokens"
+_MAX_BYTES_PER_TOKEN = 6
+"""A longer body hardly ever fits the context, and would be tokenised here in vain."""
 
 
 async def count_in_gateway(renderer: CallRenderer, call: Call, body: Body) -> JsonObject | None:
@@ -14,7 +16,7 @@ async def count_in_gateway(renderer: CallRenderer, call: Call, body: Body) -> Js
 
     That is so for media, for a prompt that is truncated or too long for the model, and while no replica is running.
     """
-    if body.fields is None:
+    if body.fields is None or len(body.content) > _MAX_BYTES_PER_TOKEN * renderer.context_tokens:
         return None
     if call.path == COUNT_TOKENS_PATH:
         body = body._replace(fields=body.fields | {"max_tokens": 1})

@@ -62,7 +62,7 @@ async def test_a_model_that_bypasses_the_cache_is_still_routed_by_its_keys(model
 
 
 async def test_a_long_prompt_beyond_the_context_is_refused_here_but_may_be_counted_by_a_replica():
-    vllm = Mock(tokenise=AsyncMock(side_effect=PromptTooLong("Too long.", "input_tokens")))
+    vllm = Mock(tokenise=AsyncMock(side_effect=PromptTooLong("Too long.", "input_tokens")), context_tokens=50_000)
     renderer = CallRenderer(vllm, SimpleNamespace(geometry=GEOMETRY, adapters={}))
     call = Call("POST", COUNT_TOKENS_PATH, [], b"", "acme")
     short, long = (inspect_body(b'{"prompt": "%s"}' % (b"a" * size), Limits()) for size in (10, 100_000))

@@ -270,6 +270,12 @@ async def test_no_route_passes_on_a_body_that_is_beyond_a_limit(gateway, path):
     assert not gateway.routes.waiting
 
 
+async def test_only_embeddings_may_have_more_numbers_in_their_input_than_the_limit_on_messages(gateway):
+    gateway.routes.configure(Settings.parse(SETTINGS | {"limits": {"messages": 5}}))
+    answers = [await gateway.send("POST", f"/v1/{api}", json={"input": [1] * 6}) for api in ("embeddings", "responses")]
+    assert [answer.status_code for answer in answers] == [200, 400]
+
+
 async def test_a_flood_of_health_checks_makes_one_call_to_a_replica(monkeypatch):
     is_healthy = AsyncMock(return_value=True)
     monkeypatch.setattr(model_list, "_is_healthy", is_healthy)

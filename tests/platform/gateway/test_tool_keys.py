@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from kvgrid.config.settings import Settings
+from kvgrid.config.settings import Limits, Settings
 from kvgrid.gateway.body import inspect_body
 from kvgrid.gateway.tool_keys import with_sorted_tools
 from tests.platform.gateway.admin.test_client_request import request_for
@@ -19,7 +19,7 @@ SAME_BODY_AS = {
 
 def sent_on(fields):
     """The body as the replica reads it, which must be the one that the gateway renders."""
-    body = with_sorted_tools(inspect_body(json.dumps(fields).encode(), 128))
+    body = with_sorted_tools(inspect_body(json.dumps(fields).encode(), Limits()))
     assert json.dumps(json.loads(body.content)) == json.dumps(body.fields)
     return body.fields
 
@@ -55,7 +55,7 @@ def test_tools_within_the_conversation_are_sorted_too():
     [b"[", b'{"tools": [{"a": 1,  "b": 2}]}', b'{"tools": 7, "input": "a", "messages": [3, {"role": "system"}]}'],
 )
 def test_a_body_with_nothing_to_sort_keeps_its_bytes(content):
-    assert with_sorted_tools(inspect_body(content, 128)).content == content
+    assert with_sorted_tools(inspect_body(content, Limits())).content == content
 
 
 @pytest.mark.parametrize("sorts", [False, True])

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 from pydantic import ValidationError
 
-from kvgrid.config.settings import ModelSettings
+from kvgrid.config.settings import Limits, ModelSettings
 from kvgrid.gateway.body import inspect_body
 from kvgrid.gateway.tool_keys import with_sorted_tools
 from tests.platform.gateway.admin.test_client_request import request_for
@@ -64,7 +64,7 @@ async def test_tools_in_another_key_order_give_one_prompt_only_if_they_are_sorte
         bodies = [as_body(fields), as_body(with_keys_reversed(fields))]
         first, second = [await admit(path, body) for body in bodies]
         assert first.prompt_token_ids != second.prompt_token_ids, path
-        first, second = [await admit(path, with_sorted_tools(inspect_body(body, 128)).content) for body in bodies]
+        first, second = [await admit(path, with_sorted_tools(inspect_body(body, Limits())).content) for body in bodies]
         assert first.prompt_token_ids == second.prompt_token_ids, path
 
 
