@@ -2,8 +2,11 @@
 
 import asyncio
 import io
+import tempfile
 from collections import defaultdict
+from contextlib import suppress
 from http import HTTPStatus
+from typing import IO
 
 from starlette.requests import ClientDisconnect, Request
 
@@ -15,11 +18,10 @@ from kvgrid.gateway.errors import Refusal
 _MAX_STALL_S = 20.0
 _MIN_BYTES_PER_S = 4096
 """A body may fall behind this rate by `_MAX_STALL_S`. Being ahead earns no credit."""
-_LONG_BODY_BYTES = 8 << 20
-"""A chat of a million tokens is shorter."""
-_SHORT_BODIES_SHARE = 4
-_LONG_BODIES_SHARE = 16
-"""A tenant's unfinished bodies of each kind may take one part in so many of `limits.queued_bytes`."""
+_MAX_MEMORY_BYTES = 64 << 20
+"""While a tenant's unfinished bodies exceed this, those that grow move to temporary files."""
+_MIN_FILE_BYTES = 64 << 10
+"""A shorter body stays in memory, where it costs about as much as its connection does."""
 _CLOSE = {"connection": "close"}
 
 
@@ -28,8 +30,30 @@ class _Upload:
 
     def __init__(self, deadline: asyncio.Timeout) -> None:
         self.deadline = deadline
-        self.content = io.BytesIO()
+        self.size = 0
         self.is_dropped = False
+        self._content: IO[bytes] = io.BytesIO()
+
+    def add(self, piece: bytes) -> None:
+        self._content.write(piece)
+        self.size += len(piece)
+
+    def move_to_file(self) -> None:
+        """The file has no name, and goes when it is closed."""
+        if isinstance(self._content, io.BytesIO):
+            received = self._content.getvalue()
+            self._content = tempfile.TemporaryFile()  # noqa: SIM115
+            self._content.write(received)
+
+    def content(self) -> bytes:
+        if isinstance(self._content, io.BytesIO):
+            return self._content.getvalue()  # it makes no copy
+        self._content.seek(0)
+        return self._content.read(self.size)
+
+    def close(self) -> None:
+        with suppress(OSError):  # on a full drive, the file cannot write what it has buffered
+            self._content.close()
 
     def drop(self) -> None:
         """Ends the task that reads it."""
@@ -39,26 +63,30 @@ class _Upload:
 
 
 class _Pool:
-    """One tenant's unfinished bodies of one kind."""
+    """One tenant's unfinished bodies."""
 
     def __init__(self) -> None:
         self._sizes: dict[_Upload, int] = {}
         """The upload that has been silent the longest comes first."""
         self._bytes = 0
 
-    def renew(self, upload: _Upload, max_uploads: int, max_bytes: int) -> None:
+    def renew(self, upload: _Upload, limits: Limits) -> None:
         """Notes that `upload` has made progress, and drops those that leave it no room."""
         self.remove(upload)
-        size = upload.content.tell()
-        while self._sizes and (len(self._sizes) >= max_uploads or self._bytes + size > max_bytes):
+        while self._sizes and not self._has_room(upload, limits):
             stalest = next(iter(self._sizes))
             self.remove(stalest)
             stalest.drop()
-        self._sizes[upload] = size
-        self._bytes += size
+        self._sizes[upload] = upload.size
+        self._bytes += upload.size
+        if self._bytes > _MAX_MEMORY_BYTES and upload.size > _MIN_FILE_BYTES:
+            upload.move_to_file()
 
     def remove(self, upload: _Upload) -> None:
         self._bytes -= self._sizes.pop(upload, 0)
+
+    def _has_room(self, upload: _Upload, limits: Limits) -> bool:
+        return len(self._sizes) < limits.queued_requests and self._bytes + upload.size <= limits.queued_bytes
 
 
 class Uploads:
@@ -68,8 +96,7 @@ class Uploads:
     """
 
     def __init__(self) -> None:
-        self._short = defaultdict[str, _Pool](_Pool)
-        self._long = defaultdict[str, _Pool](_Pool)
+        self._pools = defaultdict[str, _Pool](_Pool)
 
     async def read(self, request: Request, tenant: str, limits: Limits) -> bytes:
         """Raises `Refusal` as soon as it is known that the body is too large or too slow."""
@@ -78,47 +105,41 @@ class Uploads:
         if declared_bytes > limits.body:
             raise _too_large(limits)
         upload = _Upload(asyncio.timeout(_MAX_STALL_S))
+        pool = self._pools[tenant]
         try:
             async with upload.deadline:
-                await self._receive(request, upload, tenant, declared_bytes, limits)
-            content = upload.content.getvalue()
+                await _receive(request, upload, pool, declared_bytes, limits)
+            content = upload.content()
         except TimeoutError:
             raise _no_room() if upload.is_dropped else _too_slow() from None
         except ClientDisconnect:
             raise Refusal(HTTPStatus.BAD_REQUEST, "The body ends early.") from None
+        except OSError as error:
+            message = f"This gateway cannot write your upload to its temporary folder: {error.strerror}. Try again."
+            raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, message, _CLOSE) from None
         finally:
-            self._short[tenant].remove(upload)
-            self._long[tenant].remove(upload)
-            upload.content.close()
+            pool.remove(upload)
+            upload.close()
         if not content and request.headers.get("upgrade", "").lower() == "h2c":
             raise Refusal(HTTPStatus.BAD_REQUEST, f"The body is empty. {PYTHON_PROXY_LOSES_BODIES}")
         return content
 
-    async def _receive(
-        self, request: Request, upload: _Upload, tenant: str, declared_bytes: int, limits: Limits
-    ) -> None:
-        loop = asyncio.get_running_loop()
-        due = loop.time() + _MAX_STALL_S
-        self._renew(upload, tenant, declared_bytes, limits)
-        async for piece in request.stream():
-            if upload.is_dropped:
-                raise _no_room()
-            upload.content.write(piece)
-            size = upload.content.tell()
-            if size > limits.body:
-                raise _too_large(limits)
-            if not piece or size == declared_bytes:  # it is complete
-                return
-            due = min(due + len(piece) / _MIN_BYTES_PER_S, loop.time() + _MAX_STALL_S)
-            upload.deadline.reschedule(due)
-            self._renew(upload, tenant, declared_bytes, limits)
 
-    def _renew(self, upload: _Upload, tenant: str, declared_bytes: int, limits: Limits) -> None:
-        if max(upload.content.tell(), declared_bytes) > _LONG_BODY_BYTES:
-            self._short[tenant].remove(upload)
-            self._long[tenant].renew(upload, limits.queued_requests, limits.queued_bytes // _LONG_BODIES_SHARE)
-        else:
-            self._short[tenant].renew(upload, limits.queued_requests, limits.queued_bytes // _SHORT_BODIES_SHARE)
+async def _receive(request: Request, upload: _Upload, pool: _Pool, declared_bytes: int, limits: Limits) -> None:
+    loop = asyncio.get_running_loop()
+    due = loop.time() + _MAX_STALL_S
+    pool.renew(upload, limits)
+    async for piece in request.stream():
+        if upload.is_dropped:
+            raise _no_room()
+        upload.add(piece)
+        if upload.size > limits.body:
+            raise _too_large(limits)
+        if not piece or upload.size == declared_bytes:  # it is complete
+            return
+        due = min(due + len(piece) / _MIN_BYTES_PER_S, loop.time() + _MAX_STALL_S)
+        upload.deadline.reschedule(due)
+        pool.renew(upload, limits)
 
 
 def _too_large(limits: Limits) -> Refusal:
@@ -132,7 +153,7 @@ def _too_slow() -> Refusal:
 
 def _no_room() -> Refusal:
     message = (
-        "Your unfinished uploads exceed limits.queued_requests or their share of limits.queued_bytes, "
+        "Your unfinished uploads exceed limits.queued_requests or limits.queued_bytes, "
         "and this one had been silent the longest. Try again."
     )
     return Refusal(HTTPStatus.TOO_MANY_REQUESTS, message, _CLOSE)

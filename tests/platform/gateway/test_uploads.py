@@ -1,4 +1,5 @@
 import asyncio
+import tracemalloc
 
 import pytest
 from starlette.requests import Request
@@ -51,12 +52,36 @@ async def test_uploads_that_send_no_byte_of_their_body_take_places_too():
     assert await second.finish() == b"!"
 
 
-async def test_long_uploads_crowd_out_each_other_and_no_short_one():
-    reader, limits = Uploads(), Limits(queued_bytes="32MiB")
-    short = await Sender(reader, limits).send(bytes(3 * MIB))
-    long = [await Sender(reader, limits, declared=50 * MIB).send(bytes(MIB - 1)) for _ in range(3)]
-    assert await long[0].refusal() == 429
-    assert [len(await sender.finish()) // MIB for sender in (short, *long[1:])] == [3, 1, 1]
+async def test_beyond_the_limit_on_bytes_the_stalest_upload_gives_way():
+    reader, limits = Uploads(), Limits(queued_bytes=2 * MIB + 2)
+    senders = [await Sender(reader, limits).send(bytes(MIB)) for _ in range(3)]
+    assert await senders[0].refusal() == 429
+    assert [len(await sender.finish()) for sender in senders[1:]] == [MIB + 1] * 2
+
+
+async def test_many_long_uploads_take_little_memory_and_all_arrive_whole(monkeypatch):
+    monkeypatch.setattr(uploads, "_MAX_MEMORY_BYTES", MIB)
+    reader, limits = Uploads(), Limits()
+    pieces = [bytes([number]) * (MIB // 4) for number in range(4)]
+    senders = [Sender(reader, limits) for _ in range(16)]
+    tracemalloc.start()
+    try:
+        for piece in pieces:
+            for sender in senders:
+                await sender.send(piece)
+        _, peak_bytes = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak_bytes < 3 * MIB
+    for sender in senders:
+        assert await sender.finish() == b"".join(pieces) + b"!"
+
+
+async def test_an_upload_that_finds_the_drive_full_may_be_tried_again(monkeypatch):
+    monkeypatch.setattr(uploads, "_MAX_MEMORY_BYTES", 0)
+    monkeypatch.setattr(uploads.tempfile, "TemporaryFile", lambda: open("/dev/full", "r+b"))  # noqa: SIM115
+    sender = await Sender(Uploads(), Limits()).send(bytes(MIB))
+    assert await sender.refusal() == 503
 
 
 @pytest.mark.parametrize("drips", [False, True])
