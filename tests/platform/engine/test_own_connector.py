@@ -7,7 +7,9 @@ from unittest.mock import AsyncMock, Mock
 
 import pytest
 
+from kvgrid.cluster.loop_budget import LoopBudget
 from kvgrid.config.settings import CacheSettings, Limits, ModelSettings
+from kvgrid.engine.fair.turns import Turns
 from kvgrid.engine.token_cache import TokenCache
 from kvgrid.gateway.body import inspect_body
 from kvgrid.gateway.rendering import CallRenderer
@@ -48,7 +50,7 @@ async def served(portable_cpu, tmp_path, monkeypatch):
         ranks = Ranks("r", engine, ["n"], CacheSettings(), Mock(open=EmbeddedFeed), None)
         replica = object.__new__(Replica)  # its constructor needs Serve
         vars(replica).update(_id="r", _engine=engine, _ranks=ranks, _metrics=Mock(), _requests_served=0)
-        vars(replica).update(_endpoint=None, _settings_digest="")
+        vars(replica).update(_endpoint=None, _settings_digest="", _turns=Turns(), _loop_budget=LoopBudget())
         monkeypatch.setattr(Replica, "__del__", lambda _: None)
         set_roster("own connector", Roster([], {"r": replica.record_replica_metadata()}))
         renderer = CallRenderer(await Renderer.start(model, TokenCache(0)), ReplicaSet("own connector", Mock()))

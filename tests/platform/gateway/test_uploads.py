@@ -1,5 +1,6 @@
 import asyncio
 import tracemalloc
+from pathlib import Path
 
 import pytest
 from starlette.requests import Request
@@ -79,7 +80,7 @@ async def test_many_long_uploads_take_little_memory_and_all_arrive_whole(monkeyp
 
 async def test_an_upload_that_finds_the_drive_full_may_be_tried_again(monkeypatch):
     monkeypatch.setattr(uploads, "_MAX_MEMORY_BYTES", 0)
-    monkeypatch.setattr(uploads.tempfile, "TemporaryFile", lambda: open("/dev/full", "r+b"))  # noqa: SIM115
+    monkeypatch.setattr(uploads.tempfile, "TemporaryFile", lambda: Path("/dev/full").open("r+b"))  # noqa: SIM115
     sender = await Sender(Uploads(), Limits()).send(bytes(MIB))
     assert await sender.refusal() == 503
 

@@ -1,6 +1,8 @@
+from collections.abc import Iterator
+
 import pytest
 from fastapi import FastAPI
-from pydantic import TypeAdapter, ValidationError
+from pydantic import BaseModel, TypeAdapter, ValidationError
 from pydantic_core import SchemaValidator
 
 
@@ -53,6 +55,17 @@ ITEMS = [
 ]
 
 
+def comparable(value):
+    """Pydantic validates an iterable only when it is read."""
+    if isinstance(value, BaseModel):
+        return type(value), comparable(dict(value))
+    if isinstance(value, dict):
+        return {key: comparable(member) for key, member in value.items()}
+    if isinstance(value, list | Iterator):
+        return type(value), [comparable(item) for item in value]
+    return value
+
+
 def test_an_input_item_is_tried_only_as_its_own_type_and_becomes_what_it_did(portable_cpu):
     from vllm.entrypoints.openai.responses.protocol import ResponseInputOutputItem
 
@@ -61,7 +74,7 @@ def test_an_input_item_is_tried_only_as_its_own_type_and_becomes_what_it_did(por
     schema = TypeAdapter(list[ResponseInputOutputItem]).core_schema
     plain = SchemaValidator(schema, _use_prebuilt=False)
     changed = _failing_fast(plain)
-    assert repr(changed.validate_python(ITEMS)) == repr(plain.validate_python(ITEMS))
+    assert comparable(changed.validate_python(ITEMS)) == comparable(plain.validate_python(ITEMS))
     for item, most_errors in [({"type": "function_call"}, 10), ({"role": 5}, 20), ({"type": []}, 1000), (5, 1000)]:
         with pytest.raises(ValidationError) as raised:
             changed.validate_python([item])
