@@ -2,7 +2,7 @@
 
 import socket
 import subprocess
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from urllib.parse import urlencode
 
 import redis
@@ -45,6 +45,19 @@ class RedisWithSentinel:
     @property
     def replica(self):
         return self._client(self.replica_port, self._password)
+
+    @property
+    def primary_pid(self):
+        return self._processes[self.primary_port].pid
+
+    @contextmanager
+    def primary_down(self):
+        """It comes back empty, with no failover, and the replica then follows it."""
+        self._kill(self.primary_port)
+        try:
+            yield
+        finally:
+            self._start_server(self.primary_port)
 
     def cut_replication(self):
         """The next failover loses all writes from now on."""

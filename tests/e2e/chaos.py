@@ -1,138 +1,157 @@
-"""Clients that check every answer against plain vLLM's, while faults come and go."""
+"""Puts a cluster through rounds of faults while `Traffic` runs, and judges what came of them."""
 
-import itertools
-import json
 import random
-import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, suppress
 
 import httpx
-import pytest
 
-from tests.e2e.harness import assert_same, hits, tokens
+from tests.e2e.faults import Victims, gateways
+from tests.e2e.harness import assert_same, hits
+from tests.e2e.traffic import random_ids
+from tests.e2e.usage import request_lines
 from tests.support import wait_for
 
-HANG_S = 120
-CANCELLED_SHARE = 0.2
 _LATE_CORRUPTION = "in the last minute"
+_SHOWN_S = 45
+_RECOVERY_S = 400
+_PROGRESS_S = 20
+_DYING_S = 2
+"""A killed process keeps its sockets until the kernel has freed its memory."""
 
 
 class Chaos:
-    def __init__(self, cluster, plain, prompts, seed):
-        """The prompts share preambles, some are far more popular than others, and some end on a chunk's edge."""
-        rng, self._cluster, self._plain, self._seed = random.Random(seed), cluster, plain, seed
-        preambles = [tokens(length, rng.random()) for length in (0, 260, 520)]
-        lengths = [rng.choice((767, 768, 769, rng.randrange(600, 1300))) for _ in range(prompts)]
-        self._prompts = [(rng.choice(preambles) + tokens(length, rng.random()))[:length] for length in lengths]
-        self._references = [plain.uncached(prompt) for prompt in self._prompts]
-        self._popularity = list(itertools.accumulate(1 / (rank + 5) for rank in range(prompts)))
-        self._stopping, self._counting = threading.Event(), threading.Lock()
-        self._deaths = []
-        self.counts, self.tokens, self.faults = Counter(), Counter(), Counter()
-        self.complaints, self.slowest_s = [], 0.0
+    """The cluster has three shards and two gateways."""
 
-    @contextmanager
-    def under_load(self, clients):
-        with ThreadPoolExecutor(clients) as pool:
-            running = [pool.submit(self._client, random.Random(f"{self._seed}/{n}")) for n in range(clients)]
-            try:
-                yield
-            finally:
-                self._stopping.set()
-        for client in running:
-            client.result()
+    def __init__(self, cluster, traffic):
+        self._cluster = cluster
+        self._traffic = traffic
+        self._dead_replicas = set()
+        self._gateway_deaths = []
+        self._judged_failures = 0
+        self.findings = traffic.findings
+        self.faults = Counter()
+        self.overlap = Counter()
+        """The rounds, by how many faults they had at once."""
+        self.requests_under_faults = 0
+        """Those that were sent from a round's first fault until the cluster was well again."""
 
-    def suffer(self, fault, at_least_s):
-        """Holds a fault until the status shows it, and then waits for the cluster to be well again, unaided."""
-        began, shown = time.monotonic(), []
-        if fault.fatal:
-            self._deaths.append([began, float("inf")])
-        with fault.inject():
-            if fault.fatal:
-                self._deaths[-1][1] = time.monotonic()
-            if fault.shown:
-                shown = self._until(lambda: self._degraded("corrupt" in fault.name), 45, f"{fault.name} is not shown")
-            time.sleep(max(0, began + at_least_s - time.monotonic()))
-        self._until(self._is_well, 400, f"no recovery from {fault.name}")
-        self.faults[fault.name] += 1
-        print(f"{fault.name}: well after {time.monotonic() - began:.0f} s, {self.counts}; shown as {shown}", flush=True)
+    def suffer(self, faults, hold_s):
+        """Injects the faults one after another, holds them together, and waits for the cluster to recover unaided.
 
-    def assert_unharmed(self):
-        assert not self.complaints
-        self._cluster.assert_idle()
-        prompt, (first, second) = tokens(1300), self._cluster.replicas()
-        self._cluster.complete(prompt, first)
-        self._cluster.clear("hbm", "dram")
-        answer = self._cluster.complete(prompt, second, restore="always")  # or the shard may choose to compute a part
-        assert hits(answer) == 1280, answer["kvgrid"]
-        assert_same(answer, self._plain.uncached(prompt))
-        self._cluster.assert_idle()
-
-    def _until(self, condition, timeout_s, complaint):
-        try:
-            return wait_for(condition, timeout_s, pause_s=0.3)
-        except AssertionError:
-            self.complaints.append(f"{complaint}: {self._degraded(True)}")
-
-    def _status(self):
-        with suppress(httpx.HTTPError):
-            return self._cluster.http.get("/cache/status", timeout=7).raise_for_status().json()
-
-    def _degraded(self, corruption):
-        return [line for line in (self._status() or {}).get("degraded", ()) if (_LATE_CORRUPTION in line) == corruption]
-
-    def _is_well(self):
-        status = self._status()
-        return status and len(status["shards"]) == 3 and all(_LATE_CORRUPTION in line for line in status["degraded"])
-
-    def _client(self, rng):
-        while not self._stopping.is_set():
-            (number,) = rng.choices(range(len(self._prompts)), cum_weights=self._popularity)
-            body = {"prompt": self._prompts[number], "temperature": 0, "stream": rng.random() < 0.5}
-            body |= {"stream_options": {"include_usage": True}} if body["stream"] else {}
-            began, cached = time.monotonic(), {}
-            if rng.random() < CANCELLED_SHARE:
-                outcome = self._cancel(body, 0.001 + rng.choice((0.03, 0.3)) * rng.random())
-            else:
-                outcome, cached = self._check(body, self._references[number], began)
-            with self._counting:
-                self.counts[outcome] += 1
-                self.tokens.update(cached)
-                self.slowest_s = max(self.slowest_s, time.monotonic() - began)
-
-    def _cancel(self, body, after_s):
-        deadline, body = time.monotonic() + after_s, body | {"max_tokens": 2500, "ignore_eos": True}
-        request = self._cluster.http.stream(
-            "POST", "/v1/completions", json=body, timeout=httpx.Timeout(60, read=after_s)
+        The first is injected into a cluster that is well, so the status must show that one. It also ends last.
+        """
+        names = ", ".join(fault.name for fault in faults)
+        began = time.time()
+        sent_before = self._traffic.sent
+        print(f"{time.strftime('%T')} {names}", flush=True)
+        with self.findings.checking(f"injecting {names}"), ExitStack() as held:
+            prepared = [fault.prepare() for fault in faults]
+            self._inject(prepared[0], held)
+            if faults[0].shown and not self._comes_to_show(corruption="corrupt" in faults[0].name):
+                self.findings.add(f"the status did not show {faults[0].name}")
+            for fault in prepared[1:]:
+                self._inject(fault, held)
+            time.sleep(hold_s)
+        ended = time.time()
+        wait_until_well(self._cluster, self.findings, f"after {names}")
+        self._judge_failures()
+        self.faults.update(fault.name for fault in faults)
+        self.overlap[len(faults)] += 1
+        self.requests_under_faults += self._traffic.sent - sent_before
+        print(
+            f"  held {ended - began:.0f} s, well {time.time() - ended:.0f} s later. {dict(+self._traffic.outcomes)}",
+            flush=True,
         )
-        with suppress(httpx.TransportError), request as response:
-            next((piece for piece in response.iter_raw() if time.monotonic() > deadline), None)
-        return "cancelled"
 
-    def _check(self, body, reference, began):
+    def assert_unharmed(self, plain, chunk_tokens=256, vocabulary=49000):
+        """Call it once the traffic has stopped. It fails with all findings of the run."""
+        self._judge_failures()
+        with self.findings.checking("idle after the traffic"):
+            self._cluster.assert_idle()
+        with self.findings.checking("a hit after the traffic"):
+            self._assert_hits(plain, chunk_tokens, vocabulary)
+        self.findings.assert_none()
+
+    def _assert_hits(self, plain, chunk_tokens, vocabulary):
+        cluster = self._cluster
+        prompt = random_ids(random.Random(), 5 * chunk_tokens + 20, vocabulary)
+        first, second = cluster.replicas()
+        cluster.complete(prompt, first)
+        cluster.clear("hbm", "dram")
+        answer = cluster.complete(prompt, second, restore="always")  # or the shard may choose to compute a part
+        assert hits(answer) == 5 * chunk_tokens, answer["kvgrid"]
+        assert_same(answer, plain.uncached(prompt))
+        cluster.assert_idle()
+
+    def _inject(self, fault, held):
+        began = time.time()
+        victims = held.enter_context(fault) or Victims()
+        if victims.replica:
+            self._dead_replicas.add(victims.replica)
+        if victims.gateway:
+            self._gateway_deaths.append((began, time.time() + _DYING_S))
+
+    def _judge_failures(self):
+        failures = self._traffic.failures[self._judged_failures :]
+        self._judged_failures += len(failures)
+        lines = request_lines(self._cluster.directory) if failures else {}
+        for failure in failures:
+            line = lines.get(failure.request_id)
+            if not self._is_excused(failure, line):
+                self.findings.add(f"failed from {time.ctime(failure.began)}: {failure}. Its gateway logged {line}")
+
+    def _is_excused(self, failure, line):
+        """Only the death of the request's own replica or gateway excuses it. `line` is from the gateway's log."""
+        if line is not None and line["outcome"] != "completed":  # its gateway lived to see it fail
+            return line["replica"] in self._dead_replicas and line["status"] == 200
+        return any(failure.began < dead and dying < failure.ended for dying, dead in self._gateway_deaths)
+
+    def _comes_to_show(self, corruption):
+        """It asks again before it has an answer, since a question may go to the gateway that the fault has frozen."""
+
+        def shows():
+            return any((_LATE_CORRUPTION in line) == corruption for line in _status(self._cluster).get("degraded", ()))
+
+        def ask_again():
+            questions.append(pool.submit(shows))
+            time.sleep(0.5)
+            return any(question.done() and question.result() for question in questions)
+
+        questions = []
+        pool = ThreadPoolExecutor(32)
         try:
-            response = self._cluster.http.post(
-                "/v1/completions", json=body | {"max_tokens": 4, "logprobs": 1}, timeout=HANG_S
-            )
-            lines = [line.removeprefix("data: ") for line in response.raise_for_status().text.split("\n\n")]
-            events = [json.loads(line) for line in lines if line.startswith("{")]
-            report, choices = events[-1]["kvgrid"], [choice for event in events for choice in event["choices"]]
-        except httpx.TimeoutException:
-            self.complaints.append("a request hung")
-            return "hung", {}
-        except (httpx.HTTPError, LookupError, ValueError) as error:
-            if any(began < ended and start < time.monotonic() for start, ended in self._deaths):
-                return "lost with its replica or gateway", {}
-            self.complaints.append(f"failed: {error!r} {getattr(error, 'response', None) and error.response.text}")
-            return "failed", {}
-        (expected,) = reference["choices"]
-        logprobs = [value for choice in choices for value in choice["logprobs"]["token_logprobs"]]
-        same = logprobs == pytest.approx(expected["logprobs"]["token_logprobs"], abs=1e-3)
-        counted = sum(report["cached"].values()) + sum(report["missed"].values()) == len(body["prompt"])
-        if not (same and counted and "".join(choice["text"] for choice in choices) == expected["text"]):
-            self.complaints.append(f"wrong answer: {report}")
-            return "wrong", {}
-        return "right", report["cached"] | report["missed"]
+            return wait_for(ask_again, _SHOWN_S, pause_s=0)
+        except AssertionError:
+            return False
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+
+def wait_until_well(cluster, findings, when):
+    """Says what it is waiting for now and then."""
+    for _ in range(_RECOVERY_S // _PROGRESS_S):
+        with suppress(AssertionError):
+            wait_for(lambda: _is_well(cluster), _PROGRESS_S, pause_s=0.5)
+            return
+        degraded = _status(cluster).get("degraded", "no status")
+        print(f"  {time.strftime('%T')} not yet well: {degraded}", flush=True)
+    findings.add(f"not well {when}: {degraded}. Serve says {cluster.application()}")
+
+
+def _status(cluster):
+    """Empty if no gateway answers."""
+    with suppress(httpx.HTTPError):
+        return cluster.http.get("/cache/status", timeout=20).raise_for_status().json()
+    return {}
+
+
+def _is_well(cluster):
+    status = _status(cluster)
+    if not status or len(status["shards"]) != 3 or any(_LATE_CORRUPTION not in line for line in status["degraded"]):
+        return False
+    with suppress(httpx.HTTPError, KeyError):
+        return cluster.application()["status"] == "RUNNING" and len(gateways(cluster)) == 2
+    return False

@@ -6,8 +6,10 @@ import secrets
 import shutil
 import subprocess
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
+import httpx
 import redis
 import yaml
 
@@ -19,16 +21,21 @@ from tests.support import wait_for
 
 _INJECTED_FAULTS = Path(__file__).with_name("injected_faults")
 _CONTROLLER_OPTIONS = yaml.safe_load((configs_directory() / "pool.yaml").read_text())["controller_options"]
+_GCS_REDIS_PORT = 6390
 
 
 class RayCluster(Client):
     """As a client, it talks to the application from the head node."""
 
-    def __init__(self):
+    def __init__(self, key=None, fault_tolerant=False):
+        """With `fault_tolerant`, Ray keeps its state in a Redis of its own, and the workers have proxies."""
         self.directory = Path(tempfile.mkdtemp(prefix="kvc-", dir="/tmp"))
         self.network = Network()
         self.head = self.network.add_host()
-        super().__init__("http://127.0.0.1:8000", transport=FromHost(self.head))
+        self.key = key
+        self.talk_from(self.head)
+        self._dashboard = httpx.Client(transport=FromHost(self.head), timeout=180, trust_env=False)
+        self._fault_tolerant = fault_tolerant
         self.environment = ray_environment(self.directory) | {
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1",  # on the namespaces' own addresses, not on loopback
             "UCX_NET_DEVICES": "eth0",
@@ -42,12 +49,33 @@ class RayCluster(Client):
             del self.environment[name]
         self.hosts = {}
         self._password = secrets.token_hex()
-        self.redis_url = f"redis://:{self._password}@{self.network.switch.address}"
         self.start_redis()
+        if fault_tolerant:
+            self.environment["RAY_gcs_rpc_server_reconnect_timeout_s"] = "600"
+            command = ["redis-server", "--port", _GCS_REDIS_PORT, "--requirepass", self._password, "--save", ""]
+            self._start(self.network.switch, "gcs-redis", command, "Ready to accept")
+
+    def talk_from(self, host):
+        """Later requests go to this host's proxy."""
+        self.client_host = host
+        super().__init__("http://127.0.0.1:8000", self.key, transport=FromHost(host))
 
     def start_redis(self):
         command = ["redis-server", "--requirepass", self._password, "--save", ""]
-        self.redis = self._start(self.network.switch, "redis", command, "Ready to accept")
+        self._redis = self._start(self.network.switch, "redis", command, "Ready to accept")
+        self.redis_url = f"redis://:{self._password}@{self.network.switch.address}"
+
+    def redis_pid(self):
+        return self._redis.pid
+
+    @contextmanager
+    def redis_down(self):
+        self._redis.kill()
+        self._redis.wait()
+        try:
+            yield
+        finally:
+            self.start_redis()
 
     def ask_redis(self, *command):
         with self.network.switch.inside(), redis.Redis.from_url(self.redis_url, socket_timeout=2) as client:
@@ -56,11 +84,24 @@ class RayCluster(Client):
     def add_node(self, name, *options, **labels):
         """The first node is the head. Each keeps its chunks in a folder of its name."""
         host = self.hosts[name] = self.network.add_host() if self.hosts else self.head
+        return self._start_node(name, host, options, labels)
+
+    def restart_node(self, name, **labels):
+        """Starts a node that was powered off, at the address that it had."""
+        return self._start_node(name, self.hosts[name], (), labels)
+
+    def _start_node(self, name, host, options, labels):
         labels = ",".join(f"{key}={value}" for key, value in {"kvgrid/subdir": name, **labels}.items())
         command = [BIN / "ray", "start", "--block", f"--node-ip-address={host.address}", f"--labels={labels}"]
         command += ["--num-cpus=1", "--num-gpus=0", f"--object-store-memory={1 << 30}", "--disable-usage-stats"]
         command += ["--head"] if host is self.head else [f"--address={self.head.address}:6379"]
-        self._start(host, name, [*command, *options], "Ray runtime started")
+        variables = {}
+        if host is self.head and self._fault_tolerant:
+            command += [f"--redis-password={self._password}"]
+            variables["RAY_REDIS_ADDRESS"] = f"{self.network.switch.address}:{_GCS_REDIS_PORT}"
+            # All hosts share this file and a list of processes, from which Ray would take it that a head still runs.
+            (self.directory / "ray/ray_current_cluster").unlink(missing_ok=True)
+        self._start(host, name, [*command, *options], "Ray runtime started", **variables)
         return host
 
     def run(self, *command, host=None, environment=None, **options):
@@ -74,6 +115,8 @@ class RayCluster(Client):
 
     def _deploy_all(self, applications):
         config = {"proxy_location": "HeadOnly", "http_options": {"host": "127.0.0.1"}, "applications": applications}
+        if self._fault_tolerant:  # "every interface" is those of a host's namespace, which lead nowhere else
+            config |= {"proxy_location": "EveryNode", "http_options": {"host": "0.0.0.0"}}
         config["controller_options"] = _CONTROLLER_OPTIONS
         path = self.directory / "serve.yaml"
         path.write_text(yaml.safe_dump(json.loads(json.dumps(config, default=str))))
@@ -85,7 +128,7 @@ class RayCluster(Client):
 
     def dashboard(self, path):
         headers = {"authorization": f"Bearer {self.environment['RAY_AUTH_TOKEN']}"}
-        return self.http.get(f"http://127.0.0.1:8265{path}", headers=headers).raise_for_status().json()
+        return self._dashboard.get(f"http://127.0.0.1:8265{path}", headers=headers).raise_for_status().json()
 
     def application(self):
         return self.dashboard("/api/serve/applications/")["applications"]["kvgrid"]
@@ -116,10 +159,11 @@ class RayCluster(Client):
             shutil.copytree(logs, keep_logs_in, dirs_exist_ok=True)
         shutil.rmtree(self.directory, ignore_errors=True)
 
-    def _start(self, host, name, command, when_ready):
+    def _start(self, host, name, command, when_ready, **variables):
         log = self.directory / f"{name}.log"
         with log.open("w") as file:
-            process = host.start(command, env=self.environment, cwd=self.directory, stdout=file, stderr=file)
+            environment = self.environment | variables
+            process = host.start(command, env=environment, cwd=self.directory, stdout=file, stderr=file)
         wait_for(lambda: process.poll() is not None or when_ready in log.read_text(), 180)
         assert process.poll() is None, log.read_text()
         return process

@@ -8,6 +8,7 @@ from tests.e2e.chaos import Chaos
 from tests.e2e.faults import all_faults, gateways, injected, paused
 from tests.e2e.harness import BIN, assert_same, hits, tiers, tokens
 from tests.e2e.three_nodes.conftest import CHUNK_BYTES, DISK_BYTES, by_node
+from tests.e2e.traffic import Traffic, make_prompts
 from tests.support import disk_usage, wait_for
 
 pytestmark = pytest.mark.e2e
@@ -183,19 +184,19 @@ def test_a_drained_node_leaves_without_a_miss_and_returns_with_its_identity_and_
 
 def test_under_load_and_faults_every_request_succeeds_and_hits_return(pool, plain):
     """The short form of the soak, without the faults after which an engine must start again."""
-    chaos, brief = (
-        Chaos(pool, plain, prompts=30, seed=1),
-        ("shard killed", "Redis restarted", "network cut", "drive corrupt"),
-    )
-    with chaos.under_load(clients=3):
+    brief = ("shard killed", "Redis restarted", "Redis emptied", "network cut", "drive corrupt", "drive full")
+    traffic = Traffic(pool, make_prompts(plain, 30, seed=1), seed=1, cancelled_share=0.2)
+    chaos = Chaos(pool, traffic)
+    with traffic.running(clients=3):
         for fault in all_faults(pool, random.Random(1)):
-            if fault.name in (*brief, "Redis emptied", "drive full"):
+            if fault.name in brief:
                 pool.clear("hbm", "dram", *["disk"] * (fault.name == "drive full"))  # so that the drives have work
-                chaos.suffer(fault, at_least_s=1)
+                chaos.suffer([fault], hold_s=1)
             # A cancelled request can be the only one to meet the corrupt chunks, and it reports nothing.
-            while fault.name == "drive corrupt" and not chaos.tokens["corrupt"] and chaos.faults[fault.name] < 5:
+            while fault.name == "drive corrupt" and not traffic.tokens["corrupt"] and chaos.faults[fault.name] < 5:
                 pool.clear("hbm", "dram")
-                chaos.suffer(fault, at_least_s=2)
-    chaos.assert_unharmed()
+                chaos.suffer([fault], hold_s=2)
+    chaos.assert_unharmed(plain)
     assert len(chaos.faults) == 6
-    assert min(chaos.counts["right"], chaos.counts["cancelled"], chaos.tokens["remote"], chaos.tokens["corrupt"]) > 0
+    assert min(traffic.outcomes["right"], traffic.outcomes["cancelled"]) > 0
+    assert min(traffic.tokens["remote"], traffic.tokens["corrupt"]) > 0
