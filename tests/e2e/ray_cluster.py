@@ -42,6 +42,8 @@ class RayCluster(Client):
             "CUDA_VISIBLE_DEVICES": "",
             "HF_HOME": os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface")),
             "HF_HUB_OFFLINE": "1",
+            # With an empty one, every gateway and replica would inspect the model's class in a process of its own.
+            "VLLM_CACHE_ROOT": os.environ.get("VLLM_CACHE_ROOT", str(Path.home() / ".cache/vllm")),
             "KVT_FAULTS": str(self.directory),
             "PYTHONPATH": os.pathsep.join(filter(None, (str(_INJECTED_FAULTS), os.environ.get("PYTHONPATH")))),
         }
