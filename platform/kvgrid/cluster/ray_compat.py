@@ -12,6 +12,7 @@ One more use is in the cache package, which cannot import this module: `kvgrid_c
 
 import inspect
 import json
+import logging.handlers
 import pickle  # noqa: TID251 (it reads only what Serve's controller holds, which every new replica unpickles too)
 from collections import defaultdict
 from collections.abc import Mapping
@@ -218,6 +219,17 @@ def ask_for_haproxy() -> "ObjectRef":
     except ValueError:  # Serve has not started, and its controller would start on the head node
         return ray.remote(num_cpus=0, resources=head_node_resources())(read_setting).remote()
     return controller.__ray_call__.remote(read_controller)
+
+
+def keep_serve_log_open() -> None:
+    """Keeps a replica's log working through `logging.config.dictConfig`, which vLLM calls. Call it in the constructor.
+
+    That call closes every handler. Serve's would then drop its file, and keep each later line in memory. And a
+    controller that has restarted with the head asks each replica for that file, and stops the replica if that fails.
+    """
+    for handler in logging.getLogger("ray.serve").handlers:
+        if isinstance(handler, logging.handlers.MemoryHandler):
+            handler.close = handler.flush  # type: ignore[method-assign]
 
 
 # Updates that restart only what has changed

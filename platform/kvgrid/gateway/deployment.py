@@ -12,7 +12,7 @@ from ray.serve.handle import DeploymentHandle
 from kvgrid.cluster.deployed import Deployed
 from kvgrid.cluster.heap import settle_heap
 from kvgrid.cluster.model_variables import model_variables
-from kvgrid.cluster.ray_compat import keep_serve_port_local, serve_http_options
+from kvgrid.cluster.ray_compat import keep_serve_log_open, keep_serve_port_local, serve_http_options
 from kvgrid.cluster.running import REPLICA_NAME_PREFIX
 from kvgrid.cluster.supervisor import ensure_supervisor
 from kvgrid.config.settings import ModelSettings, Settings
@@ -76,6 +76,7 @@ class Gateway:
         self._access = access
         prepare_process(on_gpu=False)
         keep_serve_port_local()
+        keep_serve_log_open()
         for model in settings.models:
             with model_variables(model):
                 await asyncio.to_thread(fetch_model, model, weights=False)

@@ -14,7 +14,12 @@ from ray.exceptions import RayError
 from kvgrid.cluster.deployed import Deployed
 from kvgrid.cluster.heap import settle_heap
 from kvgrid.cluster.loop_budget import LoopBudget
-from kvgrid.cluster.ray_compat import RUNNING_REQUESTS_METRIC, keep_serve_port_local, report_load_after_changes
+from kvgrid.cluster.ray_compat import (
+    RUNNING_REQUESTS_METRIC,
+    keep_serve_log_open,
+    keep_serve_port_local,
+    report_load_after_changes,
+)
 from kvgrid.cluster.supervisor import ensure_supervisor
 from kvgrid.config.settings import ModelSettings, Settings
 from kvgrid.engine.admission import Admission, current_admission
@@ -72,6 +77,7 @@ class Replica:
         prepare_process(on_gpu, threads, host=host if model.flags.topology.nodes > 1 else None)
         detach_resource_tracker()
         keep_serve_port_local()
+        keep_serve_log_open()
         report_load_after_changes()
         await asyncio.to_thread(fetch_model, model, weights=False)
         supervisor = await ensure_supervisor(deployed, may_start=not model.runtime_env)

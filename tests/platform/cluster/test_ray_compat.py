@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import logging.config
 import os
 import re
 import subprocess
@@ -17,9 +18,10 @@ from ray._private import services
 from ray._private.authentication import http_token_authentication
 from ray.scripts import scripts
 from ray.serve import context
-from ray.serve._private import common, constants, replica
+from ray.serve._private import common, constants, logging_utils, replica
 from ray.serve._private.client import ServeControllerClient
 from ray.serve.config import RequestRouterConfig
+from ray.serve.schema import LoggingConfig
 from ray.util.metrics import Counter
 
 from kvgrid.cluster import ray_compat
@@ -227,3 +229,34 @@ def test_rays_own_store_has_the_calls_that_hold_the_usage_totals(monkeypatch):
 
 def test_the_interval_of_metric_exports_is_known():
     assert 1 <= ray_compat.metrics_export_interval_s() <= 60
+
+
+@pytest.mark.parametrize("kept_open", [True, False])
+def test_a_new_controller_can_ask_a_replica_for_its_log_after_vllm_has_configured_logging(
+    kept_open, monkeypatch, tmp_path
+):
+    logger = logging.getLogger("ray.serve")
+    for name, value in {"handlers": [], "level": logger.level, "propagate": logger.propagate}.items():
+        monkeypatch.setattr(logger, name, value)
+    monkeypatch.setattr(logging, "_handlerList", [])  # so that the handlers of other tests stay open
+    monkeypatch.setattr("ray._private.worker._global_node", Mock(get_logs_dir_path=lambda: str(tmp_path)))
+    logging_utils.configure_component_logger(
+        component_name="replica",
+        component_id="a",
+        logging_config=LoggingConfig(logs_dir=str(tmp_path)),
+        max_bytes=1 << 20,
+        backup_count=1,
+    )
+    if kept_open:
+        ray_compat.keep_serve_log_open()
+
+    logging.config.dictConfig({"version": 1, "disable_existing_loggers": False})
+    logger.warning("a later line")
+
+    (file,) = tmp_path.iterdir()
+    assert ("a later line" in file.read_text()) == kept_open
+    if kept_open:
+        assert logging_utils.get_component_logger_file_path() == f"/{file.name}"
+    else:
+        with pytest.raises(AttributeError):
+            logging_utils.get_component_logger_file_path()
