@@ -106,7 +106,7 @@ def all_faults(cluster, rng, engine_node="b", storage_node="store"):
 
     def gateway():
         unspared = engine_host.processes() + cluster.hosts[storage_node].processes()
-        return max(gateways(cluster), key=lambda process: process in unspared)
+        return max(gateways(cluster), key=lambda process: (process in unspared, process.create_time()))
 
     def supervisor():
         return next(process for process in cluster.head.processes() if process.name().startswith("ray::ShardSup"))

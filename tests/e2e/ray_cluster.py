@@ -54,6 +54,7 @@ class RayCluster(Client):
         self.start_redis()
         if fault_tolerant:
             self.environment["RAY_gcs_rpc_server_reconnect_timeout_s"] = "600"
+            self.environment["RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S"] = "30"  # a proxy may start beside full traffic
             command = ["redis-server", "--port", _GCS_REDIS_PORT, "--requirepass", self._password, "--save", ""]
             self._start(self.network.switch, "gcs-redis", command, "Ready to accept")
 

@@ -124,9 +124,13 @@ class Traffic:
     async def _client(self, session, tasks):
         places = asyncio.Semaphore(_OPEN_REQUESTS_PER_CLIENT)
         while await places.acquire() and not self._stopping:
-            request = tasks.create_task(self._request(session))
+            request = tasks.create_task(self._checked_request(session))
             request.add_done_callback(lambda _: places.release())
             await asyncio.wait([request], timeout=_PATIENCE_S)
+
+    async def _checked_request(self, session):
+        with self.findings.checking("an answer that cannot be read"):
+            await self._request(session)
 
     async def _request(self, session):
         rng = self._rng

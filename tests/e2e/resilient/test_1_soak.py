@@ -99,7 +99,7 @@ class Gauges:
             "shard": psutil.Process(by_node(cluster, "shards")[cluster.spared]["pid"]),
             "replica": replica,
             "engine": engine_of(replica),
-            "gateway": next(gateway for gateway in gateways(cluster) if gateway in on_node),
+            "gateway": min(set(gateways(cluster)) & set(on_node), key=psutil.Process.create_time),
         }
         self._samples = defaultdict(list)
 
