@@ -47,7 +47,7 @@ async def ask_head(function: Callable[..., T], *arguments: Hashable) -> T:
     So these calls have threads of their own, and a caller joins an equal call that is under way.
     """
     question = (function, arguments)
-    answer = _open_questions.get(question)
+    answer: Future[T] | None = _open_questions.get(question)
     if answer is None or answer.done():
         answer = _open_questions[question] = _question_threads.submit(function, *arguments)
         answer.add_done_callback(lambda _: _open_questions.pop(question, None))

@@ -2,7 +2,6 @@
 
 from collections import deque
 from importlib.resources import files
-from itertools import chain
 from typing import Any, NamedTuple, cast
 
 from kvgrid.responses.records import MAX_DROPS, RECORD_OVERHEAD_BYTES, Outcome, Record, Terms
@@ -67,7 +66,10 @@ class RedisRecords:
     async def _remove_again(self, terms: Terms, removals: deque[_Removal]) -> None:
         pending = list(removals)
         for start in range(0, len(pending), MAX_DROPS):
-            await self._run("remove_again", terms, *chain.from_iterable(pending[start : start + MAX_DROPS]))
+            arguments: list[str | int] = []
+            for removal in pending[start : start + MAX_DROPS]:
+                arguments += [removal.tenant, removal.name, removal.at_ms]
+            await self._run("remove_again", terms, *arguments)
         while removals and terms.now_ms - removals[0].at_ms > _REMOVAL_MEMORY_MS:
             removals.popleft()
 

@@ -53,7 +53,8 @@ async def test_a_started_engine_gets_a_geometry_or_a_reason_to_bypass(
         assert engine.geometry is engine.hbm_bytes is None
     else:
         assert engine.bypass is None
-        assert engine.geometry[1:] == (16, 256, 1024, Groups((None, 1)), 0, 1)
+        assert engine.geometry[1:7] == (16, 256, 1024, Groups((None, 1)), 0, 1)
+        assert "the file model.safetensors" in dict(engine.geometry.identity)
         assert engine.hbm_bytes == 300 * 32 * 2
     llm.shutdown.assert_not_called()
 
