@@ -81,16 +81,17 @@ def engine_of(replica):
     return next(child for child in replica.children() if "EngineCore" in child.name())
 
 
-def all_faults(cluster, rng, engine_node="b", storage_node="store"):
+def all_faults(cluster, rng, engine_node="b", storage_node="store", down=None):
     """The third node is spared. `storage_node` has no replica, and may be the head.
 
+    `down` names a node that will be off meanwhile, so that the faults of shards, drives and links go to the other.
     The failovers, the shared tier's faults and the head's restart need a `ResilientCluster`.
     """
     engine_host = cluster.hosts[engine_node]
     storage_is_head = cluster.hosts[storage_node] is cluster.head
 
     def node():
-        return rng.choice((engine_node, storage_node))
+        return rng.choice([name for name in (engine_node, storage_node) if name != down])
 
     def worker():
         return engine_host if storage_is_head else cluster.hosts[node()]

@@ -59,12 +59,20 @@ def plan_rounds(seed, rng):
             yield from rng.sample(lane, len(lane))
 
     lanes = [shuffled_again_and_again(lane) for lane in LANES]
-    losses = ("head restarted", "gateway killed", ENGINE_LOSSES[seed % len(ENGINE_LOSSES)])
-    rounds = [[loss, next(lanes[0]), next(lanes[1])] for loss in losses]
+    # Redis fails over while the head is away, when nothing that Ray does can help.
+    rounds = [["head restarted", next(lanes[0]), "Redis failed over"]]
+    for loss in ("gateway killed", ENGINE_LOSSES[seed % len(ENGINE_LOSSES)]):
+        rounds.append([loss, next(lanes[0]), next(lanes[1])])
     while len(rounds) * len(LANES) < FAULTS:
         rounds.append(rng.sample([next(lane) for lane in lanes], len(LANES)))
     rng.shuffle(rounds)
     return rounds
+
+
+def faults_named(names, cluster, rng):
+    down = {"head restarted": "head", "engine node restarted": cluster.exposed}.get(names[0])
+    faults = {fault.name: fault for fault in all_faults(cluster, rng, cluster.exposed, "head", down)}
+    return [faults[name] for name in names]
 
 
 def change_config(cluster, rng):
@@ -144,7 +152,6 @@ def test_soak(servers, seed):
     began = time.monotonic()
     rng = random.Random(seed)
     cluster.choose_spared_node()
-    faults = {fault.name: fault for fault in all_faults(cluster, rng, cluster.exposed, "head")}
     rounds = plan_rounds(seed, rng)
     # Most prompts are two tenants'. The rest are the admin's, who leaves it to the shard whether to restore.
     headers = [{"authorization": f"Bearer {key}"} for key in TENANT_KEYS.values()] * 2 + [{"x-kvgrid-restore": "auto"}]
@@ -163,7 +170,7 @@ def test_soak(servers, seed):
                 with check("a config change"):
                     change_config(cluster, rng)
                     changes += 1
-            chaos.suffer([faults[name] for name in names], hold_s=20 if "head restarted" in names else 4)
+            chaos.suffer(faults_named(names, cluster, rng), hold_s=20 if "head restarted" in names else 4)
             with check("the gateways follow the config"):
                 wait_for(cluster.follows_config, 120, pause_s=1)
             with check("the spared processes live, and the disks keep their budgets"):
