@@ -38,25 +38,24 @@ class Chaos:
         self.requests_under_faults = 0
         """Those that were sent from a round's first fault until the cluster was well again."""
 
-    def suffer(self, faults, hold_s):
+    def suffer(self, faults, hold_s, slow_recovery=False):
         """Injects the faults one after another, holds them together, and waits for the cluster to recover unaided.
 
         The first is injected into a cluster that is well, so the status must show that one. It also ends last.
+        With `slow_recovery`, the traffic eases once the faults have been held, since vLLM then has to start.
         """
         names = ", ".join(fault.name for fault in faults)
         began = time.time()
         sent_before = self._traffic.sent
         print(f"{time.strftime('%T')} {names}", flush=True)
-        with self.findings.checking(f"injecting {names}"), ExitStack() as held:
-            prepared = [fault.prepare() for fault in faults]
-            self._inject(prepared[0], held)
-            if faults[0].shown and not self._comes_to_show(corruption="corrupt" in faults[0].name):
-                self.findings.add(f"the status did not show {faults[0].name}")
-            for fault in prepared[1:]:
-                self._inject(fault, held)
-            time.sleep(hold_s)
-        ended = time.time()
-        wait_until_well(self._cluster, self.findings, f"after {names}")
+        with ExitStack() as recovery:
+            with self.findings.checking(f"injecting {names}"), ExitStack() as held:
+                self._inject_all(faults, held)
+                time.sleep(hold_s)
+                if slow_recovery:
+                    recovery.enter_context(self._traffic.eased())
+            ended = time.time()
+            wait_until_well(self._cluster, self.findings, f"after {names}")
         self._judge_failures()
         self.faults.update(fault.name for fault in faults)
         self.overlap[len(faults)] += 1
@@ -85,6 +84,14 @@ class Chaos:
         assert hits(answer) == 5 * chunk_tokens, answer["kvgrid"]
         assert_same(answer, plain.uncached(prompt))
         cluster.assert_idle()
+
+    def _inject_all(self, faults, held):
+        first, *others = [fault.prepare() for fault in faults]
+        self._inject(first, held)
+        if faults[0].shown and not self._comes_to_show(corruption="corrupt" in faults[0].name):
+            self.findings.add(f"the status did not show {faults[0].name}")
+        for fault in others:
+            self._inject(fault, held)
 
     def _inject(self, fault, held):
         began = time.time()

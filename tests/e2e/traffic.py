@@ -22,6 +22,7 @@ _CANCELLED_ANSWER_TOKENS = 300
 _PATIENCE_S = 3
 """A client then sends its next request too, so that one paused process does not end all traffic."""
 _OPEN_REQUESTS_PER_CLIENT = 4
+_EASED_CLIENTS = 2
 _SAMPLING = {"temperature": 0, "ignore_eos": True, "return_tokens_as_token_ids": True}
 
 
@@ -84,6 +85,7 @@ class Traffic:
         self._cancelled_share = cancelled_share
         self._id_prefix = secrets.token_hex(2)
         self._stopping = False
+        self._eased = False
         self.sent = 0
         self.outcomes = Counter(right=0, cancelled=0, failed=0, wrong=0, hung=0)
         self.tokens = Counter()
@@ -107,6 +109,15 @@ class Traffic:
                 self._stopping = True
                 self._running.result()
 
+    @contextmanager
+    def eased(self):
+        """Meanwhile only a few clients send, which leaves a core to a process that is starting."""
+        self._eased = True
+        try:
+            yield
+        finally:
+            self._eased = False
+
     def wait_until_sent(self, count):
         while self.sent < count and not self._running.done():
             time.sleep(0.2)
@@ -118,12 +129,14 @@ class Traffic:
             connector=aiohttp.TCPConnector(limit=0),
         )
         async with session, asyncio.TaskGroup() as tasks:
-            for _ in range(clients):
-                tasks.create_task(self._client(session, tasks))
+            for number in range(clients):
+                tasks.create_task(self._client(session, tasks, may_rest=number >= _EASED_CLIENTS))
 
-    async def _client(self, session, tasks):
+    async def _client(self, session, tasks, may_rest):
         places = asyncio.Semaphore(_OPEN_REQUESTS_PER_CLIENT)
         while await places.acquire() and not self._stopping:
+            while may_rest and self._eased:
+                await asyncio.sleep(0.5)
             request = tasks.create_task(self._checked_request(session))
             request.add_done_callback(lambda _: places.release())
             await asyncio.wait([request], timeout=_PATIENCE_S)

@@ -10,6 +10,7 @@ import time
 from collections import defaultdict
 from statistics import median
 
+import numpy
 import psutil
 import pytest
 
@@ -61,8 +62,8 @@ def plan_rounds(seed, rng):
     lanes = [shuffled_again_and_again(lane) for lane in LANES]
     # Redis fails over while the head is away, when nothing that Ray does can help.
     rounds = [["head restarted", next(lanes[0]), "Redis failed over"]]
-    for loss in ("gateway killed", ENGINE_LOSSES[seed % len(ENGINE_LOSSES)]):
-        rounds.append([loss, next(lanes[0]), next(lanes[1])])
+    loss = ENGINE_LOSSES[seed % len(ENGINE_LOSSES)]
+    rounds.append([loss, next(lanes[0]) if loss == "engine node restarted" else "gateway killed", next(lanes[1])])
     while len(rounds) * len(LANES) < FAULTS:
         rounds.append(rng.sample([next(lane) for lane in lanes], len(LANES)))
     rng.shuffle(rounds)
@@ -124,7 +125,7 @@ class Gauges:
 
     def by_quarter(self):
         return {
-            name: [median(series[n * len(series) // 4 : (n + 1) * len(series) // 4]) for n in range(4)]
+            name: [median(quarter) for quarter in numpy.array_split(numpy.repeat(series, 4), 4)]
             for name, series in self._samples.items()
         }
 
@@ -170,7 +171,8 @@ def test_soak(servers, seed):
                 with check("a config change"):
                     change_config(cluster, rng)
                     changes += 1
-            chaos.suffer(faults_named(names, cluster, rng), hold_s=20 if "head restarted" in names else 4)
+            hold_s = 20 if "head restarted" in names else 4
+            chaos.suffer(faults_named(names, cluster, rng), hold_s, names[0] in ("head restarted", *ENGINE_LOSSES))
             with check("the gateways follow the config"):
                 wait_for(cluster.follows_config, 120, pause_s=1)
             with check("the spared processes live, and the disks keep their budgets"):
@@ -180,7 +182,7 @@ def test_soak(servers, seed):
             print(f"{shared_bytes / MIB:.0f} MiB came from the shared tier to the spared node. They count as remote.")
             assert shared_bytes > 0
         if seed % 3 == 1:
-            with check("a change that replaces the shards and the gateways"):
+            with check("a change that replaces the shards and the gateways"), traffic.eased():
                 replace_shards_and_gateways(cluster, chaos)
                 changes += 1
         traffic.wait_until_sent(REQUESTS)
