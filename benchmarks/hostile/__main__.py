@@ -28,6 +28,7 @@ from tests.e2e.harness import START_TIMEOUT_S, kvgrid_up
 from tests.support import wait_for
 
 _MEMORY_CAP = 1024 * MIB
+_LONG_CONTEXT_TOKENS = 1 << 20
 _MAX_HEALTH_S = 5.0
 """HAProxy gives a gateway's health check this long."""
 _MAX_COST_PER_TOKEN = 2.0
@@ -40,7 +41,9 @@ class Load(NamedTuple):
 
     model: str = "usual"
     long_model: str = "long"
-    probe_tokens: int = 4000
+    probe_tokens: int = 1000
+    probe_answer_tokens: int = 32
+    """The other client's prompt and answer."""
     bodies: Mapping[str, Hostile] = HOSTILE
     routes: Sequence[str] = (*MODEL_ROUTES, *ADMIN_ROUTES)
     stalls: Sequence[tuple[int, int]] = ((1024, 100), (16, 50 * MIB))
@@ -61,7 +64,7 @@ class Results(NamedTuple):
 
 
 async def measure(target: Target, load: Load) -> Results:
-    trials = Trials(target, load.model, load.probe_tokens)
+    trials = Trials(target, load.model, load.probe_tokens, load.probe_answer_tokens)
     await trials.begin()
     rows: dict[str, list[Trial]] = {}
 
@@ -129,14 +132,15 @@ def report(results: Results) -> str:
 
 
 def _write_config(folder: Path, load: Load) -> Path:
-    """The long model takes no time to compute, so that its chats show kvgrid's and vLLM's own work."""
+    """Prompts take no time to compute, so that a long chat shows only the server's work. Answers keep the pace."""
     usual = named_pace(FITTED_PACE)
-    long = replace(usual, step_s=0, token_s=0, pair_s=0, context_token_s=0, context_tokens=1 << 20)
-    long = replace(long, memory_bytes=2 * usual.memory_bytes)
+    pace = replace(usual, token_s=0, pair_s=0, context_token_s=0)
+    pace = replace(pace, context_tokens=_LONG_CONTEXT_TOKENS, memory_bytes=2 * usual.memory_bytes)
     models = []
-    for name, pace in ((load.model, usual), (load.long_model, long)):
+    for name, context_tokens in ((load.model, usual.context_tokens), (load.long_model, _LONG_CONTEXT_TOKENS)):
         write_model(pace, folder / name)
-        models.append({"model": str(folder / name), "alias": name})
+        engine_args = {"served_model_name": name, "max_model_len": context_tokens}
+        models.append({"model": str(folder / name), "engine_args": engine_args})
     config = folder / "config.yaml"
     config.write_text(json.dumps({"models": models}))
     return config

@@ -87,7 +87,7 @@ class Target:
             content = await reader.readexactly(int(length[1])) if length else b""
         finally:
             sending.cancel()
-            writer.transport.abort()
+            hang_up(writer)
         return Answer(int(head.split()[1]), seconds, content.decode())
 
 
@@ -97,6 +97,11 @@ async def upload(writer: asyncio.StreamWriter, body: Body) -> None:
             writer.write(piece)
             await writer.drain()
             await asyncio.sleep(0)
+
+
+def hang_up(writer: asyncio.StreamWriter) -> None:
+    if not writer.is_closing():
+        writer.transport.abort()
 
 
 def _memory(pid: int, name: str) -> int:

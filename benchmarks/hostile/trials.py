@@ -9,7 +9,7 @@ from statistics import median
 from typing import NamedTuple
 
 from benchmarks.hostile.bodies import MIB, PARAGRAPH, PARAGRAPH_TOKENS, Body, Hostile
-from benchmarks.hostile.target import Answer, Target, upload
+from benchmarks.hostile.target import Answer, Target, hang_up, upload
 from tests.e2e.harness import tokens
 
 MAX_REFUSAL_S = 1.0
@@ -64,10 +64,10 @@ class Chat(NamedTuple):
 class Trials:
     """Call `begin` first."""
 
-    def __init__(self, target: Target, model: str, probe_tokens: int) -> None:
+    def __init__(self, target: Target, model: str, probe_tokens: int, answer_tokens: int) -> None:
         self._target = target
         self._model = model
-        self._probe_fields = {"model": model, "prompt": tokens(probe_tokens), "max_tokens": 1}
+        self._probe_fields = {"model": model, "prompt": tokens(probe_tokens), "max_tokens": answer_tokens}
         self.alone_s = 0.0
 
     async def begin(self) -> None:
@@ -89,7 +89,7 @@ class Trials:
 
             async def start() -> None:
                 reader, writer = await self._target.connect(f"POST {route}", sent_bytes + 1)
-                connections.callback(writer.transport.abort)
+                connections.callback(hang_up, writer)
                 sending = asyncio.create_task(upload(writer, Body(b"", b" ", sent_bytes)))
                 refusal = asyncio.create_task(_any_answer(reader))
                 await asyncio.wait([sending, refusal], return_when=asyncio.FIRST_COMPLETED)

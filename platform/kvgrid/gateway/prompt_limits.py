@@ -12,7 +12,7 @@ _CHARACTERS_PER_CONTEXT_TOKEN = 16
 _MIN_CONTEXT_TOKENS = 131_072
 """A model with a short context may still be sent a long document to count or truncate."""
 _CHARACTERS_PER_TOKEN_ID = 4
-_LIST_FIELDS = ("messages", "input", "prompt", "system", "tools")
+_LIST_FIELDS = ("messages", "input", "prompt", "tokens", "system", "tools")
 _PROMPT_FIELDS = ("messages", "input", "prompt", "tokens")
 _NOT_TEXT = frozenset(
     {
@@ -31,7 +31,7 @@ def check_item_counts(fields: JsonObject, limits: Limits, ids_field: str = "prom
     """
     for name in _LIST_FIELDS:
         items = fields.get(name)
-        if not isinstance(items, list) or (name == ids_field and _is_token_ids(items)):
+        if not isinstance(items, list) or (name == ids_field and set(map(type, items)) == {int}):
             continue
         if len(items) > limits.messages or _count_parts(items) > limits.messages:
             message = f"`{name}` has more items, or more content parts, than limits.messages, {limits.messages:,}."

@@ -42,6 +42,8 @@ _ENGINE_PATHS = (*_BEAM_SEARCH_PATHS, _RESPONSES_PATH, "/v1/messages", _EMBEDDIN
 _COUNTING_PATHS = (COUNT_TOKENS_PATH, INPUT_TOKENS_PATH)
 _RELAYED_PATHS = (*_ENGINE_PATHS, *_COUNTING_PATHS, "/tokenize", "/detokenize")
 """The POST routes that a replica's vLLM answers."""
+_IDS_FIELD_BY_PATH = {_EMBEDDINGS_PATH: "input", "/detokenize": "tokens"}
+"""The field that may be a list of token ids. On other routes it is `prompt`."""
 _TOKEN_ID_BYTES = 4
 _MAX_LOOP_WAIT_S = 20.0
 """A request that an overloaded gateway has not begun by then is refused."""
@@ -146,7 +148,7 @@ class ModelRoutes:
         async with self._turns.rendering(tenant, len(content)):
             await check_shape(content, self._limits)
             await self._wait_for_loop()
-            body = inspect_body(content, self._limits, "input" if call.path == _EMBEDDINGS_PATH else "prompt")
+            body = inspect_body(content, self._limits, _IDS_FIELD_BY_PATH.get(call.path, "prompt"))
             backend = self._backend(request, tenant, body.model, only)
             self._check_length(body, backend)
             if self._sorts_tools:

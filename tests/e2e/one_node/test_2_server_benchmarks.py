@@ -34,7 +34,7 @@ def test_benchmark_hostile(grid, monkeypatch):
     bodies = {"malformed": Hostile(malformed_messages, 200), "deep": Hostile(depth_behind_a_duplicate_key, 200)}
     routes = ["/v1/chat/completions", "/v1/responses/input_tokens", "/v1/messages", "/tokenize", "/cache/warm"]
     load = hostile.Load("tiny", "tiny", probe_tokens=8, bodies=bodies, routes=routes, stalls=[(1, 10)])
-    load = load._replace(burst_clients=3, burst_messages=2, chat_tokens=[100])
+    load = load._replace(probe_answer_tokens=1, burst_clients=3, burst_messages=2, chat_tokens=[100])
     results = asyncio.run(hostile.measure(Target(grid), load))
     assert [len(trials) for trials in results.trials.values()] == [5, 5, 5, 5, 1, 1]
     for few, many in zip(results.trials["malformed"], results.trials["10 x malformed"], strict=True):

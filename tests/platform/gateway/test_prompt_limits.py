@@ -16,7 +16,8 @@ async def check(fields, limits=LIMITS, context_tokens=50):
     content = json.dumps(fields).encode()
     assert len(content) < limits.body
     await check_shape(content, limits)
-    check_length(inspect_body(content, limits).fields, len(content), context_tokens, limits)
+    body = inspect_body(content, limits, "tokens" if "tokens" in fields else "prompt")
+    check_length(body.fields, len(content), context_tokens, limits)
 
 
 @pytest.mark.parametrize(

@@ -270,10 +270,18 @@ async def test_no_route_passes_on_a_body_that_is_beyond_a_limit(gateway, path):
     assert not gateway.routes.waiting
 
 
-async def test_only_embeddings_may_have_more_numbers_in_their_input_than_the_limit_on_messages(gateway):
+@pytest.mark.parametrize(
+    ("path", "fields", "status"),
+    [
+        ("/v1/embeddings", {"input": [1] * 6}, 200),
+        ("/detokenize", {"tokens": [1] * 6}, 200),
+        ("/v1/responses", {"input": [1] * 6}, 400),
+        ("/detokenize", {"tokens": [1, *[{}] * 5]}, 400),
+    ],
+)
+async def test_only_a_list_of_token_ids_may_be_longer_than_the_limit_on_messages(gateway, path, fields, status):
     gateway.routes.configure(Settings.parse(SETTINGS | {"limits": {"messages": 5}}))
-    answers = [await gateway.send("POST", f"/v1/{api}", json={"input": [1] * 6}) for api in ("embeddings", "responses")]
-    assert [answer.status_code for answer in answers] == [200, 400]
+    assert (await gateway.send("POST", path, json=fields)).status_code == status
 
 
 async def test_a_flood_of_health_checks_makes_one_call_to_a_replica(monkeypatch):

@@ -30,11 +30,11 @@ def refuse_long_texts_early(renderer: BaseRenderer) -> None:
                 params._token_len_check(None, range(params.max_input_tokens + 1))
 
     def checked(prompts: Sequence[Any], params: TokenizeParams) -> object:
-        check(_suspect_texts(prompts, params), params)
+        check(_suspect_texts(renderer, prompts, params), params)
         return tokenise(prompts, params)
 
     async def checked_async(prompts: Sequence[Any], params: TokenizeParams) -> object:
-        if texts := _suspect_texts(prompts, params):
+        if texts := _suspect_texts(renderer, prompts, params):
             await asyncio.get_running_loop().run_in_executor(renderer._executor, check, texts, params)
         return await tokenise_async(prompts, params)
 
@@ -43,10 +43,11 @@ def refuse_long_texts_early(renderer: BaseRenderer) -> None:
         renderer.tokenize_prompts_async = checked_async
 
 
-def _suspect_texts(prompts: Sequence[Any], params: TokenizeParams) -> list[str]:
+def _suspect_texts(renderer: BaseRenderer, prompts: Sequence[Any], params: TokenizeParams) -> list[str]:
     if params.max_input_tokens is None or params.truncate_prompt_tokens is not None or params.do_lower_case:
         return []
-    usual_bytes = params.max_input_tokens * _MAX_USUAL_BYTES_PER_TOKEN
+    usual_tokens = min(params.max_input_tokens, renderer.model_config.max_model_len)  # counting allows more
+    usual_bytes = usual_tokens * _MAX_USUAL_BYTES_PER_TOKEN
     texts = [prompt.get("prompt") for prompt in prompts if "prompt_token_ids" not in prompt]
     return [text for text in texts if isinstance(text, str) and _has_more_bytes(text, usual_bytes)]
 

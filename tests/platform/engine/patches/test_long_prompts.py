@@ -24,5 +24,6 @@ async def test_a_text_far_beyond_the_context_gets_vllms_error_before_most_of_it_
 
     monkeypatch.setattr(renderer, "_tokenize_prompt", None)  # it tokenises a whole text
     assert "at least 5001 input tokens" in await outcome(too_long)
+    assert "at least 5001 input tokens" in await outcome("of " * 6000)  # as in counting, the limit exceeds the context
     with pytest.raises(VLLMValidationError, match="at least 5001 input tokens"):
         renderer.tokenize_prompts([{"prompt": too_long}], TokenizeParams(5000))
