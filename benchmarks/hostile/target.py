@@ -15,6 +15,7 @@ from benchmarks.hostile.bodies import Body
 
 _PARTS = {":Gateway": "gateway", ":Replica-": "replica"}
 """What a process is, by a piece of its command line."""
+_ANSWER_TIMEOUT_S = 90
 
 
 class Answer(NamedTuple):
@@ -81,7 +82,8 @@ class Target:
         reader, writer = await self.connect(f"{method} {route}", body.size)
         sending = asyncio.create_task(upload(writer, body))
         try:
-            head = await reader.readuntil(b"\r\n\r\n")
+            async with asyncio.timeout(_ANSWER_TIMEOUT_S):
+                head = await reader.readuntil(b"\r\n\r\n")
             seconds = time.perf_counter() - began
             length = re.search(rb"content-length: (\d+)", head, re.IGNORECASE)
             content = await reader.readexactly(int(length[1])) if length else b""

@@ -82,7 +82,10 @@ class Trials:
         return sorted(trials, key=lambda trial: trial.excess)[len(trials) // 2]
 
     async def stall(self, uploads: int, sent_bytes: int) -> Trial:
-        """Each upload stops one byte before its end. The other client is timed once all have stalled."""
+        """Each upload stops one byte before its end. The other client is timed once all have stalled.
+
+        A refused upload hangs up, since HAProxy takes only half as many connections as it may open files.
+        """
         route = "/v1/chat/completions"
         self._target.reset_peaks()
         with ExitStack() as connections:
@@ -91,10 +94,10 @@ class Trials:
                 reader, writer = await self._target.connect(f"POST {route}", sent_bytes + 1)
                 connections.callback(hang_up, writer)
                 sending = asyncio.create_task(upload(writer, Body(b"", b" ", sent_bytes)))
-                refusal = asyncio.create_task(_any_answer(reader))
+                refusal = asyncio.create_task(_hang_up_at_any_answer(reader, writer))
+                connections.callback(refusal.cancel)
                 await asyncio.wait([sending, refusal], return_when=asyncio.FIRST_COMPLETED)
                 sending.cancel()
-                refusal.cancel()
 
             for first in range(0, uploads, _CONNECTIONS_AT_ONCE):
                 await asyncio.gather(*(start() for _ in range(min(_CONNECTIONS_AT_ONCE, uploads - first))))
@@ -156,6 +159,7 @@ class Trials:
         return answer
 
 
-async def _any_answer(reader: asyncio.StreamReader) -> None:
+async def _hang_up_at_any_answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
     with suppress(ConnectionError):
         await reader.read(1)
+    hang_up(writer)
