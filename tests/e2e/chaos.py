@@ -56,7 +56,8 @@ class Chaos:
                     recovery.enter_context(self._traffic.eased())
             ended = time.time()
             wait_until_well(self._cluster, self.findings, f"after {names}")
-        self._judge_failures()
+        with self.findings.checking("reading the gateways' logs"):
+            self._judge_failures()
         self.faults.update(fault.name for fault in faults)
         self.overlap[len(faults)] += 1
         self.requests_under_faults += self._traffic.sent - sent_before

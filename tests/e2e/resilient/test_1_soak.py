@@ -133,6 +133,7 @@ class Gauges:
         """The first quarter is for warming up. Connections come and go with the load, so open files get more slack."""
         quarters = self.by_quarter()
         slack = {name: 2 if name.endswith("MiB") else 2 * CLIENTS for name in quarters}
+        slack["Redis, MiB"] = 8  # each owner's log grows to 16,384 keys before it is rewritten, and faults empty it
         return {name: values for name, values in quarters.items() if values[3] > 1.1 * values[1] + slack[name]}
 
 
