@@ -12,6 +12,7 @@ controller_options:  # HAProxy in place of Serve's Python proxy: see docs/deploy
       RAY_SERVE_ENABLE_HA_PROXY: "1"
       RAY_SERVE_HAPROXY_MAXCONN: "0"  # as many as the limit on open files allows
       RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "14400"
+      RAY_SERVE_HAPROXY_TIMEOUT_CLIENT_S: "60"  # or a stalled upload holds its connection for an hour
       RAY_SERVE_HAPROXY_RETRIES: "128"  # one for each gateway, or an update fails kept-alive clients
       RAY_SERVE_HAPROXY_OBSERVE_ERROR_LIMIT: "1"
       RAY_SERVE_HAPROXY_RETRY_ON: "conn-failure\n no option splice-request"  # or cancelled requests run on

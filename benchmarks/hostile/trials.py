@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+import resource
 import secrets
+from collections import deque
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from statistics import median
@@ -17,6 +19,8 @@ MAX_GROWTH = 200 * MIB
 MAX_SLOWDOWN = 2.0
 _PROBES = 7
 _CONNECTIONS_AT_ONCE = 128
+_FILES_PER_CONNECTION = 2
+_SPARE_CONNECTIONS = 256
 _HEALTH_INTERVAL_S = 0.1
 
 
@@ -84,20 +88,26 @@ class Trials:
     async def stall(self, uploads: int, sent_bytes: int) -> Trial:
         """Each upload stops one byte before its end. The other client is timed once all have stalled.
 
-        A refused upload hangs up, since HAProxy takes only half as many connections as it may open files.
+        A refused upload stays connected too, unless HAProxy could then open no more files.
         """
         route = "/v1/chat/completions"
         self._target.reset_peaks()
+        _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        max_connections = max_files // _FILES_PER_CONNECTION - _SPARE_CONNECTIONS
+        writers: deque[asyncio.StreamWriter] = deque()
         with ExitStack() as connections:
 
             async def start() -> None:
                 reader, writer = await self._target.connect(f"POST {route}", sent_bytes + 1)
                 connections.callback(hang_up, writer)
+                writers.append(writer)
+                if len(writers) > max_connections:
+                    hang_up(writers.popleft())
                 sending = asyncio.create_task(upload(writer, Body(b"", b" ", sent_bytes)))
-                refusal = asyncio.create_task(_hang_up_at_any_answer(reader, writer))
-                connections.callback(refusal.cancel)
+                refusal = asyncio.create_task(_any_answer(reader))
                 await asyncio.wait([sending, refusal], return_when=asyncio.FIRST_COMPLETED)
                 sending.cancel()
+                refusal.cancel()
 
             for first in range(0, uploads, _CONNECTIONS_AT_ONCE):
                 await asyncio.gather(*(start() for _ in range(min(_CONNECTIONS_AT_ONCE, uploads - first))))
@@ -159,7 +169,6 @@ class Trials:
         return answer
 
 
-async def _hang_up_at_any_answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+async def _any_answer(reader: asyncio.StreamReader) -> None:
     with suppress(ConnectionError):
         await reader.read(1)
-    hang_up(writer)

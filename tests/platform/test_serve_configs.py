@@ -99,7 +99,8 @@ def test_a_config_asks_for_haproxy_and_lets_long_streams_outlast_its_reloads(pat
     assert variables["RAY_SERVE_ENABLE_HA_PROXY"] == "1"
     assert int(variables["RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S"]) >= 3600
     assert variables["RAY_SERVE_HAPROXY_MAXCONN"] == "0"  # HAProxy does not start with more than it has files for
-    for name in ("RAY_SERVE_HAPROXY_RETRY_ON", "RAY_SERVE_HAPROXY_RETRIES", "RAY_SERVE_HAPROXY_OBSERVE_ERROR_LIMIT"):
+    for setting in ("RETRY_ON", "RETRIES", "OBSERVE_ERROR_LIMIT", "TIMEOUT_CLIENT_S"):
+        name = f"RAY_SERVE_HAPROXY_{setting}"
         assert variables[name] == haproxy_environment(Path())[name]
 
 

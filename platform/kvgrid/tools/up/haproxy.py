@@ -16,6 +16,11 @@ _FILES_PER_CONNECTION = 3
 _MAX_THREADS = 4
 _LONGEST_STREAM_S = 4 * 3600
 """HAProxy reloads when any gateway comes or goes, and cuts older streams this long after. Serve's default is 120 s."""
+_SILENT_CLIENT_S = 60
+"""HAProxy keeps the connection of a stalled upload this long, even once it is refused. Serve's default is an hour.
+
+A client that waits for an answer, or for its next token, does not count as silent.
+"""
 _RETRIES = 128
 """After an update, a kept-alive connection still belongs to the old HAProxy, which knows only the stopped gateways.
 
@@ -36,6 +41,7 @@ def haproxy_environment(run_directory: Path) -> dict[str, str]:
         "RAY_SERVE_ENABLE_HA_PROXY": "1",
         "RAY_SERVE_HAPROXY_NBTHREAD": str(threads),
         "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": str(_LONGEST_STREAM_S),
+        "RAY_SERVE_HAPROXY_TIMEOUT_CLIENT_S": str(_SILENT_CLIENT_S),
         "RAY_SERVE_HAPROXY_RETRIES": str(_RETRIES),
         "RAY_SERVE_HAPROXY_OBSERVE_ERROR_LIMIT": "1",  # one failed connection marks a gateway as down
         "RAY_SERVE_HAPROXY_RETRY_ON": _RETRY_ON_AND_NO_SPLICING,
