@@ -81,6 +81,7 @@ async def measure(target: Target, load: Load) -> Results:
                 target.set_baseline()
                 note(f"{count:,} uploads stalled at {sent_bytes:,} bytes", [await trials.stall(count, sent_bytes)])
         chats = await trials.long_chats(load.long_model, load.chat_tokens)
+        print(*chats, sep="\n", file=sys.stderr, flush=True)  # a burst that fails ends the run with no report
         burst = await trials.burst(load.burst_clients, load.burst_messages)
     return Results(trials.alone_s, rows, burst, chats, target.find_processes() != target.pids)
 

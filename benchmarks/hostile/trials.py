@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import resource
 import secrets
 from collections import deque
 from collections.abc import Sequence
@@ -12,6 +11,7 @@ from typing import NamedTuple
 
 from benchmarks.hostile.bodies import MIB, PARAGRAPH, PARAGRAPH_TOKENS, Body, Hostile
 from benchmarks.hostile.target import Answer, Target, hang_up, upload
+from kvgrid.tools.up.haproxy import connections_that_files_allow
 from tests.e2e.harness import tokens
 
 MAX_REFUSAL_S = 1.0
@@ -19,7 +19,6 @@ MAX_GROWTH = 200 * MIB
 MAX_SLOWDOWN = 2.0
 _PROBES = 7
 _CONNECTIONS_AT_ONCE = 128
-_FILES_PER_CONNECTION = 2
 _SPARE_CONNECTIONS = 256
 _HEALTH_INTERVAL_S = 0.1
 
@@ -92,8 +91,7 @@ class Trials:
         """
         route = "/v1/chat/completions"
         self._target.reset_peaks()
-        _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-        max_connections = max_files // _FILES_PER_CONNECTION - _SPARE_CONNECTIONS
+        max_connections = connections_that_files_allow() - _SPARE_CONNECTIONS
         writers: deque[asyncio.StreamWriter] = deque()
         with ExitStack() as connections:
 

@@ -13,6 +13,7 @@ CONNECTIONS_VARIABLE = "RAY_SERVE_HAPROXY_MAXCONN"
 _AS_MANY_AS_FILES_ALLOW = 0
 """HAProxy then derives its limit from that on open files. Beyond Serve's default of 4,096, clients get no answer."""
 _FILES_PER_CONNECTION = 3
+"""Two sockets, and a share of the pipes that HAProxy sets aside for splicing."""
 _MAX_THREADS = 4
 _LONGEST_STREAM_S = 4 * 3600
 """HAProxy reloads when any gateway comes or goes, and cuts older streams this long after. Serve's default is 120 s."""
@@ -61,8 +62,13 @@ def haproxy_environment(run_directory: Path) -> dict[str, str]:
 
 def connection_limit() -> int:
     """The limit that the environment asks for, capped by that on open files. With more, HAProxy would not start."""
+    return min(_connections_asked_for(), connections_that_files_allow())
+
+
+def connections_that_files_allow() -> int:
+    """HAProxy can hold at least so many."""
     _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    return min(_connections_asked_for(), max_files // _FILES_PER_CONNECTION)
+    return max_files // _FILES_PER_CONNECTION
 
 
 def connection_limit_warning() -> str | None:
