@@ -113,7 +113,8 @@ class Chaos:
 
     def _is_excused(self, failure, line):
         """Only the death of the request's own replica or gateway excuses it. `line` is from the gateway's log."""
-        if line is not None and line["outcome"] != "completed":  # its gateway lived to see it fail
+        # When its engine dies, vLLM ends a stream in good order with an error event, so the gateway logs "completed".
+        if line is not None and (line["outcome"] != "completed" or failure.has_error_event):  # its gateway lived
             return line["replica"] in self._dead_replicas and line["status"] == 200
         return any(failure.began < dead and dying < failure.ended for dying, dead in self._gateway_deaths)
 

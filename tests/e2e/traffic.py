@@ -42,6 +42,8 @@ class Failure(NamedTuple):
     began: float
     ended: float
     error: str
+    has_error_event: bool
+    """Whether it was a stream in which the server reported an error."""
 
 
 def random_ids(rng, count, vocabulary):
@@ -185,7 +187,9 @@ class Traffic:
             self.tokens.update(events[-1]["kvgrid"]["cached"])
             self.tokens.update(events[-1]["kvgrid"]["missed"])
         elif outcome == "failed":
-            self.failures.append(Failure(request_id, began, time.time(), f"{error}: {bytes(received[-300:])}"))
+            error = f"{error}: {bytes(received[-300:])}"
+            has_error_event = any("error" in event for event in events)
+            self.failures.append(Failure(request_id, began, time.time(), error, has_error_event))
         elif outcome != "cancelled":
             self.findings.add(
                 f"{outcome}: request {request_id} of {time.ctime(began)}. "

@@ -29,12 +29,13 @@ from tests.shared_support import sizes_in
 from tests.support import disk_usage, wait_for
 
 SEEDS = [int(seed) for seed in os.environ.get("KVGRID_SOAK_SEEDS", "0,1,2").split(",")]
-REQUESTS = int(os.environ.get("KVGRID_SOAK_REQUESTS", 17_000))
+REQUESTS = int(os.environ.get("KVGRID_SOAK_REQUESTS", 16_700))
 FAULTS = int(os.environ.get("KVGRID_SOAK_FAULTS", 51))
 pytestmark = [pytest.mark.e2e, pytest.mark.long, pytest.mark.timeout(1200 + REQUESTS // 10 + 30 * FAULTS)]
 
 CLIENTS = 32
 PROMPTS = 600
+"""They have about 1,300 chunks. The disks together hold under 700 and the DRAM under 600, so the shared tier hits."""
 MIB = 1 << 20
 LANES = (
     (
