@@ -161,6 +161,7 @@ class ModelRoutes:
                 return await self._answer(accepted, body)
 
         body = await draft.join(body, self._limits)  # out of turn, so that a slow Redis holds up no other request
+        self.waiting.resize(tenant, permit, len(body.content))
         async with self._turns.rendering(tenant, len(body.content)):
             await self._wait_for_loop()
             self._check_length(body, backend)

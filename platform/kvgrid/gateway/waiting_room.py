@@ -1,6 +1,7 @@
 """Counts each tenant's requests that have no first token yet, and refuses those beyond the limit."""
 
 from collections import defaultdict
+from collections.abc import Collection
 from http import HTTPStatus
 from weakref import WeakSet
 
@@ -50,13 +51,21 @@ class WaitingRoom:
         if len(permits) >= self._limits.queued_requests:
             problem = f"{self._limits.queued_requests} of your requests are waiting, which is limits.queued_requests."
             raise Refusal(HTTPStatus.TOO_MANY_REQUESTS, f"{problem} Try again.")
-        if body_bytes < _MIN_WEIGHED_BYTES or not permits:
-            return
-        if body_bytes + sum(permit.body_bytes for permit in permits) > self._limits.queued_bytes:
-            problem = f"Your waiting requests exceed limits.queued_bytes, {units.size(self._limits.queued_bytes)}."
-            raise Refusal(HTTPStatus.TOO_MANY_REQUESTS, f"{problem} Try again.")
+        self._require_bytes(body_bytes, permits)
 
     def enter(self, tenant: str, since: float, body_bytes: int) -> Permit:
         """Like `require_room`. The caller must release the permit."""
         self.require_room(tenant, body_bytes)
         return Permit(self._permits[tenant], since, body_bytes)
+
+    def resize(self, tenant: str, permit: Permit, body_bytes: int) -> None:
+        """For a body that has been joined with its stored conversation. Raises `Refusal` if it no longer fits."""
+        self._require_bytes(body_bytes, [other for other in self._permits[tenant] if other is not permit])
+        permit.body_bytes = body_bytes
+
+    def _require_bytes(self, body_bytes: int, others: Collection[Permit]) -> None:
+        if body_bytes < _MIN_WEIGHED_BYTES or not others:
+            return
+        if body_bytes + sum(permit.body_bytes for permit in others) > self._limits.queued_bytes:
+            problem = f"Your waiting requests exceed limits.queued_bytes, {units.size(self._limits.queued_bytes)}."
+            raise Refusal(HTTPStatus.TOO_MANY_REQUESTS, f"{problem} Try again.")

@@ -32,3 +32,11 @@ def test_a_tenants_waiting_bodies_may_fill_only_its_own_bytes():
         room.enter("a", 0, 2 << 20)
     permits[0].release()
     assert room.enter("a", 0, 2 << 20)
+
+
+def test_a_short_body_counts_with_the_stored_conversation_that_it_names():
+    room = WaitingRoom(Limits(queued_bytes="4MiB"))
+    first, second = room.enter("a", 0, 100), room.enter("a", 0, 100)
+    room.resize("a", first, 3 << 20)
+    with pytest.raises(Refusal, match="queued_bytes"):
+        room.resize("a", second, 3 << 20)
