@@ -70,6 +70,7 @@ def test_a_shared_preamble_is_spread_by_two_gateways_and_second_turns_stay_warm(
     assert sum(answer["cached"]["hbm"] >= 656 for answer in second) >= 20
 
 
+@pytest.mark.long
 def test_one_replica_keeps_a_working_set_far_larger_than_its_nodes_disk(pool, replicas):
     prompts = [tokens(2049, seed) for seed in range(int(2.5 * DISK_BYTES / (8 * CHUNK_BYTES)))]
     for prompt in prompts:

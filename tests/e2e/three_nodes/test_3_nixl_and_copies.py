@@ -21,6 +21,7 @@ def test_the_shards_and_all_shared_memory_end_with_the_application(cluster, file
     wait_for(lambda: set(Path("/dev/shm").iterdir()) <= files_before)
 
 
+@pytest.mark.long
 def test_several_nodes_without_redis_are_a_clear_error(cluster, arguments):
     never_started = arguments["models"][0] | {"autoscaling": {"min_replicas": 0, "initial_replicas": 0}}
     cluster.deploy(models=[never_started], cache=arguments["cache"])

@@ -20,6 +20,7 @@ finally:
 """
 
 
+@pytest.mark.long
 def test_two_local_nodes_start_on_loopback(short_path):
     result = subprocess.run([sys.executable, "-c", SCRIPT, short_path], capture_output=True, text=True, timeout=300)
     assert result.stdout.split() == ["127.0.0.1"] * 2, result.stderr
