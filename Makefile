@@ -31,17 +31,21 @@ lint: setup
 SIDE_BY_SIDE := --no-print-directory --jobs=2 --keep-going --output-sync platform-tests other-tests lint
 
 check: test-tools
-	@$(MAKE) $(SIDE_BY_SIDE) MARKS='not e2e'
+	@$(MAKE) $(SIDE_BY_SIDE) MARKS='not e2e and not long'
 
 test: test-tools
 	@$(MAKE) $(SIDE_BY_SIDE) MARKS='not long'
 	$(BIN)/pytest -m 'not long' tests/e2e
 
+# These go with the other half, so that both take about as long.
+MOVED := tests/platform/tools/bench tests/platform/tools/plan
+
 platform-tests:
-	$(BIN)/pytest -m '$(MARKS)' tests/platform
+	$(BIN)/pytest -m '$(MARKS)' tests/platform $(addprefix --ignore ,$(MOVED))
 
 other-tests:
 	$(BIN)/pytest -m '$(MARKS)' --ignore tests/platform --ignore tests/e2e
+	$(BIN)/pytest -m '$(MARKS)' $(MOVED)
 
 test-tools: setup
 	@scripts/install-test-tools

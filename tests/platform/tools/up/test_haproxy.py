@@ -12,6 +12,7 @@ from kvgrid.tools.up.haproxy import CONNECTIONS_VARIABLE, connections_that_files
 from tests.support import wait_for
 
 
+@pytest.mark.e2e
 @pytest.mark.parametrize("gateways", [2, 100])
 def test_a_connection_kept_alive_is_answered_after_every_gateway_was_replaced(gateways, short_path):
     command = [sys.executable, Path(__file__).with_name("replace_gateways.py"), str(gateways)]
