@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: setup run test platform-tests other-tests test-tools check lint soak gpu-check
+.PHONY: setup run test platform-tests other-tests command-tests test-tools check lint soak gpu-check
 
 setup: .venv/installed
 
@@ -27,25 +27,25 @@ lint: setup
 		{ echo "Use asyncio.timeout: in Python 3.11, wait_for can swallow a cancellation" >&2; exit 1; }
 	@test ! -e platform/__init__.py || { echo "platform/__init__.py would shadow the standard library" >&2; exit 1; }
 
-# The linters and two halves of the tests each use one core, so they run side by side. A cluster needs both cores.
-SIDE_BY_SIDE := --no-print-directory --jobs=2 --keep-going --output-sync platform-tests other-tests lint
+# The linters and three parts of the tests each use one core, so they run side by side. A cluster needs both cores.
+SIDE_BY_SIDE := --no-print-directory --keep-going --output-sync platform-tests other-tests command-tests lint
 
+# Unit tests often wait, so two cores carry three jobs.
 check: test-tools
-	@$(MAKE) $(SIDE_BY_SIDE) MARKS='not e2e and not long'
+	@$(MAKE) --jobs=3 $(SIDE_BY_SIDE) MARKS='not e2e and not long'
 
 test: test-tools
-	@$(MAKE) $(SIDE_BY_SIDE) MARKS='not long'
+	@$(MAKE) --jobs=2 $(SIDE_BY_SIDE) MARKS='not long'
 	$(BIN)/pytest -m 'not long' tests/e2e
 
-# These go with the other half, so that both take about as long.
-MOVED := tests/platform/tools/bench tests/platform/tools/plan
-
 platform-tests:
-	$(BIN)/pytest -m '$(MARKS)' tests/platform $(addprefix --ignore ,$(MOVED))
+	$(BIN)/pytest -m '$(MARKS)' tests/platform --ignore tests/platform/tools
 
 other-tests:
 	$(BIN)/pytest -m '$(MARKS)' --ignore tests/platform --ignore tests/e2e
-	$(BIN)/pytest -m '$(MARKS)' $(MOVED)
+
+command-tests:
+	$(BIN)/pytest -m '$(MARKS)' tests/platform/tools
 
 test-tools: setup
 	@scripts/install-test-tools
